@@ -1,0 +1,5 @@
+"""Every format that sbtrace stores."""
+
+from store.errors import InputError
+
+__all__ = ["InputError"]
