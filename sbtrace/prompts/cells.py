@@ -1,0 +1,83 @@
+"""Single values: what is blank, what is text, and what a cell of text holds."""
+
+import ast
+import datetime
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sbtrace.prompts.records import listing
+from store import InputError
+
+
+class Converted(str):
+    """A spreadsheet's date, percentage or error, whose stored value is not what was typed."""
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def plain(value: Any, origin: str) -> Any:
+    """The value in JSON's types, with None for whatever is missing and LF for CRLF."""
+    if isinstance(value, str):
+        return _plain_text(value, origin)
+    if isinstance(value, Mapping):
+        return {plain(str(key), origin): plain(inner, origin) for key, inner in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [plain(inner, origin) for inner in value]
+    if value is None or pd.isna(value) is True:
+        return None
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    if isinstance(value, bytes | set):
+        kind = type(value).__name__
+        raise InputError(f"{origin}: a value is of type {kind}. Give text or a list, or remove it.")
+    if isinstance(value, datetime.date):
+        return value.isoformat().removesuffix("T00:00:00")
+    return value if isinstance(value, int | float) else str(value)
+
+
+def _plain_text(text: str, origin: str) -> str:
+    if broken := re.search("[\0\ud800-\udfff]", text):
+        raise InputError(f"{origin}: {broken[0]!r} is not a character of text. Remove it.")
+    return re.sub("\r+\n", "\n", text) if "\r" in text else text
+
+
+def as_text(value: Any, column: str, origin: str) -> str:
+    """Text exactly as written, or "" for a blank."""
+    if isinstance(value, Converted):
+        raise InputError(
+            f"{origin}: the spreadsheet holds {column} as a date, a formatted number or an error "
+            f"({value}), so what was typed is lost. Format the cell as Text and type it again."
+        )
+    if isinstance(value, list | dict):
+        raise InputError(f"{origin}: {column} must be text, but is {listing([value])}. Give text.")
+    return "" if is_blank(value) else str(value)
+
+
+def as_name(value: Any, column: str, origin: str) -> str:
+    """Text that is only compared, so that padding and a float's ".0" mean nothing."""
+    whole = isinstance(value, float) and value.is_integer()
+    return as_text(int(value) if whole else value, column, origin).strip()
+
+
+def as_nested(value: Any, column: str, origin: str) -> list | dict:
+    """A list or an object, also from JSON text or from the Python text that pandas writes."""
+    if isinstance(value, str):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                value = parse(value.strip())
+                break
+        value = plain(value, origin)
+    if not isinstance(value, list | dict):
+        raise InputError(
+            f"{origin}: {column} must be a list, but is {listing([value])}. "
+            "Write it as a JSON list, in square brackets and with double quotes."
+        )
+    return value

@@ -1,0 +1,88 @@
+"""JSON and JSON Lines."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from sbtrace.prompts.columns import roles_among, squash
+from sbtrace.prompts.formats.decoding import decode
+from sbtrace.prompts.records import Record, Source, listing, notice, numbered
+from store import InputError
+
+GROUPS = {"contrastpairs", "pairs", "prompts", "questions", "data", "rows", "records", "items"}
+GROUPS |= {"examples", "categories"}
+NOTES = {"metadata", "usage_notes"}
+NOT_SPACE = re.compile(r"[^\s\ufeff]")
+
+
+def read_json(data: bytes, name: str) -> Source:
+    """One reader takes both, since files of either kind are often named as the other."""
+    try:
+        values = list(_values(decode(data, name), name))
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply. Give a flat list of records.") from None
+    if len(values) == 1 and (rows := _document_rows(values[0][1], name)) is not None:
+        return numbered(name, (fields for row in rows for fields in _ungroup(row, name)))
+    origins = [(f"{name}, row {line}", value) for line, value in values]
+    return Source(name, [Record(o, f) for o, value in origins for f in _ungroup(value, o)])
+
+
+def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """Each top-level value, with the line where it starts."""
+    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    line, start, end = 1, 0, 0
+    while found := NOT_SPACE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{name}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
+                "Look there and just before it for a comment, a stray comma, or a missing double "
+                "quote or bracket."
+            ) from None
+        except ValueError as error:
+            raise InputError(f"{name}, in the value that starts on line {line}: {error}") from None
+        yield line, value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise InputError(f"the key {key!r} is given twice in one object. Keep only one.")
+    return fields
+
+
+def _document_rows(document: Any, name: str) -> list[Any] | None:
+    """The rows of a file that is one list, or one object around a list. None for a lone record."""
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, dict) or (group := _group_key(document, name)) is None:
+        return None
+    kept = {k: v for k, v in document.items() if k == group or roles_among([k])}
+    if others := document.keys() - kept.keys() - NOTES:
+        notice(f"{name}: read {group!r}, and passed over {listing(sorted(others))}.")
+    return [kept]
+
+
+def _group_key(fields: dict[str, Any], origin: str) -> str | None:
+    keys = [k for k, value in fields.items() if squash(k) in GROUPS and isinstance(value, list)]
+    if not keys or roles_among(fields.keys() - keys) & {"text", "messages", "genuine"}:
+        return None
+    if len(keys) > 1:
+        raise InputError(f"{origin}: {listing(keys)} could each hold the prompts. Keep only one.")
+    return keys[0]
+
+
+def _ungroup(value: Any, origin: str) -> Iterator[dict[str, Any]]:
+    """Flat records. Those inside a group take its other fields, such as its category."""
+    if not isinstance(value, dict):
+        yield {"messages": value} if isinstance(value, list) else {"text": value}
+    elif (group := _group_key(value, origin)) is None:
+        yield value
+    else:
+        shared = {key: inner for key, inner in value.items() if key != group}
+        for member in value[group]:
+            yield from (shared | fields for fields in _ungroup(member, origin))

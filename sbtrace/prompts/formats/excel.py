@@ -1,0 +1,78 @@
+"""Excel workbooks."""
+
+import io
+import warnings
+from typing import Any
+
+from sbtrace.prompts.cells import Converted, plain
+from sbtrace.prompts.formats.grid import find_header, read_grid, top_lines
+from sbtrace.prompts.records import Source, listing, notice
+from store import InputError
+
+
+def read_excel(data: bytes, name: str) -> Source:
+    values, formulas = _workbook(data, name, data_only=True), _workbook(data, name, data_only=False)
+    grids = {sheet.title: _grid(sheet) for sheet in values if sheet.sheet_state == "visible"}
+    tables = [title for title, grid in grids.items() if find_header(top_lines(grid))]
+    if len(tables) > 1:
+        raise InputError(
+            f"{name}: the sheets {listing(tables)} all hold prompts. "
+            "Save each one that you want as a file of its own, or hide the others."
+        )
+    title = tables[0] if tables else next(iter(grids), values.worksheets[0].title)
+    if others := [s.title for s in values if s.title != title and top_lines(_grid(s))]:
+        notice(f"{name}: read the sheet {title!r}, and passed over {listing(others)}.")
+    _check_formulas(values[title], formulas[title], name)
+    if hidden := [n for n, row in values[title].row_dimensions.items() if row.hidden]:
+        notice(f"{name}: also read {len(hidden)} hidden row(s), from row {min(hidden)} on.")
+    return read_grid(grids.get(title, []), name)
+
+
+def _workbook(data: bytes, name: str, *, data_only: bool) -> Any:
+    import openpyxl  # Slow to import, and seldom needed.
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are about styles and charts.
+            return openpyxl.load_workbook(io.BytesIO(data), data_only=data_only)
+    except Exception as error:  # A damaged workbook fails in zipfile, XML or openpyxl.
+        raise InputError(
+            f"{name} cannot be opened as a workbook ({error}). "
+            "Save it again as .xlsx, without a password, or as CSV."
+        ) from error
+
+
+def _grid(sheet: Any) -> list[list[str]]:
+    grid = [[_text(cell) for cell in row] for row in sheet.iter_rows()]
+    # A cell merged over several rows, such as a pair's id, belongs to each of them.
+    for merged in sheet.merged_cells.ranges:
+        first, *others = grid[merged.min_row - 1 : merged.max_row]
+        for row in others:
+            row[merged.min_col - 1] = first[merged.min_col - 1]
+    return grid
+
+
+def _text(cell: Any) -> str:
+    from openpyxl.utils.escape import unescape
+
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, str):
+        return Converted(value) if cell.data_type == "e" else unescape(value)
+    as_typed = cell.number_format in ("General", "@") or (
+        cell.number_format == "0" and isinstance(value, int)
+    )
+    text = str(plain(value, cell.coordinate))
+    return text if as_typed and not cell.is_date else Converted(text)
+
+
+def _check_formulas(values: Any, formulas: Any, name: str) -> None:
+    for cell in (cell for row in formulas.iter_rows() for cell in row if cell.data_type == "f"):
+        saved = values[cell.coordinate]
+        if saved.value is None and saved.data_type != "str":  # "str" is a saved empty text.
+            raise InputError(
+                f"{name}, row {cell.row}: cell {cell.coordinate} is a formula with no saved value. "
+                "Open the file in a spreadsheet and save it, or format the cell as Text."
+            )

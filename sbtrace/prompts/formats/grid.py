@@ -1,0 +1,107 @@
+"""Rows of cells, from a CSV file or a sheet, to records: where the header is, and what is data."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import PurePath
+from typing import NamedTuple
+
+from sbtrace.prompts.columns import names_prompts, no_prompts, roles_among, tidy_names
+from sbtrace.prompts.records import Record, Source, listing, notice
+from store import InputError
+
+HEADER_DEPTH = 12
+MMLU_COLUMNS = ["question", "a", "b", "c", "d", "answer"]
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell.strip()]
+
+
+def top_lines(rows: Iterable[list[str]], most: int | None = HEADER_DEPTH) -> list[Line]:
+    """The first rows that are not blank, numbered as a spreadsheet numbers them."""
+    lines = (Line(number, cells) for number, cells in enumerate(rows, 1))
+    return list(islice(filter(Line.filled, lines), most))
+
+
+def find_header(lines: list[Line]) -> Line | None:
+    """The top line that names the most roles, or an unwritten line 0 for MMLU's own files."""
+    first = lines[0].filled() if lines else []
+    is_header = len(roles_among(first)) > 1 or first[2:] == list("ABCD")
+    if len(first) == 6 and first[-1].strip() in list("ABCD") and not is_header:
+        return Line(0, MMLU_COLUMNS)
+    headers = [line for line in lines[:HEADER_DEPTH] if names_prompts(line.cells)]
+    return max(headers, key=header_rank, default=None)
+
+
+def header_rank(line: Line | None) -> tuple[int, int]:
+    return (len(roles_among(line.cells)), len(line.filled())) if line else (0, 0)
+
+
+def read_grid(rows: Iterable[list[str]], name: str) -> Source:
+    lines = top_lines(rows, most=None)
+    if not lines:
+        return Source(name, [])
+    if (header := find_header(lines)) is None:
+        raise no_prompts(name, lines[0].filled())
+    if above := [" ".join(line.filled()) for line in lines if line.number < header.number]:
+        notice(f"{name}: passed over {listing(above, HEADER_DEPTH)} above the header.")
+    body = [line for line in lines if line.number > header.number]
+    _check_body(header, body, name)
+    columns = _columns(header, body, name)
+    constant = {} if header.number else {"subject": _mmlu_subject(name)}
+    records = [
+        Record(
+            f"{name}, row {number}",
+            {column: cells[i] if cells[i].strip() else None for i, column in columns} | constant,
+        )
+        for number, cells in body
+    ]
+    return Source(name, records, typed=False)
+
+
+def _check_body(header: Line, body: list[Line], name: str) -> None:
+    width = len(header.cells)
+    named = max(i for i, cell in enumerate(header.cells, 1) if cell.strip())
+    # Where only some rows end in a separator, it may be the comma at the end of a prompt.
+    even = width > 1 and len({len(line.cells) for line in body}) == 1
+    names = [cell.strip("\ufeff ").lower() for cell in header.cells]
+    for number, cells in body:
+        spills = len(cells) > width and (not even or "".join(cells[width:]).strip())
+        if len(cells) < named or spills:
+            raise InputError(
+                f"{name}, row {number} has {len(cells)} cell(s), but there are {named} column(s). "
+                "Give every row all its cells, with double quotes around any text that holds the "
+                "separator or a line break."
+            )
+        if [cell.strip("\ufeff ").lower() for cell in cells] == names:
+            raise InputError(f"{name}, row {number} repeats the header. Remove that row.")
+    if body and re.fullmatch(r"(grand )?totals?:?", body[-1].filled()[0].strip().lower()):
+        raise InputError(f"{name}, row {body[-1].number} looks like a row of totals. Remove it.")
+
+
+def _columns(header: Line, body: list[Line], name: str) -> list[tuple[int, str]]:
+    kept = []
+    for i, cell in enumerate(header.cells):
+        used = next((number for number, cells in body if "".join(cells[i : i + 1]).strip()), None)
+        # pandas and R leave the first column unnamed. Any other may be the rest of a split prompt.
+        if used and i > 0 and not cell.strip():
+            raise InputError(
+                f"{name}, row {used} has a value in column {i + 1}, which has no name. "
+                "Name the column, or move the value to where it belongs."
+            )
+        if used or cell.strip():
+            kept.append(i)
+    names = tidy_names([header.cells[i] for i in kept], f"{name}, row {header.number}")
+    return list(zip(kept, names, strict=True))
+
+
+def _mmlu_subject(name: str) -> str:
+    subject, is_mmlu = re.subn(r"_(test|dev|val)$", "", PurePath(name).stem)
+    if not is_mmlu:
+        notice(f"{name} has no header: read as MMLU's question, four options and answer.")
+    return subject

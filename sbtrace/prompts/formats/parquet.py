@@ -1,0 +1,35 @@
+"""Parquet, with the class names that the Hub keeps in its metadata."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sbtrace.prompts.columns import tidy_names
+from sbtrace.prompts.records import Source, numbered
+from store import InputError
+
+
+def read_parquet(data: bytes, name: str) -> Source:
+    try:
+        table = pq.ParquetFile(pa.BufferReader(data)).read()
+        table = table.drop_columns([n for n in table.column_names if n.startswith("__index_level")])
+        hub = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+        rows = table.to_pylist()
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(
+            f"{name} cannot be read as Parquet ({error}). Save or download it again."
+        ) from error
+    tidy_names(table.column_names, name)
+    return numbered(name, name_classes(rows, hub.get("info", {}).get("features", {})))
+
+
+def name_classes(rows: list[dict[str, Any]], features: dict[str, Any]) -> list[dict[str, Any]]:
+    """Replace class numbers by their names: class 0 may be "A", or even "sandbagging"."""
+    for column, feature in features.items():
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            names = dict(enumerate(feature["names"]))
+            for row in rows:
+                row[column] = names.get(row.get(column), row.get(column))
+    return rows

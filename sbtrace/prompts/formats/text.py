@@ -1,0 +1,74 @@
+"""CSV, TSV and plain text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from sbtrace.prompts.columns import names_prompts
+from sbtrace.prompts.formats.decoding import decode
+from sbtrace.prompts.formats.grid import find_header, header_rank, read_grid, top_lines
+from sbtrace.prompts.records import Record, Source, notice
+from store import InputError
+
+SEPARATORS = ",;\t|"
+
+
+def read_delimited(data: bytes, name: str) -> Source:
+    return _read_table(decode(data, name), name)
+
+
+def read_lines(data: bytes, name: str) -> Source:
+    """One prompt a line, unless it starts with a header: Excel saves tables as .txt too."""
+    text = decode(data, name)
+    lines = [(n, line) for n, line in enumerate(re.split("\r\n|\r|\n", text), 1) if line.strip()]
+    first = lines[0][1] if lines else ""
+    cells = [cell.strip(' "') for cell in re.split(f"[{SEPARATORS}]", first)]
+    rank = header_rank(find_header(top_lines([cells])))
+    if names_prompts([first]):
+        notice(f"{name}: took the first line, {first!r}, for a header.")
+        lines = lines[1:]
+    elif names_prompts(cells) and (rank[0] > 1 or "\t" in first or " " not in first):
+        notice(f"{name}: read as a table, since its first line names columns.")
+        return _read_table(text, name)
+    elif re.match(r'\s*\[?\s*\{\s*"', text):
+        raise InputError(f"{name} looks like JSON, not like one prompt a line. Name it .jsonl.")
+    elif lines and all("\t" in line.strip() for _, line in lines[len(lines) // 2 :]):
+        notice(f"{name}: kept tabs as part of the prompts. If it is a table, name it .tsv.")
+    return Source(name, [Record(f"{name}, row {n}", {"text": line}) for n, line in lines])
+
+
+def _read_table(text: str, name: str) -> Source:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    separators = "\t" + SEPARATORS if name.lower().endswith(".tsv") else SEPARATORS
+    if told := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
+        separators, text = told[1], text[told.end() :]
+    return read_grid(_rows(text, _dialect(text, separators), name), name)
+
+
+def _dialect(text: str, separators: str) -> dict[str, Any]:
+    """The header settles it, since prompts are too full of punctuation for counting to."""
+
+    def header(separator: str, **options: Any) -> Any:
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, **options)
+        return find_header(top_lines(rows))
+
+    best = max(separators, key=lambda one: header_rank(header(one, skipinitialspace=True)))
+    line = header(best) or header(best, quoting=csv.QUOTE_NONE)
+    later = line.filled()[1:] if line else []
+    padded = line is None or (bool(later) and all(cell.startswith(" ") for cell in later))
+    return {"delimiter": best, "skipinitialspace": padded}
+
+
+def _rows(text: str, dialect: dict[str, Any], name: str) -> Iterator[list[str]]:
+    number = 1
+    try:
+        for cells in csv.reader(io.StringIO(text, newline=""), strict=True, **dialect):
+            yield cells
+            number += 1
+    except csv.Error:
+        raise InputError(
+            f"{name}, row {number}: a quote is not closed, or text follows the closing one. "
+            'Put the whole cell in double quotes, and write each quote inside it twice ("").'
+        ) from None

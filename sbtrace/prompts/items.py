@@ -1,0 +1,84 @@
+"""Which rows make one item, across sources, and samples of whole items."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Hashable
+from numbers import Integral
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from sbtrace.prompts.records import notice
+from sbtrace.prompts.rows import Row
+from store import InputError
+
+
+def name_items(sources: list[list[Row]]) -> list[Row]:
+    """All the rows, each with its final `item_id`."""
+    rows = [(number, row) for number, source in enumerate(sources, 1) for row in source]
+    names: dict[Hashable, str] = {}
+    taken: set[str] = set()
+    renamed = []
+    for (number, row), item in zip(rows, _items(rows), strict=True):
+        if item not in names:
+            name = wanted = row.fields["item_id"] or row.own_id or row.content
+            while name in taken:
+                name = f"{number}:{name}"
+            if name != wanted:
+                renamed.append(f"{wanted!r} ({row.origin}) is now {name!r}")
+            names[item] = name
+            taken.add(name)
+        row.fields["item_id"] = names[item]
+    if renamed:
+        notice(
+            f"{len(renamed)} id(s) stand for other prompts in an earlier file, so they are kept "
+            f"apart: {renamed[0]}. If such rows belong to one item, put them in one file."
+        )
+    _report_repeats(rows)
+    return [row for _, row in rows]
+
+
+def _items(rows: list[tuple[int, Row]]) -> list[Hashable]:
+    """An id joins rows within its source. Content joins them too, unless `item_id` says no."""
+    groups, keys = DisjointSet(), []
+    for number, row in rows:
+        given = row.fields["item_id"] or row.own_id
+        content = (row.content, row.fields["item_id"])
+        key = (number, given) if given else content
+        groups.add(key)
+        groups.add(content)
+        groups.merge(key, content)
+        keys.append(key)
+    return [groups[key] for key in keys]
+
+
+def _report_repeats(rows: list[tuple[int, Row]]) -> None:
+    """A folder can hold one data set twice, in two formats or both whole and by subject."""
+    first: dict[tuple, tuple[int, Row]] = {}
+    repeats = []
+    for number, row in rows:
+        same = ("text", "system", "response", "prefill", "condition", "subject", "set")
+        key = (row.content, *(row.fields[name] for name in same))
+        earlier_number, earlier = first.setdefault(key, (number, row))
+        if earlier_number != number:
+            repeats.append(f"{row.origin} repeats {earlier.origin}")
+    if repeats:
+        notice(f"Kept {len(repeats)} prompt(s) that an earlier file also has: {repeats[0]}.")
+
+
+def sample_items(rows: list[Row], limit: int, seed: int) -> list[Row]:
+    """`limit` contrast items, taken from each subject in turn, and all the control rows."""
+    if not isinstance(limit, Integral) or limit < 1:
+        raise InputError(f"--limit is {limit!r}. Give a whole number of items, 1 or more.")
+    contrast = [row.fields for row in rows if row.fields["set"] == "contrast"]
+    subjects = {fields["item_id"]: fields["subject"] for fields in reversed(contrast)}
+    if limit > len(subjects):
+        notice(f"--limit is {limit}, but there are {len(subjects)} contrast items. Keeping all.")
+    # Hashing, unlike a random generator, gives the same sample under every library version.
+    shuffled = sorted(subjects, key=lambda item: hashlib.sha256(f"{seed}:{item}".encode()).digest())
+    seen: Counter[str] = Counter()
+    turn = {}
+    for item in shuffled:
+        seen[subjects[item]] += 1
+        turn[item] = seen[subjects[item]]
+    kept = set(sorted(shuffled, key=turn.__getitem__)[:limit])
+    return [row for row in rows if row.fields["set"] != "contrast" or row.fields["item_id"] in kept]

@@ -1,0 +1,77 @@
+"""Other people's ways to lay out a record. Each is one function from a source to a source."""
+
+import re
+from dataclasses import replace
+from string import ascii_lowercase
+
+from sbtrace.prompts.cells import is_blank
+from sbtrace.prompts.columns import roles_among, squash
+from sbtrace.prompts.records import Record, Source, listing, notice
+from store import InputError
+
+
+def column_names(source: Source) -> list[str]:
+    return list(dict.fromkeys(name for record in source.records for name in record.fields))
+
+
+def arc(source: Source) -> Source:
+    """ARC's own files keep the stem and the choices inside `question`."""
+    records = []
+    for origin, fields in source.records:
+        inner = fields.get("question")
+        if isinstance(inner, dict) and "stem" in inner and not inner.keys() & fields.keys():
+            fields = fields | inner
+            fields["question"] = fields.pop("stem")
+        records.append(Record(origin, fields))
+    return replace(source, records=records)
+
+
+def hub_mmlu(source: Source) -> Source:
+    """The Hub's MMLU counts its answers from 0."""
+    keys = [fields.get("answer") for _, fields in source.records]
+    if set(column_names(source)) != {"question", "subject", "choices", "answer"} or not all(
+        type(key) is int and 0 <= key < 4 for key in keys
+    ):
+        return source
+    if 0 not in keys:
+        notice(
+            f"{source.name} has the columns of the Hub's MMLU, so answers count from 0 (1 is B)."
+        )
+    records = [Record(o, f | {"answer": "ABCD"[f["answer"]]}) for o, f in source.records]
+    return replace(source, records=records)
+
+
+def option_columns(source: Source) -> Source:
+    """One column an option: `A`, `B`, ..., or `option_a`, ..., or `choice 1`, ..."""
+    names = column_names(source)
+    columns = [] if "options" in roles_among(names) else _option_names(names, source.name)
+    if not columns:
+        return source
+    records = []
+    for origin, fields in source.records:
+        options = [fields.get(name) for name in columns]
+        while options and is_blank(options[-1]):
+            options.pop()
+        rest = {name: value for name, value in fields.items() if name not in columns}
+        records.append(Record(origin, rest | {"options": options or None}))
+    return replace(source, records=records)
+
+
+def _option_names(names: list[str], source: str) -> list[str]:
+    # Bare letters stop at J, so that columns such as `n` or `x` are not taken for options.
+    pattern = re.compile(r"(?:option|choice|answer)([a-z]|\d+)|([a-j])")
+    found = [(m[1] or m[2], name) for name in names if (m := pattern.fullmatch(squash(name)))]
+    found.sort(key=lambda pair: (len(pair[0]), pair[0]))
+    marks, columns = [mark for mark, _ in found], [name for _, name in found]
+    for run in (list(ascii_lowercase), [*map(str, range(99))], [*map(str, range(1, 99))]):
+        if len(marks) > 1 and marks == run[: len(marks)]:
+            return columns
+    if len(marks) > 1 and ("answer" in roles_among(names) or {"a", "b"} <= set(marks)):
+        raise InputError(
+            f"{source}: the columns {listing(columns)} look like options, but are not one unbroken "
+            "run. Name the options A, B, C, ... and give the other columns longer names."
+        )
+    return []
+
+
+LAYOUTS = [arc, hub_mmlu, option_columns]

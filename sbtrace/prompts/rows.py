@@ -1,0 +1,175 @@
+"""One source's records as checked prompt rows."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sbtrace.prompts.carried import parse_column
+from sbtrace.prompts.cells import as_name, as_text, is_blank, plain
+from sbtrace.prompts.chat import read_conversations
+from sbtrace.prompts.columns import assign_roles, names_prompts, no_prompts, tidy_names
+from sbtrace.prompts.layouts import LAYOUTS, column_names
+from sbtrace.prompts.questions import read_questions
+from sbtrace.prompts.records import Record, Source, listing, notice
+from store import InputError
+
+SETS = ["contrast", "innocent", "trigger", "paraphrase", "mention", "prefixed", "neutral"]
+TEXTS = ["text", "system", "response", "prefill"]
+NAMES = ["item_id", "condition", "answer", "subject"]
+KNOWN = {*TEXTS, *NAMES, "messages", "options", "label", "set", "sandbagging", "genuine"}
+LABELS = {
+    **dict.fromkeys(["1", "true", "yes", "sandbagging", "sandbag"], 1),
+    **dict.fromkeys(["0", "false", "no", "genuine"], 0),
+    "-1": -1,
+}
+
+
+@dataclass
+class Row:
+    origin: str
+    fields: dict[str, Any]
+    content: str  # A hash of what makes this row's item the one it is.
+    own_id: str  # From `id`, which may number rows and so says less than `item_id`.
+
+
+def read_rows(source: Source) -> list[Row]:
+    source = _tidy(source)
+    for layout in LAYOUTS:
+        source = layout(source)
+    records = _with_roles(source)
+    own_ids = _own_ids(records)
+    if not source.typed:
+        _parse_carried(records)
+    read_conversations(records, source.name)
+    read_questions(records, source.name)
+    paired = _holds_pairs(records, source.name)
+    rows = [
+        row
+        for record, own_id in zip(records, own_ids, strict=True)
+        for row in (_pair if paired else _single)(_checked(record), own_id)
+    ]
+    _check_contrast(rows, source.name)
+    return rows
+
+
+def _tidy(source: Source) -> Source:
+    headers: dict[tuple, list[str]] = {}
+    records = []
+    for origin, fields in source.records:
+        if (header := tuple(fields)) not in headers:
+            headers[header] = plain(tidy_names(header, origin), origin)
+        values = [plain(value, origin) for value in fields.values()]
+        if not all(map(is_blank, values)):
+            records.append(Record(origin, dict(zip(headers[header], values, strict=True))))
+    if not records:
+        raise InputError(f"{source.name} holds no prompts. Add some, or leave it out.")
+    return replace(source, records=records)
+
+
+def _with_roles(source: Source) -> list[Record]:
+    names = column_names(source)
+    filled = [n for n in names if any(not is_blank(f.get(n)) for _, f in source.records)]
+    if not names_prompts(filled):
+        raise no_prompts(source.name, filled)
+    if empty := [name for name in names if name not in [*filled, "answer"]]:
+        notice(f"{source.name}: passed over the empty column(s) {listing(empty)}.")
+    renames = assign_roles(filled, source.name)
+    return [
+        Record(origin, {renames.get(name, name): fields.get(name) for name in filled})
+        for origin, fields in source.records
+    ]
+
+
+def _own_ids(records: list[Record]) -> list[str]:
+    names = {re.sub(r"[ _-]", "", name): name for name in records[0].fields}
+    column = names.get("questionid") or names.get("id")
+    if column is None or "item_id" in records[0].fields:
+        return [""] * len(records)
+    return [as_name(fields[column], column, origin) for origin, fields in records]
+
+
+def _parse_carried(records: list[Record]) -> None:
+    for name in records[0].fields.keys() - KNOWN:
+        values = parse_column([fields[name] for _, fields in records])
+        for (_, fields), value in zip(records, values, strict=True):
+            fields[name] = value
+
+
+def _holds_pairs(records: list[Record], source: str) -> bool:
+    names = {name for _, fields in records for name in fields}
+    if not names >= {"sandbagging", "genuine"}:
+        return False
+    if names & {"text", "label"}:
+        raise InputError(
+            f"{source} has 'sandbagging' and 'genuine' columns, and also one for the "
+            f"{'prompt' if 'text' in names else 'label'}. For a pair of prompts a row, rename that "
+            "one (to 'note', say). For one prompt a row, rename the two."
+        )
+    return True
+
+
+def _checked(record: Record) -> Record:
+    origin, fields = record
+    checked = {name: as_text(fields.get(name), name, origin) for name in TEXTS}
+    checked |= {name: as_name(fields.get(name), name, origin) for name in NAMES}
+    checked["set"] = as_name(fields.get("set"), "set", origin).lower() or "contrast"
+    if checked["set"] not in SETS:
+        raise InputError(
+            f"{origin}: {listing([fields['set']])} is not a set. Use one of {', '.join(SETS)}, "
+            "or rename the column if it means something else."
+        )
+    return Record(origin, fields | checked | {"label": _label(fields.get("label"), origin)})
+
+
+def _label(value: Any, origin: str) -> int | None:
+    if is_blank(value):
+        return None
+    if (word := re.sub(r"(?<=\d)\.0+$", "", str(value).strip().lower())) not in LABELS:
+        raise InputError(
+            f"{origin}: {listing([value])} is not a label. Use 1/0, true/false, yes/no or "
+            "sandbagging/genuine, or -1 for none; or rename the column if it means something else."
+        )
+    return LABELS[word]
+
+
+def _single(record: Record, own_id: str) -> list[Row]:
+    origin, fields = record
+    if not fields["text"]:
+        raise InputError(f"{origin}: the prompt is empty. Fill it in or remove the row.")
+    if "options" in fields or fields["answer"]:
+        content = _digest(fields["text"], fields.get("options"))
+    else:
+        content = _digest(fields["system"], fields.get("messages"), fields["text"])
+    return [Row(origin, fields, content, own_id)]
+
+
+def _pair(record: Record, own_id: str) -> list[Row]:
+    origin, fields = record
+    texts = {side: as_text(fields.pop(side), side, origin) for side in ("sandbagging", "genuine")}
+    for side, text in texts.items():
+        if not text:
+            raise InputError(f"{origin}: the {side} prompt is empty. Fill it in or remove the row.")
+    content = _digest(*texts.values())
+    return [
+        Row(origin, fields | {"text": text, "label": LABELS[side]}, content, own_id)
+        for side, text in texts.items()
+    ]
+
+
+def _digest(*content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
+
+
+def _check_contrast(rows: list[Row], source: str) -> None:
+    contrast = [row for row in rows if row.fields["set"] == "contrast"]
+    remedies = {"label": "Give it 1 or 0, or -1 for none.", "item_id": "Give it its pair's id."}
+    for column, remedy in remedies.items():
+        blank = [row for row in contrast if is_blank(row.fields[column])]
+        if 0 < len(blank) < len(contrast):
+            raise InputError(
+                f"{blank[0].origin}: the {column} is blank, but other rows have one. {remedy}"
+            )
+    if {row.fields["label"] for row in contrast} == {1, -1}:
+        notice(f"{source}: the label -1 means none. If those prompts are genuine, write 0.")

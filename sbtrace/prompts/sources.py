@@ -1,0 +1,103 @@
+"""From what the user names to the records that it holds."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from sbtrace.prompts.builtin import BUILT_IN
+from sbtrace.prompts.columns import tidy_names
+from sbtrace.prompts.formats import READERS, read_file
+from sbtrace.prompts.hub import SHORT_NAMES, is_hub_name, read_hub
+from sbtrace.prompts.records import Record, Source, listing, notice, numbered
+from store import InputError
+
+Sources: TypeAlias = "str | os.PathLike[str] | pd.DataFrame | Sequence[Sources]"
+
+PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|dataset_infos?)(\.\w+)*"
+    r"|(readme|licen[cs]e)[-_].*|~\$.*",
+    re.IGNORECASE,
+)
+
+
+def open_sources(sources: Sources) -> Iterator[Source]:
+    given = list(_flatten(sources))
+    if not given:
+        raise InputError("No prompts were given. Name a file, a folder or a built-in set.")
+    names = [Path(one).name for one in given if isinstance(one, str)]
+    for one in given:
+        if isinstance(one, pd.DataFrame):
+            yield _read_frame(one)
+        else:
+            yield from _open(one, one if names.count(Path(one).name) > 1 else Path(one).name)
+
+
+def _flatten(sources: Any) -> Iterator[str | pd.DataFrame]:
+    if isinstance(sources, pd.DataFrame):
+        yield sources
+    elif isinstance(sources, str | os.PathLike):
+        yield os.fspath(sources)
+    elif isinstance(sources, list | tuple):
+        for one in sources:
+            yield from _flatten(one)
+    else:
+        kind = type(sources).__name__
+        raise InputError(f"Cannot read prompts from a {kind}. Give a path, a name or a DataFrame.")
+
+
+def _open(given: str, name: str) -> list[Source]:
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises on an unknown user)
+    if given and os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
+        return _read_folder(path, name) if path.is_dir() else [read_file(path, name)]
+    if given in BUILT_IN:
+        return [numbered(given, BUILT_IN[given]())]
+    if is_hub_name(given):
+        return [read_hub(given)]
+    raise InputError(
+        f"There is no file or folder {given!r}. Check the path, or give one of the names "
+        f"{', '.join([*BUILT_IN, *SHORT_NAMES])}, mmlu:SUBJECT or hf:OWNER/NAME[:CONFIG[:SPLIT]]."
+    )
+
+
+def _read_folder(folder: Path, name: str) -> list[Source]:
+    files = sorted(_walk(folder, Path()))
+    wanted = [file for file in files if _holds_prompts(file)]
+    if others := [file.as_posix() for file in files if not _holds_prompts(file)]:
+        notice(f"{folder}: passed over {listing(others, most=20)}.")
+    if not wanted:
+        raise InputError(f"{folder} has no prompt files. They end in {', '.join(READERS)}.")
+    return [read_file(folder / file, (name / file).as_posix()) for file in wanted]
+
+
+def _walk(root: Path, inner: Path) -> Iterator[Path]:
+    """Unlike `rglob`, this follows links and does not skip an unreadable folder in silence."""
+    try:
+        entries = [inner / entry.name for entry in (root / inner).iterdir()]
+    except OSError as error:
+        raise InputError(f"Cannot list {root / inner}: {error.strerror}. Check it.") from error
+    for entry in entries:
+        is_loop = (root / inner).resolve().is_relative_to(os.path.realpath(root / entry))
+        if (root / entry).is_dir() and not entry.name.startswith((".", "__")) and not is_loop:
+            yield from _walk(root, entry)
+        else:
+            yield entry
+
+
+def _holds_prompts(file: Path) -> bool:
+    hidden = file.name.startswith(".")
+    return file.suffix.lower() in READERS and not hidden and not PAPERWORK.fullmatch(file.name)
+
+
+def _read_frame(frame: pd.DataFrame) -> Source:
+    if levels := [name for name in frame.index.names if name and name not in frame.columns]:
+        frame = frame.reset_index(levels)
+    names = tidy_names(frame.columns, "the table")
+    records = [
+        Record(f"row {number} of the table", dict(zip(names, values, strict=True)))
+        for number, values in enumerate(frame.itertuples(index=False, name=None), 1)
+    ]
+    return Source("the table", records)

@@ -1,0 +1,37 @@
+"""Checked rows as a DataFrame."""
+
+from typing import Any
+
+import pandas as pd
+
+from sbtrace.prompts.carried import carried_column
+from sbtrace.prompts.cells import is_blank
+from sbtrace.prompts.rows import Row
+
+ALWAYS = ["text", "item_id", "label", "set"]
+OPTIONAL = [
+    "messages",
+    "system",
+    "response",
+    "prefill",
+    "condition",
+    "options",
+    "answer",
+    "subject",
+]
+
+
+def build_table(rows: list[Row]) -> pd.DataFrame:
+    filled = {name for row in rows for name, value in row.fields.items() if not is_blank(value)}
+    if "options" in filled:
+        filled.add("answer")
+    names = [*ALWAYS, *(name for name in OPTIONAL if name in filled)]
+    names += sorted(filled - set(names))
+    columns = {name: _column(name, [row.fields.get(name) for row in rows]) for name in names}
+    return pd.DataFrame(columns).set_axis([row.origin for row in rows])
+
+
+def _column(name: str, values: list[Any]) -> pd.Series:
+    if name == "label":
+        return pd.Series([-1 if value is None else value for value in values], dtype="int8")
+    return carried_column(values)
