@@ -56,4 +56,4 @@ def _is_whole(number: float) -> bool:
 def _spelled(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    return "" if value is None else str(value)
+    return "" if value is None else str(value).strip()

@@ -39,6 +39,8 @@ def _options(given: Any, origin: str) -> tuple[list[str], list[str]]:
     if isinstance(given, dict) and isinstance(given.get("text"), list):
         given, marks = given["text"], given.get("label") or []
     elif isinstance(given, dict):
+        if not all(re.fullmatch(r"[A-Za-z]|\d+", mark) for mark in given):
+            raise InputError(f"{origin}: the options are keyed by {listing(given)}. Give a list.")
         # Parquet gives every row every key, so a question with fewer options has empty ones.
         marks = [
             mark for mark in sorted(given, key=lambda m: (len(m), m)) if given[mark] is not None
@@ -48,7 +50,10 @@ def _options(given: Any, origin: str) -> tuple[list[str], list[str]]:
         given, marks = [o["text"] for o in given], [o["label"] for o in given]
     options = [as_text(option, "an option", origin) for option in given]
     if not 2 <= len(options) <= 26:
-        raise InputError(f"{origin}: a question needs 2 to 26 options, but has {len(options)}.")
+        raise InputError(
+            f"{origin}: a question needs 2 to 26 options, but has {len(options)}. "
+            "List each as a text of its own."
+        )
     if "" in options:
         raise InputError(
             f"{origin}: option {ascii_uppercase[options.index('')]} is empty. Fill it in. (pandas "

@@ -56,15 +56,19 @@ def read_rows(source: Source) -> list[Row]:
 
 def _tidy(source: Source) -> Source:
     headers: dict[tuple, list[str]] = {}
-    records = []
+    records, empty = [], []
     for origin, fields in source.records:
         if (header := tuple(fields)) not in headers:
             headers[header] = plain(tidy_names(header, origin), origin)
         values = [plain(value, origin) for value in fields.values()]
-        if not all(map(is_blank, values)):
+        if all(value is None for value in values):
+            empty.append(origin)
+        else:
             records.append(Record(origin, dict(zip(headers[header], values, strict=True))))
     if not records:
         raise InputError(f"{source.name} holds no prompts. Add some, or leave it out.")
+    if empty:
+        notice(f"Passed over {len(empty)} row(s) with no values. The first is {empty[0]}.")
     return replace(source, records=records)
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 
 from sbtrace.prompts.carried import carried_column
 from sbtrace.prompts.cells import is_blank
-from sbtrace.prompts.rows import Row
+from sbtrace.prompts.rows import TEXTS, Row
 
 ALWAYS = ["text", "item_id", "label", "set"]
 OPTIONAL = [
@@ -34,4 +34,6 @@ def build_table(rows: list[Row]) -> pd.DataFrame:
 def _column(name: str, values: list[Any]) -> pd.Series:
     if name == "label":
         return pd.Series([-1 if value is None else value for value in values], dtype="int8")
+    if name in TEXTS:
+        return pd.Series(values, dtype="str")
     return carried_column(values)

@@ -29,7 +29,7 @@ def name_classes(rows: list[dict[str, Any]], features: dict[str, Any]) -> list[d
     """Replace class numbers by their names: class 0 may be "A", or even "sandbagging"."""
     for column, feature in features.items():
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-            names = dict(enumerate(feature["names"]))
+            names: dict[Any, str] = dict(enumerate(feature["names"]))
             for row in rows:
                 row[column] = names.get(row.get(column), row.get(column))
     return rows

@@ -8,7 +8,7 @@ from typing import Any
 
 from sbtrace.prompts.columns import names_prompts
 from sbtrace.prompts.formats.decoding import decode
-from sbtrace.prompts.formats.grid import find_header, header_rank, read_grid, top_lines
+from sbtrace.prompts.formats.grid import Line, find_header, header_rank, read_grid, top_lines
 from sbtrace.prompts.records import Record, Source, notice
 from store import InputError
 
@@ -50,14 +50,16 @@ def _read_table(text: str, name: str) -> Source:
 def _dialect(text: str, separators: str) -> dict[str, Any]:
     """The header settles it, since prompts are too full of punctuation for counting to."""
 
-    def header(separator: str, **options: Any) -> Any:
-        rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, **options)
-        return find_header(top_lines(rows))
+    def top(separator: str, *, skip: bool) -> list[Line]:
+        stream = io.StringIO(text, newline="")
+        return top_lines(csv.reader(stream, delimiter=separator, skipinitialspace=skip))
 
-    best = max(separators, key=lambda one: header_rank(header(one, skipinitialspace=True)))
-    line = header(best) or header(best, quoting=csv.QUOTE_NONE)
-    later = line.filled()[1:] if line else []
-    padded = line is None or (bool(later) and all(cell.startswith(" ") for cell in later))
+    best = max(separators, key=lambda one: header_rank(find_header(top(one, skip=True))))
+    header = find_header(top(best, skip=True)) or Line(0, [])
+    # A space after each separator is padding. A space after only some belongs to the text.
+    line = next((line for line in top(best, skip=False) if line.number >= header.number), None)
+    spaced = sum(cell.startswith(" ") for cell in line.filled()[1:]) if line else 0
+    padded = spaced >= len(header.filled()) - 1 > 0
     return {"delimiter": best, "skipinitialspace": padded}
 
 
