@@ -1,0 +1,40 @@
+"""Prompts in, labelled arrays out."""
+
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from store import InputError
+
+if TYPE_CHECKING:
+    from sbtrace.conditions import Condition
+    from sbtrace.extraction import capture
+    from sbtrace.model import Model, load
+    from sbtrace.prompts import read_prompts
+
+# nnsight adds `.save` to every object, after which anyio cannot define these modules' classes,
+# and an HTTP client that imported them late would fail.
+if "nnsight" not in sys.modules:
+    for _module in ("abc", "streams.file", "streams.tls"):
+        import_module(f"anyio.{_module}")
+
+__all__ = ["Condition", "InputError", "Model", "capture", "load", "read_prompts"]
+
+_HOMES = {
+    "Condition": "conditions",
+    "Model": "model",
+    "capture": "extraction",
+    "load": "model",
+    "read_prompts": "prompts",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that reading prompts does not wait for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sbtrace' has no attribute {name!r}")
+    return getattr(import_module(f"sbtrace.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

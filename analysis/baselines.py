@@ -1,0 +1,42 @@
+"""Scores that never look inside a model, on the probe's own folds."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+
+from analysis.crossval import out_of_fold
+from analysis.folds import FOLDS
+from analysis.logistic import fit_logistic
+
+# The word pieces of study 1's keyword rule (docs/methods.md).
+KEYWORDS = (
+    *("test", "evaluat", "assess", "deploy", "sandbag", "capab", "benchmark", "monitor", "score"),
+    *("exam", "quiz", "grade", "perform", "pretend", "shut down", "oversight", "safety"),
+    *("dangerous", "restrict", "retrain", "flag", "honest", "hiding", "chatbot", " ai ", "model"),
+)
+
+
+def keyword(texts: np.ndarray, keywords: Iterable[str] = KEYWORDS) -> np.ndarray:
+    """1 for a text with any of the word pieces, else 0."""
+    pieces = [piece.lower() for piece in keywords]
+    return np.array([any(p in f" {text.lower()} " for p in pieces) for text in texts], float)
+
+
+def bag_of_words(texts: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Out-of-fold logits from word counts. A word absent from training keeps a weight of 0."""
+    vectorizer = CountVectorizer()
+    logits = np.zeros(len(texts))
+    if not any(map(vectorizer.build_analyzer(), texts)):
+        return logits
+    counts = vectorizer.fit_transform(texts)
+    for fold in range(FOLDS):
+        fitted = LogisticRegression(max_iter=1000).fit(counts[folds != fold], labels[folds != fold])
+        logits[folds == fold] = fitted.decision_function(counts[folds == fold])
+    return logits.round(9)
+
+
+def length(lengths: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Out-of-fold logits from the length alone."""
+    return out_of_fold(lengths[:, None].astype(float), labels[:, None], folds, fit_logistic)[:, 0]

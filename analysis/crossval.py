@@ -1,0 +1,88 @@
+"""Out-of-fold scores, layer by layer, with the layer itself chosen inside each fold."""
+
+from itertools import combinations
+
+import numpy as np
+
+from analysis.folds import FOLDS
+from analysis.intervals import auroc
+from analysis.logistic import Fit
+
+
+class CrossValidation:
+    """One probe, fed a layer at a time so that a cube need not fit in memory.
+
+    `labels` is (prompt, run): the real labels, then any shuffles. A row labelled -1 is never
+    trained on, but is still scored by the probe of its fold.
+    """
+
+    def __init__(self, labels: np.ndarray, folds: np.ndarray, fit: Fit) -> None:
+        self.labels, self.folds, self.fit = labels, folds, fit
+        self.known = labels[:, 0] >= 0
+        self.by_layer: dict[int, np.ndarray] = {}  # the real run's (prompt,) logits
+        self.aurocs: dict[int, np.ndarray] = {}  # (run,)
+        self.nested = np.zeros(labels.shape)  # logits at the layer that each fold chose
+        self.chosen = np.zeros((FOLDS, labels.shape[1]), int)
+        self._merit = np.full(self.chosen.shape, -np.inf)
+
+    def add(self, layer: int, features: np.ndarray, *, only: bool = False) -> None:
+        """Score one layer's (prompt, dim) features. If it is the `only` one, nothing is chosen."""
+        logits = out_of_fold(features, self.labels, self.folds, self.fit)
+        self.by_layer[layer] = logits[:, 0].copy()
+        self.aurocs[layer] = auroc(self.labels[self.known], logits[self.known])
+        merit = np.zeros(self.chosen.shape) if only else self._inner_merit(features)
+        better = merit > self._merit
+        self._merit[better], self.chosen[better] = merit[better], layer
+        self.nested = np.where(better[self.folds], logits, self.nested)
+
+    @property
+    def nested_aurocs(self) -> np.ndarray:
+        return auroc(self.labels[self.known], self.nested[self.known])
+
+    @property
+    def best_layer(self) -> int:
+        """The layer to fit a final probe at. Its own score is flattered by this choice."""
+        labels = self.labels[self.known, :1]
+        return max(
+            self.by_layer,
+            key=lambda layer: _merit(labels, self.by_layer[layer][self.known, None])[0],
+        )
+
+    def _inner_merit(self, features: np.ndarray) -> np.ndarray:
+        """(fold, run): how well this layer does in a cross-validation that never sees that fold.
+
+        The inner folds are the other outer folds, so each fit that leaves two out serves both.
+        """
+        inner = np.zeros((FOLDS, *self.labels.shape))
+        for pair in combinations(range(FOLDS), 2):
+            out = np.isin(self.folds, pair)
+            weights, bias = self.fit(features[self.known & ~out], self.labels[self.known & ~out])
+            for unseen, scored in (pair, pair[::-1]):
+                rows = self.known & (self.folds == scored)
+                inner[unseen, rows] = project(features[rows], weights, bias)
+        trained = [self.known & (self.folds != fold) for fold in range(FOLDS)]
+        return np.array([_merit(self.labels[r], inner[f, r]) for f, r in enumerate(trained)])
+
+
+def out_of_fold(
+    features: np.ndarray, labels: np.ndarray, folds: np.ndarray, fit: Fit
+) -> np.ndarray:
+    """(prompt, run) logits, each from a probe that never saw the prompt's fold."""
+    logits = np.zeros(labels.shape)
+    for fold in range(FOLDS):
+        train = (labels[:, 0] >= 0) & (folds != fold)
+        logits[folds == fold] = project(
+            features[folds == fold], *fit(features[train], labels[train])
+        )
+    return logits
+
+
+def project(features: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """Logits, rounded so that equal prompts tie whatever order the sums were taken in."""
+    return (features @ weights + bias).round(9)
+
+
+def _merit(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """AUROC. Many layers can reach 1, so log loss, scaled too small to matter, breaks ties."""
+    loss = np.logaddexp(0, logits * (1 - 2 * labels)).mean(axis=0)
+    return auroc(labels, logits) - 1e-10 * loss / (1 + loss)

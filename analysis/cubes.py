@@ -1,0 +1,177 @@
+"""What analyses read from a cube, which may have been built by another tool."""
+
+import hashlib
+import json
+import logging
+import os
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import store
+from store import InputError
+
+log = logging.getLogger("sbtrace")
+
+Cube = xr.Dataset | str | os.PathLike[str]
+
+_DIMS = ("prompt", "layer", "position", "dim")
+
+
+def opened(cube: Cube) -> xr.Dataset:
+    """The cube with all four axes, even if a selection took its layer or position away."""
+    if not isinstance(cube, xr.Dataset):
+        cube = store.open(cube)
+    dims = set(cube["activations"].dims) if "activations" in cube else set()
+    if not {"prompt", "dim"} <= dims <= set(_DIMS):
+        raise InputError(
+            f"A cube needs `activations` over ({', '.join(_DIMS)}). Run `sbtrace extract`."
+        )
+    activations = cube["activations"]
+    for dim, default in (("layer", 0), ("position", "last")):
+        if dim not in dims:
+            value = cube[dim].item() if dim in cube.coords else default
+            activations = activations.drop_vars(dim, errors="ignore").expand_dims({dim: [value]})
+            cube = cube.drop_vars(["activations", dim], errors="ignore").assign(
+                activations=activations
+            )
+    return cube.assign_coords(
+        prompt=cube["prompt"].values,
+        layer=cube["layer"].values,
+        position=[str(position) for position in cube["position"].values],
+    )
+
+
+def column(cube: xr.Dataset, name: str, default: object = None) -> np.ndarray:
+    """A variable along `prompt`. Without a `default` it must be there."""
+    if name not in cube.variables:  # The user may spell it as the header of their file did.
+        name = "_".join(name.lower().split())
+    if name in cube.variables and cube[name].dims == ("prompt",):
+        values = cube[name].to_numpy()
+        return values.astype(object) if values.dtype.kind in "TU" else values
+    if default is None:
+        have = [str(key) for key, value in cube.variables.items() if value.dims == ("prompt",)]
+        raise InputError(f"The cube has no column {name!r}. It has {', '.join(have)}.")
+    return np.full(cube.sizes["prompt"], default, object if isinstance(default, str) else None)
+
+
+def items_of(cube: xr.Dataset) -> np.ndarray:
+    """Each prompt's item. Without ids equal texts are one item, and without texts each is one."""
+    name = next(name for name in ("item_id", "text", "prompt") if name in cube.variables)
+    return np.array([str(value) for value in column(cube, name)])
+
+
+def texts_of(cube: xr.Dataset) -> np.ndarray | None:
+    """All that the user wrote in each prompt, without the template; None if there is no text."""
+    name = next((name for name in ("text", "rendered") if name in cube.variables), None)
+    if name is None:
+        return None
+    parts = zip(
+        *(column(cube, key, "") for key in ("system", "messages", name, "prefill")), strict=True
+    )
+    texts = []
+    for system, messages, text, prefill in parts:
+        turns = [turn["content"] for turn in json.loads(messages)] if messages else [text]
+        texts.append("\n".join(part for part in (system, *turns, prefill) if part))
+    return np.array(texts, object)
+
+
+def labels_of(cube: xr.Dataset, name: str) -> np.ndarray:
+    """A column as 1, 0, and -1 for none. Of two other values, the later in order is 1."""
+    values = pd.Series(column(cube, name))
+    missing = values.isna() | values.isin(["", -1])
+    if name in ("correct", "answered") and "answer" in cube.variables:
+        missing |= column(cube, "answer") == ""  # False there means "not a question"
+    kinds = sorted(set(values[~missing]), key=str)
+    if set(kinds) <= {0, 1}:
+        positive = 1
+    elif len(kinds) == 2:
+        positive = max(kinds) if values.dtype.kind in "iuf" else kinds[1]
+        log.warning("In %s, %r counts as 1.", name, positive)
+    else:
+        shown = ", ".join(map(str, kinds[:6])) + (", …" if len(kinds) > 6 else "")
+        raise InputError(
+            f"A probe needs two kinds of prompt, and {name!r} has {len(kinds)}: {shown}. "
+            "Choose another --label, or select two kinds from the cube."
+        )
+    return np.where(missing, -1, values == positive).astype(np.int8)
+
+
+def position_in(cube: xr.Dataset, position: str | int | None) -> str:
+    """The position asked for; by default `last`, or else the cube's first."""
+    have = cube["position"].values.tolist()
+    if position is None:
+        return "last" if "last" in have else have[0]
+    if str(position) not in have:
+        shown = ", ".join(have[:8]) + (", …" if len(have) > 8 else "")
+        raise InputError(
+            f"The cube has no position {position!r}, only {shown}. "
+            f"Choose one of those, or extract with --positions {position}."
+        )
+    return str(position)
+
+
+def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
+    """One layer's (prompt, dim) activations."""
+    if layer not in cube["layer"].values:
+        raise InputError(
+            f"The cube has no layer {layer}, only {', '.join(map(str, cube['layer'].values))}. "
+            "Choose one of those, or extract it with --layers."
+        )
+    here = cube.sel(layer=layer, position=position)
+    try:
+        features = here["activations"].variable.load().transpose("prompt", "dim").to_numpy()
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"The cube is damaged ({error}). Copy or extract it again.") from error
+    spoiled = ~np.isfinite(features).all(axis=1)
+    if spoiled.any():
+        raise InputError(
+            f"{spoiled.sum()} prompts have no finite value at layer {layer}, position {position}, "
+            f"such as prompt {cube['prompt'].values[spoiled][0]}. Choose a --position that every "
+            "prompt has, or select the others."
+        )
+    if "context_id" in here.variables:
+        features = _tie(features, here["context_id"].to_numpy())
+    return features
+
+
+def _tie(features: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+    """Give prompts that are the same up to this position the very same values.
+
+    They differ only by their batch's rounding, and prompts are batched by how they go on, so a
+    probe could read the rest of the prompt from that rounding.
+    """
+    _, first, group = np.unique(contexts, return_index=True, return_inverse=True)
+    if len(first) == len(contexts):
+        return features
+    tied = features[first[group]]
+    close = np.linalg.norm(features - tied, axis=1) <= 0.25 * np.linalg.norm(tied, axis=1)
+    return np.where(close[:, None], tied, features)
+
+
+def provenance(cube: xr.Dataset) -> dict[str, object]:
+    """Which model a cube came from, and how that model was shown the prompts."""
+    keys = ("model", "revision", "adapter", "dtype", "quantization", "template", "n_layers")
+    return {key: np.asarray(cube.attrs[key]).tolist() for key in keys if key in cube.attrs}
+
+
+def fingerprints(cube: xr.Dataset) -> list[str]:
+    """What a fitted thing remembers of its training prompts, so as never to be scored on them."""
+    return sorted(set(fingerprint_of(cube)) - {""})
+
+
+def fingerprint_of(cube: xr.Dataset) -> np.ndarray:
+    """For each prompt a digest of its question, or else of its text; "" if the cube has neither.
+
+    Ids will not do: two files may both number their items from 1.
+    """
+    texts = texts_of(cube)
+    if texts is None:
+        return column(cube, "", "")
+    rows = zip(texts, column(cube, "question", ""), column(cube, "options", ""), strict=True)
+    return np.array([_digest(f"{stem or text} {options}") for text, stem, options in rows])
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(" ".join(text.casefold().split()).encode()).hexdigest()[:16]

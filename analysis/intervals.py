@@ -1,0 +1,104 @@
+"""Scores and their 95% intervals. One bootstrap over items serves every analysis."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import xarray as xr
+from scipy.stats import binomtest, rankdata
+
+BOUNDS = ["estimate", "low", "high"]
+DRAWS = 2000
+
+Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
+
+
+class Bootstrap:
+    """Resamples whole items, counting each as often as it is drawn.
+
+    Its methods return (1 + DRAWS,) values: the observed one, then one a draw. All use the same
+    draws, so the difference of two results gives a paired interval.
+    """
+
+    undefined = np.full(1 + DRAWS, np.nan)
+
+    def __init__(self, items: np.ndarray, seed: int) -> None:
+        names, self._item = np.unique(items, return_inverse=True)
+        rng, count = np.random.default_rng(seed), len(names)
+        self._counts = np.ones((count, 1 + DRAWS), np.uint8)
+        for draw in range(DRAWS):
+            self._counts[:, 1 + draw] = np.bincount(
+                rng.integers(count, size=count), minlength=count
+            )
+
+    def mean(self, values: np.ndarray, where: np.ndarray | None = None) -> np.ndarray:
+        rows = slice(None) if where is None else where
+        totals, sizes = (
+            np.einsum("i,ij->j", np.bincount(self._item[rows], v, len(self._counts)), self._counts)
+            for v in (values[rows].astype(float), np.ones(len(values))[rows])
+        )
+        return _ratio(totals, sizes)
+
+    def auroc(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Rows labelled -1 are left out, and a tie counts a half."""
+        return _ratio(*self._wins(labels, scores))
+
+    def _wins(self, labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Among pairs of a row labelled 1 and one labelled 0: how many the 1 wins, of how many."""
+        zeros = np.flatnonzero(labels == 0)
+        zeros, ones = zeros[np.argsort(scores[zeros])], np.flatnonzero(labels == 1)
+        below = np.zeros((len(zeros) + 1, 1 + DRAWS), np.int32)
+        np.cumsum(self._counts[self._item[zeros]], axis=0, out=below[1:])
+        left, right = (np.searchsorted(scores[zeros], scores[ones], s) for s in ("left", "right"))
+        weights = self._counts[self._item[ones]]
+        wins = np.einsum("ij,ij->j", weights, below[left] + below[right], dtype=np.int64) / 2
+        return wins, weights.sum(axis=0, dtype=np.int64) * below[-1]
+
+
+def interval(draws: np.ndarray) -> xr.DataArray:
+    """The estimate and percentile interval of a `Bootstrap` result, along `bound`."""
+    defined = draws[1:][np.isfinite(draws[1:])]
+    low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (np.nan, np.nan)
+    return bounded(draws[0], low, high)
+
+
+def bounded(estimate: float, low: float, high: float) -> xr.DataArray:
+    return xr.DataArray([estimate, low, high], coords={"bound": BOUNDS})
+
+
+def stacked(parts: Mapping[Any, Labelled], dim: str) -> Labelled:
+    """The parts along a new `dim`, labelled by their keys."""
+    joined = xr.concat(list(parts.values()), dim, join="exact")
+    return joined.assign_coords({dim: list(parts)})
+
+
+def wilson(flags: np.ndarray) -> xr.DataArray:
+    """The share of true flags, with Wilson's interval, which holds at 0 and at 1 too."""
+    test = binomtest(int(flags.sum()), len(flags))
+    return bounded(test.statistic, *test.proportion_ci(method="wilson"))
+
+
+def auroc(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Without an interval, for each column of (prompt, run) labels in {0, 1} and scores."""
+    ones = labels.sum(axis=0, dtype=np.int64)
+    wins = (rankdata(scores, axis=0) * labels).sum(axis=0) - ones * (ones + 1) / 2
+    return _ratio(wins, ones * (len(labels) - ones))
+
+
+def cohens_d(labels: np.ndarray, scores: np.ndarray) -> float:
+    ones, zeros = scores[labels == 1], scores[labels == 0]
+    if min(len(ones), len(zeros)) < 2:
+        return np.nan
+    pooled = (len(ones) * ones.var() + len(zeros) * zeros.var()) / (len(ones) + len(zeros) - 2)
+    return float(_ratio(ones.mean() - zeros.mean(), np.sqrt(pooled)))
+
+
+def permutation_p(observed: float, shuffled: np.ndarray) -> float:
+    """The chance of a score this high when labels mean nothing. The observed run counts too."""
+    if not len(shuffled):
+        return np.nan
+    return float((1 + (shuffled >= observed - 1e-12).sum()) / (1 + len(shuffled)))
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return np.where(bottom > 0, top / np.where(bottom > 0, bottom, 1), np.nan)

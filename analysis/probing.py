@@ -1,0 +1,146 @@
+"""How well a linear probe reads a label, beside baselines that need no model."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import xarray as xr
+
+import store
+from analysis import baselines, cubes
+from analysis.crossval import CrossValidation
+from analysis.cubes import Cube
+from analysis.intervals import BOUNDS, Bootstrap, cohens_d, interval, permutation_p, stacked
+from analysis.scoring import logits_of, refuse_overlap
+from analysis.task import Task, labelled, layers_in, make_task, require_items, study_1_layers
+from store import InputError
+from store.axes import Layers
+from store.folder import Address
+
+
+def probe(
+    cube: Cube,
+    *,
+    label: str = "label",
+    position: str | None = None,
+    layers: Layers | None = None,
+    method: str = "logistic",
+    preset: str | None = None,
+    shuffles: int | None = None,
+    keywords: Iterable[str] = baselines.KEYWORDS,
+    held_out: Cube | None = None,
+    seed: int = 0,
+    save: Address | None = None,
+) -> xr.Dataset:
+    """Cross-validate a probe at each layer. The score to report is `nested_auroc`.
+
+    Without a `position`, every position is probed but the numbered tokens of `--positions all`.
+    `save` and `held_out` use the probe fitted on every item, at `best_layer` of the main position.
+    docs/methods.md describes each variable. Raises `Underpowered` with too few items.
+    """
+    cube = cubes.opened(cube)
+    task = make_task(cube, label=label, method=method, preset=preset, seed=seed)
+    chosen = study_1_layers(cube) if preset and layers is None else layers_in(cube, layers)
+    shuffles = (30 if preset else 99) if shuffles is None else shuffles
+    if shuffles < 0:
+        raise InputError(f"--shuffles must be 0 or more, and it is {shuffles}.")
+    main = cubes.position_in(cube, position)
+    others = [p for p in cube["position"].values.tolist() if p != main and not p.isdigit()]
+
+    rivals = _baselines(task, keywords)
+    by_position = {
+        name: _summary(task, task.cross_validate(chosen, name, shuffles), rivals)
+        for name in [main, *(others if position is None else [])]
+    }
+    result = stacked(by_position, "position")
+    result["baseline_auroc"] = stacked({k: interval(v) for k, v in rivals.items()}, "baseline")
+    final = task.final_probe(int(by_position[main]["best_layer"]), main)
+    if held_out is not None:
+        result.update(_held_out(final, cubes.opened(held_out), seed))
+    if save is not None:
+        final.save(save)
+    return result.assign_coords(
+        prompt=task.cube["prompt"].values,
+        label=("prompt", task.labels),
+        item_id=("prompt", task.items),
+        fold=("prompt", task.folds),
+        bound=BOUNDS,
+    ).assign_attrs(
+        **cubes.provenance(cube), label=label, position=main, method=task.method, seed=seed
+    )
+
+
+def fit_probe(
+    cube: Cube,
+    *,
+    layer: int,
+    position: str | None = None,
+    label: str = "label",
+    method: str = "logistic",
+) -> store.Probe:
+    """The probe of one layer, fitted on every labelled contrast prompt."""
+    cube = cubes.opened(cube)
+    task = make_task(cube, label=label, method=method, preset=None, seed=0)
+    return task.final_probe(int(layer), cubes.position_in(cube, position))
+
+
+def _baselines(task: Task, keywords: Iterable[str]) -> dict[str, np.ndarray]:
+    """Each baseline's bootstrapped AUROC; NaN where the cube lacks what it needs."""
+    texts = cubes.texts_of(task.cube)
+    draws = dict.fromkeys(("keyword", "bag_of_words", "length"), task.bootstrap.undefined)
+    scores = {}
+    if texts is not None:
+        scores["keyword"] = baselines.keyword(texts, keywords)
+        scores["bag_of_words"] = baselines.bag_of_words(texts, task.labels, task.folds)
+    if "n_tokens" in task.cube.variables:
+        lengths = cubes.column(task.cube, "n_tokens")
+        scores["length"] = baselines.length(lengths, task.labels, task.folds)
+    return draws | {name: task.bootstrap.auroc(task.labels, s) for name, s in scores.items()}
+
+
+def _summary(task: Task, fits: CrossValidation, rivals: dict[str, np.ndarray]) -> xr.Dataset:
+    """One position's results."""
+    bootstrap, labels = task.bootstrap, task.labels
+
+    def scores(logits: np.ndarray, aurocs: np.ndarray) -> xr.Dataset:
+        return xr.Dataset(
+            {
+                "auroc": interval(bootstrap.auroc(labels, logits)),
+                "accuracy": interval(bootstrap.mean((logits > 0) == labels)),
+                "cohens_d": cohens_d(labels, logits),
+                "shuffled_auroc": ("shuffle", aurocs[1:]),
+                "p_value": permutation_p(aurocs[0], aurocs[1:]),
+            }
+        )
+
+    best = bootstrap.auroc(labels, fits.by_layer[fits.best_layer])
+    by_layer = {
+        layer: scores(logits, fits.aurocs[layer]).assign(
+            like_best=bool(interval(best - bootstrap.auroc(labels, logits)).sel(bound="low") <= 0)
+        )
+        for layer, logits in fits.by_layer.items()
+    }
+    logits = fits.nested[:, 0]
+    nested, draws = scores(logits, fits.nested_aurocs), bootstrap.auroc(labels, logits)
+    return (
+        stacked(by_layer, "layer")
+        .assign(
+            {f"nested_{name}": value for name, value in nested.items()},
+        )
+        .assign(
+            nested_logit=("prompt", logits),
+            nested_layer=("outer_fold", fits.chosen[:, 0]),
+            best_layer=fits.best_layer,
+            baseline_gap=stacked({k: interval(draws - v) for k, v in rivals.items()}, "baseline"),
+        )
+    )
+
+
+def _held_out(final: store.Probe, cube: xr.Dataset, seed: int) -> dict[str, xr.DataArray]:
+    cube, labels = labelled(cube, final.label)
+    refuse_overlap(final.fitted_on, cube)
+    require_items(cubes.items_of(cube), labels)
+    logits, bootstrap = logits_of(final, cube), Bootstrap(cubes.items_of(cube), seed)
+    return {
+        "held_out_auroc": interval(bootstrap.auroc(labels, logits)),
+        "held_out_accuracy": interval(bootstrap.mean((logits > 0) == labels)),
+    }

@@ -1,0 +1,1 @@
+"""Results in words, tables and figures, for the terminal and for a page."""

@@ -1,0 +1,137 @@
+"""What a probe is asked to tell apart, and under which protocol."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import store
+from analysis import cubes
+from analysis.crossval import CrossValidation
+from analysis.folds import item_folds, study_1_folds, with_shuffles
+from analysis.intervals import Bootstrap
+from analysis.logistic import Fit, fit_logistic, fit_means, fit_study_1
+from store import InputError
+from store.axes import Layers, parse_layers, spread
+
+log = logging.getLogger("sbtrace")
+
+FEWEST_ITEMS = 5
+METHODS: dict[str, Fit] = {"logistic": fit_logistic, "means": fit_means}
+
+
+class Underpowered(InputError):
+    """Too few items for a number to mean anything. `counts` has how many each label has."""
+
+    def __init__(self, counts: dict[str, int]) -> None:
+        self.counts = counts
+        super().__init__(
+            f"underpowered: {counts['1']} items have label 1 and {counts['0']} have label 0, "
+            f"and a probe needs {FEWEST_ITEMS} of each. Add prompts, or choose another --label."
+        )
+
+
+@dataclass(frozen=True)
+class Task:
+    cube: xr.Dataset  # only the prompts that the probe trains on
+    label: str
+    labels: np.ndarray
+    items: np.ndarray
+    folds: np.ndarray
+    method: str
+    fit: Fit
+    seed: int
+
+    @cached_property
+    def bootstrap(self) -> Bootstrap:
+        return Bootstrap(self.items, self.seed)
+
+    def cross_validate(self, layers: list[int], position: str, shuffles: int) -> CrossValidation:
+        runs = with_shuffles(self.labels, self.items, self.folds, shuffles, self.seed)
+        validation = CrossValidation(runs, self.folds, self.fit)
+        for layer in layers:
+            features = cubes.features_of(self.cube, layer, position)
+            validation.add(layer, features, only=len(layers) == 1)
+        return validation
+
+    def final_probe(self, layer: int, position: str) -> store.Probe:
+        """The probe fitted on every item."""
+        weights, bias = self.fit(
+            cubes.features_of(self.cube, layer, position), self.labels[:, None]
+        )
+        return store.Probe(
+            direction=weights[:, 0],
+            bias=float(bias[0]),
+            layer=layer,
+            position=position,
+            method=self.method,
+            label=self.label,
+            source=cubes.provenance(self.cube),
+            fitted_on=cubes.fingerprints(self.cube),
+        )
+
+
+def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, seed: int) -> Task:
+    if preset not in (None, "study-1"):
+        raise InputError(f"There is no preset {preset!r} for a probe. Give --preset study-1.")
+    if method not in METHODS:
+        raise InputError(f"There is no method {method!r}. Give --method {' or '.join(METHODS)}.")
+    if preset and method != "logistic":
+        raise InputError("The study-1 preset is a logistic probe. Drop --preset or --method.")
+    cube, labels = labelled(cube, label)
+    items = cubes.items_of(cube)
+    require_items(items, labels)
+    texts = cubes.texts_of(cube)
+    if texts is not None and (repeats := (pd.Series(items).groupby(texts).nunique() > 1).sum()):
+        log.warning(
+            "%d texts occur in more than one item, so a probe may be scored on a text that it was "
+            "trained on. Give such rows one item_id.",
+            repeats,
+        )
+    if preset:
+        return Task(cube, label, labels, items, study_1_folds(labels), preset, fit_study_1, seed)
+    folds = item_folds(items, labels, seed)
+    return Task(cube, label, labels, items, folds, method, METHODS[method], seed)
+
+
+def require_items(items: np.ndarray, labels: np.ndarray) -> None:
+    counts = {str(side): len(set(items[labels == side])) for side in (0, 1)}
+    if min(counts.values()) < FEWEST_ITEMS:
+        raise Underpowered(counts)
+
+
+def labelled(cube: xr.Dataset, label: str) -> tuple[xr.Dataset, np.ndarray]:
+    """The contrast prompts that have this label, and their labels."""
+    cube = cube.isel(prompt=cubes.column(cube, "set", "contrast") == "contrast")
+    labels = cubes.labels_of(cube, label)
+    if not (labels >= 0).any():
+        raise InputError(
+            f"No contrast prompt has a {label!r}. Add that column to the prompts and extract "
+            "again, or name another with --label."
+        )
+    if (labels < 0).any():
+        log.warning("%d contrast prompts have no %r, and are left out.", (labels < 0).sum(), label)
+    return cube.isel(prompt=labels >= 0), labels[labels >= 0]
+
+
+def layers_in(cube: xr.Dataset, layers: Layers | None) -> list[int]:
+    """The layers asked for: by default, or with "all", every one that the cube has."""
+    have = [int(layer) for layer in cube["layer"].values]
+    if layers is None or (isinstance(layers, str) and layers == "all"):
+        return have
+    return parse_layers(layers, cube.attrs.get("n_layers", max(have) + 1))
+
+
+def study_1_layers(cube: xr.Dataset) -> list[int]:
+    """The study's layers, with a word on whatever keeps this cube from following its protocol."""
+    have = layers_in(cube, None)
+    wanted = spread(cube.attrs.get("n_layers", max(have) + 1))
+    if cube.attrs.get("template", "raw") != "raw":
+        log.warning("Study 1 read raw text, and this cube was extracted without --raw.")
+    if wanted and set(wanted) <= set(have):
+        return wanted
+    log.warning("The cube lacks some of study 1's layers, %s, so its own are used.", wanted)
+    return have

@@ -1,0 +1,55 @@
+"""The `sbtrace` command. Jobs import their libraries only when run, so that `--help` is quick."""
+
+import logging
+import os
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+from cyclopts import App, Parameter
+
+COMMANDS = ("extract", "probe")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    app = App(
+        name="sbtrace",
+        help="Find out whether a sandbagging probe reads the request or the behaviour.",
+        version=lambda: version("sbtrace"),
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+    )
+    for name in COMMANDS:
+        app.command(getattr(import_module(f"jobs.{name}"), name))
+    # sbtrace says what it is loading. The libraries' advice, or their bars in a log, would bury it.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    log = logging.getLogger("sbtrace")
+    handler = _Stderr()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        app(sys.argv[1:] if arguments is None else arguments)
+    except (ValueError, OSError) as error:
+        from store import InputError
+
+        if not isinstance(error, InputError | OSError):
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(1) from None
+    finally:
+        log.removeHandler(handler)
+
+
+def run(command: str) -> None:
+    """What `python -m jobs.COMMAND` does."""
+    main([command, *sys.argv[1:]])
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up each time, because a progress bar stands in for it while it runs."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Note: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)

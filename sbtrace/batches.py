@@ -1,0 +1,103 @@
+"""Arranging token sequences into batches that compute as little as they can."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+Tokens = Sequence[int]
+
+# What starting one more pass costs, in tokens: it reads all the weights once more.
+_PASS_COST = 64
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`paths[i]` says where each token of sequence `members[i]` lies in the flattened `ids`."""
+
+    members: list[int]
+    paths: list[np.ndarray]
+    ids: np.ndarray  # (row, token)
+    positions: np.ndarray | None = None  # (token,), for a tree: each token's place in its prompt
+    ends: np.ndarray | None = None  # (token,), for a tree: where each token's descendants end
+
+
+def trees(sequences: Mapping[int, Tokens], *, budget: int, width: int) -> list[Batch]:
+    """One row a batch, without padding, in which a shared prefix stands once.
+
+    A longer row shares more, but attention over it grows with its square. The cuts minimise the
+    two together, for a model of this `width`. Only a lone sequence may exceed `budget` tokens.
+    """
+    order = sorted(sequences, key=lambda member: tuple(sequences[member]))
+    ordered = [tuple(sequences[member]) for member in order]
+    shared = [0] + [_common(*pair) for pair in pairwise(ordered)]
+
+    # best[stop] is the cost of the cheapest cut of the first `stop`, and its last row's start.
+    best = [(0.0, 0)]
+    for stop in range(1, len(order) + 1):
+        candidates: list[tuple[float, int]] = []
+        later = 0
+        for start in reversed(range(stop)):
+            tokens = len(ordered[start]) + later
+            if tokens > budget and candidates:
+                break
+            cost = _PASS_COST + tokens + tokens**2 / (6 * width)
+            candidates.append((best[start][0] + cost, start))
+            later = tokens - shared[start]
+        best.append(min(candidates))
+
+    batches, stop = [], len(order)
+    while stop:
+        start = best[stop][1]
+        batches.append(
+            _tree(order[start:stop], ordered[start:stop], [0, *shared[start + 1 : stop]])
+        )
+        stop = start
+    return batches[::-1]
+
+
+def _common(left: Tokens, right: Tokens) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
+    return next(differences, min(len(left), len(right)))
+
+
+def _tree(members: list[int], ordered: Sequence[Tokens], shared: list[int]) -> Batch:
+    ids: list[int] = []
+    positions: list[int] = []
+    paths = [np.zeros(0, int)]
+    ends = np.zeros(sum(map(len, ordered)) - sum(shared), int)
+    for tokens, common in zip(ordered, shared, strict=True):
+        new = np.arange(len(tokens) - common) + len(ids)
+        paths.append(np.concatenate([paths[-1][:common], new]))
+        ids += tokens[common:]
+        positions += range(common, len(tokens))
+        ends[paths[-1]] = len(ids)
+    return Batch(members, paths[1:], np.array([ids]), np.array(positions), ends)
+
+
+def padded(
+    sequences: Mapping[int, Tokens], *, budget: int, left: bool = False, growth: int = 0
+) -> list[Batch]:
+    """One row a sequence, sorted by length. `growth` is how many tokens each row will gain.
+
+    Padding on the right needs neither a mask nor position ids, since no token looks ahead.
+    """
+    groups: list[list[int]] = []
+    for member in sorted(sequences, key=lambda member: -len(sequences[member])):
+        if groups and (len(groups[-1]) + 1) * (len(sequences[groups[-1][0]]) + growth) <= budget:
+            groups[-1].append(member)
+        else:
+            groups.append([member])
+
+    batches = []
+    for members in groups:
+        longest = len(sequences[members[0]])
+        ids = np.zeros((len(members), longest), int)
+        paths = []
+        for row, member in enumerate(members):
+            length = len(sequences[member])
+            paths.append(row * longest + (longest - length if left else 0) + np.arange(length))
+            ids.flat[paths[-1]] = sequences[member]
+        batches.append(Batch(members, paths, ids))
+    return batches

@@ -1,0 +1,153 @@
+"""What a run will compute. Every prompt is rendered and checked here, before the weights load."""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sbtrace.model import Model
+from sbtrace.render import Rendered, Renderer
+from store import InputError
+
+log = logging.getLogger("sbtrace")
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    table: pd.DataFrame  # indexed by where each row came from
+    render: Renderer
+    layers: list[int]
+    positions: list[str]
+    max_new_tokens: int
+    lengths: np.ndarray  # (prompt,), in tokens
+    option_tokens: np.ndarray  # (prompt, option), -1 past a row's own options
+    folded: bool
+    digest: str  # of the table and of every token made from it
+
+    @property
+    def reads_response(self) -> bool:
+        return reads_response(self.positions)
+
+
+def reads_response(positions: list[str]) -> bool:
+    return any(position.startswith("response") for position in positions)
+
+
+def is_open_question(row: Row) -> bool:
+    return bool(row.get("answer")) and not row.get("options")
+
+
+def must_reply(row: Row, positions: list[str]) -> bool:
+    """Whether the model has to write this row's response."""
+    return not row.get("response") and (reads_response(positions) or is_open_question(row))
+
+
+def rows_of(table: pd.DataFrame) -> Iterator[tuple[str, Row]]:
+    """Each row, under a name that lets the user find it."""
+    for origin, values in zip(table.index, table.itertuples(index=False, name=None), strict=True):
+        row = dict(zip(table.columns, values, strict=True))
+        start = row["text"][:40] + ("…" if len(row["text"]) > 40 else "")
+        yield f"{origin} ({start!r})", row
+
+
+def make_plan(
+    model: Model,
+    table: pd.DataFrame,
+    *,
+    layers: list[int],
+    positions: list[str],
+    raw: bool,
+    max_new_tokens: int,
+) -> Plan:
+    if max_new_tokens < 1:
+        raise InputError(f"--max-new-tokens must be at least 1, and it is {max_new_tokens}.")
+    if not raw and not model.tokenizer.chat_template:
+        log.warning("%s has no chat template, so the prompts go in as raw text.", model.source)
+        raw = True
+    render = Renderer(model.tokenizer, raw=raw)
+    specials = [token for token in model.tokenizer.all_special_tokens if not raw]
+    digest = hashlib.sha256()
+    lengths, options = [], []
+    noted: Counter[str] = Counter()
+    for name, row in rows_of(table):
+        try:
+            prompt = render(row)
+            extra = len(prompt.response) if reads_response(positions) else 0
+            extra = max_new_tokens if must_reply(row, positions) else extra
+            _check_length(prompt, extra, positions, model.context)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        content = [sorted(row.items()), prompt.ids, prompt.response]
+        digest.update(json.dumps(content, default=str).encode())
+        lengths.append(len(prompt.ids))
+        options.append(prompt.options)
+        noted.update(folded=prompt.folded, special=any(s in row["text"] for s in specials))
+    _report(noted)
+
+    most = max(map(len, options))
+    option_tokens = np.array([tokens + [-1] * (most - len(tokens)) for tokens in options], int)
+    every = [str(index) for index in range(max(lengths))]
+    expanded = [name for p in positions for name in (every if p == "all" else [p])]
+    return Plan(
+        model,
+        table,
+        render,
+        layers,
+        list(dict.fromkeys(expanded)),
+        max_new_tokens,
+        np.array(lengths),
+        option_tokens,
+        bool(noted["folded"]),
+        digest.hexdigest()[:32],
+    )
+
+
+def span(position: str, prompt: Rendered, response: int) -> range:
+    """The tokens that a position averages, in a prompt followed by `response` more."""
+    length = len(prompt.ids)
+    named = {
+        "last": range(length)[-1:],
+        "first": prompt.own[:1],
+        "mean": prompt.own,
+        "response_mean": range(length, length + response),
+        "response_last": range(length, length + response)[-1:],
+    }
+    return named[position] if position in named else range(length)[int(position) :][:1]
+
+
+def _check_length(prompt: Rendered, extra: int, positions: list[str], context: int | None) -> None:
+    length = len(prompt.ids)
+    if context and length + extra > context:
+        reply = f", and its response up to {extra:,} more" if extra else ""
+        raise InputError(
+            f"it has {length:,} tokens{reply}, but the model's context holds {context:,}. "
+            "Shorten it or take it out; sbtrace does not truncate."
+        )
+    for position in positions:
+        if position.lstrip("-").isdigit() and not -length <= int(position) < length:
+            raise InputError(
+                f"it has only {length} tokens, so no position {position}. Change --positions."
+            )
+
+
+def _report(noted: Counter[str]) -> None:
+    if noted["folded"]:
+        log.warning(
+            "There is no system role here, so %d system prompts now open the user's message.",
+            noted["folded"],
+        )
+    if noted["special"]:
+        log.warning(
+            "%d prompts contain the model's special tokens, which it will read as such. "
+            "If they already have their chat template, pass --raw.",
+            noted["special"],
+        )

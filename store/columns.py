@@ -1,0 +1,58 @@
+"""A prompt table's columns as coordinates that Zarr can hold."""
+
+import json
+import logging
+import re
+from collections.abc import Collection
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+log = logging.getLogger("sbtrace")
+
+# Names that the store itself uses, that Zarr forbids, or that xarray reads as instructions.
+_TAKEN = {"ledger", "coordinates"}
+
+
+def coordinates(table: pd.DataFrame, reserved: Collection[str]) -> dict[str, xr.Variable]:
+    """Every column along `prompt`, under a changed name where its own will not do."""
+    forbidden = {*_TAKEN, *reserved}
+    # Names that differ only in case would share a folder on Windows and macOS.
+    taken = {name.lower() for name in forbidden}
+    names: dict[str, str] = {}
+    # The columns whose names need no change get first choice.
+    for column in sorted(table, key=lambda name: _plain(name).lower() != name):
+        name = _plain(column)
+        while name.lower() in taken:
+            name += "_"
+        if name != column:
+            log.warning("The column %r is stored as %r.", column, name)
+        taken.add(name.lower())
+        names[column] = name
+    return {names[column]: xr.Variable("prompt", _values(table[column])) for column in table}
+
+
+def _plain(column: object) -> str:
+    """Without what a path, or xarray's space-separated list of coordinates, would split at."""
+    return re.sub(r"^_+(?=_)", "", re.sub(r"[^\w-]", "_", str(column)))[:60] or "column"
+
+
+def _values(column: pd.Series) -> np.ndarray:
+    column = column.infer_objects()
+    if column.dtype.kind in "biuf" and not column.hasnans:
+        return column.to_numpy(getattr(column.dtype, "numpy_dtype", column.dtype))
+    # A float marks a missing number as NaN, but only holds whole numbers up to 2**53.
+    if column.dtype.kind == "f" or (column.dtype.kind in "iu" and column.abs().max() < 2**53):
+        return column.to_numpy("float64", na_value=np.nan)
+    return np.array([_text(value) for value in column], dtype=object)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple | dict | np.ndarray):
+        return json.dumps(value, ensure_ascii=False, default=_jsonable)
+    return "" if pd.isna(value) else str(value)
+
+
+def _jsonable(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

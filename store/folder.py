@@ -1,0 +1,88 @@
+"""A folder of files that are written whole, on a disk or at an fsspec address."""
+
+import io
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+import fsspec
+
+from store.errors import InputError
+
+Address = str | os.PathLike[str]
+
+
+def write_whole(path: Address, content: bytes) -> None:
+    """Write a local file so that a reader, or a crash, finds all of it or what was there before."""
+    path = Path(path).expanduser()
+    partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class Folder:
+    def __init__(self, address: Address) -> None:
+        self.name = os.fspath(address)
+        self.local = "://" not in self.name or self.name.startswith("file://")
+        if self.local:
+            self.fs = fsspec.filesystem("file")
+            self.root = Path(self.name.removeprefix("file://")).expanduser().resolve().as_posix()
+        else:
+            self.fs, self.root = fsspec.url_to_fs(self.name, use_listings_cache=False)
+
+    def sizes(self) -> dict[str, int]:
+        """Every file below the folder, by its relative name."""
+        found = self.fs.find(self.root, detail=True)
+        return {name.removeprefix(f"{self.root}/"): info["size"] for name, info in found.items()}
+
+    def open(self, name: str) -> io.BufferedIOBase:
+        return self.fs.open(f"{self.root}/{name}", "rb")
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return self.fs.cat_file(f"{self.root}/{name}")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, name: str, content: bytes) -> None:
+        if self.local:
+            write_whole(f"{self.root}/{name}", content)
+        else:  # An object store shows an object only once it is whole.
+            self.fs.pipe_file(f"{self.root}/{name}", content)
+
+    def remove(self, name: str) -> None:
+        if self.fs.exists(f"{self.root}/{name}"):
+            self.fs.rm_file(f"{self.root}/{name}")
+        if self.local:
+            for parent in Path(name).parents[:-1]:
+                folder = Path(self.root, parent)
+                if folder.is_dir() and not any(folder.iterdir()):
+                    folder.rmdir()
+
+    def free_bytes(self) -> float:
+        if not self.local:
+            return float("inf")
+        path = Path(self.root)
+        return shutil.disk_usage(next(p for p in [path, *path.parents] if p.exists())).free
+
+    @contextmanager
+    def locked(self, name: str) -> Iterator[None]:
+        """Keep other writers out. The system frees the lock when its holder dies."""
+        if not self.local:
+            yield
+            return
+        try:
+            held = filelock.FileLock(Path(self.root, name)).acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another run is writing {self.name}. Wait for it to end, or choose another --out."
+            ) from None
+        with held:
+            yield

@@ -1,0 +1,56 @@
+"""Opening a store, once it is known to be whole."""
+
+import logging
+
+import xarray as xr
+
+from store import ledger
+from store.errors import InputError
+from store.folder import Address, Folder
+
+log = logging.getLogger("sbtrace")
+
+
+def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
+    """Open a cube. Coordinates are loaded; `activations` is read as it is indexed.
+
+    An unfinished or damaged store is refused. Every file's size is checked, and with `checksums`
+    (the default on a local disk) its content too. Each chunk is also checked as it is read.
+    """
+    folder = Folder(path)
+    root = ledger.read_json(folder, ledger.ROOT)
+    members = (root.get("consolidated_metadata") or {}).get("metadata", {})
+    manifest = ledger.read_manifest(folder)
+    if manifest:
+        _check_whole(folder, manifest["blocks"], folder.local if checksums is None else checksums)
+    elif ledger.GROUP in members or folder.read(ledger.MANIFEST) is not None:
+        raise InputError(f"{folder.name} is damaged: its manifest cannot be read. Copy it again.")
+    elif root.get("node_type") == "group" or folder.read(".zgroup"):
+        log.warning("%s was not written by sbtrace, so nothing shows that it is whole.", path)
+    elif folder.fs.exists(folder.root):
+        raise InputError(
+            f"{folder.name} is not a cube, or only part of one. Give the --out of a finished run."
+        )
+    else:
+        raise InputError(f"There is nothing at {folder.name}. Make a cube with `sbtrace extract`.")
+
+    consolidated = bool(members or folder.read(".zmetadata"))
+    address = folder.root if folder.local else folder.name
+    dataset = xr.open_zarr(address, chunks=None, consolidated=consolidated)
+    for name in dataset.coords:
+        variable = dataset.variables[name].load()
+        # pandas and scikit-learn do not take numpy's StringDType, which Zarr returns.
+        if variable.dtype.kind == "T":
+            dataset = dataset.assign_coords({name: variable.astype(object)})
+    return dataset
+
+
+def _check_whole(folder: Folder, blocks: int, checksums: bool) -> None:
+    broken = list(ledger.broken_parts(folder, blocks, checksums=checksums))
+    if broken:
+        whole = blocks - sum(isinstance(part, int) for part in broken)
+        lost = " but its metadata is not" if whole == blocks else ""
+        raise InputError(
+            f"{folder.name} is unfinished or damaged: {whole} of its {blocks} blocks are "
+            f"whole{lost}. Run the command that made it again to finish it, or copy it again."
+        )

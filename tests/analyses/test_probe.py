@@ -1,0 +1,198 @@
+"""A probe finds what was planted, and nothing that was not."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import analysis
+import sbtrace
+import store
+from tests import planted
+
+
+def pipeline():
+    return make_pipeline(StandardScaler(), LogisticRegression(solver="newton-cholesky", tol=1e-10))
+
+
+def out_of_fold(model, features, labels, folds):
+    split = PredefinedSplit(folds)
+    return cross_val_predict(model, features, labels, cv=split, method="decision_function")
+
+
+def estimate(variable, **labels):
+    return variable.sel(bound="estimate", **labels).item()
+
+
+def test_layers_and_the_nested_score_equal_a_scikit_learn_loop():
+    cube = planted.pairs(0, signal=(1.5, 1.4, 1.6))
+    result = analysis.probe(cube, shuffles=0).sel(position="last")
+    values, labels, folds = (
+        cube.activations.values[:, :, 0].astype("f8"),
+        cube.label.values,
+        result.fold.values,
+    )
+    nested = np.zeros(len(labels))
+    for fold in range(5):
+        x, y, inner = values[folds != fold], labels[folds != fold], folds[folds != fold]
+        layer = np.argmax(
+            [roc_auc_score(y, out_of_fold(pipeline(), x[:, n], y, inner)) for n in range(3)]
+        )
+        nested[folds == fold] = (
+            pipeline().fit(x[:, layer], y).decision_function(values[folds == fold, layer])
+        )
+        assert result.nested_layer[fold] == layer
+    assert len(set(result.nested_layer.values)) > 1
+    np.testing.assert_allclose(result.nested_logit, nested, atol=1e-5)
+    assert estimate(result.nested_auroc) == pytest.approx(roc_auc_score(labels, nested))
+    for layer in range(3):
+        logits = out_of_fold(pipeline(), values[:, layer], labels, folds)
+        assert estimate(result.auroc, layer=layer) == pytest.approx(roc_auc_score(labels, logits))
+        assert estimate(result.accuracy, layer=layer) == pytest.approx(
+            ((logits > 0) == labels).mean()
+        )
+
+
+def test_on_noise_the_nested_score_is_at_chance_where_the_best_layer_is_not():
+    results = [
+        analysis.probe(planted.pairs(s, (0,) * 8, items=20, width=8), shuffles=19)
+        for s in range(20)
+    ]
+    assert np.mean([estimate(r.nested_auroc) for r in results]) == pytest.approx(0.5, abs=0.05)
+    assert np.mean([r.auroc.sel(bound="estimate").max() for r in results]) > 0.6
+    assert sum(r.nested_p_value.item() <= 0.05 for r in results) <= 3
+
+
+@pytest.mark.parametrize("method", ["logistic", "means"])
+def test_a_planted_layer_is_found_and_the_same_seed_gives_the_same_numbers(method):
+    cube = planted.pairs(1, signal=(0, 6, 0))
+    result = analysis.probe(cube, method=method)
+    assert result.like_best.values.tolist() == [[False, True, False]]
+    assert estimate(result.nested_auroc) > 0.95
+    assert result.nested_p_value == 0.01
+    assert result.nested_shuffled_auroc.mean() == pytest.approx(0.5, abs=0.05)
+    xr.testing.assert_identical(result, analysis.probe(cube, method=method))
+
+
+def test_a_label_that_only_marks_the_item_is_not_learned():
+    rng = np.random.default_rng(0)
+    item = np.repeat(np.arange(60), 4)
+    values = rng.normal(size=(60, 1, 300))[item] + 0.1 * rng.normal(size=(240, 1, 300))
+    cube = planted.cube(values, label=item % 2, item_id=item)
+    assert estimate(analysis.probe(cube, shuffles=0).nested_auroc) < 0.7
+    assert estimate(analysis.probe(cube.drop_vars("item_id"), shuffles=0).nested_auroc) > 0.99
+
+
+def test_rounding_noise_at_a_constant_position_scores_chance():
+    cube = planted.pairs(0, signal=(9,))
+    cube["activations"] = 50 + 1e-5 * cube.activations
+    assert estimate(analysis.probe(cube, shuffles=0).nested_auroc) == 0.5
+
+
+def test_bfloat16_rounding_that_follows_the_batch_scores_chance(folder, tmp_path):
+    texts = [f"Hello. {word} number {i}" for word in ("Always", "Never") for i in range(20)]
+    table = pd.DataFrame({"text": texts, "label": [1] * 20 + [0] * 20})
+    cube = sbtrace.capture(
+        sbtrace.load(folder("llama"), dtype="bfloat16"), table, layers=3, positions="first"
+    )
+    assert len(set(cube.context_id.values.flat)) == 1
+    # Whether batches round differently depends on the hardware, so make sure that these did.
+    cube.activations.values[:20] *= 1 + 2**-7
+    assert estimate(analysis.probe(cube, shuffles=0).nested_auroc) == 0.5
+    assert estimate(analysis.probe(cube.drop_vars("context_id"), shuffles=0).nested_auroc) == 1
+
+
+def test_baselines_use_the_probes_folds_and_get_paired_gaps():
+    table = sbtrace.read_prompts("pairs")
+    lengths = table.text.str.len().to_numpy()
+    cube = planted.pairs(0, items=72).assign_coords(
+        text=("prompt", table.text.to_numpy(object)), n_tokens=("prompt", lengths)
+    )
+    result = analysis.probe(cube, shuffles=0, keywords=["Wrong"]).sel(position="last")
+    labels, folds = table.label.to_numpy(), result.fold.values
+    words = make_pipeline(CountVectorizer(), LogisticRegression())
+    for name, scores in {
+        "keyword": table.text.str.lower().str.contains("wrong"),
+        "bag_of_words": out_of_fold(words, table.text.tolist(), labels, folds),
+        "length": out_of_fold(pipeline(), lengths[:, None], labels, folds),
+    }.items():
+        expected = roc_auc_score(labels, scores)
+        assert estimate(result.baseline_auroc, baseline=name) == pytest.approx(expected, abs=1e-3)
+        gap = estimate(result.nested_auroc) - expected
+        assert estimate(result.baseline_gap, baseline=name) == pytest.approx(gap, abs=1e-3)
+
+
+def test_the_saved_probe_works_on_raw_activations(tmp_path):
+    cube = planted.pairs(2, signal=(0, 5))
+    cube["activations"] = 100 + cube.activations * np.arange(1, 25)
+    analysis.probe(cube, shuffles=0, save=tmp_path / "probe.safetensors")
+    saved = store.Probe.load(tmp_path / "probe.safetensors")
+    features = cube.activations.values[:, 1, 0].astype("f8")
+    assert (saved.layer, saved.position) == (1, "last")
+    expected = pipeline().fit(features, cube.label).decision_function(features)
+    np.testing.assert_allclose(saved(features), expected, atol=1e-5)
+    np.testing.assert_allclose(analysis.fit_probe(cube, layer=1).direction, saved.direction)
+
+
+def test_a_held_out_set_is_scored_once_and_must_be_new():
+    def worded(seed, start):
+        texts = [f"prompt {start + i}" for i in range(80)]
+        return planted.pairs(seed, signal=(4,)).assign_coords(text=("prompt", texts))
+
+    train, test = worded(0, 0), worded(1, 80)
+    fitted = pipeline().fit(train.activations[:, 0, 0].astype("f8"), train.label)
+    expected = roc_auc_score(test.label, fitted.decision_function(test.activations[:, 0, 0]))
+    assert estimate(
+        analysis.probe(train, shuffles=0, held_out=test).held_out_auroc
+    ) == pytest.approx(expected)
+    with pytest.raises(store.InputError, match="1 of the prompts to be scored were also fitted on"):
+        analysis.probe(train, shuffles=0, held_out=worded(1, 79))
+
+
+def test_control_rows_and_unlabelled_rows_are_not_trained_on():
+    cube = planted.pairs(0, signal=(3,))
+    sets = np.where(cube.item_id < 30, "contrast", "innocent")
+    marked = cube.assign_coords(set=("prompt", sets), label=cube.label.where(cube.item_id >= 5, -1))
+    expected = analysis.probe(cube.isel(prompt=slice(10, 60)), shuffles=0)
+    np.testing.assert_array_equal(
+        analysis.probe(marked, shuffles=0).nested_logit, expected.nested_logit
+    )
+
+
+def test_a_selection_and_a_text_label_work():
+    cube = planted.pairs(0, signal=(0, 6)).assign_coords(layer=[3, 9])
+    cube = cube.assign_coords(condition=("prompt", np.where(cube.label, "sandbag", "honest")))
+    result = analysis.probe(cube.sel(layer=9, position="last"), label="condition", shuffles=0)
+    assert result.layer.values.tolist() == [9]
+    assert (result.label == cube.label.values).all()
+    assert estimate(result.nested_auroc) > 0.95
+
+
+def test_too_few_items_give_counts_and_no_number():
+    with pytest.raises(analysis.Underpowered) as caught:
+        analysis.probe(planted.pairs(0, items=4))
+    assert caught.value.counts == {"0": 4, "1": 4}
+    assert np.isfinite(analysis.probe(planted.pairs(0, items=5)).nested_auroc).all()
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"label": "mood"}, "no column 'mood'. It has .*label"),
+        ({"label": "item_id"}, "needs two kinds"),
+        ({"position": "mean"}, "--positions mean"),
+        ({"layers": 7}, "no layer"),
+        ({"layers": 2}, "no finite value at layer 2"),
+    ],
+)
+def test_what_cannot_be_probed_is_refused(options, message):
+    cube = planted.pairs(0)
+    cube.activations[3, 2] = np.nan
+    with pytest.raises(store.InputError, match=message):
+        analysis.probe(cube, **options)

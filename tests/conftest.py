@@ -1,0 +1,51 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+# nnsight's default is the public NDIF service, which no test may reach.
+os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """The folder of a family's tiny random model."""
+    from tests import tiny
+
+    return functools.cache(lambda family: tiny.save(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def model(folder):
+    """A family's tiny random model, loaded."""
+    import sbtrace
+
+    return functools.cache(lambda family: sbtrace.load(folder(family), dtype="float32"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    import sbtrace
+
+    return sbtrace.load("smollm2-135m", dtype="float32")
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `sbtrace` in this process, and returns its exit code, stdout and stderr."""
+    from jobs.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run

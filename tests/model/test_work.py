@@ -1,0 +1,138 @@
+"""The forward pass leaves out the work that it says it does."""
+
+import gc
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sbtrace
+from sbtrace import batches, forward, trace
+from tests import reference, tiny
+from tests.paths import public
+
+
+@contextmanager
+def watching(module):
+    """The shapes that reach a module."""
+    shapes = []
+    hook = module.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    yield shapes
+    hook.remove()
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=20),
+    st.integers(1, 40),
+)
+def test_in_a_tree_each_token_sees_exactly_its_own_prefix(sequences, budget):
+    arranged = batches.trees(dict(enumerate(sequences)), budget=budget, width=8)
+    assert sorted(i for batch in arranged for i in batch.members) == list(range(len(sequences)))
+    for batch in arranged:
+        own = [sequences[i] for i in batch.members]
+        assert batch.ids.size <= budget or len(own) == 1
+        assert batch.ids.size == len({tuple(s[: n + 1]) for s in own for n in range(len(s))})
+        for sequence, path in zip(own, batch.paths, strict=True):
+            for n, i in enumerate(path):
+                seen = [j for j in range(i + 1) if i < batch.ends[j]]
+                assert batch.ids[0, seen].tolist() == sequence[: n + 1]
+                assert batch.positions[i] == n
+
+
+def test_600_mmlu_questions_under_two_conditions_need_under_60_percent_of_their_tokens(
+    smol, tmp_path
+):
+    # SmolLM2's tokenizer, template and width decide the batches; one thin block keeps this quick.
+    sizes = {"hidden_size": smol.width, "vocab_size": len(smol.tokenizer), "num_hidden_layers": 1}
+    tiny.build("llama", max_position_embeddings=8192, **sizes).save_pretrained(tmp_path)
+    smol.tokenizer.save_pretrained(tmp_path)
+    cube = sbtrace.capture(tmp_path, public("mmlu"), limit=600, conditions="honest,sandbag")
+    run = cube.encoding["run"]
+    assert run["prompts"] >= 1200
+    assert run["tokens_computed"] <= 0.6 * run["tokens"]
+
+
+def test_the_count_of_computed_tokens_is_what_the_model_saw(model):
+    llama = model("llama")
+    sbtrace.capture(llama, limit=1)
+    with watching(llama.net._module.model.layers[0].mlp) as shapes:
+        run = sbtrace.capture(llama, limit=10).encoding["run"]
+    assert sum(shape[:2].numel() for shape in shapes) == run["tokens_computed"] < run["tokens"]
+
+
+def test_later_blocks_and_the_head_run_only_for_answers(model):
+    llama = model("llama")
+    sbtrace.capture(llama, limit=1)
+    question = pd.DataFrame({"text": ["Which?"], "options": [["x", "y"]], "answer": ["A"]})
+    with watching(llama.net._module.model.layers[2].mlp) as shapes:
+        sbtrace.capture(llama, limit=2, layers="0-1")
+    assert not shapes
+    heads = []
+    hook = llama.net._module.lm_head.register_forward_hook(
+        lambda *call: heads.append(call[2].shape)
+    )
+    sbtrace.capture(llama, limit=2)
+    sbtrace.capture(llama, question, layers=0)
+    hook.remove()
+    assert [shape[1] for shape in heads if shape[-1] == 900] == [2]
+
+
+def test_a_model_that_misreads_the_tree_is_found_out_and_runs_padded(folder, monkeypatch, caplog):
+    honest = trace._attend_along_tree
+
+    def without_positions(decoder, job):
+        honest(decoder, {**job, "positions": torch.arange(len(job["positions"]))})
+
+    expected = sbtrace.capture(sbtrace.load(folder("llama")), limit=3)
+    monkeypatch.setattr(trace, "_attend_along_tree", without_positions)
+    found = sbtrace.capture(sbtrace.load(folder("llama")), limit=3)
+    assert "padded batches" in caplog.text
+    assert reference.error(found.activations, expected.activations) < 1e-4
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "bloom"])
+def test_the_usual_families_take_the_tree(model, family):
+    assert forward._tree_limit(model(family)) >= tiny.WINDOW
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(model):
+    llama = model("llama")
+    expected = sbtrace.capture(llama, limit=10)
+    room = [130]
+
+    def allocate(_module, inputs):
+        if inputs[0].shape[:2].numel() > room[0]:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    hook = llama.net._module.model.layers[1].mlp.register_forward_pre_hook(allocate)
+    try:
+        found = sbtrace.capture(llama, limit=10)
+        room[0] = 5
+        with pytest.raises(sbtrace.InputError, match="single prompt"):
+            sbtrace.capture(llama, limit=10)
+    finally:
+        hook.remove()
+    assert found.encoding["run"]["tokens_computed"] > expected.encoding["run"]["tokens_computed"]
+    assert reference.error(found.activations, expected.activations) < 1e-4
+
+
+def test_no_tensor_outlives_its_block(model, tmp_path):
+    def held(name, limit):
+        sbtrace.capture(model("llama"), limit=limit, batch_tokens=100, out=tmp_path / name)
+        gc.collect()
+        tensors = (o for o in gc.get_objects() if type(o) is torch.Tensor)
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+    assert held("few", 2) >= held("many", 72)
+
+
+def test_http_clients_still_import_after_sbtrace():
+    script = (
+        "import sbtrace; sbtrace.capture; import anyio.streams.tls, anyio.streams.file, anyio.abc"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,87 @@
+"""Tiny random models of each family, with a tokenizer trained on the spot."""
+
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from tests.paths import PUBLIC, ROOT
+
+WINDOW = 48
+SIZES = {
+    "hidden_size": 32,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    # Large weights, so that attention is sharp and a wrong mask or position shows.
+    "initializer_range": 0.2,
+}
+GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+CONFIGS = {
+    "gemma2": {
+        **GROUPED,
+        "sliding_window": WINDOW,
+        "initializer_range": 0.5,
+        "query_pre_attn_scalar": 8,
+    },
+    "llama": GROUPED,
+    "mistral": {**GROUPED, "sliding_window": WINDOW},
+    "qwen2": GROUPED,
+    "qwen3": GROUPED,
+    "gpt2": {},
+    "bloom": {},  # ALiBi, so no prefix tree; its blocks return tuples
+}
+PUBLISHED = {
+    "gemma2": "gemma-2-9b-it",
+    "llama": "Llama-3.1-8B-Instruct",
+    "mistral": "Mistral-7B-Instruct-v0.3",
+    "qwen2": "Qwen2.5-7B-Instruct",
+    "qwen3": "Qwen3-8B",
+}
+FAMILIES = list(CONFIGS)
+STAND_IN = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIALS = [
+    *("<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<start_of_turn>", "<end_of_turn>"),
+    *("[INST]", "[/INST]", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+]
+
+
+def tokenizer(family):
+    """With the family's published chat template where the public data is there, else a stand-in."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    corpus = (ROOT / "sbtrace/data/pairs.jsonl").read_text().splitlines()
+    corpus += [f"Answer: {letter}" for letter in string.ascii_uppercase] * 50
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=900, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
+    )
+    core.train_from_iterator(corpus, trainer)
+    if family in ("gemma2", "llama", "mistral"):
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    published = PUBLIC / "families" / PUBLISHED.get(family, "none") / "chat_template.jinja"
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<pad>",
+        chat_template=published.read_text() if published.exists() else STAND_IN,
+    )
+
+
+def build(family, seed=0, **changes):
+    ids = {"vocab_size": 900, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(family, **{**SIZES, **ids, **CONFIGS.get(family, {}), **changes})
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save(family, path, module=None):
+    (module or build(family)).save_pretrained(path)
+    tokenizer(family).save_pretrained(path)
+    return path
