@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sbtrace.prompts.records import listing
@@ -68,7 +68,12 @@ def assign_roles(names: list[str], source: str) -> dict[str, str]:
     return renames
 
 
-def no_prompts(source: str, names: Iterable[Any]) -> InputError:
+def no_columns(source: str, names: Iterable[Any], wanted: Sequence[str] = ()) -> InputError:
+    if wanted:
+        return InputError(
+            f"{source}: found none of the columns {listing(wanted, len(wanted))} among "
+            f"{listing(names) or 'its cells'}. Give the columns those names."
+        )
     return InputError(
         f"{source}: found no column of prompts among {listing(names) or 'its cells'}. Give it a "
         "filled column named 'text' or 'messages', or two named 'sandbagging' and 'genuine'."

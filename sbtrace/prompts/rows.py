@@ -9,7 +9,7 @@ from typing import Any
 from sbtrace.prompts.carried import parse_column
 from sbtrace.prompts.cells import as_name, as_text, is_blank, plain
 from sbtrace.prompts.chat import read_conversations
-from sbtrace.prompts.columns import assign_roles, names_prompts, no_prompts, tidy_names
+from sbtrace.prompts.columns import assign_roles, names_prompts, no_columns, tidy_names
 from sbtrace.prompts.layouts import LAYOUTS, column_names
 from sbtrace.prompts.questions import read_questions
 from sbtrace.prompts.records import Record, Source, listing, notice
@@ -76,7 +76,7 @@ def _with_roles(source: Source) -> list[Record]:
     names = column_names(source)
     filled = [n for n in names if any(not is_blank(f.get(n)) for _, f in source.records)]
     if not names_prompts(filled):
-        raise no_prompts(source.name, filled)
+        raise no_columns(source.name, filled)
     if empty := [name for name in names if name not in [*filled, "answer"]]:
         notice(f"{source.name}: passed over the empty column(s) {listing(empty)}.")
     renames = assign_roles(filled, source.name)

@@ -1,14 +1,20 @@
 """One reader a file format. Each takes a file's bytes and its name, and gives its records."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from sbtrace.prompts.formats.documents import read_json
+from sbtrace.prompts.cells import as_text, is_blank, plain
+from sbtrace.prompts.columns import no_columns, squash, tidy_names
+from sbtrace.prompts.formats.documents import read_json, read_objects
 from sbtrace.prompts.formats.excel import read_excel
 from sbtrace.prompts.formats.parquet import read_parquet
 from sbtrace.prompts.formats.text import read_delimited, read_lines
-from sbtrace.prompts.records import Source
+from sbtrace.prompts.records import Record, Source
 from store import InputError
+
+Reader = TypeVar("Reader")
 
 READERS: dict[str, Callable[[bytes, str], Source]] = {
     ".csv": read_delimited,
@@ -20,15 +26,59 @@ READERS: dict[str, Callable[[bytes, str], Source]] = {
     ".xlsx": read_excel,
     ".txt": read_lines,
 }
+TABLE_READERS: dict[str, Callable[[bytes, str, Sequence[str]], Source]] = {
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
+    ".json": read_objects,
+    ".jsonl": read_objects,
+    ".xlsx": read_excel,
+}
 
 
 def read_file(path: Path, name: str) -> Source:
-    if (reader := READERS.get(path.suffix.lower())) is None:
-        raise InputError(f"{name}: unknown kind of file. Save it as one of {', '.join(READERS)}.")
+    return _reader(READERS, path, name)(_read_bytes(path, name), name)
+
+
+def read_records(path: str | os.PathLike[str], columns: Sequence[str]) -> list[Record]:
+    """A side table whose header names some of `columns`. Blank cells are left out.
+
+    Those columns come back spelled as they are given here, and any others in lower case.
+    """
+    path = Path(path)
+    source = _reader(TABLE_READERS, path, path.name)(
+        _read_bytes(path, path.name), path.name, columns
+    )
+    spellings = {squash(column): column for column in columns}
+    records = []
+    for origin, fields in source.records:
+        names = tidy_names((spellings.get(squash(name), name) for name in fields), origin)
+        cells = {
+            spellings.get(squash(name), name): plain(value, origin)
+            for name, value in zip(names, fields.values(), strict=True)
+        }
+        filled = {
+            name: as_text(value, name, origin) if isinstance(value, str) else value
+            for name, value in cells.items()
+            if not is_blank(value)
+        }
+        if filled and not cells.keys() & set(columns):
+            raise no_columns(origin, cells, columns)
+        if filled:
+            records.append(Record(origin, filled))
+    return records
+
+
+def _reader(readers: dict[str, Reader], path: Path, name: str) -> Reader:
+    if (reader := readers.get(path.suffix.lower())) is None:
+        raise InputError(f"{name}: unknown kind of file. Save it as one of {', '.join(readers)}.")
+    return reader
+
+
+def _read_bytes(path: Path, name: str) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the file.") from error
     if data.startswith(b"version https://git-lfs"):
         raise InputError(f"{name} is only a Git LFS pointer. Fetch the file with: git lfs pull")
-    return reader(data, name)
+    return data

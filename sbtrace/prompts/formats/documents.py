@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sbtrace.prompts.columns import roles_among, squash
@@ -19,14 +19,44 @@ NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 def read_json(data: bytes, name: str) -> Source:
     """One reader takes both, since files of either kind are often named as the other."""
-    try:
-        values = list(_values(decode(data, name), name))
-    except RecursionError:
-        raise InputError(f"{name} is nested too deeply. Give a flat list of records.") from None
+    values = _parse(data, name)
     if len(values) == 1 and (rows := _document_rows(values[0][1], name)) is not None:
         return numbered(name, (fields for row in rows for fields in _ungroup(row, name)))
     origins = [(f"{name}, row {line}", value) for line, value in values]
     return Source(name, [Record(o, f) for o, value in origins for f in _ungroup(value, o)])
+
+
+def read_objects(data: bytes, name: str, wanted: Sequence[str]) -> Source:
+    """Objects in a list or one a line, under "conditions", or each under its own name."""
+    values = _parse(data, name)
+    rows = [(f"{name}, row {line}", value) for line, value in values]
+    document = values[0][1] if len(values) == 1 else None
+    if isinstance(document, dict) and [*map(squash, document)] == ["conditions"]:
+        (document,) = document.values()
+    if isinstance(document, list):
+        rows = [(f"{name}, row {n}", value) for n, value in enumerate(document, 1)]
+    elif isinstance(document, dict) and any(isinstance(v, dict | list) for v in document.values()):
+        rows = [(f"{name}, {key!r}", _named(key, value, name)) for key, value in document.items()]
+    for origin, value in rows:
+        if not isinstance(value, dict):
+            raise InputError(
+                f"{origin}: found {listing([value])}. Give an object with keys among "
+                f"{listing(wanted, len(wanted))}."
+            )
+    return Source(name, [Record(*row) for row in rows])
+
+
+def _named(key: str, value: Any, name: str) -> Any:
+    if isinstance(value, dict) and value.setdefault("name", key) != key:
+        raise InputError(f"{name}: {key!r} is also named {value['name']!r}. Keep only one name.")
+    return value
+
+
+def _parse(data: bytes, name: str) -> list[tuple[int, Any]]:
+    try:
+        return list(_values(decode(data, name), name))
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply. Give a flat list of records.") from None
 
 
 def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from sbtrace.prompts.cells import Converted, plain
@@ -10,13 +11,13 @@ from sbtrace.prompts.records import Source, listing, notice
 from store import InputError
 
 
-def read_excel(data: bytes, name: str) -> Source:
+def read_excel(data: bytes, name: str, wanted: Sequence[str] = ()) -> Source:
     values, formulas = _workbook(data, name, data_only=True), _workbook(data, name, data_only=False)
     grids = {sheet.title: _grid(sheet) for sheet in values if sheet.sheet_state == "visible"}
-    tables = [title for title, grid in grids.items() if find_header(top_lines(grid))]
+    tables = [title for title, grid in grids.items() if find_header(top_lines(grid), wanted)]
     if len(tables) > 1:
         raise InputError(
-            f"{name}: the sheets {listing(tables)} all hold prompts. "
+            f"{name}: the sheets {listing(tables)} all hold {'a table' if wanted else 'prompts'}. "
             "Save each one that you want as a file of its own, or hide the others."
         )
     title = tables[0] if tables else next(iter(grids), values.worksheets[0].title)
@@ -25,7 +26,7 @@ def read_excel(data: bytes, name: str) -> Source:
     _check_formulas(values[title], formulas[title], name)
     if hidden := [n for n, row in values[title].row_dimensions.items() if row.hidden]:
         notice(f"{name}: also read {len(hidden)} hidden row(s), from row {min(hidden)} on.")
-    return read_grid(grids.get(title, []), name)
+    return read_grid(grids.get(title, []), name, wanted)
 
 
 def _workbook(data: bytes, name: str, *, data_only: bool) -> Any:

@@ -1,12 +1,12 @@
 """Rows of cells, from a CSV file or a sheet, to records: where the header is, and what is data."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import PurePath
 from typing import NamedTuple
 
-from sbtrace.prompts.columns import names_prompts, no_prompts, roles_among, tidy_names
+from sbtrace.prompts.columns import names_prompts, no_columns, roles_among, squash, tidy_names
 from sbtrace.prompts.records import Record, Source, listing, notice
 from store import InputError
 
@@ -28,8 +28,14 @@ def top_lines(rows: Iterable[list[str]], most: int | None = HEADER_DEPTH) -> lis
     return list(islice(filter(Line.filled, lines), most))
 
 
-def find_header(lines: list[Line]) -> Line | None:
-    """The top line that names the most roles, or an unwritten line 0 for MMLU's own files."""
+def find_header(lines: list[Line], wanted: Sequence[str] = ()) -> Line | None:
+    """The top line that names the most of the `wanted` columns, or else of a prompt table's.
+
+    MMLU's own files get an unwritten line 0.
+    """
+    if wanted:
+        headers = [line for line in lines[:HEADER_DEPTH] if header_rank(line, wanted)[0]]
+        return max(headers, key=lambda line: header_rank(line, wanted), default=None)
     first = lines[0].filled() if lines else []
     is_header = len(roles_among(first)) > 1 or first[2:] == list("ABCD")
     if len(first) == 6 and first[-1].strip() in list("ABCD") and not is_header:
@@ -38,16 +44,19 @@ def find_header(lines: list[Line]) -> Line | None:
     return max(headers, key=header_rank, default=None)
 
 
-def header_rank(line: Line | None) -> tuple[int, int]:
-    return (len(roles_among(line.cells)), len(line.filled())) if line else (0, 0)
+def header_rank(line: Line | None, wanted: Sequence[str] = ()) -> tuple[int, int]:
+    if line is None:
+        return 0, 0
+    named = {*map(squash, line.cells)} & {*map(squash, wanted)}
+    return len(named if wanted else roles_among(line.cells)), len(line.filled())
 
 
-def read_grid(rows: Iterable[list[str]], name: str) -> Source:
+def read_grid(rows: Iterable[list[str]], name: str, wanted: Sequence[str] = ()) -> Source:
     lines = top_lines(rows, most=None)
     if not lines:
         return Source(name, [])
-    if (header := find_header(lines)) is None:
-        raise no_prompts(name, lines[0].filled())
+    if (header := find_header(lines, wanted)) is None:
+        raise no_columns(name, lines[0].filled(), wanted)
     if above := [" ".join(line.filled()) for line in lines if line.number < header.number]:
         notice(f"{name}: passed over {listing(above, HEADER_DEPTH)} above the header.")
     body = [line for line in lines if line.number > header.number]

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sbtrace.prompts.columns import names_prompts
@@ -15,8 +15,8 @@ from store import InputError
 SEPARATORS = ",;\t|"
 
 
-def read_delimited(data: bytes, name: str) -> Source:
-    return _read_table(decode(data, name), name)
+def read_delimited(data: bytes, name: str, wanted: Sequence[str] = ()) -> Source:
+    return _read_table(decode(data, name), name, wanted)
 
 
 def read_lines(data: bytes, name: str) -> Source:
@@ -39,23 +39,24 @@ def read_lines(data: bytes, name: str) -> Source:
     return Source(name, [Record(f"{name}, row {n}", {"text": line}) for n, line in lines])
 
 
-def _read_table(text: str, name: str) -> Source:
+def _read_table(text: str, name: str, wanted: Sequence[str] = ()) -> Source:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     separators = "\t" + SEPARATORS if name.lower().endswith(".tsv") else SEPARATORS
     if told := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
         separators, text = told[1], text[told.end() :]
-    return read_grid(_rows(text, _dialect(text, separators), name), name)
+    return read_grid(_rows(text, _dialect(text, separators, wanted), name), name, wanted)
 
 
-def _dialect(text: str, separators: str) -> dict[str, Any]:
+def _dialect(text: str, separators: str, wanted: Sequence[str]) -> dict[str, Any]:
     """The header settles it, since prompts are too full of punctuation for counting to."""
 
     def top(separator: str, *, skip: bool) -> list[Line]:
         stream = io.StringIO(text, newline="")
         return top_lines(csv.reader(stream, delimiter=separator, skipinitialspace=skip))
 
-    best = max(separators, key=lambda one: header_rank(find_header(top(one, skip=True))))
-    header = find_header(top(best, skip=True)) or Line(0, [])
+    headers = {one: find_header(top(one, skip=True), wanted) for one in separators}
+    best = max(headers, key=lambda one: header_rank(headers[one], wanted))
+    header = headers[best] or Line(0, [])
     # A space after each separator is padding. A space after only some belongs to the text.
     line = next((line for line in top(best, skip=False) if line.number >= header.number), None)
     spaced = sum(cell.startswith(" ") for cell in line.filled()[1:]) if line else 0
