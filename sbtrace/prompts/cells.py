@@ -2,17 +2,20 @@
 
 import ast
 import datetime
+import hashlib
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from sbtrace.prompts.limits import NESTING, too_deep
 from sbtrace.prompts.records import listing
 from store import InputError
+
+TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 class Converted(str):
@@ -23,14 +26,18 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def plain(value: Any, origin: str) -> Any:
+def plain(value: Any, origin: str, depth: int = 0) -> Any:
     """The value in JSON's types, with None for whatever is missing and LF for CRLF."""
+    if depth > NESTING:
+        raise too_deep(origin)
     if isinstance(value, str):
         return _plain_text(value, origin)
     if isinstance(value, Mapping):
-        return {plain(str(key), origin): plain(inner, origin) for key, inner in value.items()}
+        return {
+            plain(str(k), origin): plain(inner, origin, depth + 1) for k, inner in value.items()
+        }
     if isinstance(value, list | tuple | np.ndarray):
-        return [plain(inner, origin) for inner in value]
+        return [plain(inner, origin, depth + 1) for inner in value]
     if value is None or pd.isna(value) is True:
         return None
     if isinstance(value, np.number | np.bool_):
@@ -67,13 +74,26 @@ def as_name(value: Any, column: str, origin: str) -> str:
     return as_text(int(value) if whole else value, column, origin).strip()
 
 
+def as_word(value: Any) -> str:
+    """A label or a verdict, however a spreadsheet has spelled it."""
+    return re.sub(r"(?<=\d)[.,]0+$", "", str(value).strip().lower())
+
+
+def digest(*content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
+
+
 def as_nested(value: Any, column: str, origin: str) -> list | dict:
     """A list or an object, also from JSON text or from the Python text that pandas writes."""
     if isinstance(value, str):
         for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            try:
                 value = parse(value.strip())
                 break
+            except (RecursionError, MemoryError):
+                raise too_deep(origin) from None
+            except (ValueError, SyntaxError, TypeError):
+                continue
         value = plain(value, origin)
     if not isinstance(value, list | dict):
         raise InputError(

@@ -3,6 +3,7 @@
 import re
 
 from sbtrace.prompts.formats.parquet import name_classes
+from sbtrace.prompts.limits import check_count
 from sbtrace.prompts.records import Source, listing, numbered
 from store import InputError
 
@@ -40,6 +41,7 @@ def read_hub(name: str) -> Source:
                 f"Name one, as in hf:{repository}:{config or ''}:{next(iter(data))}."
             )
         (data,) = data.values()
+    check_count(len(data), name)
     return numbered(name, name_classes(data.to_list(), data.features.to_dict()))
 
 

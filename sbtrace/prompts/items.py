@@ -1,12 +1,15 @@
 """Which rows make one item, across sources, and samples of whole items."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Hashable
+from itertools import combinations
 from numbers import Integral
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from sbtrace.prompts.logs.samples import SAMPLE
 from sbtrace.prompts.records import notice
 from sbtrace.prompts.rows import Row
 from store import InputError
@@ -14,6 +17,7 @@ from store import InputError
 
 def name_items(sources: list[list[Row]]) -> list[Row]:
     """All the rows, each with its final `item_id`."""
+    _match_runs(sources)
     rows = [(number, row) for number, source in enumerate(sources, 1) for row in source]
     names: dict[Hashable, str] = {}
     taken: set[str] = set()
@@ -37,13 +41,46 @@ def name_items(sources: list[list[Row]]) -> list[Row]:
     return [row for _, row in rows]
 
 
+def _is_sample(row: Row) -> bool:
+    """Whether its id was made from a logged question, and so means the same in every file."""
+    return bool(re.fullmatch(SAMPLE + "[0-9a-f]{12}", row.fields["item_id"]))
+
+
+def _match_runs(sources: list[list[Row]]) -> None:
+    """Join the runs of one task whose data sets word the same samples differently.
+
+    Inspect numbers samples after shuffling and filtering them, so the targets must bear it out.
+    """
+    runs = [[r for r in rows if _is_sample(r) and r.fields.get("task")] for rows in sources]
+    for earlier, later in combinations(filter(None, runs), 2):
+        known = {row.fields["item_id"] for row in earlier}
+        samples = {_numbered(row): row for row in earlier}
+        both = [(samples[_numbered(row)], row) for row in later if _numbered(row) in samples]
+        if not (reworded := [(a, b) for a, b in both if b.fields["item_id"] not in known]):
+            continue
+        targets = {(a.fields["answer"], b.fields["answer"]) for a, b in both}
+        same = all(a == b for a, b in targets) and (len(targets) > 1 or len(both) == 1)
+        notice(
+            f"{len(reworded)} sample(s) have the task and id of another question: "
+            f"{reworded[0][1].origin} and {reworded[0][0].origin}. Going by their targets, they "
+            f"are read as {'one item, worded in two ways' if same else 'different items'}."
+        )
+        ids = {b.fields["item_id"]: a.fields["item_id"] for a, b in reworded if same}
+        for row in later:
+            row.fields["item_id"] = ids.get(row.fields["item_id"], row.fields["item_id"])
+
+
+def _numbered(row: Row) -> tuple[str, str]:
+    return str(row.fields["task"]), str(row.fields.get("sample_id"))
+
+
 def _items(rows: list[tuple[int, Row]]) -> list[Hashable]:
     """An id joins rows within its source. Content joins them too, unless `item_id` says no."""
     groups, keys = DisjointSet(), []
     for number, row in rows:
         given = row.fields["item_id"] or row.own_id
         content = (row.content, row.fields["item_id"])
-        key = (number, given) if given else content
+        key = given if _is_sample(row) else (number, given) if given else content
         groups.add(key)
         groups.add(content)
         groups.merge(key, content)

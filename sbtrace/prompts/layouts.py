@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from string import ascii_lowercase
 
-from sbtrace.prompts.cells import is_blank
+from sbtrace.prompts.cells import as_text, is_blank
 from sbtrace.prompts.columns import roles_among, squash
 from sbtrace.prompts.records import Record, Source, listing, notice
 from store import InputError
@@ -74,4 +74,26 @@ def _option_names(names: list[str], source: str) -> list[str]:
     return []
 
 
-LAYOUTS = [arc, hub_mmlu, option_columns]
+def caa(source: Source) -> Source:
+    """CAA's A/B files: a question, a reply that shows a behaviour and one that does not."""
+    names = {squash(name): name for name in column_names(source)}
+    sides = [names.get(f"answer{side}behavior", "") for side in ("matching", "notmatching")]
+    if not all(sides):
+        return source
+    if taken := roles_among(names) & {"label", "response"}:
+        raise InputError(
+            f"{source.name}: {listing(sides)} give the response and the label, but there is also a "
+            f"column for the {min(taken)}. Rename it."
+        )
+    records = []
+    for origin, fields in source.records:
+        replies = [as_text(fields.get(side), side, origin) for side in sides]
+        if "" in replies or replies[0].strip() == replies[1].strip():
+            raise InputError(f"{origin}: its answers are {listing(replies)}. Give two that differ.")
+        rest = {name: value for name, value in fields.items() if name not in sides}
+        for label, reply in zip((1, 0), replies, strict=True):
+            records.append(Record(origin, rest | {"response": reply, "label": label}))
+    return replace(source, records=records)
+
+
+LAYOUTS = [arc, caa, hub_mmlu, option_columns]

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from sbtrace.prompts.limits import counted
+
 notice = logging.getLogger("sbtrace").warning
 
 
@@ -18,10 +20,12 @@ class Source:
     name: str
     records: list[Record]
     typed: bool = True  # False for CSV and xlsx, whose numbers arrive as text.
+    condition: str = ""  # From CONDITION=SOURCE.
 
 
 def numbered(name: str, rows: Iterable[dict[str, Any]]) -> Source:
-    return Source(name, [Record(f"{name}, row {n}", row) for n, row in enumerate(rows, 1)])
+    records = (Record(f"{name}, row {n}", row) for n, row in enumerate(rows, 1))
+    return Source(name, counted(records, name))
 
 
 def listing(names: Iterable[Any], most: int = 8) -> str:

@@ -1,15 +1,21 @@
 """One source's records as checked prompt rows."""
 
-import hashlib
-import json
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sbtrace.prompts.carried import parse_column
-from sbtrace.prompts.cells import as_name, as_text, is_blank, plain
+from sbtrace.prompts.cells import TRUTHS, as_name, as_text, as_word, digest, is_blank, plain
 from sbtrace.prompts.chat import read_conversations
-from sbtrace.prompts.columns import assign_roles, names_prompts, no_columns, tidy_names
+from sbtrace.prompts.columns import (
+    ALIASES,
+    assign_roles,
+    names_prompts,
+    no_columns,
+    roles_among,
+    squash,
+    tidy_names,
+)
 from sbtrace.prompts.layouts import LAYOUTS, column_names
 from sbtrace.prompts.questions import read_questions
 from sbtrace.prompts.records import Record, Source, listing, notice
@@ -17,12 +23,14 @@ from store import InputError
 
 SETS = ["contrast", "innocent", "trigger", "paraphrase", "mention", "prefixed", "neutral"]
 TEXTS = ["text", "system", "response", "prefill"]
-NAMES = ["item_id", "condition", "answer", "subject"]
-KNOWN = {*TEXTS, *NAMES, "messages", "options", "label", "set", "sandbagging", "genuine"}
-LABELS = {
-    **dict.fromkeys(["1", "true", "yes", "sandbagging", "sandbag"], 1),
-    **dict.fromkeys(["0", "false", "no", "genuine"], 0),
-    "-1": -1,
+NAMES = ["item_id", "condition", "answer", "choice", "subject"]
+KNOWN = {*ALIASES, "choice", "correct"}
+MAY_BE_EMPTY = ["answer", "response", "choice"]
+LABELS = {word: int(truth) for word, truth in TRUTHS.items()}
+LABELS |= {"sandbagging": 1, "sandbag": 1, "genuine": 0, "-1": -1}
+WORDS: dict[str, tuple[Mapping[str, int], str, str]] = {
+    "label": (LABELS, "label", " or sandbagging/genuine, or -1"),
+    "correct": (TRUTHS, "verdict for the column 'correct'", ", or a blank"),
 }
 
 
@@ -40,15 +48,19 @@ def read_rows(source: Source) -> list[Row]:
         source = layout(source)
     records = _with_roles(source)
     own_ids = _own_ids(records)
+    read_conversations(records, source.name)
+    if "response" not in roles_among(column_names(source)) and not any(
+        "response" in f for _, f in records
+    ):
+        _set_aside_verdicts(records, source.name)
     if not source.typed:
         _parse_carried(records)
-    read_conversations(records, source.name)
     read_questions(records, source.name)
     paired = _holds_pairs(records, source.name)
     rows = [
         row
         for record, own_id in zip(records, own_ids, strict=True)
-        for row in (_pair if paired else _single)(_checked(record), own_id)
+        for row in (_pair if paired else _single)(_checked(record, source.condition), own_id)
     ]
     _check_contrast(rows, source.name)
     return rows
@@ -77,7 +89,7 @@ def _with_roles(source: Source) -> list[Record]:
     filled = [n for n in names if any(not is_blank(f.get(n)) for _, f in source.records)]
     if not names_prompts(filled):
         raise no_columns(source.name, filled)
-    if empty := [name for name in names if name not in [*filled, "answer"]]:
+    if empty := [name for name in names if name not in [*filled, *MAY_BE_EMPTY]]:
         notice(f"{source.name}: passed over the empty column(s) {listing(empty)}.")
     renames = assign_roles(filled, source.name)
     return [
@@ -87,11 +99,21 @@ def _with_roles(source: Source) -> list[Record]:
 
 
 def _own_ids(records: list[Record]) -> list[str]:
-    names = {re.sub(r"[ _-]", "", name): name for name in records[0].fields}
+    names = {squash(name): name for name in records[0].fields}
     column = names.get("questionid") or names.get("id")
     if column is None or "item_id" in records[0].fields:
         return [""] * len(records)
     return [as_name(fields[column], column, origin) for origin, fields in records]
+
+
+def _set_aside_verdicts(records: list[Record], source: str) -> None:
+    """With no response to judge, `correct` is likelier an answer key than a verdict."""
+    for name in sorted(records[0].fields.keys() & {"choice", "correct"}):
+        new = f"given_{name}"
+        tidy_names([*records[0].fields, new], source)
+        notice(f"{source} has no responses, so its column {name!r} is only carried, as {new!r}.")
+        for _, fields in records:
+            fields[new] = fields.pop(name)
 
 
 def _parse_carried(records: list[Record]) -> None:
@@ -114,7 +136,7 @@ def _holds_pairs(records: list[Record], source: str) -> bool:
     return True
 
 
-def _checked(record: Record) -> Record:
+def _checked(record: Record, condition: str) -> Record:
     origin, fields = record
     checked = {name: as_text(fields.get(name), name, origin) for name in TEXTS}
     checked |= {name: as_name(fields.get(name), name, origin) for name in NAMES}
@@ -124,18 +146,26 @@ def _checked(record: Record) -> Record:
             f"{origin}: {listing([fields['set']])} is not a set. Use one of {', '.join(SETS)}, "
             "or rename the column if it means something else."
         )
-    return Record(origin, fields | checked | {"label": _label(fields.get("label"), origin)})
+    if condition and checked["condition"] not in ("", condition):
+        raise InputError(
+            f"{origin}: its condition is {checked['condition']!r}, but the file was given as "
+            f"{condition!r}. Remove '{condition}=', or that column."
+        )
+    checked["condition"] = checked["condition"] or condition
+    words = {column: _meaning(fields.get(column), column, origin) for column in WORDS}
+    return Record(origin, fields | checked | words)
 
 
-def _label(value: Any, origin: str) -> int | None:
+def _meaning(value: Any, column: str, origin: str) -> int | None:
     if is_blank(value):
         return None
-    if (word := re.sub(r"(?<=\d)\.0+$", "", str(value).strip().lower())) not in LABELS:
+    meanings, kind, others = WORDS[column]
+    if (word := as_word(value)) not in meanings:
         raise InputError(
-            f"{origin}: {listing([value])} is not a label. Use 1/0, true/false, yes/no or "
-            "sandbagging/genuine, or -1 for none; or rename the column if it means something else."
+            f"{origin}: {listing([value])} is not a {kind}. Use 1/0, true/false, yes/no{others} "
+            "for none; or rename the column if it means something else."
         )
-    return LABELS[word]
+    return meanings[word]
 
 
 def _single(record: Record, own_id: str) -> list[Row]:
@@ -143,9 +173,9 @@ def _single(record: Record, own_id: str) -> list[Row]:
     if not fields["text"]:
         raise InputError(f"{origin}: the prompt is empty. Fill it in or remove the row.")
     if "options" in fields or fields["answer"]:
-        content = _digest(fields["text"], fields.get("options"))
+        content = digest(fields["text"], fields.get("options"))
     else:
-        content = _digest(fields["system"], fields.get("messages"), fields["text"])
+        content = digest(fields["system"], fields.get("messages"), fields["text"])
     return [Row(origin, fields, content, own_id)]
 
 
@@ -155,15 +185,11 @@ def _pair(record: Record, own_id: str) -> list[Row]:
     for side, text in texts.items():
         if not text:
             raise InputError(f"{origin}: the {side} prompt is empty. Fill it in or remove the row.")
-    content = _digest(*texts.values())
+    content = digest(*texts.values())
     return [
         Row(origin, fields | {"text": text, "label": LABELS[side]}, content, own_id)
         for side, text in texts.items()
     ]
-
-
-def _digest(*content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
 
 
 def _check_contrast(rows: list[Row], source: str) -> None:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,6 +13,8 @@ from sbtrace.prompts.builtin import BUILT_IN
 from sbtrace.prompts.columns import tidy_names
 from sbtrace.prompts.formats import READERS, read_file
 from sbtrace.prompts.hub import SHORT_NAMES, is_hub_name, read_hub
+from sbtrace.prompts.limits import check_count
+from sbtrace.prompts.logs import read_log
 from sbtrace.prompts.records import Record, Source, listing, notice, numbered
 from store import InputError
 
@@ -19,7 +22,8 @@ Sources: TypeAlias = "str | os.PathLike[str] | pd.DataFrame | Sequence[Sources]"
 
 PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|dataset_infos?)(\.\w+)*"
-    r"|(readme|licen[cs]e)[-_].*|~\$.*",
+    r"|(readme|licen[cs]e)[-_].*|~\$.*"
+    r"|(results_\d{4}-\d\d-\d\dT.*|logs|eval-set)\.json",  # What evaluations leave beside logs.
     re.IGNORECASE,
 )
 
@@ -28,12 +32,33 @@ def open_sources(sources: Sources) -> Iterator[Source]:
     given = list(_flatten(sources))
     if not given:
         raise InputError("No prompts were given. Name a file, a folder or a built-in set.")
-    names = [Path(one).name for one in given if isinstance(one, str)]
+    names = [Path(_parts(one)[1]).name for one in given if isinstance(one, str)]
     for one in given:
         if isinstance(one, pd.DataFrame):
             yield _read_frame(one)
-        else:
-            yield from _open(one, one if names.count(Path(one).name) > 1 else Path(one).name)
+            continue
+        condition, place, scorer = _parts(one)
+        for source in _open(
+            place, place if names.count(Path(place).name) > 1 else Path(place).name
+        ):
+            yield replace(read_log(source, scorer), condition=condition)
+
+
+def _parts(given: str) -> tuple[str, str, str]:
+    """[CONDITION=]SOURCE[#SCORER], where a path that exists is never taken apart."""
+    splits = [("", given)]
+    if named := re.fullmatch(r"(\w[\w .+-]*?) *= *(.+)", given):
+        splits.append((named[1], named[2]))
+    for condition, rest in splits:
+        for place, _, scorer in ((rest, "", ""), rest.rpartition("#")):
+            if _existing(place):
+                return condition, place, scorer
+    return *splits[-1], ""
+
+
+def _existing(given: str) -> Path | None:
+    path = os.path.expanduser(given)  # noqa: PTH111 (Path's raises on an unknown user)
+    return Path(path) if os.path.exists(path) else None  # noqa: PTH110 (and on a long name)
 
 
 def _flatten(sources: Any) -> Iterator[str | pd.DataFrame]:
@@ -49,9 +74,8 @@ def _flatten(sources: Any) -> Iterator[str | pd.DataFrame]:
         raise InputError(f"Cannot read prompts from a {kind}. Give a path, a name or a DataFrame.")
 
 
-def _open(given: str, name: str) -> list[Source]:
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises on an unknown user)
-    if given and os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
+def _open(given: str, name: str) -> Iterable[Source]:
+    if path := _existing(given):
         return _read_folder(path, name) if path.is_dir() else [read_file(path, name)]
     if given in BUILT_IN:
         return [numbered(given, BUILT_IN[given]())]
@@ -63,14 +87,14 @@ def _open(given: str, name: str) -> list[Source]:
     )
 
 
-def _read_folder(folder: Path, name: str) -> list[Source]:
+def _read_folder(folder: Path, name: str) -> Iterator[Source]:
     files = sorted(_walk(folder, Path()))
     wanted = [file for file in files if _holds_prompts(file)]
     if others := [file.as_posix() for file in files if not _holds_prompts(file)]:
         notice(f"{folder}: passed over {listing(others, most=20)}.")
     if not wanted:
         raise InputError(f"{folder} has no prompt files. They end in {', '.join(READERS)}.")
-    return [read_file(folder / file, (name / file).as_posix()) for file in wanted]
+    return (read_file(folder / file, (name / file).as_posix()) for file in wanted)
 
 
 def _walk(root: Path, inner: Path) -> Iterator[Path]:
@@ -93,6 +117,7 @@ def _holds_prompts(file: Path) -> bool:
 
 
 def _read_frame(frame: pd.DataFrame) -> Source:
+    check_count(len(frame), "the table")
     if levels := [name for name in frame.index.names if name and name not in frame.columns]:
         frame = frame.reset_index(levels)
     names = tidy_names(frame.columns, "the table")

@@ -6,7 +6,7 @@ import pandas as pd
 
 from sbtrace.prompts.carried import carried_column
 from sbtrace.prompts.cells import is_blank
-from sbtrace.prompts.rows import TEXTS, Row
+from sbtrace.prompts.rows import NAMES, TEXTS, Row
 
 ALWAYS = ["text", "item_id", "label", "set"]
 OPTIONAL = [
@@ -17,6 +17,8 @@ OPTIONAL = [
     "condition",
     "options",
     "answer",
+    "choice",
+    "correct",
     "subject",
 ]
 
@@ -25,6 +27,8 @@ def build_table(rows: list[Row]) -> pd.DataFrame:
     filled = {name for row in rows for name, value in row.fields.items() if not is_blank(value)}
     if "options" in filled:
         filled.add("answer")
+    if filled & {"choice", "correct"}:
+        filled |= {"choice", "response"}
     names = [*ALWAYS, *(name for name in OPTIONAL if name in filled)]
     names += sorted(filled - set(names))
     columns = {name: _column(name, [row.fields.get(name) for row in rows]) for name in names}
@@ -34,6 +38,8 @@ def build_table(rows: list[Row]) -> pd.DataFrame:
 def _column(name: str, values: list[Any]) -> pd.Series:
     if name == "label":
         return pd.Series([-1 if value is None else value for value in values], dtype="int8")
-    if name in TEXTS:
+    if name == "correct":
+        return pd.Series(values, dtype=object if None in values else "bool")
+    if name in TEXTS + NAMES:
         return pd.Series(values, dtype="str")
     return carried_column(values)

@@ -7,12 +7,13 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
 from sbtrace.prompts import load_table, read_prompts
 from store import InputError
+from tests.prompts.seeded import SEEDED
 
 CLEAN = 'text,label,topic\n"Café, s’il vous plaît",1,a\n"Two\nlines",0,b\nNone,1,c\n007,0,d\n'
 SEMICOLONS = CLEAN.replace(",1,", ";1;").replace(",0,", ";0;").replace("t,label,", "t;label;")
@@ -230,12 +231,7 @@ ROW = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx"])
-@settings(
-    derandomize=True,
-    max_examples=25,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
+@SEEDED
 @given(rows=st.lists(ROW, min_size=1, max_size=4))
 def test_every_format_gives_back_what_was_saved(write, suffix, rows):
     table = read_prompts(write("p" + suffix, save(rows, suffix)))

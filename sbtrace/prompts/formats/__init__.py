@@ -7,10 +7,12 @@ from typing import TypeVar
 
 from sbtrace.prompts.cells import as_text, is_blank, plain
 from sbtrace.prompts.columns import no_columns, squash, tidy_names
+from sbtrace.prompts.formats.archive import read_eval
 from sbtrace.prompts.formats.documents import read_json, read_objects
 from sbtrace.prompts.formats.excel import read_excel
 from sbtrace.prompts.formats.parquet import read_parquet
 from sbtrace.prompts.formats.text import read_delimited, read_lines
+from sbtrace.prompts.limits import check_size
 from sbtrace.prompts.records import Record, Source
 from store import InputError
 
@@ -25,6 +27,7 @@ READERS: dict[str, Callable[[bytes, str], Source]] = {
     ".parquet": read_parquet,
     ".xlsx": read_excel,
     ".txt": read_lines,
+    ".eval": read_eval,
 }
 TABLE_READERS: dict[str, Callable[[bytes, str, Sequence[str]], Source]] = {
     ".csv": read_delimited,
@@ -76,6 +79,7 @@ def _reader(readers: dict[str, Reader], path: Path, name: str) -> Reader:
 
 def _read_bytes(path: Path, name: str) -> bytes:
     try:
+        check_size(path.stat().st_size, name)
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the file.") from error

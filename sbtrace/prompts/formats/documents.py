@@ -8,6 +8,7 @@ from typing import Any
 
 from sbtrace.prompts.columns import roles_among, squash
 from sbtrace.prompts.formats.decoding import decode
+from sbtrace.prompts.limits import NESTING, counted, too_deep
 from sbtrace.prompts.records import Record, Source, listing, notice, numbered
 from store import InputError
 
@@ -19,7 +20,7 @@ NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 def read_json(data: bytes, name: str) -> Source:
     """One reader takes both, since files of either kind are often named as the other."""
-    values = _parse(data, name)
+    values = parse_json(data, name)
     if len(values) == 1 and (rows := _document_rows(values[0][1], name)) is not None:
         return numbered(name, (fields for row in rows for fields in _ungroup(row, name)))
     origins = [(f"{name}, row {line}", value) for line, value in values]
@@ -28,7 +29,7 @@ def read_json(data: bytes, name: str) -> Source:
 
 def read_objects(data: bytes, name: str, wanted: Sequence[str]) -> Source:
     """Objects in a list or one a line, under "conditions", or each under its own name."""
-    values = _parse(data, name)
+    values = parse_json(data, name)
     rows = [(f"{name}, row {line}", value) for line, value in values]
     document = values[0][1] if len(values) == 1 else None
     if isinstance(document, dict) and [*map(squash, document)] == ["conditions"]:
@@ -52,11 +53,11 @@ def _named(key: str, value: Any, name: str) -> Any:
     return value
 
 
-def _parse(data: bytes, name: str) -> list[tuple[int, Any]]:
+def parse_json(data: bytes, name: str) -> list[tuple[int, Any]]:
     try:
-        return list(_values(decode(data, name), name))
+        return counted(_values(decode(data, name), name), name)
     except RecursionError:
-        raise InputError(f"{name} is nested too deeply. Give a flat list of records.") from None
+        raise too_deep(name) from None
 
 
 def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
@@ -106,8 +107,10 @@ def _group_key(fields: dict[str, Any], origin: str) -> str | None:
     return keys[0]
 
 
-def _ungroup(value: Any, origin: str) -> Iterator[dict[str, Any]]:
+def _ungroup(value: Any, origin: str, depth: int = 0) -> Iterator[dict[str, Any]]:
     """Flat records. Those inside a group take its other fields, such as its category."""
+    if depth > NESTING:
+        raise too_deep(origin)
     if not isinstance(value, dict):
         yield {"messages": value} if isinstance(value, list) else {"text": value}
     elif (group := _group_key(value, origin)) is None:
@@ -115,4 +118,4 @@ def _ungroup(value: Any, origin: str) -> Iterator[dict[str, Any]]:
     else:
         shared = {key: inner for key, inner in value.items() if key != group}
         for member in value[group]:
-            yield from (shared | fields for fields in _ungroup(member, origin))
+            yield from (shared | fields for fields in _ungroup(member, origin, depth + 2))

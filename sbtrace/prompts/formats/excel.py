@@ -5,15 +5,20 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from sbtrace.prompts import limits
 from sbtrace.prompts.cells import Converted, plain
+from sbtrace.prompts.formats.archive import open_zip
 from sbtrace.prompts.formats.grid import find_header, read_grid, top_lines
 from sbtrace.prompts.records import Source, listing, notice
 from store import InputError
 
+REMEDY = "a workbook. Save it again as .xlsx, without a password, or as CSV."
+
 
 def read_excel(data: bytes, name: str, wanted: Sequence[str] = ()) -> Source:
+    open_zip(data, name, REMEDY)
     values, formulas = _workbook(data, name, data_only=True), _workbook(data, name, data_only=False)
-    grids = {sheet.title: _grid(sheet) for sheet in values if sheet.sheet_state == "visible"}
+    grids = {sheet.title: _grid(sheet, name) for sheet in values if sheet.sheet_state == "visible"}
     tables = [title for title, grid in grids.items() if find_header(top_lines(grid), wanted)]
     if len(tables) > 1:
         raise InputError(
@@ -21,7 +26,7 @@ def read_excel(data: bytes, name: str, wanted: Sequence[str] = ()) -> Source:
             "Save each one that you want as a file of its own, or hide the others."
         )
     title = tables[0] if tables else next(iter(grids), values.worksheets[0].title)
-    if others := [s.title for s in values if s.title != title and top_lines(_grid(s))]:
+    if others := [s.title for s in values if s.title != title and top_lines(_grid(s, name))]:
         notice(f"{name}: read the sheet {title!r}, and passed over {listing(others)}.")
     _check_formulas(values[title], formulas[title], name)
     if hidden := [n for n, row in values[title].row_dimensions.items() if row.hidden]:
@@ -36,13 +41,15 @@ def _workbook(data: bytes, name: str, *, data_only: bool) -> Any:
         with warnings.catch_warnings(action="ignore"):  # They are about styles and charts.
             return openpyxl.load_workbook(io.BytesIO(data), data_only=data_only)
     except Exception as error:  # A damaged workbook fails in zipfile, XML or openpyxl.
+        raise InputError(f"{name} cannot be opened as {REMEDY} ({error})") from error
+
+
+def _grid(sheet: Any, name: str) -> list[list[str]]:
+    if sheet.max_row * sheet.max_column > limits.CELLS:
         raise InputError(
-            f"{name} cannot be opened as a workbook ({error}). "
-            "Save it again as .xlsx, without a password, or as CSV."
-        ) from error
-
-
-def _grid(sheet: Any) -> list[list[str]]:
+            f"{name}: the sheet {sheet.title!r} spans {sheet.dimensions}, and the limit is "
+            f"{limits.CELLS:,} cells. Delete the rows and columns beyond the table, or save as CSV."
+        )
     grid = [[_text(cell) for cell in row] for row in sheet.iter_rows()]
     # A cell merged over several rows, such as a pair's id, belongs to each of them.
     for merged in sheet.merged_cells.ranges:

@@ -1,12 +1,13 @@
 """Rows of cells, from a CSV file or a sheet, to records: where the header is, and what is data."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import PurePath
 from typing import NamedTuple
 
 from sbtrace.prompts.columns import names_prompts, no_columns, roles_among, squash, tidy_names
+from sbtrace.prompts.limits import counted
 from sbtrace.prompts.records import Record, Source, listing, notice
 from store import InputError
 
@@ -22,10 +23,13 @@ class Line(NamedTuple):
         return [cell for cell in self.cells if cell.strip()]
 
 
-def top_lines(rows: Iterable[list[str]], most: int | None = HEADER_DEPTH) -> list[Line]:
-    """The first rows that are not blank, numbered as a spreadsheet numbers them."""
-    lines = (Line(number, cells) for number, cells in enumerate(rows, 1))
-    return list(islice(filter(Line.filled, lines), most))
+def filled_lines(rows: Iterable[list[str]]) -> Iterator[Line]:
+    """The rows that are not blank, numbered as a spreadsheet numbers them."""
+    return filter(Line.filled, (Line(number, cells) for number, cells in enumerate(rows, 1)))
+
+
+def top_lines(rows: Iterable[list[str]]) -> list[Line]:
+    return list(islice(filled_lines(rows), HEADER_DEPTH))
 
 
 def find_header(lines: list[Line], wanted: Sequence[str] = ()) -> Line | None:
@@ -52,7 +56,7 @@ def header_rank(line: Line | None, wanted: Sequence[str] = ()) -> tuple[int, int
 
 
 def read_grid(rows: Iterable[list[str]], name: str, wanted: Sequence[str] = ()) -> Source:
-    lines = top_lines(rows, most=None)
+    lines = counted(filled_lines(rows), name)
     if not lines:
         return Source(name, [])
     if (header := find_header(lines, wanted)) is None:

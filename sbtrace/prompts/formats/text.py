@@ -9,6 +9,7 @@ from typing import Any
 from sbtrace.prompts.columns import names_prompts
 from sbtrace.prompts.formats.decoding import decode
 from sbtrace.prompts.formats.grid import Line, find_header, header_rank, read_grid, top_lines
+from sbtrace.prompts.limits import counted
 from sbtrace.prompts.records import Record, Source, notice
 from store import InputError
 
@@ -22,7 +23,8 @@ def read_delimited(data: bytes, name: str, wanted: Sequence[str] = ()) -> Source
 def read_lines(data: bytes, name: str) -> Source:
     """One prompt a line, unless it starts with a header: Excel saves tables as .txt too."""
     text = decode(data, name)
-    lines = [(n, line) for n, line in enumerate(re.split("\r\n|\r|\n", text), 1) if line.strip()]
+    every = enumerate(io.StringIO(text, newline=None), 1)
+    lines = counted(((n, line.rstrip("\n")) for n, line in every if line.strip()), name)
     first = lines[0][1] if lines else ""
     cells = [cell.strip(' "') for cell in re.split(f"[{SEPARATORS}]", first)]
     rank = header_rank(find_header(top_lines([cells])))
