@@ -51,6 +51,7 @@ def test_a_lone_object_is_one_record(write):
         ("t.json", [{"name": "a"}, "b"], "row 2: found 'b'. Give an object"),
         ("t.json", {"a": {"name": "b"}}, "'a' is also named 'b'"),
         ("t.csv", "name,after question,after_question\na,b,c\n", "more than one column"),
+        ("t.csv", "name,system\n", "holds no rows"),
         ("t.yaml", "a: b", "unknown kind of file"),
     ],
 )

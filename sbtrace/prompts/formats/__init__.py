@@ -13,7 +13,7 @@ from sbtrace.prompts.formats.excel import read_excel
 from sbtrace.prompts.formats.parquet import read_parquet
 from sbtrace.prompts.formats.text import read_delimited, read_lines
 from sbtrace.prompts.limits import check_size
-from sbtrace.prompts.records import Record, Source
+from sbtrace.prompts.records import Record, Source, listing
 from store import InputError
 
 Reader = TypeVar("Reader")
@@ -68,6 +68,8 @@ def read_records(path: str | os.PathLike[str], columns: Sequence[str]) -> list[R
             raise no_columns(origin, cells, columns)
         if filled:
             records.append(Record(origin, filled))
+    if not records:
+        raise InputError(f"{path.name} holds no rows. Add some, under {listing(columns)}.")
     return records
 
 
