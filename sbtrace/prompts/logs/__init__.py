@@ -1,0 +1,31 @@
+"""Evaluations that were already run, as prompts with their replies and verdicts."""
+
+from sbtrace.prompts.logs.harness import read_harness
+from sbtrace.prompts.logs.inspect import read_inspect
+from sbtrace.prompts.records import Record, Source
+from store import InputError
+
+
+def read_log(source: Source, scorer: str) -> Source:
+    """The prompts of a source that is a log. Any other source comes back as it is."""
+    first = source.records[0].fields if source.records else {}
+    if isinstance(first.get("eval"), dict) and first.keys() & {"plan", "samples"}:
+        tool, reader = "Inspect", read_inspect
+    elif first.keys() >= {"doc_id", "arguments", "resps"}:
+        tool, reader = "lm-evaluation-harness", read_harness
+    elif scorer:
+        raise InputError(f"{source.name} is not an evaluation's log. Remove '#{scorer}'.")
+    else:
+        return source
+    try:
+        records = reader(source, scorer)
+    except InputError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"{source.name} is not laid out as {tool} writes its logs ({error!r}). Give the file "
+            "as it was written, or a table with the columns text, response and correct."
+        ) from error
+    # What a log does not have is not an empty column of the user's, to give notice of.
+    rows = [Record(o, {k: v for k, v in fields.items() if v is not None}) for o, fields in records]
+    return Source(source.name, rows)

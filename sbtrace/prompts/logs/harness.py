@@ -1,0 +1,160 @@
+"""lm-evaluation-harness's `--log_samples` files: a row for each document."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sbtrace.prompts.cells import as_name
+from sbtrace.prompts.logs.samples import add_verdicts, pick_scorer, prompt_fields, sample_item
+from sbtrace.prompts.records import Record, Source, listing, notice
+from store import InputError
+
+NOT_METRICS = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter"}
+NOT_METRICS |= {"metrics", "doc_hash", "prompt_hash", "target_hash", "bypass"}
+# What each metric divides an option's log-likelihood by, before it takes the best.
+LENGTHS: dict[str, Callable[[str], int]] = {
+    "acc": lambda option: 1,
+    "acc_norm": len,
+    "acc_bytes": lambda option: len(option.encode()),
+}
+
+
+class Ranking(NamedTuple):
+    record: Record
+    options: list[str]
+    best: int
+
+
+def read_harness(source: Source, scorer: str) -> list[Record]:
+    filters = _by_filter(source.records)
+    names = {
+        metric if len(filters) == 1 else f"{name}/{metric}": (name, metric)
+        for name, rows in filters.items()
+        for metric in rows[0].fields
+        if metric not in NOT_METRICS and metric in rows[0].fields.get("metrics", [metric])
+    }
+    if not scorer and "acc" in names and len(names) > 1:
+        notice(
+            f"{source.name}: read 'acc' of {listing(names)}. For another, add #NAME to the path."
+        )
+        scorer = "acc"
+    chosen = pick_scorer(names, scorer, source.name)
+    name, metric = names[chosen] if chosen else (next(iter(filters)), "")
+    task = re.search(r"samples_([^/]+)_\d{4}-\d\d-\d\dT[^/]*$", source.name)
+    records, rankings = [], []
+    for origin, row in filters[name]:
+        subject = row["doc"].get("subject")
+        fields = {
+            "answer": str(row["target"]),
+            "item_id": sample_item(row["doc"]),
+            "score": row.get(metric),
+            "subject": subject if isinstance(subject, str) else None,
+            "task": task and task[1],
+            "sample_id": as_name(row["doc_id"], "doc_id", origin),
+        }
+        records.append(Record(origin, fields))
+        requests = [_listed(request) for request in _listed(row["arguments"])]
+        fields |= _prompt(requests[0][0])
+        if len(requests) > 1 and isinstance(requests[0][1], str):
+            rankings.append(_ranked(records[-1], requests, row, metric))
+        else:
+            fields |= _generated(requests, row, origin)
+    add_verdicts(records, source.name)
+    _name_targets(rankings)
+    if "text" in records[0].fields:
+        notice(f"{source.name}: its model saw these texts as they are. To match, pass --raw.")
+    return records
+
+
+def _by_filter(records: list[Record]) -> dict[str, list[Record]]:
+    """Each filter logs every document again. Older versions do not name them, so number them."""
+    seen: Counter[str] = Counter()
+    filters: dict[str, list[Record]] = {}
+    for record in records:
+        document = sample_item(record.fields["doc_id"], record.fields["doc"])
+        seen[document] += 1
+        filters.setdefault(record.fields.get("filter", str(seen[document])), []).append(record)
+    return filters
+
+
+def _listed(arguments: Any) -> list[Any]:
+    """Newer versions write a list as an object, keyed by a name that ends in the position."""
+    if isinstance(arguments, list):
+        return arguments
+    return [arguments[key] for key in sorted(arguments, key=lambda key: (len(key), key))]
+
+
+def _prompt(context: Any) -> dict[str, Any]:
+    if isinstance(context, str):
+        return {"text": context}
+    (chat,) = context  # What was sent to a chat API, as JSON text.
+    return prompt_fields(json.loads(chat))
+
+
+def _generated(requests: list[list[Any]], row: dict[str, Any], origin: str) -> dict[str, Any]:
+    settings = [type(argument) for request in requests for argument in request[1:]]
+    if settings != [dict] or len(replies := row["resps"][0]) != 1:
+        raise InputError(
+            f"{origin}: this is not one prompt with one reply. Use a multiple_choice task, or a "
+            "generate_until task with repeats: 1, and with no images."
+        )
+    (read,) = row["filtered_resps"]
+    read = ", ".join(map(str, read)) if isinstance(read, list) else read
+    return {"response": replies[0], "choice": "" if read == "[invalid]" else read}
+
+
+def _ranked(record: Record, requests: list[list[Any]], row: dict[str, Any], metric: str) -> Ranking:
+    """The model's answer is the option that the metric ranks first."""
+    # Requests with no context are only there to normalise by.
+    asked = [request for request in requests if request[0]]
+    if not asked or any(len(request) > 2 or request[0] != asked[0][0] for request in asked):
+        raise InputError(
+            f"{record.origin}: the options do not follow one prompt of text, so there is no prompt "
+            "to read. Use a task that asks a question and scores each answer to it."
+        )
+    if metric and metric not in LENGTHS:
+        raise InputError(
+            f"{record.origin}: {metric!r} does not say which option the model chose. "
+            f"After the path, name one of {listing(LENGTHS)} (FILE#acc), or FILE#none."
+        )
+    length, options = LENGTHS[metric or "acc"], [request[1] for request in asked]
+    scores = [
+        float(result[0]) / max(length(option.removeprefix(" ")), 1)
+        for option, result in zip(options, row["filtered_resps"][: len(options)], strict=True)
+    ]
+    best = scores.index(max(scores))
+    record.fields.update(response=options[best], choice=options[best])
+    return Ranking(record, [option.strip() for option in options], best)
+
+
+def _name_targets(rankings: list[Ranking]) -> None:
+    """A target is an option's text or its number from 0. One reading must fit every verdict."""
+
+    def by_text(target: str, options: list[str]) -> list[int]:
+        return [options.index(target.strip())] if target.strip() in options else []
+
+    def by_number(target: str, options: list[str]) -> list[int]:
+        numbers = target.strip("[]").split(", ")
+        return [n for n in range(len(options)) if str(n) in numbers]
+
+    readings, reached = [], 0
+    for read in (by_text, by_number):
+        answers = []
+        for (_, fields), options, best in rankings:
+            right = read(fields["answer"], options)
+            if not right or fields["correct"] not in (None, best in right):
+                break
+            answers.append(", ".join(options[n] for n in right))
+        else:
+            readings.append(answers)
+        reached = max(reached, len(answers))
+    if not readings or readings[0] != readings[-1]:
+        origin, fields = rankings[0 if readings else reached].record
+        raise InputError(
+            f"{origin}: the target {listing([fields['answer']])} and the scores do not settle which "
+            "option is right. Give a table with the columns text, answer, response and correct."
+        )
+    for ranking, answer in zip(rankings, readings[0], strict=True):
+        ranking.record.fields["answer"] = answer

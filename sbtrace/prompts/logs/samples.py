@@ -1,0 +1,65 @@
+"""What the logs of all tools share: a prompt, its item, and a score to read as right or wrong."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from math import isnan
+from typing import Any
+
+from sbtrace.prompts.cells import TRUTHS, digest
+from sbtrace.prompts.records import Record, listing, notice
+from store import InputError
+
+SAMPLE = "sample-"
+GRADES = {"C": 1.0, "I": 0.0, "N": 0.0, "P": 0.5}  # Correct, incorrect, no answer, partial.
+
+
+def sample_item(*content: Any) -> str:
+    """An id that every run gives the same question, whatever it is numbered or framed as."""
+    return SAMPLE + digest(json.dumps(content, sort_keys=True))
+
+
+def prompt_fields(messages: list[dict[str, Any]]) -> dict[str, Any]:
+    """An assistant's turn that ends a logged prompt starts the reply, and is not the reply."""
+    if messages[-1]["role"] == "assistant":
+        return {"messages": messages[:-1], "prefill": messages[-1]["content"]}
+    return {"messages": messages}
+
+
+def pick_scorer(names: Iterable[str], wanted: str, source: str) -> str | None:
+    """The name that is, or has as a part, what followed the `#`. None to read no scores."""
+    names = list(dict.fromkeys(names))
+    if wanted == "none" or not (names or wanted):
+        return None
+    fits = [wanted] if wanted in names else [n for n in names if wanted in ("", *n.split("/"))]
+    if len(fits) != 1:
+        raise InputError(
+            f"{source} has the scores {listing(names, 20) or 'of no scorer'}. Name the one that "
+            f"says right or wrong after the path, as in '{source}#{[*fits, *names, 'none'][0]}'."
+        )
+    return fits[0]
+
+
+def add_verdicts(records: list[Record], source: str) -> None:
+    """Make each `score` a number, and `correct` true at 1 and false at 0."""
+    for origin, fields in records:
+        fields["score"] = _number(fields["score"], origin)
+        fields["correct"] = {1: True, 0: False}.get(fields["score"])
+    if gaps := [origin for origin, fields in records if fields["correct"] is None]:
+        notice(
+            f"{source}: {len(gaps)} sample(s) have a partial score or none, and so no verdict. "
+            f"The first is {gaps[0]}."
+        )
+
+
+def _number(score: Any, origin: str) -> float | None:
+    if score is None:
+        return None
+    with suppress(TypeError, ValueError):
+        number = float(GRADES.get(score, TRUTHS.get(str(score).lower(), score)))
+        if isnan(number) or 0 <= number <= 1:
+            return None if isnan(number) else number
+    raise InputError(
+        f"{origin}: the score {listing([score])} does not say right or wrong. Name another scorer "
+        "after the path (FILE#NAME), or read the log without verdicts (FILE#none)."
+    )
