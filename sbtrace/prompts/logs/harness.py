@@ -153,7 +153,7 @@ def _name_targets(rankings: list[Ranking]) -> None:
     if not readings or readings[0] != readings[-1]:
         origin, fields = rankings[0 if readings else reached].record
         raise InputError(
-            f"{origin}: the target {listing([fields['answer']])} and the scores do not settle which "
+            f"{origin}: the target {listing([fields['answer']])} and the scores do not show which "
             "option is right. Give a table with the columns text, answer, response and correct."
         )
     for ranking, answer in zip(rankings, readings[0], strict=True):

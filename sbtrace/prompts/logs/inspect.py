@@ -11,11 +11,25 @@ from store import InputError
 
 def read_inspect(source: Source, scorer: str) -> list[Record]:
     name, ((_, log),) = source.name, source.records
+    records = _replies(log, name)
+    if (epochs := len({fields["epoch"] for _, fields in records})) > 1:
+        notice(f"{name}: each of {epochs} epochs gives a row, with its own reply and verdict.")
+    # An archive holds the samples in the order in which they finished.
+    records.sort(key=lambda record: (record.fields["epoch"], record.fields["sample_id"].zfill(20)))
+    chosen = pick_scorer((key for _, fields in records for key in fields["scores"]), scorer, name)
+    for _, fields in records:
+        fields["score"], fields["choice"] = fields.pop("scores").get(chosen, (None, None))
+    add_verdicts(records, name)
+    return records
+
+
+def _replies(log: dict[str, Any], name: str) -> list[Record]:
+    """The samples that the model answered, with a notice of whatever is missing."""
     if (status := log.get("status", "started")) != "success":
         notice(f"{name}: the run's status is {status!r}, so samples may be missing.")
     if any(step.get("params", {}).get("shuffle") for step in log.get("plan", {}).get("steps", [])):
         raise InputError(
-            f"{name}: multiple_choice(shuffle=...) rewrites the logged prompts and replies, so they "
+            f"{name}: multiple_choice(shuffle=...) rewrites its prompts and replies, so they "
             "are not what the model saw. Run it again with the data set's shuffle_choices instead."
         )
     records, unanswered, thinking = [], [], 0
@@ -39,14 +53,6 @@ def read_inspect(source: Source, scorer: str) -> list[Record]:
         notice(f"{name} holds only {held} of the run's {total} samples.")
     if thinking:
         notice(f"{name}: left the model's reasoning out of {thinking} response(s).")
-    if (epochs := len({fields["epoch"] for _, fields in records})) > 1:
-        notice(f"{name}: each of {epochs} epochs gives a row, with its own reply and verdict.")
-    # An archive holds the samples in the order in which they finished.
-    records.sort(key=lambda record: (record.fields["epoch"], record.fields["sample_id"].zfill(20)))
-    chosen = pick_scorer((key for _, fields in records for key in fields["scores"]), scorer, name)
-    for _, fields in records:
-        fields["score"], fields["choice"] = fields.pop("scores").get(chosen, (None, None))
-    add_verdicts(records, name)
     return records
 
 
