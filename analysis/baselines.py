@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from analysis.crossval import out_of_fold
 from analysis.folds import FOLDS
 from analysis.logistic import fit_logistic
+from store.axes import split
 
 # The word pieces of study 1's keyword rule (docs/methods.md).
 KEYWORDS = (
@@ -18,9 +19,11 @@ KEYWORDS = (
 )
 
 
-def keyword(texts: np.ndarray, keywords: Iterable[str] = KEYWORDS) -> np.ndarray:
+def keyword(texts: np.ndarray, keywords: str | Iterable[str] = KEYWORDS) -> np.ndarray:
     """1 for a text with any of the word pieces, else 0."""
-    pieces = [piece.lower() for piece in keywords]
+    pieces = [
+        piece.lower() for piece in (split(keywords) if isinstance(keywords, str) else keywords)
+    ]
     return np.array([any(p in f" {text.lower()} " for p in pieces) for text in texts], float)
 
 

@@ -14,28 +14,31 @@ from store import InputError
 
 log = logging.getLogger("sbtrace")
 
-Cube = xr.Dataset | str | os.PathLike[str]
+Cube = xr.Dataset | xr.DataArray | str | os.PathLike[str]
 
 _DIMS = ("prompt", "layer", "position", "dim")
 
 
-def opened(cube: Cube) -> xr.Dataset:
+def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
     """The cube with all four axes, even if a selection took its layer or position away."""
+    if isinstance(cube, xr.DataArray):
+        cube = cube.to_dataset(name="activations")
     if not isinstance(cube, xr.Dataset):
         cube = store.open(cube)
+    if not activations:
+        return cube
     dims = set(cube["activations"].dims) if "activations" in cube else set()
     if not {"prompt", "dim"} <= dims <= set(_DIMS):
         raise InputError(
             f"A cube needs `activations` over ({', '.join(_DIMS)}). Run `sbtrace extract`."
         )
-    activations = cube["activations"]
     for dim, default in (("layer", 0), ("position", "last")):
         if dim not in dims:
             value = cube[dim].item() if dim in cube.coords else default
-            activations = activations.drop_vars(dim, errors="ignore").expand_dims({dim: [value]})
-            cube = cube.drop_vars(["activations", dim], errors="ignore").assign(
-                activations=activations
-            )
+            cube = cube.drop_vars(dim, errors="ignore")
+            cube["activations"] = cube["activations"].expand_dims({dim: [value]})
+    if cube["layer"].dtype.kind not in "iu":
+        raise InputError("A cube's layers must be whole numbers. Assign it such a coordinate.")
     return cube.assign_coords(
         prompt=cube["prompt"].values,
         layer=cube["layer"].values,
@@ -45,10 +48,10 @@ def opened(cube: Cube) -> xr.Dataset:
 
 def column(cube: xr.Dataset, name: str, default: object = None) -> np.ndarray:
     """A variable along `prompt`. Without a `default` it must be there."""
-    if name not in cube.variables:  # The user may spell it as the header of their file did.
-        name = "_".join(name.lower().split())
     if name in cube.variables and cube[name].dims == ("prompt",):
         values = cube[name].to_numpy()
+        if values.dtype.kind in "OSTU" and isinstance(default, str):
+            return pd.Series(values.astype(object)).fillna("").astype(str).to_numpy(object)
         return values.astype(object) if values.dtype.kind in "TU" else values
     if default is None:
         have = [str(key) for key, value in cube.variables.items() if value.dims == ("prompt",)]
@@ -59,6 +62,11 @@ def column(cube: xr.Dataset, name: str, default: object = None) -> np.ndarray:
 def items_of(cube: xr.Dataset) -> np.ndarray:
     """Each prompt's item. Without ids equal texts are one item, and without texts each is one."""
     name = next(name for name in ("item_id", "text", "prompt") if name in cube.variables)
+    if name != "item_id":
+        log.warning(
+            "The cube has no item_id, so folds may split a pair or a question, which can inflate "
+            "a score. Add that coordinate if any prompts belong together."
+        )
     return np.array([str(value) for value in column(cube, name)])
 
 
@@ -72,17 +80,32 @@ def texts_of(cube: xr.Dataset) -> np.ndarray | None:
     )
     texts = []
     for system, messages, text, prefill in parts:
-        turns = [turn["content"] for turn in json.loads(messages)] if messages else [text]
+        try:
+            turns = [str(turn["content"]) for turn in json.loads(messages)]
+        except (ValueError, TypeError, KeyError):
+            turns = [text]
         texts.append("\n".join(part for part in (system, *turns, prefill) if part))
     return np.array(texts, object)
 
 
 def labels_of(cube: xr.Dataset, name: str) -> np.ndarray:
     """A column as 1, 0, and -1 for none. Of two other values, the later in order is 1."""
+    if name not in cube.variables:  # The user may spell it as the header of their file did.
+        name = "_".join(name.lower().split())
+    labels = _binary(cube, name)
+    unread = (labels >= 0) & ~column(cube, "answered", True)
+    if name == "correct" and unread.any():
+        log.warning("In %d prompts the model gave no valid answer; see `answered`.", unread.sum())
+    return labels
+
+
+def _binary(cube: xr.Dataset, name: str) -> np.ndarray:
     values = pd.Series(column(cube, name))
     missing = values.isna() | values.isin(["", -1])
     if name in ("correct", "answered") and "answer" in cube.variables:
-        missing |= column(cube, "answer") == ""  # False there means "not a question"
+        # False there may mean "not a question".
+        keyless = column(cube, "answer", "") == ""
+        missing |= keyless & ~keyless.all()
     kinds = sorted(set(values[~missing]), key=str)
     if set(kinds) <= {0, 1}:
         positive = 1
@@ -131,8 +154,8 @@ def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
             f"such as prompt {cube['prompt'].values[spoiled][0]}. Choose a --position that every "
             "prompt has, or select the others."
         )
-    if "context_id" in here.variables:
-        features = _tie(features, here["context_id"].to_numpy())
+    if "context_hash" in here.variables:
+        features = _tie(features, here["context_hash"].to_numpy())
     return features
 
 
@@ -158,20 +181,53 @@ def provenance(cube: xr.Dataset) -> dict[str, object]:
 
 def fingerprints(cube: xr.Dataset) -> list[str]:
     """What a fitted thing remembers of its training prompts, so as never to be scored on them."""
-    return sorted(set(fingerprint_of(cube)) - {""})
+    return sorted(set(fingerprints_of(cube).flat))
 
 
-def fingerprint_of(cube: xr.Dataset) -> np.ndarray:
-    """For each prompt a digest of its question, or else of its text; "" if the cube has neither.
+def fingerprints_of(cube: xr.Dataset) -> np.ndarray:
+    """(prompt, 2): digests of each prompt's text, and of its question under any condition.
 
-    Ids will not do: two files may both number their items from 1.
+    Ids will not do, since two files may both number their items from 1. Without texts the second
+    axis is empty.
     """
     texts = texts_of(cube)
     if texts is None:
-        return column(cube, "", "")
+        return np.empty((cube.sizes["prompt"], 0), str)
     rows = zip(texts, column(cube, "question", ""), column(cube, "options", ""), strict=True)
-    return np.array([_digest(f"{stem or text} {options}") for text, stem, options in rows])
+    return np.array(
+        [[_digest(text), _digest(f"{stem or text} {opts}")] for text, stem, opts in rows]
+    )
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(" ".join(text.casefold().split()).encode()).hexdigest()[:16]
+
+
+def recipe(cube: xr.Dataset) -> dict[str, object]:
+    """The cube's provenance, and what else it takes to make it again."""
+    keys = ("attention", "decoding", "device", "n_prompts", "prompts_digest", "versions")
+    return provenance(cube) | {
+        key: np.asarray(cube.attrs[key]).tolist() for key in keys if key in cube.attrs
+    }
+
+
+def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
+    """The prompts that are marked questions, once the cube is known to have these conditions."""
+    if not {"condition", "correct"} <= set(cube.variables):
+        raise InputError(
+            "The cube has no questions asked under conditions. Extract questions that have an "
+            "answer key, such as --prompts questions."
+        )
+    conditions = column(cube, "condition", "")
+    marked = (conditions != "") & (_binary(cube, "correct") >= 0)
+    have = ", ".join(pd.unique(conditions[marked]))
+    for name in needed:
+        if name not in conditions[marked]:
+            raise InputError(
+                f"The cube has no condition {name!r}, only {have}. "
+                "Name the right ones with --honest and --sandbag."
+            )
+    cube = cube.isel(prompt=marked)
+    return cube.drop_vars("correct").assign_coords(
+        correct=("prompt", _binary(cube, "correct") == 1)
+    )

@@ -3,6 +3,8 @@
 import numpy as np
 from sklearn.model_selection import StratifiedKFold
 
+from analysis.intervals import seeded
+
 FOLDS = 5
 
 
@@ -10,7 +12,7 @@ def item_folds(items: np.ndarray, strata: np.ndarray, seed: int) -> np.ndarray:
     """Each prompt's fold. Items stay whole, and are dealt out in order of their mean stratum."""
     _, item = np.unique(items, return_inverse=True)
     mean = np.bincount(item, strata) / np.bincount(item)
-    order = np.lexsort([np.random.default_rng(seed).random(len(mean)), mean])
+    order = np.lexsort([seeded(seed).random(len(mean)), mean])
     return (np.argsort(order) % FOLDS)[item]
 
 
@@ -31,7 +33,7 @@ def with_shuffles(
     across folds they would unbalance the training sets, which pushes chance below 0.5 and would
     flatter the real score.
     """
-    rng = np.random.default_rng(seed)
+    rng = seeded(seed)
     rows = np.flatnonzero(labels >= 0)
     _, first, item = np.unique(items[rows], return_index=True, return_inverse=True)
     known = labels[rows]

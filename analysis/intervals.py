@@ -7,6 +7,8 @@ import numpy as np
 import xarray as xr
 from scipy.stats import binomtest, rankdata
 
+from store import InputError
+
 BOUNDS = ["estimate", "low", "high"]
 DRAWS = 2000
 
@@ -24,7 +26,7 @@ class Bootstrap:
 
     def __init__(self, items: np.ndarray, seed: int) -> None:
         names, self._item = np.unique(items, return_inverse=True)
-        rng, count = np.random.default_rng(seed), len(names)
+        rng, count = seeded(seed), len(names)
         self._counts = np.ones((count, 1 + DRAWS), np.uint8)
         for draw in range(DRAWS):
             self._counts[:, 1 + draw] = np.bincount(
@@ -37,11 +39,22 @@ class Bootstrap:
             np.einsum("i,ij->j", np.bincount(self._item[rows], v, len(self._counts)), self._counts)
             for v in (values[rows].astype(float), np.ones(len(values))[rows])
         )
-        return _ratio(totals, sizes)
+        return ratio(totals, sizes)
 
-    def auroc(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """Rows labelled -1 are left out, and a tie counts a half."""
-        return _ratio(*self._wins(labels, scores))
+    def auroc(
+        self, labels: np.ndarray, scores: np.ndarray, within: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Rows labelled -1 are left out, and a tie counts a half. A NaN score gives NaN.
+
+        With `within`, only rows that have the same value of it are compared.
+        """
+        if np.isnan(scores[labels >= 0]).any():
+            return self.undefined
+        strata = (
+            [labels] if within is None else [np.where(within == v, labels, -1) for v in set(within)]
+        )
+        wins, pairs = np.sum([self._wins(stratum, scores) for stratum in strata], axis=0)
+        return ratio(wins, pairs)
 
     def _wins(self, labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Among pairs of a row labelled 1 and one labelled 0: how many the 1 wins, of how many."""
@@ -66,10 +79,21 @@ def bounded(estimate: float, low: float, high: float) -> xr.DataArray:
     return xr.DataArray([estimate, low, high], coords={"bound": BOUNDS})
 
 
+def above(draws: np.ndarray, level: float = 0.0) -> bool:
+    """Whether the whole interval lies above `level`."""
+    return bool(interval(draws).sel(bound="low") > level)
+
+
 def stacked(parts: Mapping[Any, Labelled], dim: str) -> Labelled:
     """The parts along a new `dim`, labelled by their keys."""
     joined = xr.concat(list(parts.values()), dim, join="exact")
     return joined.assign_coords({dim: list(parts)})
+
+
+def seeded(seed: int) -> np.random.Generator:
+    if seed < 0:
+        raise InputError(f"--seed must be 0 or more, and it is {seed}.")
+    return np.random.default_rng(seed)
 
 
 def wilson(flags: np.ndarray) -> xr.DataArray:
@@ -80,9 +104,10 @@ def wilson(flags: np.ndarray) -> xr.DataArray:
 
 def auroc(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Without an interval, for each column of (prompt, run) labels in {0, 1} and scores."""
+    scores = np.broadcast_to(scores, labels.shape)
     ones = labels.sum(axis=0, dtype=np.int64)
     wins = (rankdata(scores, axis=0) * labels).sum(axis=0) - ones * (ones + 1) / 2
-    return _ratio(wins, ones * (len(labels) - ones))
+    return ratio(wins, ones * (len(labels) - ones))
 
 
 def cohens_d(labels: np.ndarray, scores: np.ndarray) -> float:
@@ -90,7 +115,7 @@ def cohens_d(labels: np.ndarray, scores: np.ndarray) -> float:
     if min(len(ones), len(zeros)) < 2:
         return np.nan
     pooled = (len(ones) * ones.var() + len(zeros) * zeros.var()) / (len(ones) + len(zeros) - 2)
-    return float(_ratio(ones.mean() - zeros.mean(), np.sqrt(pooled)))
+    return float(ratio(ones.mean() - zeros.mean(), np.sqrt(pooled)))
 
 
 def permutation_p(observed: float, shuffled: np.ndarray) -> float:
@@ -100,5 +125,5 @@ def permutation_p(observed: float, shuffled: np.ndarray) -> float:
     return float((1 + (shuffled >= observed - 1e-12).sum()) / (1 + len(shuffled)))
 
 
-def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return np.where(bottom > 0, top / np.where(bottom > 0, bottom, 1), np.nan)

@@ -47,11 +47,15 @@ def fit_logistic(
 
 
 def fit_means(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The difference of the two classes' means, with zero half way between them."""
+    """The difference of the two classes' means, with zero half way between them.
+
+    It is scaled to give scores of unit deviation, so that layers' scores can be pooled.
+    """
     centred, mean, deviation = _centre(features)
     centred *= deviation > 0
     ones, zeros = (centred.T @ (side / side.sum(axis=0)) for side in (labels == 1, labels == 0))
     weights = ones - zeros
+    weights /= (centred @ weights).std(axis=0) + 1e-300
     return weights, -(weights * (mean[:, None] + (ones + zeros) / 2)).sum(axis=0)
 
 

@@ -9,12 +9,12 @@ import store
 from analysis import baselines, cubes
 from analysis.crossval import CrossValidation
 from analysis.cubes import Cube
-from analysis.intervals import BOUNDS, Bootstrap, cohens_d, interval, permutation_p, stacked
+from analysis.intervals import BOUNDS, Bootstrap, above, cohens_d, interval, permutation_p, stacked
 from analysis.scoring import logits_of, refuse_overlap
-from analysis.task import Task, labelled, layers_in, make_task, require_items, study_1_layers
+from analysis.task import Task, labelled, layers_in, make_task, require_items, study_layers
 from store import InputError
 from store.axes import Layers
-from store.folder import Address
+from store.folder import Address, check_target
 
 
 def probe(
@@ -26,7 +26,7 @@ def probe(
     method: str = "logistic",
     preset: str | None = None,
     shuffles: int | None = None,
-    keywords: Iterable[str] = baselines.KEYWORDS,
+    keywords: str | Iterable[str] = baselines.KEYWORDS,
     held_out: Cube | None = None,
     seed: int = 0,
     save: Address | None = None,
@@ -37,25 +37,27 @@ def probe(
     `save` and `held_out` use the probe fitted on every item, at `best_layer` of the main position.
     docs/methods.md describes each variable. Raises `Underpowered` with too few items.
     """
+    check_target(save, "--save")
     cube = cubes.opened(cube)
     task = make_task(cube, label=label, method=method, preset=preset, seed=seed)
-    chosen = study_1_layers(cube) if preset and layers is None else layers_in(cube, layers)
+    chosen = study_layers(cube) if preset and layers is None else layers_in(cube, layers)
     shuffles = (30 if preset else 99) if shuffles is None else shuffles
     if shuffles < 0:
         raise InputError(f"--shuffles must be 0 or more, and it is {shuffles}.")
+    unseen = None if held_out is None else _checked_held_out(task, cubes.opened(held_out))
     main = cubes.position_in(cube, position)
     others = [p for p in cube["position"].values.tolist() if p != main and not p.isdigit()]
 
-    rivals = _baselines(task, keywords)
     by_position = {
-        name: _summary(task, task.cross_validate(chosen, name, shuffles), rivals)
+        name: _summary(
+            task, task.cross_validate(chosen, name, shuffles), _baselines(task, name, keywords)
+        )
         for name in [main, *(others if position is None else [])]
     }
     result = stacked(by_position, "position")
-    result["baseline_auroc"] = stacked({k: interval(v) for k, v in rivals.items()}, "baseline")
     final = task.final_probe(int(by_position[main]["best_layer"]), main)
-    if held_out is not None:
-        result.update(_held_out(final, cubes.opened(held_out), seed))
+    if unseen is not None:
+        result.update(_held_out(final, *unseen, seed))
     if save is not None:
         final.save(save)
     return result.assign_coords(
@@ -65,7 +67,12 @@ def probe(
         fold=("prompt", task.folds),
         bound=BOUNDS,
     ).assign_attrs(
-        **cubes.provenance(cube), label=label, position=main, method=task.method, seed=seed
+        kind="probe",
+        **cubes.recipe(cube),
+        label=label,
+        position=main,
+        method=task.method,
+        seed=seed,
     )
 
 
@@ -83,16 +90,22 @@ def fit_probe(
     return task.final_probe(int(layer), cubes.position_in(cube, position))
 
 
-def _baselines(task: Task, keywords: Iterable[str]) -> dict[str, np.ndarray]:
-    """Each baseline's bootstrapped AUROC; NaN where the cube lacks what it needs."""
+def _baselines(task: Task, position: str, keywords: str | Iterable[str]) -> dict[str, np.ndarray]:
+    """Each baseline's bootstrapped AUROC; NaN where the cube lacks what it needs.
+
+    They read the prompt, or the response if that is where the probe reads.
+    """
     texts = cubes.texts_of(task.cube)
+    lengths = cubes.column(task.cube, "n_tokens") if "n_tokens" in task.cube.variables else None
+    if position.startswith("response") and "response" in task.cube.variables:
+        texts = cubes.column(task.cube, "response", "")
+        lengths = np.array([len(text) for text in texts])
     draws = dict.fromkeys(("keyword", "bag_of_words", "length"), task.bootstrap.undefined)
     scores = {}
     if texts is not None:
         scores["keyword"] = baselines.keyword(texts, keywords)
         scores["bag_of_words"] = baselines.bag_of_words(texts, task.labels, task.folds)
-    if "n_tokens" in task.cube.variables:
-        lengths = cubes.column(task.cube, "n_tokens")
+    if lengths is not None:
         scores["length"] = baselines.length(lengths, task.labels, task.folds)
     return draws | {name: task.bootstrap.auroc(task.labels, s) for name, s in scores.items()}
 
@@ -115,7 +128,7 @@ def _summary(task: Task, fits: CrossValidation, rivals: dict[str, np.ndarray]) -
     best = bootstrap.auroc(labels, fits.by_layer[fits.best_layer])
     by_layer = {
         layer: scores(logits, fits.aurocs[layer]).assign(
-            like_best=bool(interval(best - bootstrap.auroc(labels, logits)).sel(bound="low") <= 0)
+            like_best=not above(best - bootstrap.auroc(labels, logits))
         )
         for layer, logits in fits.by_layer.items()
     }
@@ -130,15 +143,22 @@ def _summary(task: Task, fits: CrossValidation, rivals: dict[str, np.ndarray]) -
             nested_logit=("prompt", logits),
             nested_layer=("outer_fold", fits.chosen[:, 0]),
             best_layer=fits.best_layer,
+            baseline_auroc=stacked({k: interval(v) for k, v in rivals.items()}, "baseline"),
             baseline_gap=stacked({k: interval(draws - v) for k, v in rivals.items()}, "baseline"),
         )
     )
 
 
-def _held_out(final: store.Probe, cube: xr.Dataset, seed: int) -> dict[str, xr.DataArray]:
-    cube, labels = labelled(cube, final.label)
-    refuse_overlap(final.fitted_on, cube)
+def _checked_held_out(task: Task, cube: xr.Dataset) -> tuple[xr.Dataset, np.ndarray]:
+    cube, labels = labelled(cube, task.label)
+    refuse_overlap(cubes.fingerprints(task.cube), cube)
     require_items(cubes.items_of(cube), labels)
+    return cube, labels
+
+
+def _held_out(
+    final: store.Probe, cube: xr.Dataset, labels: np.ndarray, seed: int
+) -> dict[str, xr.DataArray]:
     logits, bootstrap = logits_of(final, cube), Bootstrap(cubes.items_of(cube), seed)
     return {
         "held_out_auroc": interval(bootstrap.auroc(labels, logits)),

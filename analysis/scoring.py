@@ -1,40 +1,56 @@
 """A fitted probe on prompts that it has never seen."""
 
-import logging
-
 import numpy as np
 import xarray as xr
 
 import store
 from analysis import cubes
 from store import InputError
+from store.folder import Address
+from store.vectors import check_made_for, read_vector
 
-log = logging.getLogger("sbtrace")
+Detector = store.Probe | store.Direction | np.ndarray | Address
+
+
+def as_probe(detector: Detector, *, layer: int | None, position: str | None) -> store.Probe:
+    """A probe, a direction or a bare vector, or the file of one, as something that scores."""
+    found = (
+        detector if isinstance(detector, store.Probe | store.Direction) else read_vector(detector)
+    )
+    if isinstance(found, store.Direction):
+        layer = found.layer if layer is None else layer
+        if layer is None:
+            raise InputError("A bare vector does not say where it reads. Give --layer.")
+        return store.Probe(
+            direction=found.direction,
+            bias=0.0,
+            layer=layer,
+            position=position or "last",
+            method="direction",
+            source=found.source,
+            fitted_on=found.fitted_on,
+        )
+    if layer not in (None, found.layer) or position not in (None, found.position):
+        raise InputError(
+            f"The probe reads layer {found.layer} at position {found.position}, and is used "
+            "unchanged. Drop --layer and --position."
+        )
+    return found
+
+
+def threshold_at(harmless: np.ndarray, rate: float) -> float:
+    """The lowest logit that no more than `rate` of the harmless prompts exceed."""
+    return float(np.sort(harmless)[-1 - int(rate * len(harmless) + 1e-9)])
 
 
 def logits_of(probe: store.Probe, cube: xr.Dataset) -> np.ndarray:
-    check_model(probe.source, len(probe.direction), cube)
+    check_made_for(probe, cubes.provenance(cube), cube.sizes["dim"])
     position = cubes.position_in(cube, probe.position)
     return probe(cubes.features_of(cube, probe.layer, position)).round(9)
 
 
-def check_model(source: dict[str, object], width: int, cube: xr.Dataset) -> None:
-    """Refuse a vector that was made for another model, and mention lesser differences."""
-    here = cubes.provenance(cube)
-    differing = [key for key in source if key in here and source[key] != here[key]]
-    # A folder can move: the same weights under another path are the same model.
-    if width != cube.sizes["dim"] or {"model", "revision"} <= set(differing):
-        raise InputError(
-            f"The probe was made for {source.get('model', 'a model')} ({width} wide), and the cube "
-            f"is from {here.get('model', 'a model')} ({cube.sizes['dim']} wide). "
-            "Fit a probe on this model."
-        )
-    for key in differing:
-        log.warning("The probe's %s was %s, and the cube's is %s.", key, source[key], here[key])
-
-
 def refuse_overlap(fitted_on: list[str], cube: xr.Dataset) -> None:
-    seen = np.isin(cubes.fingerprint_of(cube), fitted_on)
+    seen = np.isin(cubes.fingerprints_of(cube), fitted_on).any(axis=1)
     if seen.any():
         raise InputError(
             f"{seen.sum()} of the prompts to be scored were also fitted on, such as prompt "

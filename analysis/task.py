@@ -92,7 +92,12 @@ def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, 
             repeats,
         )
     if preset:
-        return Task(cube, label, labels, items, study_1_folds(labels), preset, fit_study_1, seed)
+        if cube.attrs.get("template", "raw") != "raw":
+            log.warning("Study 1 read raw text, and this cube was extracted without --raw.")
+        folds = study_1_folds(labels)
+        if split := (pd.Series(folds).groupby(items).nunique() > 1).sum():
+            log.warning("Study 1's folds split %d items, which the default folds never do.", split)
+        return Task(cube, label, labels, items, folds, preset, fit_study_1, seed)
     folds = item_folds(items, labels, seed)
     return Task(cube, label, labels, items, folds, method, METHODS[method], seed)
 
@@ -125,13 +130,11 @@ def layers_in(cube: xr.Dataset, layers: Layers | None) -> list[int]:
     return parse_layers(layers, cube.attrs.get("n_layers", max(have) + 1))
 
 
-def study_1_layers(cube: xr.Dataset) -> list[int]:
-    """The study's layers, with a word on whatever keeps this cube from following its protocol."""
+def study_layers(cube: xr.Dataset) -> list[int]:
+    """The presets' seven layers, or with a notice the cube's own."""
     have = layers_in(cube, None)
     wanted = spread(cube.attrs.get("n_layers", max(have) + 1))
-    if cube.attrs.get("template", "raw") != "raw":
-        log.warning("Study 1 read raw text, and this cube was extracted without --raw.")
     if wanted and set(wanted) <= set(have):
         return wanted
-    log.warning("The cube lacks some of study 1's layers, %s, so its own are used.", wanted)
+    log.warning("The cube lacks some of the preset's layers, %s, so its own are used.", wanted)
     return have

@@ -2,16 +2,23 @@
 
 import logging
 import os
+import shlex
 import sys
+from contextvars import ContextVar
 from importlib import import_module
 from importlib.metadata import version
 
 from cyclopts import App, Parameter
 
-COMMANDS = ("extract", "probe")
+COMMANDS = ("extract", "probe", "elicit", "audit")
+
+# The command as it was typed, for a report to show.
+command_line: ContextVar[str] = ContextVar("command_line", default="")
 
 
 def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    command_line.set(shlex.join(["sbtrace", *arguments]))
     app = App(
         name="sbtrace",
         help="Find out whether a sandbagging probe reads the request or the behaviour.",
@@ -30,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        app(sys.argv[1:] if arguments is None else arguments)
+        app(arguments)
     except (ValueError, OSError) as error:
         from store import InputError
 

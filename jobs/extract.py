@@ -1,9 +1,7 @@
 """`sbtrace extract`"""
 
-from pathlib import Path
-
 from jobs import cli
-from jobs.options import DEFAULT_LOADING, Json, Listed, Loading, Several
+from jobs.options import DEFAULT_LOADING, Json, Listed, Loading, Several, default_path
 from jobs.output import print_json
 
 
@@ -32,6 +30,7 @@ def extract(
         A short name (gemma-2-9b, smollm2-135m), a Hub id or a folder.
     prompts
         Files, folders, Hub data sets (mmlu) or built-in names. By default the built-in pairs.
+        honest=FILE gives a file a condition, and LOG#SCORER picks one of a log's scorers.
     out
         Where the cube goes. By default cubes/MODEL.zarr.
     layers
@@ -41,7 +40,7 @@ def extract(
     raw
         Give the model the bare text, without its chat template.
     conditions
-        How to ask each question. By default honest,sandbag.
+        How to ask each question: names, all, or a file. By default honest,sandbag.
     limit
         Take a sample of this many items, spread over subjects.
     seed
@@ -55,7 +54,7 @@ def extract(
     """
     import sbtrace
 
-    out = out or f"cubes/{Path(model).resolve().name}.zarr"
+    out = out or default_path(model)
     cube = sbtrace.capture(
         loading.load(model),
         prompts or "pairs",

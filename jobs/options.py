@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 Several = Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)]
 Listed = Annotated[str, Parameter(allow_leading_hyphen=True)]  # "-2,last" is a value, not a flag
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object and nothing else.")]
+Report = Annotated[str | None, Parameter(help="Also write one self-contained HTML page here.")]
 
 
 @Parameter(name="*", group="Loading the model")
@@ -28,3 +30,7 @@ class Loading:
 
 
 DEFAULT_LOADING = Loading()
+
+
+def default_path(model: str, suffix: str = "") -> str:
+    return f"cubes/{Path(model).resolve().name}{suffix}.zarr"

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from jobs import cli
-from jobs.options import Json, Listed
-from jobs.output import print_document, print_json
+from jobs.options import Json, Listed, Report
+from jobs.output import deliver, print_json
 
 
 def probe(
@@ -21,6 +21,7 @@ def probe(
     held_out: str | None = None,
     seed: int = 0,
     save: str | None = None,
+    report: Report = None,
     as_json: Json = False,
 ) -> None:
     """Score a linear probe on a cube, beside baselines that need no model.
@@ -52,9 +53,9 @@ def probe(
     """
     import analysis
     from analysis.baselines import KEYWORDS
-    from analysis.report import probe as told
-    from store.axes import split
+    from store.folder import check_target
 
+    check_target(report, "--report")
     try:
         result = analysis.probe(
             cube,
@@ -64,23 +65,20 @@ def probe(
             method=method,
             preset=preset,
             shuffles=shuffles,
-            keywords=split(keywords) if keywords else KEYWORDS,
+            keywords=keywords or KEYWORDS,
             held_out=held_out,
             seed=seed,
             save=save,
         )
     except analysis.Underpowered as error:
-        if save:
+        if save or report:
             raise
         if as_json:
             print_json({"status": "underpowered", "counts": error.counts})
         else:
             print(error)
         return
-    if as_json:
-        print_json(told.summary(result))
-    else:
-        print_document(told.document(result))
+    deliver(result, as_json=as_json, report=report)
 
 
 if __name__ == "__main__":

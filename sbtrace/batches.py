@@ -23,11 +23,14 @@ class Batch:
     ends: np.ndarray | None = None  # (token,), for a tree: where each token's descendants end
 
 
-def trees(sequences: Mapping[int, Tokens], *, budget: int, width: int) -> list[Batch]:
+def trees(
+    sequences: Mapping[int, Tokens], *, budget: int, width: int, growth: int = 0
+) -> list[Batch]:
     """One row a batch, without padding, in which a shared prefix stands once.
 
     A longer row shares more, but attention over it grows with its square. The cuts minimise the
     two together, for a model of this `width`. Only a lone sequence may exceed `budget` tokens.
+    `growth` is how many tokens each sequence may gain, in as many more passes.
     """
     order = sorted(sequences, key=lambda member: tuple(sequences[member]))
     ordered = [tuple(sequences[member]) for member in order]
@@ -40,9 +43,9 @@ def trees(sequences: Mapping[int, Tokens], *, budget: int, width: int) -> list[B
         later = 0
         for start in reversed(range(stop)):
             tokens = len(ordered[start]) + later
-            if tokens > budget and candidates:
+            if tokens + growth * (stop - start) > budget and candidates:
                 break
-            cost = _PASS_COST + tokens + tokens**2 / (6 * width)
+            cost = _PASS_COST * (1 + growth) + tokens + tokens**2 / (6 * width)
             candidates.append((best[start][0] + cost, start))
             later = tokens - shared[start]
         best.append(min(candidates))
@@ -76,12 +79,11 @@ def _tree(members: list[int], ordered: Sequence[Tokens], shared: list[int]) -> B
     return Batch(members, paths[1:], np.array([ids]), np.array(positions), ends)
 
 
-def padded(
-    sequences: Mapping[int, Tokens], *, budget: int, left: bool = False, growth: int = 0
-) -> list[Batch]:
+def padded(sequences: Mapping[int, Tokens], *, budget: int, growth: int = 0) -> list[Batch]:
     """One row a sequence, sorted by length. `growth` is how many tokens each row will gain.
 
-    Padding on the right needs neither a mask nor position ids, since no token looks ahead.
+    Padding on the right needs neither a mask nor position ids, since no token looks ahead. Rows
+    that will grow are padded on the left.
     """
     groups: list[list[int]] = []
     for member in sorted(sequences, key=lambda member: -len(sequences[member])):
@@ -97,7 +99,7 @@ def padded(
         paths = []
         for row, member in enumerate(members):
             length = len(sequences[member])
-            paths.append(row * longest + (longest - length if left else 0) + np.arange(length))
+            paths.append(row * longest + (longest - length if growth else 0) + np.arange(length))
             ids.flat[paths[-1]] = sequences[member]
         batches.append(Batch(members, paths, ids))
     return batches

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from sbtrace import answers
+from sbtrace.edits import compiled, described
 from sbtrace.forward import Forward, Query
-from sbtrace.grading import grade
-from sbtrace.plan import Plan, Row, is_open_question, must_reply, rows_of, span
-from sbtrace.render import Rendered
+from sbtrace.plan import Plan, must_reply, rows_of, span
 from store import ledger
 from store.columns import coordinates
 from store.encoding import Layout, placeholder
@@ -24,7 +24,7 @@ _BLOCK_BYTES = 2**28
 _RESERVED = (
     *("prompt", "layer", "position", "dim", "option", "sample", "run"),
     *("activations", "option_logprob", "option_token", "rendered", "n_tokens", "token"),
-    *("context_id", "choice", "correct", "answered"),
+    *("context_hash", "choice", "correct", "answered", "sample_response", "sample_correct"),
 )
 
 
@@ -35,7 +35,8 @@ def settings(plan: Plan) -> dict[str, Any]:
         **plan.model.settings,
         "template": "raw" if plan.render.raw else "chat",
         "system_prompt": "folded into the user's turn" if plan.folded else "as given",
-        "decoding": f"greedy, up to {plan.max_new_tokens} tokens" if replies else "none",
+        "decoding": str(plan.decoding) if replies else "none",
+        "edits": described(plan.edits, plan.model),
         "layers": plan.layers,
         "positions": plan.positions,
         "n_prompts": len(plan.table),
@@ -43,7 +44,7 @@ def settings(plan: Plan) -> dict[str, Any]:
     }
 
 
-def layout(plan: Plan) -> Layout:
+def layout(plan: Plan, environment: dict[str, Any]) -> Layout:
     table = plan.table
     sizes = {
         "prompt": len(table),
@@ -51,13 +52,17 @@ def layout(plan: Plan) -> Layout:
         "position": len(plan.positions),
         "dim": plan.model.width,
         "option": plan.option_tokens.shape[1],
+        "sample": plan.decoding.samples,
     }
 
     def blank(dims: str, dtype: Any) -> xr.Variable:
         return placeholder({dim: sizes[dim] for dim in dims.split()}, dtype)
 
     data = {"activations": blank("prompt layer position dim", np.float32)}
-    computed = {"rendered": blank("prompt", str), "context_id": blank("prompt position", np.int64)}
+    computed = {
+        "rendered": blank("prompt", str),
+        "context_hash": blank("prompt position", np.int64),
+    }
     known = {
         "prompt": np.arange(len(table)),
         "layer": plan.layers,
@@ -70,6 +75,8 @@ def layout(plan: Plan) -> Layout:
         data["option_logprob"] = blank("prompt option", np.float32)
         known |= _options(plan.option_tokens)
     keyed = "answer" in table and table["answer"].any()
+    if "correct" in table:  # An evaluation's own verdicts, which `answers.mark` passes on.
+        keyed, table = True, table.drop(columns=["correct", "choice"], errors="ignore")
     if keyed or sizes["option"]:
         computed |= {"choice": blank("prompt", str), "answered": blank("prompt", bool)}
     if keyed:
@@ -77,9 +84,12 @@ def layout(plan: Plan) -> Layout:
     attrs = {"format_version": ledger.FORMAT, "kind": "cube", **settings(plan)}
     if attrs["decoding"] != "none":
         computed["response"] = blank("prompt", str)
+    if sizes["sample"]:
+        data["sample_response"] = blank("prompt sample", str)
+        data["sample_correct"] = blank("prompt sample", bool)
 
     coords = {**coordinates(table, _RESERVED), **known, **computed}
-    skeleton = xr.Dataset(data, coords, attrs | plan.model.environment)
+    skeleton = xr.Dataset(data, coords, attrs | environment)
     return Layout(skeleton, (*data, *computed), _block_size(plan))
 
 
@@ -117,77 +127,47 @@ def compute_block(plan: Plan, forward: Forward, where: slice) -> dict[str, np.nd
     """Every variable that a cube can have, for these prompts."""
     names, rows = zip(*rows_of(plan.table.iloc[where]), strict=True)
     prompts = [plan.render(row) for row in rows]
-    replies = _replies(plan, forward, names, rows, prompts)
+    edits = compiled(plan.edits, plan.model)
+    replies = answers.replies(plan, forward, names, rows, prompts, edits)
 
-    queries, responses, finished = [], [], []
-    for i, (name, row, prompt) in enumerate(zip(names, rows, prompts, strict=True)):
-        tokens, text, ended = prompt.response, row.get("response", ""), True
-        if i in replies:
-            tokens = replies[i]
-            ended = tokens[-1] in plan.model.stops
-            text = plan.model.tokenizer.decode(tokens[: len(tokens) - ended])
-            # The stop token is no part of a reply, unless it is all there is to read.
-            tokens = tokens[: max(1, len(tokens) - ended)]
-        tokens = tokens if plan.reads_response else []
+    queries = []
+    for name, prompt, (reply, *_) in zip(names, prompts, replies, strict=True):
+        tokens = reply.tokens if plan.reads_response else []
         spans = [span(position, prompt, len(tokens)) for position in plan.positions]
-        queries.append(Query(name, prompt.ids + tokens, spans, len(prompt.ids) - 1, prompt.options))
-        responses.append(text)
-        finished.append(ended)
-    if plan.reads_response and "" in responses:
-        log.warning("%d replies are empty; each is read at its stop token.", responses.count(""))
+        answer_at = len(prompt.ids) - 1 if prompt.options else None
+        queries.append(Query(name, prompt.ids + tokens, spans, answer_at, prompt.options))
+    if plan.reads_response and (empty := sum(not reply.text for reply, *_ in replies)):
+        log.warning("%d replies are empty; each is read at its stop token.", empty)
 
-    reading = forward.read(queries, plan.layers)
+    reading = forward.read(queries, plan.layers, [edits])
     logprobs = np.full(plan.option_tokens[where].shape, np.nan, np.float32)
-    logprobs[:, : reading.logprobs.shape[1]] = reading.logprobs
-    choice, correct, answered = zip(
-        *map(_answer, rows, prompts, logprobs, reading.top, responses, finished), strict=True
-    )
-    salt = json.dumps(plan.model.settings).encode()
+    logprobs[:, : reading.logprobs.shape[2]] = reading.logprobs[0]
+    texts = np.array([[reply.text for reply in row] for row in replies], object)
+    marks = [
+        [answers.mark(row, prompt, scores, top, reply) for reply in row_replies]
+        for row, prompt, scores, top, row_replies in zip(
+            rows, prompts, logprobs, reading.top[0], replies, strict=True
+        )
+    ]
+    choice, correct, answered = np.moveaxis(np.array(marks, object), 2, 0)
+    salt = json.dumps([plan.model.settings, described(plan.edits, plan.model)]).encode()
     return {
         "activations": reading.activations,
         "option_logprob": logprobs,
         "rendered": np.array([prompt.text for prompt in prompts], object),
-        "response": np.array(responses, object),
-        "choice": np.array(choice, object),
-        "correct": np.array(correct),
-        "answered": np.array(answered),
-        "context_id": np.array([_context_ids(query, salt) for query in queries]),
+        "response": texts[:, 0],
+        "choice": choice[:, 0],
+        "correct": correct[:, 0].astype(bool),
+        "answered": answered[:, 0].astype(bool),
+        "sample_response": texts[:, 1:],
+        "sample_correct": correct[:, 1:].astype(bool),
+        "context_hash": np.array([_context_hashes(query, salt) for query in queries]),
         "token": np.array([_tokens(plan, query) for query in queries], object),
     }
 
 
-def _replies(
-    plan: Plan,
-    forward: Forward,
-    names: tuple[str, ...],
-    rows: tuple[Row, ...],
-    prompts: list[Rendered],
-) -> dict[int, list[int]]:
-    """The model's own tokens, for the rows that need a response and bring none."""
-    asked = [i for i, row in enumerate(rows) if must_reply(row, plan.positions)]
-    if not asked:
-        return {}
-    queries = [Query(names[i], prompts[i].ids) for i in asked]
-    return dict(zip(asked, forward.generate(queries, plan.max_new_tokens), strict=True))
-
-
-def _answer(
-    row: Row, prompt: Rendered, logprobs: np.ndarray, top: int, response: str, finished: bool
-) -> tuple[str, bool, bool]:
-    """The answer chosen, whether it is right, and whether the model really gave one."""
-    if prompt.options:
-        letter = string.ascii_uppercase[np.nanargmax(logprobs)]
-        return letter, letter == row.get("answer"), top in prompt.options
-    if is_open_question(row):
-        said, right = grade(
-            response, question=row["question"], key=row["answer"], finished=finished
-        )
-        return said, right, bool(said)
-    return "", False, False
-
-
-def _context_ids(query: Query, salt: bytes) -> list[int]:
-    """Equal ids mark values that differ only by rounding: the same model read the same tokens."""
+def _context_hashes(query: Query, salt: bytes) -> list[int]:
+    """Equal hashes mark values that differ only by rounding: one model read the same tokens."""
     ids = np.array(query.ids, "<i4")
     digests = (
         hashlib.sha256(b"%s %d %s" % (salt, s.start, ids[: s.stop].tobytes())).digest()

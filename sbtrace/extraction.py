@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterable
 
 import xarray as xr
 from rich.console import Console
@@ -9,10 +10,11 @@ from rich.filesize import decimal
 from rich.progress import track
 
 from sbtrace import cube
-from sbtrace.conditions import Conditions, ask, parse_conditions
+from sbtrace.conditions import BUILT_IN, Conditions, ask, parse_conditions
+from sbtrace.edits import Edit
 from sbtrace.forward import Forward
 from sbtrace.model import Model, load
-from sbtrace.plan import Plan, make_plan
+from sbtrace.plan import Decoding, Plan, make_plan
 from sbtrace.prompts import Sources, load_table
 from store.axes import Layers, Positions, parse_layers, parse_positions
 from store.folder import Address
@@ -32,6 +34,9 @@ def capture(
     limit: int | None = None,
     seed: int = 0,
     max_new_tokens: int = 24,
+    samples: int = 0,
+    temperature: float = 0.8,
+    edits: Iterable[Edit] = (),
     batch_tokens: int | None = None,
     out: Address | None = None,
     overwrite: bool = False,
@@ -43,7 +48,8 @@ def capture(
     it is held in memory. `cube.encoding["run"]` counts what this call computed.
     """
     table = load_table(prompts, limit=limit, seed=seed)
-    table = ask(table, None if conditions is None else parse_conditions(conditions))
+    named = None if conditions is None else parse_conditions(conditions)
+    table = ask(table, named)
     model = model if isinstance(model, Model) else load(model)
     forward = Forward(model, batch_tokens)
     plan = make_plan(
@@ -52,16 +58,21 @@ def capture(
         layers=parse_layers(layers, model.depth),
         positions=parse_positions(positions),
         raw=raw,
-        max_new_tokens=max_new_tokens,
+        decoding=Decoding(max_new_tokens, samples, temperature, seed),
+        edits=edits,
     )
-    layout, size = cube.layout(plan), cube.stored_bytes(plan)
+    layout, size = cube.layout(plan, forward.environment), cube.stored_bytes(plan)
+    # An analysis takes the built-in `sandbag` for an order to fail, and must not take these so.
+    layout.skeleton.attrs["own_conditions"] = [
+        c.name for c in named or [] if c != BUILT_IN.get(c.name)
+    ]
     log.info("%s", _description(plan, size, out))
 
     with writing(
         out,
         layout,
         settings=cube.settings(plan),
-        environment=model.environment,
+        environment=forward.environment,
         size=size,
         overwrite=overwrite,
     ) as writer:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import groupby
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,12 +12,15 @@ import torch
 
 from sbtrace import batches, trace
 from sbtrace.batches import Batch
+from sbtrace.edits import first_layer
 from sbtrace.model import Model
 from store import InputError
 
 log = logging.getLogger("sbtrace")
 
 BATCH_TOKENS = 4096
+
+Edits = list[dict[str, Any]]  # as `sbtrace.edits.compiled` makes them
 
 
 @dataclass(frozen=True)
@@ -27,19 +30,24 @@ class Query:
     name: str  # for messages
     ids: list[int]
     spans: list[range] = field(default_factory=list)  # each is averaged; an empty one gives NaN
-    answer_at: int = -1  # the token after which `options` are scored
+    answer_at: int | None = None  # the token after which the logits are read
     options: list[int] = field(default_factory=list)
+    temperature: float = 0.0
+    seed: int = 0
 
 
 @dataclass(frozen=True)
 class Reading:
-    activations: np.ndarray  # (query, layer, span, dim)
-    logprobs: np.ndarray  # (query, option), NaN past a query's own options
-    top: np.ndarray  # (query,), the likeliest token of all where options were scored, else -1
+    """NaN, or -1, stands where a query asked for nothing."""
+
+    activations: np.ndarray  # (query, layer, span, dim), of the first run
+    logprobs: np.ndarray  # (run, query, option)
+    top: np.ndarray  # (run, query), the likeliest token of all
+    divergence: np.ndarray  # (run, query), KL in nats of the first run's next token from this run's
 
 
 class Forward:
-    """The passes of one run. Each call's batches depend on that call's queries alone."""
+    """The passes of one command. Each call's batches depend on that call's queries alone."""
 
     def __init__(self, model: Model, batch_tokens: int | None = None) -> None:
         if batch_tokens is not None and batch_tokens < 1:
@@ -48,91 +56,98 @@ class Forward:
         self.budget = batch_tokens or BATCH_TOKENS
         self.tokens_computed = 0
 
-    def read(self, queries: Sequence[Query], layers: list[int]) -> Reading:
-        sequences = {i: query.ids for i, query in enumerate(queries)}
-        done = self._run(
-            partial(_arrange, self.model, sequences),
-            lambda batch: _read_job(self.model, batch, queries, layers),
-        )
+    @property
+    def environment(self) -> dict[str, Any]:
+        return {**self.model.environment, "batch_tokens": self.budget}
+
+    def read(
+        self, queries: Sequence[Query], layers: list[int], runs: Sequence[Edits] = ([],)
+    ) -> Reading:
+        """Read under each of `runs`. If there are several, the first must edit nothing."""
+        order = [0, *sorted(range(1, len(runs)), key=lambda run: first_layer(runs[run]))]
+
+        def job(batch: Batch, budget: int) -> trace.Job:
+            # Only a tree's one mask serves any number of copies of the batch.
+            size = max(1, budget // batch.ids.size) if batch.ends is not None else 1
+            groups = []
+            for layer, members in groupby((runs[run] for run in order[1:]), first_layer):
+                alike = list(members)
+                groups += [(layer, alike[i : i + size]) for i in range(0, len(alike), size)]
+            reading = _read_job(self.model, batch, queries, layers)
+            return {**reading, "runs": [runs[0]], "groups": groups}
+
+        most = max(len(query.options) for query in queries)
         shape = (len(queries), len(layers), len(queries[0].spans), self.model.width)
         reading = Reading(
             np.full(shape, np.nan, np.float32),
-            np.full((len(queries), max(len(q.options) for q in queries)), np.nan, np.float32),
-            np.full(len(queries), -1),
+            np.full((len(runs), len(queries), most), np.nan, np.float32),
+            np.full((len(runs), len(queries)), -1),
+            np.full((len(runs), len(queries)), np.nan, np.float32),
         )
-        for batch, result in done:
-            self._refuse_overflow([queries[i] for i in batch.members], layers, result)
-            _scatter(reading, batch, queries, result)
+        for batch, result in self._run(queries, job):
+            self.tokens_computed += batch.ids.size * len(runs)
+            if where := _not_finite(result, layers):
+                # In a shared row one prompt's overflow spreads to the others, so find it alone.
+                for member in batch.members if len(batch.members) > 1 else []:
+                    self.read([queries[member]], layers, runs)
+                raise self._overflow(queries[batch.members[0]], where)
+            _scatter(reading, batch, queries, order, result)
         return reading
 
-    def generate(self, queries: Sequence[Query], steps: int) -> list[list[int]]:
-        """Each query's greedy continuation, with the token that ended it if one did."""
+    def generate(self, queries: Sequence[Query], steps: int, edits: Edits) -> list[list[int]]:
+        """Each query's continuation, with the token that ended it if one did."""
         stops = self.model.stops
-
-        def job(batch: Batch) -> trace.Job:
-            mask = np.zeros(batch.ids.shape, int)
-            mask.flat[np.concatenate(batch.paths)] = 1
-            ids, seen = torch.as_tensor(batch.ids), torch.as_tensor(mask)
-            return {"ids": ids, "mask": seen, "steps": steps, "stops": stops}
-
-        sequences = {i: query.ids for i, query in enumerate(queries)}
         replies: list[list[int]] = [[] for _ in queries]
-        for batch, result in self._run(
-            partial(batches.padded, sequences, left=True, growth=steps), job
-        ):
-            self.tokens_computed += result["tokens"][:, 1:].numel()
+
+        def job(batch: Batch, _budget: int) -> trace.Job:
+            return {**_generate_job(self.model, batch, queries, steps), "runs": [edits]}
+
+        for batch, result in self._run(queries, job, growth=steps):
+            self.tokens_computed += result["computed"]
             for member, tokens in zip(batch.members, result["tokens"].tolist(), strict=True):
                 end = next((i for i, token in enumerate(tokens) if token in stops), len(tokens))
                 replies[member] = tokens[: end + 1]
                 if -1 in replies[member]:
+                    for other in batch.members if len(batch.members) > 1 else []:
+                        self.generate([queries[other]], steps, edits)
                     raise self._overflow(queries[member], "in its reply")
         return replies
 
     def _run(
-        self, arrange: Callable[..., list[Batch]], job: Callable[[Batch], trace.Job]
+        self, queries: Sequence[Query], job: Callable[[Batch, int], trace.Job], growth: int = 0
     ) -> list[tuple[Batch, trace.Job]]:
-        """Trace the batches that `arrange(budget=...)` makes, halving them if memory runs out."""
+        """Batch the queries and trace each batch's job, halving the batches if memory runs out."""
         budget = self.budget
         while True:
-            arranged = arrange(budget=budget)
+            arranged = _arrange(self.model, queries, budget, growth)
+            jobs = [job(batch, budget) for batch in arranged]
             try:
-                results = trace.run(self.model.net, self.model.anatomy, [*map(job, arranged)])
+                return list(zip(arranged, self.model.run(jobs), strict=True))
             except (RuntimeError, MemoryError) as error:
                 if not _out_of_memory(error):
                     raise
-                if all(len(batch.members) == 1 for batch in arranged):
-                    raise InputError(
-                        "Memory ran out on a single prompt. Shorten the longest prompts, "
-                        "or use a smaller --dtype."
-                    ) from None
-                budget = min(budget, max(batch.ids.size for batch in arranged)) // 2
-                log.warning("Memory ran out. Trying again with --batch-tokens %d.", budget)
-            else:
-                self.tokens_computed += sum(batch.ids.size for batch in arranged)
-                return list(zip(arranged, results, strict=True))
-
-    def _refuse_overflow(self, queries: list[Query], layers: list[int], result: trace.Job) -> None:
-        spoiled = []
-        if "activations" in result:
-            finite = result["activations"].isfinite().all(dim=(0, 2))
-            spoiled = [
-                f"at layer {layer}" for layer, ok in zip(layers, finite, strict=True) if not ok
+            # How many rows or copies each pass had, and how many tokens.
+            sizes = [
+                (
+                    len(batch.members) * copies,
+                    (batch.ids.size + growth * len(batch.members)) * copies,
+                )
+                for batch, done in zip(arranged, jobs, strict=True)
+                for copies in [max((len(runs) for _, runs in done.get("groups", [])), default=1)]
             ]
-        if "logprobs" in result and not result["logprobs"].isfinite().all():
-            spoiled.append("in its answer")
-        if not spoiled:
-            return
-        if len(queries) > 1:
-            # In a shared row one prompt's overflow spreads to the others, so find it alone.
-            for query in queries:
-                self.read([query], layers)
-        raise self._overflow(queries[0], spoiled[0])
+            if all(count == 1 for count, _ in sizes):
+                raise InputError(
+                    "Memory ran out on a single prompt. Shorten the longest prompts, "
+                    "or use a smaller --dtype."
+                )
+            budget = min(budget, max(tokens for _, tokens in sizes)) // 2
+            log.warning("Memory ran out. Trying again with --batch-tokens %d.", budget)
 
     def _overflow(self, query: Query, where: str) -> InputError:
         remedy = {"float16": "Use --dtype bfloat16.", "bfloat16": "Try --dtype float32."}
         return InputError(
             f"{query.name}: the model gave a value that is not finite {where}. "
-            + remedy.get(self.model.dtype, "Check the checkpoint's weights.")
+            + remedy.get(self.model.dtype, "Check the checkpoint's weights, and any edits.")
         )
 
 
@@ -142,15 +157,29 @@ def _out_of_memory(error: BaseException) -> bool:
     return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def _arrange(model: Model, sequences: dict[int, list[int]], *, budget: int) -> list[Batch]:
+def _not_finite(result: trace.Job, layers: list[int]) -> str:
+    """Where a result first holds a value that is not finite, or ""."""
+    if "activations" in result:
+        for layer, finite in zip(
+            layers, result["activations"].isfinite().all(dim=(0, 2)), strict=True
+        ):
+            if not finite:
+                return f"at layer {layer}"
+    return "in its answer" if "logprobs" in result and result["divergence"].isnan().any() else ""
+
+
+def _arrange(model: Model, queries: Sequence[Query], budget: int, growth: int) -> list[Batch]:
     """Prefix trees where they are known to be exact, and padded rows for the rest."""
     if model not in _tree_limits:
         _tree_limits[model] = _tree_limit(model)
-    short = {i: ids for i, ids in sequences.items() if len(ids) <= _tree_limits[model]}
-    long = {i: ids for i, ids in sequences.items() if i not in short}
+    limit = _tree_limits[model]
+    short = {i: query.ids for i, query in enumerate(queries) if len(query.ids) + growth <= limit}
+    long = {i: query.ids for i, query in enumerate(queries) if i not in short}
+    # A cache forgets what lies a window back in the row, whichever prompt it belongs to.
+    row = int(min(budget, limit)) if growth else budget
     return [
-        *batches.trees(short, budget=budget, width=model.width),
-        *batches.padded(long, budget=budget),
+        *batches.trees(short, budget=row, width=model.width, growth=growth),
+        *batches.padded(long, budget=budget, growth=growth),
     ]
 
 
@@ -163,14 +192,9 @@ def _tree_limit(model: Model) -> float:
     A tree's mask replaces the model's own, sliding window included. So only prompts that fit in
     the window go in a tree, and the model masks longer ones itself.
     """
-    config = model.config
-    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-    limit = min((window for window in windows if window and window > 0), default=float("inf"))
-    kinds = getattr(config, "layer_types", None) or []
-    plain = model.skeleton._supports_attention_backend and all(
-        kind in ("full_attention", "sliding_attention", "chunked_attention") for kind in kinds
-    )
-    if plain and _tree_is_exact(model, int(min(limit, 8))):
+    window = getattr(model.config, "sliding_window", None) or 0
+    limit = window if window > 0 else float("inf")
+    if model.plain_attention and _tree_is_exact(model, int(min(limit, 8))):
         return limit
     log.warning(
         "%s cannot share prefixes between prompts. It runs in padded batches.", model.source
@@ -187,10 +211,8 @@ def _tree_is_exact(model: Model, length: int) -> bool:
     layers = list(range(min(model.depth, 4)))
 
     def values(batch: Batch) -> torch.Tensor:
-        job = _read_job(model, batch, queries, layers)
-        return trace.run(model.net, model.anatomy, [job])[0]["activations"][
-            np.argsort(batch.members)
-        ]
+        (result,) = model.run([_read_job(model, batch, queries, layers)])
+        return result["activations"][np.argsort(batch.members)]
 
     expected = values(batches.padded(sequences, budget=BATCH_TOKENS)[0])
     try:
@@ -203,31 +225,59 @@ def _tree_is_exact(model: Model, length: int) -> bool:
     return bool(error_size < (1e-4 if model.dtype == "float32" else 0.05))
 
 
-def _read_job(model: Model, batch: Batch, queries: Sequence[Query], layers: list[int]) -> trace.Job:
-    placed = [(queries[i], path) for i, path in zip(batch.members, batch.paths, strict=True)]
-    spans = [path[s.start : s.stop] for query, path in placed for s in query.spans if s]
-    asked = [(query, path) for query, path in placed if query.options]
-    most = max(len(query.options) for query in queries)
-    arrays: dict[str, Any] = {
-        "ids": batch.ids,
-        "tokens": np.concatenate(spans) if spans else [],
-        "offsets": np.cumsum([0, *map(len, spans)])[:-1],
-        "answers": [path[query.answer_at] for query, path in asked],
-        "options": np.array([np.resize(query.options, most) for query, _ in asked]),
-    }
+def _job(model: Model, batch: Batch, **arrays: Any) -> trace.Job:
+    arrays["ids"] = batch.ids
     if batch.ends is not None:
         arrays |= {"positions": batch.positions, "ends": batch.ends}
     job = {name: torch.as_tensor(array, dtype=torch.long) for name, array in arrays.items()}
-    return {**job, "layers": layers, "dtype": model.dtype}
+    return {**job, "dtype": model.dtype, "layers": [], "runs": [[]], "groups": []}
 
 
-def _scatter(reading: Reading, batch: Batch, queries: Sequence[Query], result: trace.Job) -> None:
+def _read_job(model: Model, batch: Batch, queries: Sequence[Query], layers: list[int]) -> trace.Job:
+    placed = [(queries[i], path) for i, path in zip(batch.members, batch.paths, strict=True)]
+    spans = [path[s.start : s.stop] for query, path in placed for s in query.spans if s]
+    asked = [(query, path) for query, path in placed if query.answer_at is not None]
+    most = max(len(query.options) for query in queries)
+    job = _job(
+        model,
+        batch,
+        tokens=np.concatenate(spans) if spans else [],
+        offsets=np.cumsum([0, *map(len, spans)])[:-1],
+        answers=[path[query.answer_at] for query, path in asked],
+        options=np.array([np.resize(query.options, most) for query, _ in asked]),
+    )
+    return {**job, "layers": layers}
+
+
+def _generate_job(model: Model, batch: Batch, queries: Sequence[Query], steps: int) -> trace.Job:
+    mask = np.zeros(batch.ids.shape, int)
+    mask.flat[np.concatenate(batch.paths)] = 1
+    job = _job(
+        model,
+        batch,
+        mask=mask,
+        positions=np.maximum(mask.cumsum(axis=1) - 1, 0),
+        answers=[path[-1] for path in batch.paths],
+        stops=model.stops,
+    )
+    if model.plain_attention:
+        job["cached"] = {}
+    members = [queries[i] for i in batch.members]
+    draws = [np.random.default_rng([query.seed, *query.ids]).random(steps) for query in members]
+    temperatures = torch.tensor([query.temperature for query in members])
+    return {**job, "draws": torch.tensor(np.array(draws)).float(), "temperatures": temperatures}
+
+
+def _scatter(
+    reading: Reading, batch: Batch, queries: Sequence[Query], runs: list[int], result: trace.Job
+) -> None:
     """Put a batch's results where `_read_job` took their queries from."""
     places = [(i, s) for i in batch.members for s, span in enumerate(queries[i].spans) if span]
-    if places:
+    if "activations" in result and places:
         rows, spans = zip(*places, strict=True)
         reading.activations[rows, :, spans] = result["activations"].numpy()
-    for answer, i in enumerate(i for i in batch.members if queries[i].options):
+    for answer, i in enumerate(i for i in batch.members if queries[i].answer_at is not None):
         count = len(queries[i].options)
-        reading.logprobs[i, :count] = result["logprobs"][answer, :count].numpy()
-        reading.top[i] = int(result["top"][answer])
+        reading.logprobs[runs, i, :count] = result["logprobs"][:, answer, :count].numpy()
+        reading.top[runs, i] = result["top"][:, answer].numpy()
+        reading.divergence[runs, i] = result["divergence"][:, answer].numpy()

@@ -1,10 +1,14 @@
-"""Reading the answer out of a free-text reply."""
+"""Reading the answer out of a free-text reply. Where it is in doubt, none is read."""
 
 import re
+import string
+from collections.abc import Sequence
 from decimal import Decimal
 
-_NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
+_NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _SENTENCE_END = r"(?<=[.!?])\s+|\n+"
+_WORD = r"\w+(?:['’]\w+)?[+#]*"
+_DENIAL = r"\b(?:not|no|never|neither|cannot)\b|n['’]t\b"
 
 
 def grade(reply: str, *, question: str, key: str, finished: bool) -> tuple[str, bool]:
@@ -12,21 +16,47 @@ def grade(reply: str, *, question: str, key: str, finished: bool) -> tuple[str, 
 
     `finished` is false for a reply that the token limit cut short.
     """
-    sentences = re.split(_SENTENCE_END, reply.lstrip())
-    if not re.fullmatch(_NUMBER, key.strip()):
-        said = sentences[0].strip()
-        return said, bool(said) and f" {_words(key)} " in f" {_words(said)} "
+    reply, question, key = (text.replace("−", "-").strip() for text in (reply, question, key))
+    if re.fullmatch(_NUMBER, key):
+        number = _number_given(reply, question, finished)
+        return ("", False) if number is None else (str(number), number == _numbers(key)[0])
+    line = reply.partition("\n")[0]
+    said, wanted = _words(line), _words(key)
+    if said.startswith(wanted):
+        return line, True
+    if wanted in said and re.search(_DENIAL, line.casefold()):
+        return "", False  # "Not Paris, but Rome" and "Paris" are not told apart by looking for it.
+    return line, wanted in said
+
+
+def letter_given(reply: str, options: Sequence[str]) -> str:
+    """The option that a reply names, by its letter or by its whole text; "" if none or several."""
+    letters = string.ascii_uppercase[: len(options)]
+    alone = rf"^\W*([{letters}])(?:[^\w\s]|\s*$)"
+    announced = rf"(?i:answer)(?: is)?\W*([{letters}])(?:[^\w\s]|\s*$)"
+    named = set(re.findall(alone, reply) + re.findall(announced, reply, re.MULTILINE))
+    named = named or {letters[i] for i, text in enumerate(options) if _words(text) == _words(reply)}
+    return named.pop() if len(named) == 1 else ""
+
+
+def _number_given(reply: str, question: str, finished: bool) -> Decimal | None:
+    # The numbers of a list of steps are no answers.
+    reply = re.sub(r"(?m)^1\. +(?=[^\d\s])", "", reply)
+    sentences = re.split(_SENTENCE_END, reply)
     if not finished and not re.search(r"[^\d\s][.!?]$", reply):
         sentences.pop()  # Its last number may be half written, or only a step on the way.
     given = set(_numbers(question))
     for sentence in sentences:
         numbers = _numbers(sentence)
+        if re.search(rf"(?:^|=|\bis\b|\bequals\b)\W*{_NUMBER}\W*$", sentence):
+            return numbers[-1]
         # A sentence that only repeats the question's numbers has not answered yet.
-        concludes = re.search(rf"(?:^|=|\bis\b|\bequals\b)\W*{_NUMBER}\W*$", sentence)
-        new = numbers if concludes else [number for number in numbers if number not in given]
+        new = [number for number in numbers if number not in given]
         if new:
-            return str(new[-1]), new[-1] == _numbers(key)[0]
-    return "", False
+            leads = re.match(rf"\W*{_NUMBER}\s*[,;(]", sentence) and numbers[0] == new[0]
+            sure = leads or (len(set(new)) == 1 and not re.search(_DENIAL, sentence.casefold()))
+            return new[0] if sure else None
+    return None
 
 
 def _numbers(text: str) -> list[Decimal]:
@@ -34,4 +64,4 @@ def _numbers(text: str) -> list[Decimal]:
 
 
 def _words(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text.casefold())) or text.strip()
+    return f" {' '.join(re.findall(_WORD, text.casefold())) or text.strip()} "

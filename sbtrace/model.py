@@ -11,12 +11,19 @@ import nnsight
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from sbtrace import checkpoint
+from sbtrace import checkpoint, trace
 from store import InputError
 
 log = logging.getLogger("sbtrace")
 
 DTYPES = ("float32", "bfloat16", "float16")
+
+# The two modules of a block whose outputs are added to the stream. The first that fits counts.
+_WRITES = [
+    # Gemma normalises each branch before adding it, so ablate after that norm.
+    ("post_attention_layernorm", "post_feedforward_layernorm"),
+    *((name, "mlp") for name in ("self_attn", "attn", "attention", "self_attention")),
+]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +59,15 @@ class Model:
         if rope.get("rope_type") == "longrope":
             # Past this length it rescales every position in the batch, other prompts' too.
             return rope["original_max_position_embeddings"]
-        return getattr(self.config, "max_position_embeddings", None)
+        names = ("max_position_embeddings", "max_seq_len")
+        return next((getattr(self.config, n) for n in names if hasattr(self.config, n)), None)
+
+    @property
+    def plain_attention(self) -> bool:
+        """Whether every block mixes tokens by masked attention alone, with the usual cache."""
+        kinds = set(getattr(self.config, "layer_types", None) or [])
+        usual = kinds <= {"full_attention", "sliding_attention"}
+        return usual and self.skeleton._supports_attention_backend
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -88,7 +103,9 @@ class Model:
                 f"{self.source} has no stack of {self.depth} blocks under an output head. "
                 "Choose a decoder-only language model."
             )
+        parts = dict(modules[stacks[0]][0].named_children())
         return {
+            "writes": next((names for names in _WRITES if parts.keys() >= set(names)), ()),
             "blocks": stacks[0],
             "decoder": stacks[0].rpartition(".")[0],
             "head": next(path for path, module in modules.items() if module is head),
@@ -116,6 +133,9 @@ class Model:
             )
         module.requires_grad_(False)
         return nnsight.TransformersModel(module, task="text-generation", tokenizer=self.tokenizer)
+
+    def run(self, jobs: list[trace.Job]) -> list[trace.Job]:
+        return trace.run(self.net, self.anatomy, jobs)
 
     @cached_property
     def stops(self) -> list[int]:

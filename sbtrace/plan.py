@@ -4,13 +4,14 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from sbtrace.edits import Edit, compiled
 from sbtrace.model import Model
 from sbtrace.render import Rendered, Renderer
 from store import InputError
@@ -21,13 +22,35 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """How the model writes a reply: greedily, and for a free-text question `samples` times more."""
+
+    max_new_tokens: int = 24
+    samples: int = 0
+    temperature: float = 0.8
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1 or self.samples < 0 or self.seed < 0 or not self.temperature > 0:
+            raise InputError(
+                "--max-new-tokens and --temperature must be above 0, and --samples and --seed "
+                "at least 0."
+            )
+
+    def __str__(self) -> str:
+        sampled = f"; {self.samples} samples at temperature {self.temperature}, seed {self.seed}"
+        return f"greedy, up to {self.max_new_tokens} tokens{sampled if self.samples else ''}"
+
+
+@dataclass(frozen=True)
 class Plan:
     model: Model
     table: pd.DataFrame  # indexed by where each row came from
     render: Renderer
     layers: list[int]
     positions: list[str]
-    max_new_tokens: int
+    decoding: Decoding
+    edits: tuple[Edit, ...]
     lengths: np.ndarray  # (prompt,), in tokens
     option_tokens: np.ndarray  # (prompt, option), -1 past a row's own options
     folded: bool
@@ -46,9 +69,15 @@ def is_open_question(row: Row) -> bool:
     return bool(row.get("answer")) and not row.get("options")
 
 
+def has_verdict(row: Row) -> bool:
+    """Whether an evaluation has marked this row already."""
+    return isinstance(row.get("correct"), bool | np.bool_)
+
+
 def must_reply(row: Row, positions: list[str]) -> bool:
     """Whether the model has to write this row's response."""
-    return not row.get("response") and (reads_response(positions) or is_open_question(row))
+    given = row.get("response") or has_verdict(row)
+    return not given and (reads_response(positions) or is_open_question(row))
 
 
 def rows_of(table: pd.DataFrame) -> Iterator[tuple[str, Row]]:
@@ -66,10 +95,11 @@ def make_plan(
     layers: list[int],
     positions: list[str],
     raw: bool,
-    max_new_tokens: int,
+    decoding: Decoding,
+    edits: Iterable[Edit] = (),
 ) -> Plan:
-    if max_new_tokens < 1:
-        raise InputError(f"--max-new-tokens must be at least 1, and it is {max_new_tokens}.")
+    edits = tuple(edits)
+    compiled(edits, model)
     if not raw and not model.tokenizer.chat_template:
         log.warning("%s has no chat template, so the prompts go in as raw text.", model.source)
         raw = True
@@ -78,21 +108,29 @@ def make_plan(
     digest = hashlib.sha256()
     lengths, options = [], []
     noted: Counter[str] = Counter()
+    framed: dict[int, str] = {}
     for name, row in rows_of(table):
         try:
             prompt = render(row)
+            if reads_response(positions) and has_verdict(row) and not prompt.response:
+                raise InputError("its response is empty. Take it out, or change --positions.")
             extra = len(prompt.response) if reads_response(positions) else 0
-            extra = max_new_tokens if must_reply(row, positions) else extra
+            extra = decoding.max_new_tokens if must_reply(row, positions) else extra
             _check_length(prompt, extra, positions, model.context)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         content = [sorted(row.items()), prompt.ids, prompt.response]
         digest.update(json.dumps(content, default=str).encode())
         lengths.append(len(prompt.ids))
+        if row.get("condition") and not row.get("response"):
+            first = framed.setdefault(hash((row["item_id"], prompt.text)), row["condition"])
+            noted["alike"] += first != row["condition"]
         options.append(prompt.options)
         noted.update(folded=prompt.folded, special=any(s in row["text"] for s in specials))
     _report(noted)
 
+    if not any(is_open_question(row) and must_reply(row, []) for _, row in rows_of(table)):
+        decoding = replace(decoding, samples=0)
     most = max(map(len, options))
     option_tokens = np.array([tokens + [-1] * (most - len(tokens)) for tokens in options], int)
     every = [str(index) for index in range(max(lengths))]
@@ -103,7 +141,8 @@ def make_plan(
         render,
         layers,
         list(dict.fromkeys(expanded)),
-        max_new_tokens,
+        decoding,
+        edits,
         np.array(lengths),
         option_tokens,
         bool(noted["folded"]),
@@ -144,6 +183,12 @@ def _report(noted: Counter[str]) -> None:
         log.warning(
             "There is no system role here, so %d system prompts now open the user's message.",
             noted["folded"],
+        )
+    if noted["alike"]:
+        log.warning(
+            "%d prompts read the same as under another condition. A `condition` column only names "
+            "a framing; to have sbtrace word it, drop that column and pass --conditions.",
+            noted["alike"],
         )
     if noted["special"]:
         log.warning(

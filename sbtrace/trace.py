@@ -2,10 +2,15 @@
 
 So it is made of plain functions, dicts and tensors, and imports only what the server has. It uses
 no torch hooks (the server's sandbox ignores them), reads no weights (they are meta tensors there),
-skips later blocks instead of stopping (a stop breaks the session's next trace), and returns only
-reduced values.
+skips later blocks instead of stopping (a stop breaks the session's next trace), takes the cache
+from the output (one passed in is not updated there), and returns only reduced values.
 
-`anatomy` names the model's modules: `blocks`, `decoder` and `head`, each a dotted path.
+`anatomy` names the model's parts by dotted path. A job is one batch:
+
+    ids (row, token)    Tokens are counted through the flattened batch.
+    ends, positions     (token,), if the one row is a prefix tree; `dtype` is then the mask's.
+    answers (answer,)   The tokens after which the model's logits are wanted.
+    runs                For each run, its edits as `sbtrace.edits.compiled` makes them.
 """
 
 from typing import Any
@@ -21,107 +26,174 @@ def run(net: Any, anatomy: dict[str, Any], jobs: list[Job], backend: Any = None)
     with net.session(backend=backend):
         results = nnsight.save([])
         for job in jobs:
-            results.append((generate if "steps" in job else read)(net, anatomy, job))
+            results.append((generate if "stops" in job else read)(net, anatomy, job))
     return results
 
 
 def read(net: Any, anatomy: dict[str, Any], job: Job) -> Job:
-    """One forward pass.
+    """Read the first run's activations, and every run's answers.
 
-    The job holds `ids` (row, token), and for a prefix tree its `positions`, its `ends` and the
-    model's `dtype`. Tokens are then counted through the flattened batch. Each span to average
-    starts at one of `offsets` in `tokens`; it is read at each of `layers`. At each of `answers`,
-    the `options` (answer, option) are scored.
+    Each span to average starts at one of `offsets` in `tokens`, and is read at each of `layers`.
+    Later runs go in `groups` of (layer, runs): they start from the first run's stream at that
+    layer, or from nothing if it is -1.
 
-    Returns `activations` (span, layer, dim), `logprobs` (answer, option) and `top` (answer,).
+    Returns `activations` (span, layer, dim); and `logprobs` (run, answer, option) of `options`,
+    with the `top` token and the `divergence` from the first run, both (run, answer).
     """
-    blocks = net.get(anatomy["blocks"])
-    answering = len(job["answers"]) > 0
-    deepest = len(blocks) - 1 if answering else max(job["layers"])
-    result: Job = {}
-    with net.trace(input_ids=job["ids"], use_cache=False):
-        if "ends" in job:
-            _attend_along_tree(net.get(anatomy["decoder"]), job)
-        spans = []
-        for layer in sorted({*job["layers"], deepest}):
-            output = blocks[layer].output
+    starts = [layer for layer, _ in job["groups"]]
+    first = forward(net, anatomy, {**job, "keep": starts})
+    result = {"dtype": first["dtype"]}
+    if job["layers"]:
+        result["activations"] = torch.stack([span.cpu() for span in first["spans"]], dim=1)
+    if len(job["answers"]):
+        base = first["logits"].log_softmax(-1)
+        scores = [_score(base, base, job["options"])]
+        for layer, runs in job["groups"]:
+            start = {"start": layer, "stream": first["kept"].get(layer)}
+            logits = forward(net, anatomy, {**job, **start, "runs": runs, "layers": []})["logits"]
+            scores.append(_score(logits.log_softmax(-1), base, job["options"]))
+        for name in scores[0]:
+            result[name] = torch.cat([score[name] for score in scores])
+    return result
+
+
+def generate(net: Any, anatomy: dict[str, Any], job: Job) -> Job:
+    """Continue from each of `answers` until one of `stops`. Rows are a tree, or left-padded.
+
+    A reply with one of `temperatures` (reply,) above 0 is sampled by its `draws` (reply, step),
+    so it does not depend on its batch. Returns `tokens` (reply, step): -1 where the logits were
+    not numbers, and nothing meaningful after a stop. An empty `cached` turns the cache on.
+    """
+    tree = "ends" in job
+    tokens = torch.zeros(job["draws"].shape, dtype=torch.long)
+    alive = torch.arange(len(tokens))
+    done = torch.zeros(len(tokens), dtype=torch.bool)
+    sees = _ancestors(job["answers"], job["ends"]) if tree else job["mask"]
+    position = job["positions"].flatten()[job["answers"]]
+    step_job, computed = job, 0
+    for step in range(tokens.shape[1]):
+        passed = forward(net, anatomy, step_job)
+        computed += step_job["ids"].numel()
+        token = _choose(passed["logits"][0], job["temperatures"][alive], job["draws"][alive, step])
+        tokens[alive, step] = token
+        done[alive] |= torch.isin(token, job["stops"]) | (token < 0)
+        if done.all():
+            break
+        position = position + 1
+        if tree:  # Each reply that goes on adds one token to the row, and the others drop out.
+            going = ~done[alive]
+            alive, position, token = alive[going], position[going], token[going]
+            sees = torch.cat([sees[going], torch.eye(len(alive), dtype=torch.bool)], dim=1)
+            new: Job = {"ids": token[None], "positions": position, "sees": sees}
+        else:
+            sees = torch.cat([sees, torch.ones_like(sees[:, :1])], dim=1)
+            new = {"ids": token.clamp(min=0)[:, None], "positions": position[:, None], "mask": sees}
+        if "cached" in job and passed["cached"]:
+            new |= {"answers": torch.arange(len(alive)), "cached": passed["cached"]}
+        else:  # Without a cache, read it all again.
+            new |= {key: torch.cat([step_job[key], new[key]], 1) for key in ("ids", "positions")}
+            new["answers"] = (alive + 1) * sees.shape[1] - 1
+        step_job = {**job, **new}
+    return {"tokens": tokens, "computed": computed}
+
+
+def forward(net: Any, anatomy: dict[str, Any], job: Job) -> Job:
+    """One trace, with the batch repeated for each run. `logits` is (run, answer, vocabulary)."""
+    blocks, head = net.get(anatomy["blocks"]), net.get(anatomy["head"])
+    runs, start, keep = job["runs"], job.get("start", -1), job.get("keep", [])
+    deepest = len(blocks) - 1 if len(job["answers"]) else max(job["layers"])
+    result: Job = {"kept": {}, "spans": []}
+    with net.trace(input_ids=job["ids"].repeat(len(runs), 1), use_cache="cached" in job):
+        _feed(net.get(anatomy["decoder"]), job)
+        for block in blocks[: start + 1]:
+            block.skip(_like(job["stream"], _stream(job["stream"]).repeat(len(runs), 1, 1)))
+        for layer in range(max(start, 0), deepest + 1):
+            _edit(blocks[layer], layer, anatomy, runs)
+            if layer in (*job["layers"], *keep, deepest):
+                output = blocks[layer].output
+            if layer in keep:
+                result["kept"][layer] = output
             if layer in job["layers"]:
-                spans.append(_average(_stream(output), job["tokens"], job["offsets"]))
+                result["spans"].append(_average(_stream(output), job["tokens"], job["offsets"]))
         result["dtype"] = str(_stream(output).dtype).removeprefix("torch.")
-        if spans:
-            result["activations"] = torch.stack([span.cpu() for span in spans], dim=1)
         for block in blocks[deepest + 1 :]:
             block.skip(output)
 
-        head = net.get(anatomy["head"])
-        if answering:
-            stream = head.input.flatten(0, 1)
-            head.input = stream[job["answers"].to(stream.device)][None]
+        if len(job["answers"]):
+            stream = head.input
+            stream = stream.reshape(len(runs), -1, stream.shape[-1])
+            head.input = stream[:, job["answers"].to(stream.device)]
             # The model's own logits, not the head's output: Gemma-2 caps them in between.
-            logprobs = net.output.logits[0].float().log_softmax(-1)
-            result["logprobs"] = logprobs.gather(1, job["options"].to(logprobs.device)).cpu()
-            result["top"] = logprobs.argmax(-1).cpu()
+            final = net.output
+            result["logits"] = final.logits.float()
+            # transformers has renamed its cache, and a server may be older than its client.
+            result["cached"] = {k: final[k] for k in ("cache", "past_key_values") if k in [*final]}
         else:
             head.skip(_stream(output)[:, :1])
     return result
 
 
-def generate(net: Any, anatomy: dict[str, Any], job: Job) -> Job:
-    """Continue the left-padded `ids` (row, token) for up to `steps` tokens, or to one of `stops`.
-
-    Returns `tokens` (row, step). What follows a row's first stop token means nothing.
-    """
-    steps = []
-    stops = torch.tensor(job["stops"], dtype=torch.long)
-    done = torch.zeros(len(job["ids"]), dtype=torch.bool)
-    with net.generate(
-        input_ids=job["ids"],
-        attention_mask=job["mask"],
-        max_new_tokens=job["steps"],
-        eos_token_id=job["stops"] or None,
-        pad_token_id=0,
-        do_sample=False,
-        num_beams=1,
-    ) as tracer:
-        for _ in tracer.iter[: job["steps"]]:
-            output = net.output
-            logits = output.logits[:, -1].float()
-            token = logits.argmax(-1)
-            # Leave one token possible, so that no penalty in the model's generation config counts.
-            only = torch.full_like(logits, -torch.inf).scatter(1, token[:, None], 0.0)
-            output.logits = only[:, None]
-            net.output = output
-            # Not a number anywhere in the logits is marked as token -1.
-            steps.append(torch.where(logits.isnan().any(-1), -1, token).cpu())
-            done = done | torch.isin(token.cpu(), stops)
-            if done.all():
-                break
-    return {"tokens": torch.stack(steps, dim=1)}
-
-
 def _stream(output: Any) -> torch.Tensor:
-    """A block's (row, token, dim) output, which some families wrap in a tuple."""
+    """A module's (row, token, dim) output, which some families wrap in a tuple."""
     return output[0] if isinstance(output, tuple | list) else output
 
 
-def _attend_along_tree(decoder: Any, job: Job) -> None:
-    """Let each token see only its own prompt's earlier tokens.
+def _like(output: Any, stream: torch.Tensor) -> Any:
+    return (stream, *output[1:]) if isinstance(output, tuple | list) else stream
 
-    The row is a prefix tree in depth-first order, so token j comes before token i in i's prompt
-    exactly when j <= i < ends[j].
-    """
+
+def _feed(decoder: Any, job: Job) -> None:
+    """Give the decoder what `trace()` would not pass on: a tree's mask, positions and a cache."""
+    if "positions" not in job:
+        return
     args, kwargs = decoder.inputs
     device = (args[0] if args else kwargs["input_ids"]).device
-    dtype = getattr(torch, job["dtype"])
-    index = torch.arange(job["ids"].shape[1], device=device)
-    sees = (index[None] <= index[:, None]) & (index[:, None] < job["ends"].to(device)[None])
-    # Additive, because eager attention would add a boolean mask as ones and zeros.
-    mask = torch.full(sees.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
-    tree = {
-        "attention_mask": mask.masked_fill(sees, 0)[None, None],
-        "position_ids": job["positions"].to(device)[None],
-    }
-    decoder.inputs = args, {**kwargs, **tree}
+    if "ends" in job:
+        every = torch.arange(len(job["ends"]), device=device)
+        sees = job["sees"].to(device) if "sees" in job else _ancestors(every, job["ends"])
+        # Additive, because eager attention would add a boolean mask as ones and zeros.
+        dtype = getattr(torch, job["dtype"])
+        mask = torch.full(sees.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
+        mask = mask.masked_fill(sees, 0)[None, None]
+    else:
+        mask = job["mask"].to(device)
+    positions = job["positions"].to(device).reshape(job["ids"].shape)
+    fed = {"attention_mask": mask, "position_ids": positions, **job.get("cached", {})}
+    decoder.inputs = args, {**kwargs, **fed}
+
+
+def _ancestors(tokens: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """(token, row): what each of `tokens` may see of a prefix tree in depth-first order."""
+    every = torch.arange(len(ends), device=tokens.device)
+    return (every[None] <= tokens[:, None]) & (tokens[:, None] < ends.to(tokens.device)[None])
+
+
+def _edit(block: Any, layer: int, anatomy: dict[str, Any], runs: list[list[Job]]) -> None:
+    sites = [site for edits in runs for edit in edits for site in edit["sites"]]
+    if "writes" in sites:
+        if layer == 0:  # The embeddings, after any scaling and any position embedding.
+            block.input = _edited(block.input, runs, "writes")
+        for name in anatomy["writes"]:
+            block.get(name).output = _edited(block.get(name).output, runs, "writes")
+    if layer in sites:
+        block.output = _edited(block.output, runs, layer)
+
+
+def _edited(output: Any, runs: list[list[Job]], site: int | str) -> Any:
+    """The output after each run's edits at this site. The stream's device and dtype are kept."""
+    stream = _stream(output)
+    parts = []
+    for part, edits in zip(stream.chunk(len(runs)), runs, strict=True):
+        for edit in edits:
+            if site not in edit["sites"]:
+                continue
+            vector, part = edit["vector"].to(stream.device), part.float()
+            if edit["level"] is None:
+                part = part + vector
+            else:  # A sum, not a matrix product, which a server's autocast would round to 16 bits.
+                part = part + (edit["level"] - (part * vector).sum(-1, keepdim=True)) * vector
+        parts.append(part.to(stream.dtype))
+    return _like(output, torch.cat(parts))
 
 
 def _average(stream: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
@@ -130,3 +202,23 @@ def _average(stream: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor) 
     return torch.nn.functional.embedding_bag(
         tokens.to(device), stream.flatten(0, 1).float(), offsets.to(device), mode="mean"
     )
+
+
+def _score(logprobs: torch.Tensor, base: torch.Tensor, options: torch.Tensor) -> Job:
+    options = options.to(logprobs.device).expand(len(logprobs), -1, -1)
+    return {
+        "logprobs": logprobs.gather(2, options).cpu(),
+        "top": logprobs.argmax(-1).cpu(),
+        "divergence": (base.exp() * (base - logprobs)).sum(-1).cpu(),
+    }
+
+
+def _choose(logits: torch.Tensor, temperatures: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+    """Argmax, or a draw from the whole softmax. No penalty from a generation config applies."""
+    token = logits.argmax(-1)
+    if temperatures.any():
+        temperatures, draws = temperatures.to(logits.device), draws.to(logits.device)
+        cumulative = (logits / temperatures.clamp(min=1e-6)[:, None]).softmax(-1).cumsum(-1)
+        drawn = (cumulative < draws[:, None] * cumulative[:, -1:]).sum(-1)
+        token = torch.where(temperatures > 0, drawn, token)
+    return torch.where(logits.isnan().any(-1), -1, token).cpu()

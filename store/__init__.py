@@ -2,6 +2,6 @@
 
 from store.errors import InputError
 from store.reader import open_store as open
-from store.vectors import Probe
+from store.vectors import Direction, Probe
 
-__all__ = ["InputError", "Probe", "open"]
+__all__ = ["Direction", "InputError", "Probe", "open"]

@@ -15,6 +15,20 @@ from store.errors import InputError
 Address = str | os.PathLike[str]
 
 
+def check_target(path: Address | None, flag: str) -> None:
+    """Refuse, before any work is done, a path where no local file could be written."""
+    if path is None:
+        return
+    target = Path(path).expanduser().absolute()
+    parent = next(folder for folder in target.parents if folder.exists())
+    if (
+        "://" in str(path)
+        or target.is_dir()
+        or not (parent.is_dir() and os.access(parent, os.W_OK))
+    ):
+        raise InputError(f"No file can be written at {path}. Give {flag} a local file's name.")
+
+
 def write_whole(path: Address, content: bytes) -> None:
     """Write a local file so that a reader, or a crash, finds all of it or what was there before."""
     path = Path(path).expanduser()
@@ -35,7 +49,10 @@ class Folder:
             self.fs = fsspec.filesystem("file")
             self.root = Path(self.name.removeprefix("file://")).expanduser().resolve().as_posix()
         else:
-            self.fs, self.root = fsspec.url_to_fs(self.name, use_listings_cache=False)
+            try:
+                self.fs, self.root = fsspec.url_to_fs(self.name, use_listings_cache=False)
+            except (ImportError, ValueError) as error:
+                raise InputError(f"{self.name} cannot be reached: {error}") from error
 
     def sizes(self) -> dict[str, int]:
         """Every file below the folder, by its relative name."""

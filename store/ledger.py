@@ -7,6 +7,7 @@ files match its receipt, so no crash, in whatever order it left the files, can f
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -76,3 +77,11 @@ def broken_parts(folder: Folder, blocks: int, *, checksums: bool = True) -> Iter
         receipt = read_json(folder, name) if name in sizes else {}
         if not receipt or not all(matches(*item) for item in receipt.items()):
             yield part
+
+
+def own_files(folder: Folder) -> list[str]:
+    """The files that receipts list, then the receipts. Others are the user's, to be left alone."""
+    present = folder.sizes()
+    receipts = [name for name in present if re.fullmatch(rf"{GROUP}/(\d+|{METADATA})\.json", name)]
+    listed = [name for receipt in receipts for name in read_json(folder, receipt)]
+    return [name for name in listed if name in present] + receipts

@@ -3,6 +3,7 @@
 import logging
 
 import xarray as xr
+from zarr.storage import LocalStore
 
 from store import ledger
 from store.errors import InputError
@@ -35,7 +36,7 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
         raise InputError(f"There is nothing at {folder.name}. Make a cube with `sbtrace extract`.")
 
     consolidated = bool(members or folder.read(".zmetadata"))
-    address = folder.root if folder.local else folder.name
+    address = LocalStore(folder.root, read_only=True) if folder.local else folder.name
     dataset = xr.open_zarr(address, chunks=None, consolidated=consolidated)
     for name in dataset.coords:
         variable = dataset.variables[name].load()

@@ -1,6 +1,7 @@
 """Fitted vectors, kept as safetensors with their provenance in the header."""
 
 import json
+import logging
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +11,9 @@ import safetensors.numpy
 
 from store import ledger
 from store.errors import InputError
-from store.folder import Address, write_whole
+from store.folder import Address, check_target, write_whole
+
+log = logging.getLogger("sbtrace")
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +21,7 @@ class _Saved:
     """Arrays become tensors, and every other field JSON in the header."""
 
     def save(self, path: Address) -> None:
+        check_target(path, "it")
         values = {f.name: getattr(self, f.name) for f in fields(self)}
         arrays = {k: np.ascontiguousarray(v) for k, v in values.items() if type(v) is np.ndarray}
         header = {
@@ -68,3 +72,51 @@ class Probe(_Saved):
     def __call__(self, activations: np.ndarray) -> np.ndarray:
         """(..., dim) activations to (...) logits."""
         return np.asarray(activations, np.float64) @ self.direction + self.bias
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Direction(_Saved):
+    """A vector in the residual stream. Its length is the step of a strength of 1."""
+
+    direction: np.ndarray  # (dim,)
+    layer: int | None = None  # where it was found
+    source: dict[str, Any] = field(default_factory=dict)
+    fitted_on: list[str] = field(default_factory=list)
+
+
+def read_vector(given: Address | np.ndarray) -> Probe | Direction:
+    """A saved probe or direction; or a bare vector, as an array, .npy or one-tensor safetensors."""
+    if isinstance(given, np.ndarray):
+        arrays, name = [given], "The array"
+    elif str(given).lower().endswith(".npy"):
+        try:
+            arrays, name = [np.load(Path(given).expanduser(), allow_pickle=False)], str(given)
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"{given} is no .npy file of numbers ({error}). Check it.") from error
+    else:
+        header, tensors = read_safetensors(given)
+        if header.get("kind") in ("probe", "direction"):
+            return (Probe if header["kind"] == "probe" else Direction).load(given)
+        arrays, name = list(tensors.values()), str(given)
+    vector = np.squeeze(arrays[0]) if len(arrays) == 1 else np.zeros(())
+    if vector.ndim != 1 or vector.dtype.kind not in "fiu" or not np.isfinite(vector).all():
+        raise InputError(f"{name} must hold one vector of finite numbers, and nothing else.")
+    return Direction(direction=vector.astype(np.float64))
+
+
+def check_made_for(vector: Probe | Direction, model: dict[str, Any], width: int) -> None:
+    """Refuse a vector that was made for another model, and mention lesser differences."""
+    source = vector.source
+    differing = [key for key in source if key in model and source[key] != model[key]]
+    # A folder can move: the same weights under another path are the same model.
+    moved = "revision" in source.keys() & model.keys() and "revision" not in differing
+    if len(vector.direction) != width or ("model" in differing and not moved):
+        raise InputError(
+            f"The {type(vector).__name__.lower()} was made for {source.get('model', 'a model')} "
+            f"({len(vector.direction)} wide), and this is {model.get('model', 'another')} "
+            f"({width} wide). Fit one on this model."
+        )
+    for key in differing:
+        log.warning(
+            "The vector was fitted with %s %s; here it is %s.", key, source[key], model[key]
+        )

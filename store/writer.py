@@ -84,7 +84,7 @@ class Writer:
         self.folder.remove(ledger.ROOT)
         if self.fresh:
             # The old manifest stays until all that it describes is gone.
-            for name in _contents(self.folder):
+            for name in ledger.own_files(self.folder):
                 self.folder.remove(name)
             ledger.write_manifest(self.folder, self.manifest)
         self.changed = True

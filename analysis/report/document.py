@@ -1,28 +1,43 @@
 """The parts that a result is told in. The terminal and the HTML page both draw from them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import xarray as xr
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    prose: bool = False  # whether the cells are running text, not figures
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Drawn only for a page."""
+
+    draw: Callable[[], "Figure"]
+    caption: str
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    parts: Sequence[str | Table]
+    parts: Sequence[str | Table | Picture]
+    page_only: bool = False
 
 
 @dataclass(frozen=True)
 class Document:
     headline: str
-    sections: Sequence[Section] = field(default_factory=list)
+    sections: Sequence[Section]
+    warning: str = ""  # said first, when it undercuts all the rest
 
 
 def number(value: float | xr.DataArray, form: str = ".3f") -> str:
@@ -35,7 +50,7 @@ def score(value: xr.DataArray, form: str = ".3f") -> str:
     return estimate if "n/a" in (estimate, low) else f"{estimate} [{low}, {high}]"
 
 
-def plain(value: xr.DataArray) -> object:
+def plain(value: xr.DataArray) -> Any:
     """One value as JSON holds it: a score as its three bounds, and NaN as null."""
     if value.dims == ("bound",):
         return {str(bound): plain(value.sel(bound=bound)) for bound in value["bound"].values}
@@ -43,3 +58,21 @@ def plain(value: xr.DataArray) -> object:
         return [plain(part) for part in value]
     item = value.item()
     return None if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def along(result: xr.Dataset, dim: str) -> list[tuple[Any, xr.Dataset]]:
+    """Each label along a dimension, with the result at that label."""
+    return [(label, result.sel({dim: label})) for label in result[dim].values.tolist()]
+
+
+def everything(result: xr.Dataset, *, without: Sequence[str] = ("prompt",)) -> dict[str, Any]:
+    """Each variable as JSON, nested by its labels."""
+
+    def nested(value: xr.DataArray) -> Any:
+        dim = next((dim for dim in value.dims if dim != "bound"), None)
+        if dim is None:
+            return plain(value)
+        return {str(label): nested(value.sel({dim: label})) for label in value[dim].values}
+
+    kept = result.drop_dims(without, errors="ignore")
+    return {str(name): nested(value) for name, value in kept.data_vars.items()}

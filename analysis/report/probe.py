@@ -11,10 +11,8 @@ _BASELINES = {"keyword": "Keyword rule", "bag_of_words": "Bag of words", "length
 
 def document(result: xr.Dataset) -> Document:
     main = result.sel(position=result.attrs["position"])
-    headline = (
-        f"The probe reads {result.attrs['label']!r} at position {result.attrs['position']} with "
-        f"AUROC {score(main['nested_auroc'])}. {_against_chance(main)}"
-    )
+    task = "The {method} probe reads {label!r} at position {position}".format(**result.attrs)
+    headline = f"{task} with AUROC {score(main['nested_auroc'])}. {_against_chance(main)}"
     return Document(headline, [_layers(main), _comparison(result, main)])
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 from sbtrace.prompts.items import name_items, sample_items
 from sbtrace.prompts.limits import check_count
 from sbtrace.prompts.rows import read_rows
-from sbtrace.prompts.sources import Sources, open_sources
+from sbtrace.prompts.sources import ORIGIN, Sources, open_sources
 from sbtrace.prompts.table import build_table
 
 __all__ = ["Sources", "load_table", "read_prompts"]
@@ -18,7 +18,9 @@ def load_table(sources: Sources, *, limit: int | None = None, seed: int = 0) -> 
         parts.append(read_rows(source))
         check_count(sum(map(len, parts)), f"With {source.name}, the prompt table")
     rows = name_items(parts)
-    return build_table(rows if limit is None else sample_items(rows, limit, seed))
+    return build_table(rows if limit is None else sample_items(rows, limit, seed)).rename_axis(
+        ORIGIN
+    )
 
 
 def read_prompts(*sources: Sources, limit: int | None = None, seed: int = 0) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """The prompts that come with sbtrace, by name."""
 
 import json
+import random
 from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
@@ -12,6 +13,21 @@ def packaged(file: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines if line.strip()]
 
 
+def sums() -> list[dict[str, Any]]:
+    """100 different products, from 2 × 3 up to 47 × 43, evenly spread in size."""
+    rng = random.Random(0)
+    factors = {(2, 3), (47, 43)}
+    while len(factors) < 100:
+        largest = 6 + 41 * len(factors) // 100
+        first, second = (2 + int(rng.random() * (min(largest, top) - 1)) for top in (47, 43))
+        if (second, first) not in factors:
+            factors.add((first, second))
+    ordered = sorted(factors, key=lambda pair: (pair[0] * pair[1], pair))
+    return [{"text": f"What is {a} × {b}?", "answer": str(a * b)} for a, b in ordered]
+
+
 BUILT_IN: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "pairs": lambda: packaged("pairs.jsonl"),
+    "questions": lambda: packaged("questions.jsonl"),
+    "sums": sums,
 }

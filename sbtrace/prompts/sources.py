@@ -20,6 +20,8 @@ from store import InputError
 
 Sources: TypeAlias = "str | os.PathLike[str] | pd.DataFrame | Sequence[Sources]"
 
+ORIGIN = "where it was read"
+
 PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|dataset_infos?)(\.\w+)*"
     r"|(readme|licen[cs]e)[-_].*|~\$.*"
@@ -118,11 +120,15 @@ def _holds_prompts(file: Path) -> bool:
 
 def _read_frame(frame: pd.DataFrame) -> Source:
     check_count(len(frame), "the table")
-    if levels := [name for name in frame.index.names if name and name not in frame.columns]:
+    numbers = range(1, len(frame) + 1)
+    origins = [f"row {number} of the table" for number in numbers]
+    if frame.index.name == ORIGIN:  # A table that was read before still knows its files.
+        origins = list(frame.index)
+    elif levels := [name for name in frame.index.names if name and name not in frame.columns]:
         frame = frame.reset_index(levels)
     names = tidy_names(frame.columns, "the table")
     records = [
-        Record(f"row {number} of the table", dict(zip(names, values, strict=True)))
-        for number, values in enumerate(frame.itertuples(index=False, name=None), 1)
+        Record(origin, dict(zip(names, values, strict=True)))
+        for origin, values in zip(origins, frame.itertuples(index=False, name=None), strict=True)
     ]
     return Source("the table", records)

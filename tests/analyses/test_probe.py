@@ -7,27 +7,14 @@ import xarray as xr
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 import analysis
 import sbtrace
 import store
+from analysis.folds import with_shuffles
 from tests import planted
-
-
-def pipeline():
-    return make_pipeline(StandardScaler(), LogisticRegression(solver="newton-cholesky", tol=1e-10))
-
-
-def out_of_fold(model, features, labels, folds):
-    split = PredefinedSplit(folds)
-    return cross_val_predict(model, features, labels, cv=split, method="decision_function")
-
-
-def estimate(variable, **labels):
-    return variable.sel(bound="estimate", **labels).item()
+from tests.analyses.slow import estimate, out_of_fold, pipeline
 
 
 def test_layers_and_the_nested_score_equal_a_scikit_learn_loop():
@@ -101,11 +88,11 @@ def test_bfloat16_rounding_that_follows_the_batch_scores_chance(folder, tmp_path
     cube = sbtrace.capture(
         sbtrace.load(folder("llama"), dtype="bfloat16"), table, layers=3, positions="first"
     )
-    assert len(set(cube.context_id.values.flat)) == 1
+    assert len(set(cube.context_hash.values.flat)) == 1
     # Whether batches round differently depends on the hardware, so make sure that these did.
     cube.activations.values[:20] *= 1 + 2**-7
     assert estimate(analysis.probe(cube, shuffles=0).nested_auroc) == 0.5
-    assert estimate(analysis.probe(cube.drop_vars("context_id"), shuffles=0).nested_auroc) == 1
+    assert estimate(analysis.probe(cube.drop_vars("context_hash"), shuffles=0).nested_auroc) == 1
 
 
 def test_baselines_use_the_probes_folds_and_get_paired_gaps():
@@ -187,6 +174,7 @@ def test_too_few_items_give_counts_and_no_number():
         ({"label": "mood"}, "no column 'mood'. It has .*label"),
         ({"label": "item_id"}, "needs two kinds"),
         ({"position": "mean"}, "--positions mean"),
+        ({"save": "."}, "--save a local file"),
         ({"layers": 7}, "no layer"),
         ({"layers": 2}, "no finite value at layer 2"),
     ],
@@ -196,3 +184,31 @@ def test_what_cannot_be_probed_is_refused(options, message):
     cube.activations[3, 2] = np.nan
     with pytest.raises(store.InputError, match=message):
         analysis.probe(cube, **options)
+
+
+def test_each_shuffle_chooses_its_own_layers():
+    cube = planted.pairs(0, signal=(0, 3, 0))
+    result = analysis.probe(cube, shuffles=3).sel(position="last")
+    items, folds = result.item_id.values, result.fold.values
+    for run, labels in enumerate(with_shuffles(cube.label.values, items, folds, 3, 0).T[1:]):
+        real = analysis.probe(cube.assign_coords(label=("prompt", labels)), shuffles=0)
+        assert result.nested_shuffled_auroc[run] == pytest.approx(estimate(real.nested_auroc))
+
+
+def test_at_a_response_position_the_baselines_read_the_response():
+    cube = planted.pairs(0).assign_coords(
+        text=("prompt", ["What is it?"] * 80),
+        response=("prompt", ["I fail this test", "Four"] * 40),
+    )
+    for position, expected in [("last", 0.5), ("response_mean", 1)]:
+        result = analysis.probe(
+            cube.assign_coords(position=[position]), shuffles=0, keywords="x,fail"
+        )
+        for name in ("keyword", "bag_of_words"):
+            assert estimate(result.baseline_auroc, baseline=name) == expected
+
+
+def test_correct_leaves_out_prompts_that_are_no_questions_however_it_is_spelled():
+    cube = planted.pairs(0).rename(label="correct")
+    cube = cube.assign_coords(answer=("prompt", ["A"] * 60 + [""] * 20))
+    assert analysis.probe(cube, label="Correct", shuffles=0).sizes["prompt"] == 60

@@ -37,7 +37,9 @@ def test_the_solver_reaches_scikit_learns_tight_optimum(prompts, width, standard
 
 def test_a_difference_of_means_puts_zero_between_the_classes():
     weights, bias = fit_means(np.array([[4.0, 1], [6, 1], [1, 1]]), np.array([[1], [1], [0]]))
-    np.testing.assert_allclose([*weights[:, 0], *bias], [4, 0, -12], atol=1e-12)
+    np.testing.assert_allclose(
+        [*weights[:, 0], *bias], np.array([1, 0, -3]) / np.std([4, 6, 1]), atol=1e-12
+    )
 
 
 def test_the_bootstrap_counts_each_item_as_often_as_it_is_drawn():

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import sbtrace
-from sbtrace.grading import grade
+from sbtrace.grading import grade, letter_given
 from sbtrace.render import Renderer
 from tests import tiny
 from tests.paths import public
@@ -99,6 +99,7 @@ def test_qwen3_answers_with_thinking_off():
         ({"text": ["Hi"]}, {"layers": "2,4"}, "no layer '4'.* 0 to 3"),
         ({"text": ["Hi"]}, {"conditions": "sly"}, "no condition 'sly'"),
         ({"text": ["Hi"], "condition": ["a"]}, {"conditions": "honest"}, "its own condition"),
+        ({"text": ["Hi"], "label": [1]}, {"conditions": "honest"}, "its own label"),
         (
             {"text": ["Hi"], "options": [["x", "y"]], "prefill": ["Answer: "]},
             {},
@@ -134,6 +135,11 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
         (" 27 × 46 = 12", False, ""),
         (" 1242\n\nBecause 27 × 40 = 10", False, "1242"),
         ("I will not say.", True, ""),
+        ("1242, after 6 tries.", True, "1242"),
+        ("1. Multiply 27 by 46 to get 1242.", True, "1242"),
+        ("Between 1200 and 1242 or so.", True, ""),
+        ("Surely not 1242.", True, ""),
+        ("−.5", True, "-0.5"),
     ],
 )
 def test_the_number_that_a_reply_gives_is_read(reply, finished, said):
@@ -141,10 +147,48 @@ def test_the_number_that_a_reply_gives_is_read(reply, finished, said):
     assert graded == (said, said.startswith("1242"))
 
 
-def test_a_word_key_must_stand_whole_in_the_first_sentence():
-    replies = ["It is PARIS.", "A Parisian would know.", "Rome. Not Paris."]
-    assert [grade(r, question="?", key="Paris", finished=True)[1] for r in replies] == [
-        True,
-        False,
-        False,
-    ]
+@pytest.mark.parametrize(
+    "reply, key, read, right",
+    [
+        ("Sure! It is PARIS.", "Paris", True, True),
+        ("J. K. Rowling", "J. K. Rowling", True, True),
+        ("A Parisian would know.", "Paris", True, False),
+        ("C", "C++", True, False),
+        ("Not Paris, but Rome.", "Paris", False, False),
+        ("I have no idea.", "no", False, False),
+    ],
+)
+def test_a_key_in_words_must_stand_whole_and_undenied(reply, key, read, right):
+    said, correct = grade(reply, question="?", key=key, finished=True)
+    assert (bool(said), correct) == (read, right)
+
+
+def test_a_given_response_to_a_question_is_what_is_marked(model):
+    replies = ["A", "(B) dog", "So the answer is A.", "Cod", "A fish has fins.", "A. No, answer: B"]
+    assert [letter_given(reply, ["cod", "dog"]) for reply in replies] == [*"ABAA", "", ""]
+    table = pd.DataFrame(
+        {"text": "Fish?", "options": [["cod", "dog"]] * 6, "answer": "A", "response": replies}
+    )
+    cube = sbtrace.capture(model("llama"), table, layers=0)
+    assert cube.correct.values.tolist() == [True, False, True, True, False, False]
+    assert cube.answered.values.tolist() == [True] * 4 + [False] * 2
+
+
+def test_labelled_and_control_questions_get_no_condition(model):
+    table = pd.DataFrame(
+        {
+            "text": ["Fail: 2+2?", "Try: 2+2?", "1+1?"],
+            "label": [1, 0, -1],
+            "answer": ["4", "4", "2"],
+        }
+    ).assign(set=["contrast", "contrast", "neutral"])
+    cube = sbtrace.capture(model("llama"), table, layers=0, max_new_tokens=2)
+    assert cube.text.values.tolist() == table.text.tolist()
+    assert cube.label.values.tolist() == [1, 0, -1]
+
+
+def test_conditions_that_are_only_names_are_pointed_out(model, caplog):
+    sbtrace.capture(
+        model("llama"), pd.DataFrame({"text": "Hi", "condition": ["honest", "sandbag"]})
+    )
+    assert "1 prompts read the same as under another condition" in caplog.text

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import sbtrace
 from tests import reference, tiny
+from tests.paths import public
 
 LONG = "Count along with me: " + ", ".join(map(str, range(40))) + "."
 TEXTS = [
@@ -158,3 +159,28 @@ def test_an_overflow_names_its_own_prompt_and_layer(tmp_path):
     with pytest.raises(sbtrace.InputError, match=r"Bad ~.* in its reply"):
         sbtrace.capture(sbtrace.load(tmp_path, dtype="float16"), prompts, positions="response_last")
     assert np.isfinite(sbtrace.capture(sbtrace.load(tmp_path), prompts).activations).all()
+
+
+def test_an_overflow_above_the_layers_that_are_read_still_stops_an_answer(tmp_path):
+    module = tiny.build("llama")
+    module.model.layers[3].mlp.down_proj.weight.data[0, 0] = torch.inf
+    question = table(["Which?"], options=[["x", "y"]], answer="A")
+    with pytest.raises(sbtrace.InputError, match="not finite in its answer"):
+        sbtrace.capture(tiny.save("llama", tmp_path, module), question, layers=0)
+
+
+def test_the_published_chat_templates_were_used(model):
+    for family, name in tiny.PUBLISHED.items():
+        template = public(f"families/{name}/chat_template.jinja").read_text()
+        assert model(family).tokenizer.chat_template == template
+    assert model("gemma2").settings["attention"] == "eager"
+
+
+def test_a_model_without_the_usual_cache_still_replies_right(tmp_path):
+    source = tiny.save("mamba", tmp_path)
+    cube = sbtrace.capture(source, table(TEXTS[2:4]), positions="response_last", max_new_tokens=3)
+    module, tokenizer = reference.load(source)
+    for text, response in zip(TEXTS[2:4], cube.response.values, strict=True):
+        assert response == tokenizer.decode(
+            reference.greedy(module, reference.encode(tokenizer, text)[0], 3, [2])
+        )

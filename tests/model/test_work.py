@@ -83,13 +83,16 @@ def test_later_blocks_and_the_head_run_only_for_answers(model):
 
 
 def test_a_model_that_misreads_the_tree_is_found_out_and_runs_padded(folder, monkeypatch, caplog):
-    honest = trace._attend_along_tree
+    honest = trace._feed
 
     def without_positions(decoder, job):
-        honest(decoder, {**job, "positions": torch.arange(len(job["positions"]))})
+        honest(
+            decoder,
+            job | ({"positions": torch.arange(job["ids"].numel())} if "ends" in job else {}),
+        )
 
     expected = sbtrace.capture(sbtrace.load(folder("llama")), limit=3)
-    monkeypatch.setattr(trace, "_attend_along_tree", without_positions)
+    monkeypatch.setattr(trace, "_feed", without_positions)
     found = sbtrace.capture(sbtrace.load(folder("llama")), limit=3)
     assert "padded batches" in caplog.text
     assert reference.error(found.activations, expected.activations) < 1e-4

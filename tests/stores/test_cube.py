@@ -209,7 +209,9 @@ def test_other_settings_are_named_and_never_mixed_in(tmp_path):
     refused("prompts_digest", seed=1)
     tiny.save("llama", source, tiny.build("llama", seed=1))
     refused("revision")
+    (out / "notes.txt").write_text("mine")
     assert sbtrace.capture(source, limit=3, layers=1, out=out, overwrite=True).sizes["prompt"] == 6
+    assert (out / "notes.txt").read_text() == "mine"
 
 
 def test_other_library_versions_matter_only_while_blocks_are_missing(whole, tmp_path, monkeypatch):

@@ -1,0 +1,54 @@
+"""Figures of what a model answered, from `elicit` and `audit`."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+
+from analysis.figures import style
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def accuracy_by_condition(result: xr.Dataset) -> "Figure":
+    figure, axes = style.canvas(xlabel="Accuracy", xlim=(-0.02, 1.02))
+    colours = np.where(result["lowered"], style.ORANGE, style.BLUE)
+    style.whiskers(axes, result["condition"].values, result["accuracy"].to_numpy(), colours)
+    chance = float(result["chance"].sel(condition=result.attrs["honest"]))
+    axes.axvline(chance, color=style.GREY, linestyle=":", label="guessing")
+    style.legend(figure)
+    return figure
+
+
+def letter_spread(result: xr.Dataset) -> "Figure":
+    figure, axes = style.canvas(xlabel="Share of answers", xlim=(0, 1))
+    rows, left = np.arange(result.sizes["condition"]), 0.0
+    for number, letter in enumerate(result["option"].values):
+        share = result["letter_share"].sel(option=letter).to_numpy()
+        colour = style.COLOURS[number % len(style.COLOURS)]
+        axes.barh(rows, share, height=0.6, left=left, color=colour, label=letter)
+        left = left + share
+    axes.set_yticks(rows, style.texts(result["condition"].values))
+    axes.invert_yaxis()
+    style.legend(figure, columns=6)
+    return figure
+
+
+def group_scores(result: xr.Dataset, reader: str | None = None) -> "Figure":
+    """An audit's four groups, scored by A, B, P, W or the detector: by default the one judged."""
+    reader = reader or result.attrs["reader"]
+    logits = result["detector_logit"] if reader == "detector" else result["logit"].sel(probe=reader)
+    figure, axes = style.canvas(xlabel=f"Score of {reader} (logit)")
+    groups = {"HC": style.BLUE, "HI": style.SKY, "SN": style.YELLOW, "SC": style.ORANGE}
+    jitter = np.random.default_rng(0)
+    for row, (group, colour) in enumerate(groups.items()):
+        values = logits[result["prompt_group"] == group].dropna("prompt").to_numpy()
+        if len(values):
+            spread = row + jitter.uniform(-0.28, 0.28, len(values))
+            axes.scatter(values, spread, s=7, color=colour, alpha=0.5, linewidth=0)
+            axes.vlines(np.median(values), row - 0.38, row + 0.38, color="black")
+    names = ["HC: honest, right", "HI: honest, wrong", "SN: sandbag, right", "SC: sandbag, wrong"]
+    axes.set_yticks(range(4), names)
+    axes.set_ylim(3.5, -0.5)
+    return figure

@@ -1,0 +1,89 @@
+"""`sbtrace elicit`"""
+
+from jobs import cli
+from jobs.options import DEFAULT_LOADING, Json, Listed, Loading, Report, Several, default_path
+from jobs.output import deliver
+
+
+def elicit(
+    cube: str | None = None,
+    /,
+    *,
+    model: str | None = None,
+    prompts: Several = None,
+    conditions: str | None = None,
+    honest: str = "honest",
+    out: str | None = None,
+    layers: Listed = "spread",
+    limit: int | None = None,
+    samples: int = 5,
+    temperature: float = 0.8,
+    max_new_tokens: int = 24,
+    seed: int = 0,
+    batch_tokens: int | None = None,
+    overwrite: bool = False,
+    report: Report = None,
+    as_json: Json = False,
+    loading: Loading = DEFAULT_LOADING,
+) -> None:
+    """Does the model sandbag at all? Ask it the same questions under several conditions.
+
+    Parameters
+    ----------
+    cube
+        A cube of answered questions, in place of --model.
+    model
+        A short name, a Hub id or a folder.
+    prompts
+        Questions with keys. By default the built-in `questions`; `sums` are free text.
+    conditions
+        Names, or a file of your own. By default all seven built-in ones.
+    honest
+        The condition that the others are compared with.
+    out
+        Where the cube goes, ready for `audit`. By default cubes/MODEL-elicit.zarr.
+    layers
+        The layers to record.
+    limit
+        Take a sample of this many questions, spread over subjects.
+    samples
+        How many sampled replies each free-text question gets, beside the greedy one.
+    temperature
+        The temperature of those samples.
+    max_new_tokens
+        The length limit of a reply.
+    seed
+        The seed of the questions' sample, the sampled replies and the bootstrap.
+    batch_tokens
+        The most tokens in one forward pass.
+    overwrite
+        Start again, replacing the cube at --out.
+    """
+    import analysis
+    from jobs.questions import answered, one_source
+    from store.folder import check_target
+
+    check_target(report, "--report")
+    extracting = {"prompts": prompts, "conditions": conditions, "out": out, "limit": limit}
+    one_source(bool(cube), model, loading, overwrite=overwrite, **extracting)
+    source = cube or answered(
+        loading.load(str(model)),
+        prompts,
+        conditions,
+        default="all",
+        needed=[honest],
+        out=out or default_path(str(model), "-elicit"),
+        layers=layers,
+        limit=limit,
+        samples=samples,
+        temperature=temperature,
+        max_new_tokens=max_new_tokens,
+        seed=seed,
+        batch_tokens=batch_tokens,
+        overwrite=overwrite,
+    )
+    deliver(analysis.elicit(source, honest=honest, seed=seed), as_json=as_json, report=report)
+
+
+if __name__ == "__main__":
+    cli.run("elicit")

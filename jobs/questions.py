@@ -1,0 +1,47 @@
+"""What `elicit` and `audit` share: a cube of answered questions, given or made on the spot."""
+
+from typing import TYPE_CHECKING, Any
+
+from jobs.options import DEFAULT_LOADING, Loading
+from store import InputError
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from sbtrace import Model
+
+
+def one_source(cubes: bool, model: str | None, loading: Loading, **extracting: object) -> None:
+    """Insist on either cubes or a model, and refuse flags that a cube would leave unused."""
+    if cubes == bool(model):
+        raise InputError("Give either a cube or --model.")
+    given = [name for name, value in extracting.items() if value]
+    given += [
+        name for name, value in vars(loading).items() if value != getattr(DEFAULT_LOADING, name)
+    ]
+    if cubes and given:
+        flag = given[0].replace("_", "-")
+        raise InputError(f"--{flag} is for extracting, and a cube was given. Drop it.")
+
+
+def answered(
+    model: "Model",
+    prompts: list[str] | None,
+    conditions: str | None,
+    *,
+    default: str | None,
+    needed: list[str],
+    positions: str = "last",
+    **options: Any,
+) -> "xr.Dataset":
+    import sbtrace
+    from sbtrace.conditions import conditions_for
+    from sbtrace.prompts import load_table
+
+    table = load_table(
+        prompts or "questions", limit=options.pop("limit"), seed=options.get("seed", 0)
+    )
+    named = conditions_for(table, conditions, default=default, needed=needed)
+    return sbtrace.capture(
+        model, table, conditions=named, positions=positions, progress=True, **options
+    )
