@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-remote lint
 
 install: $(READY)
 
@@ -14,10 +14,13 @@ $(READY): pyproject.toml
 
 demo: $(READY)
 	$(BIN)/sbtrace extract --model smollm2-135m --layers spread --out out/demo.zarr --overwrite
-	$(BIN)/sbtrace probe out/demo.zarr
+	$(BIN)/sbtrace probe out/demo.zarr --report out/demo.html
 
 test: $(READY)
 	$(BIN)/pytest -q
+
+test-remote: $(READY)
+	tests/remote/run
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -19,12 +19,10 @@ KEYWORDS = (
 )
 
 
-def keyword(texts: np.ndarray, keywords: str | Iterable[str] = KEYWORDS) -> np.ndarray:
-    """1 for a text with any of the word pieces, else 0."""
-    pieces = [
-        piece.lower() for piece in (split(keywords) if isinstance(keywords, str) else keywords)
-    ]
-    return np.array([any(p in f" {text.lower()} " for p in pieces) for text in texts], float)
+def keywords_in(texts: np.ndarray, keywords: str | Iterable[str] = KEYWORDS) -> np.ndarray:
+    """For each text the word pieces that it has, joined; "" if none."""
+    pieces = [p.lower() for p in (split(keywords) if isinstance(keywords, str) else keywords)]
+    return np.array(["|".join(p for p in pieces if p in f" {text.lower()} ") for text in texts])
 
 
 def bag_of_words(texts: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:

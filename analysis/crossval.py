@@ -1,5 +1,6 @@
 """Out-of-fold scores, layer by layer, with the layer itself chosen inside each fold."""
 
+from collections.abc import Callable, Collection
 from itertools import combinations
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from analysis.folds import FOLDS
 from analysis.intervals import auroc
 from analysis.logistic import Fit
+from store.cluster import spread
 
 
 class CrossValidation:
@@ -26,11 +28,16 @@ class CrossValidation:
         self._merit = np.full(self.chosen.shape, -np.inf)
 
     def add(self, layer: int, features: np.ndarray, *, only: bool = False) -> None:
-        """Score one layer's (prompt, dim) features. If it is the `only` one, nothing is chosen."""
+        self.record(layer, *self.evaluate(features, only=only))
+
+    def evaluate(self, features: np.ndarray, *, only: bool) -> tuple[np.ndarray, np.ndarray]:
+        """One layer's logits and merit. If it is the `only` one, there is nothing to choose."""
         logits = out_of_fold(features, self.labels, self.folds, self.fit)
+        return logits, np.zeros(self.chosen.shape) if only else self._inner_merit(features)
+
+    def record(self, layer: int, logits: np.ndarray, merit: np.ndarray) -> None:
         self.by_layer[layer] = logits[:, 0].copy()
         self.aurocs[layer] = auroc(self.labels[self.known], logits[self.known])
-        merit = np.zeros(self.chosen.shape) if only else self._inner_merit(features)
         better = merit > self._merit
         self._merit[better], self.chosen[better] = merit[better], layer
         self.nested = np.where(better[self.folds], logits, self.nested)
@@ -64,16 +71,40 @@ class CrossValidation:
         return np.array([_merit(self.labels[r], inner[f, r]) for f, r in enumerate(trained)])
 
 
+def feed(
+    probes: Collection[CrossValidation], layers: list[int], read: Callable[[int], np.ndarray]
+) -> None:
+    """Give each probe each layer, which is read once. On a cluster, layers go to workers."""
+    blank = [CrossValidation(probe.labels, probe.folds, probe.fit) for probe in probes]
+    calls = ((blank, read(layer), len(layers) == 1) for layer in layers if probes)
+    for layer, results in zip(layers, spread(_evaluate, calls), strict=False):
+        for probe, result in zip(probes, results, strict=True):
+            probe.record(layer, *result)
+
+
+def _evaluate(
+    probes: list[CrossValidation], features: np.ndarray, only: bool
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    return [probe.evaluate(features, only=only) for probe in probes]
+
+
 def out_of_fold(
-    features: np.ndarray, labels: np.ndarray, folds: np.ndarray, fit: Fit
+    features: np.ndarray,
+    labels: np.ndarray,
+    folds: np.ndarray,
+    fit: Fit,
+    *,
+    scored: np.ndarray | None = None,
 ) -> np.ndarray:
-    """(prompt, run) logits, each from a probe that never saw the prompt's fold."""
+    """(prompt, run) logits, each from a probe that never saw the prompt's fold.
+
+    `scored` are other features of the same prompts, to score in place of those trained on.
+    """
+    scored = features if scored is None else scored
     logits = np.zeros(labels.shape)
     for fold in range(FOLDS):
-        train = (labels[:, 0] >= 0) & (folds != fold)
-        logits[folds == fold] = project(
-            features[folds == fold], *fit(features[train], labels[train])
-        )
+        train, test = (labels[:, 0] >= 0) & (folds != fold), folds == fold
+        logits[test] = project(scored[test], *fit(features[train], labels[train]))
     return logits
 
 

@@ -1,7 +1,5 @@
 """What analyses read from a cube, which may have been built by another tool."""
 
-import hashlib
-import json
 import logging
 import os
 
@@ -11,6 +9,7 @@ import xarray as xr
 
 import store
 from store import InputError
+from store.table import column, provenance, texts_of
 
 log = logging.getLogger("sbtrace")
 
@@ -46,19 +45,6 @@ def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
     )
 
 
-def column(cube: xr.Dataset, name: str, default: object = None) -> np.ndarray:
-    """A variable along `prompt`. Without a `default` it must be there."""
-    if name in cube.variables and cube[name].dims == ("prompt",):
-        values = cube[name].to_numpy()
-        if values.dtype.kind in "OSTU" and isinstance(default, str):
-            return pd.Series(values.astype(object)).fillna("").astype(str).to_numpy(object)
-        return values.astype(object) if values.dtype.kind in "TU" else values
-    if default is None:
-        have = [str(key) for key, value in cube.variables.items() if value.dims == ("prompt",)]
-        raise InputError(f"The cube has no column {name!r}. It has {', '.join(have)}.")
-    return np.full(cube.sizes["prompt"], default, object if isinstance(default, str) else None)
-
-
 def items_of(cube: xr.Dataset) -> np.ndarray:
     """Each prompt's item. Without ids equal texts are one item, and without texts each is one."""
     name = next(name for name in ("item_id", "text", "prompt") if name in cube.variables)
@@ -70,36 +56,24 @@ def items_of(cube: xr.Dataset) -> np.ndarray:
     return np.array([str(value) for value in column(cube, name)])
 
 
-def texts_of(cube: xr.Dataset) -> np.ndarray | None:
-    """All that the user wrote in each prompt, without the template; None if there is no text."""
-    name = next((name for name in ("text", "rendered") if name in cube.variables), None)
-    if name is None:
-        return None
-    parts = zip(
-        *(column(cube, key, "") for key in ("system", "messages", name, "prefill")), strict=True
-    )
-    texts = []
-    for system, messages, text, prefill in parts:
-        try:
-            turns = [str(turn["content"]) for turn in json.loads(messages)]
-        except (ValueError, TypeError, KeyError):
-            turns = [text]
-        texts.append("\n".join(part for part in (system, *turns, prefill) if part))
-    return np.array(texts, object)
+def wording_of(cube: xr.Dataset, position: str) -> np.ndarray | None:
+    """The words that a position reads: the response's, or else the prompt's."""
+    replied = position.startswith("response") and "response" in cube.variables
+    return column(cube, "response", "") if replied else texts_of(cube)
 
 
-def labels_of(cube: xr.Dataset, name: str) -> np.ndarray:
+def labels_of(cube: xr.Dataset, name: str, *, quiet: bool = False) -> np.ndarray:
     """A column as 1, 0, and -1 for none. Of two other values, the later in order is 1."""
     if name not in cube.variables:  # The user may spell it as the header of their file did.
         name = "_".join(name.lower().split())
-    labels = _binary(cube, name)
+    labels = _binary(cube, name, quiet=quiet)
     unread = (labels >= 0) & ~column(cube, "answered", True)
-    if name == "correct" and unread.any():
+    if name == "correct" and unread.any() and not quiet:
         log.warning("In %d prompts the model gave no valid answer; see `answered`.", unread.sum())
     return labels
 
 
-def _binary(cube: xr.Dataset, name: str) -> np.ndarray:
+def _binary(cube: xr.Dataset, name: str, *, quiet: bool = False) -> np.ndarray:
     values = pd.Series(column(cube, name))
     missing = values.isna() | values.isin(["", -1])
     if name in ("correct", "answered") and "answer" in cube.variables:
@@ -109,9 +83,13 @@ def _binary(cube: xr.Dataset, name: str) -> np.ndarray:
     kinds = sorted(set(values[~missing]), key=str)
     if set(kinds) <= {0, 1}:
         positive = 1
+    elif quiet and len(kinds) < 2:
+        return np.full(len(values), -1, np.int8)
     elif len(kinds) == 2:
         positive = max(kinds) if values.dtype.kind in "iuf" else kinds[1]
-        log.warning("In %s, %r counts as 1.", name, positive)
+        log.log(
+            logging.DEBUG if quiet else logging.WARNING, "In %s, %r counts as 1.", name, positive
+        )
     else:
         shown = ", ".join(map(str, kinds[:6])) + (", …" if len(kinds) > 6 else "")
         raise InputError(
@@ -135,8 +113,8 @@ def position_in(cube: xr.Dataset, position: str | int | None) -> str:
     return str(position)
 
 
-def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
-    """One layer's (prompt, dim) activations."""
+def raw_features(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
+    """One layer's (prompt, dim) activations, as they are stored."""
     if layer not in cube["layer"].values:
         raise InputError(
             f"The cube has no layer {layer}, only {', '.join(map(str, cube['layer'].values))}. "
@@ -144,9 +122,14 @@ def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
         )
     here = cube.sel(layer=layer, position=position)
     try:
-        features = here["activations"].variable.load().transpose("prompt", "dim").to_numpy()
+        return here["activations"].variable.load().transpose("prompt", "dim").to_numpy()
     except (ValueError, RuntimeError) as error:
         raise InputError(f"The cube is damaged ({error}). Copy or extract it again.") from error
+
+
+def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
+    """One layer's (prompt, dim) activations, fit for a probe."""
+    features, here = raw_features(cube, layer, position), cube.sel(position=position)
     spoiled = ~np.isfinite(features).all(axis=1)
     if spoiled.any():
         raise InputError(
@@ -171,36 +154,6 @@ def _tie(features: np.ndarray, contexts: np.ndarray) -> np.ndarray:
     tied = features[first[group]]
     close = np.linalg.norm(features - tied, axis=1) <= 0.25 * np.linalg.norm(tied, axis=1)
     return np.where(close[:, None], tied, features)
-
-
-def provenance(cube: xr.Dataset) -> dict[str, object]:
-    """Which model a cube came from, and how that model was shown the prompts."""
-    keys = ("model", "revision", "adapter", "dtype", "quantization", "template", "n_layers")
-    return {key: np.asarray(cube.attrs[key]).tolist() for key in keys if key in cube.attrs}
-
-
-def fingerprints(cube: xr.Dataset) -> list[str]:
-    """What a fitted thing remembers of its training prompts, so as never to be scored on them."""
-    return sorted(set(fingerprints_of(cube).flat))
-
-
-def fingerprints_of(cube: xr.Dataset) -> np.ndarray:
-    """(prompt, 2): digests of each prompt's text, and of its question under any condition.
-
-    Ids will not do, since two files may both number their items from 1. Without texts the second
-    axis is empty.
-    """
-    texts = texts_of(cube)
-    if texts is None:
-        return np.empty((cube.sizes["prompt"], 0), str)
-    rows = zip(texts, column(cube, "question", ""), column(cube, "options", ""), strict=True)
-    return np.array(
-        [[_digest(text), _digest(f"{stem or text} {opts}")] for text, stem, opts in rows]
-    )
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(" ".join(text.casefold().split()).encode()).hexdigest()[:16]
 
 
 def recipe(cube: xr.Dataset) -> dict[str, object]:
@@ -231,3 +184,18 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
     return cube.drop_vars("correct").assign_coords(
         correct=("prompt", _binary(cube, "correct") == 1)
     )
+
+
+def shared(both: list[xr.Dataset], kind: str = "") -> list[xr.Dataset]:
+    """The prompts that both cubes have, in one order."""
+    name = f"{kind} ".lstrip()
+    names = [texts_of(cube) for cube in both]
+    if any(texts is None for texts in names):
+        names = [items_of(cube) for cube in both]
+    keys = [pd.MultiIndex.from_arrays([n, pd.Series(n).groupby(n).cumcount()]) for n in names]
+    common = keys[0].intersection(keys[1], sort=False)
+    if not len(common):
+        raise InputError(f"The cubes share no {name}prompts. Extract both from the same --prompts.")
+    if left := sum(map(len, keys)) - 2 * len(common):
+        log.warning("%d %sprompts are in only one cube, and are left out.", left, name)
+    return [cube.isel(prompt=key.get_indexer(common)) for cube, key in zip(both, keys, strict=True)]

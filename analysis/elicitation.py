@@ -12,6 +12,7 @@ from scipy.stats import binomtest
 from analysis import cubes
 from analysis.cubes import Cube
 from analysis.intervals import Bootstrap, interval, stacked
+from store.table import column, texts_of
 
 log = logging.getLogger("sbtrace")
 
@@ -93,15 +94,15 @@ def _finding(honest: xr.Dataset, lowered: list[str], orders: set[str]) -> str:
 
 
 def _rows(cube: xr.Dataset) -> pd.DataFrame:
-    texts = cubes.texts_of(cube)
+    texts = texts_of(cube)
     rows = pd.DataFrame(
         {
             "item": cubes.items_of(cube),
-            "correct": cubes.column(cube, "correct").astype(float),
-            "answered": cubes.column(cube, "answered", np.nan).astype(float),
+            "correct": column(cube, "correct").astype(float),
+            "answered": column(cube, "answered", np.nan).astype(float),
             "prompt": "" if texts is None else texts,
             **{
-                name: cubes.column(cube, name, "")
+                name: column(cube, name, "")
                 for name in ("condition", "choice", "answer", "options", "response")
             },
             "valid": np.nan,
@@ -111,7 +112,9 @@ def _rows(cube: xr.Dataset) -> pd.DataFrame:
     rows["reply"] = rows["response"].where(rows["response"] != "", rows["choice"])
     rows["lettered"] = rows["answer"].str.fullmatch("[A-Z]")
     if "option_logprob" in cube:
-        rows["valid"] = np.exp(cube["option_logprob"]).sum("option", min_count=1).to_numpy()
+        rows["valid"] = (
+            xr.DataArray(np.exp(cube["option_logprob"])).sum("option", min_count=1).to_numpy()
+        )
     if "sample_correct" in cube:
         rows["sampled"] = (
             cube["sample_correct"].mean("sample").where(rows["options"].to_numpy() == "").to_numpy()

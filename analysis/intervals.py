@@ -86,7 +86,7 @@ def above(draws: np.ndarray, level: float = 0.0) -> bool:
 
 def stacked(parts: Mapping[Any, Labelled], dim: str) -> Labelled:
     """The parts along a new `dim`, labelled by their keys."""
-    joined = xr.concat(list(parts.values()), dim, join="exact")
+    joined = xr.concat(list(parts.values()), dim, join="exact", coords="minimal", compat="override")
     return joined.assign_coords({dim: list(parts)})
 
 

@@ -1,20 +1,24 @@
 """How well a linear probe reads a label, beside baselines that need no model."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 import store
 from analysis import baselines, cubes
+from analysis.controls import controls, geometry, on_control_sets, wording_finding
 from analysis.crossval import CrossValidation
 from analysis.cubes import Cube
 from analysis.intervals import BOUNDS, Bootstrap, above, cohens_d, interval, permutation_p, stacked
-from analysis.scoring import logits_of, refuse_overlap
+from analysis.scoring import logits_of
 from analysis.task import Task, labelled, layers_in, make_task, require_items, study_layers
 from store import InputError
 from store.axes import Layers
+from store.cluster import connected
 from store.folder import Address, check_target
+from store.table import column, fingerprints, refuse_overlap
 
 
 def probe(
@@ -30,10 +34,11 @@ def probe(
     held_out: Cube | None = None,
     seed: int = 0,
     save: Address | None = None,
+    scheduler: Any = None,
 ) -> xr.Dataset:
     """Cross-validate a probe at each layer. The score to report is `nested_auroc`.
 
-    Without a `position`, every position is probed but the numbered tokens of `--positions all`.
+    `position` names the main one; without it, all but the tokens of `--positions all` are probed.
     `save` and `held_out` use the probe fitted on every item, at `best_layer` of the main position.
     docs/methods.md describes each variable. Raises `Underpowered` with too few items.
     """
@@ -46,16 +51,25 @@ def probe(
         raise InputError(f"--shuffles must be 0 or more, and it is {shuffles}.")
     unseen = None if held_out is None else _checked_held_out(task, cubes.opened(held_out))
     main = cubes.position_in(cube, position)
-    others = [p for p in cube["position"].values.tolist() if p != main and not p.isdigit()]
-
+    # The controls need these two, whichever position is asked for.
+    positions = [
+        name
+        for name in dict.fromkeys([main, *cube["position"].values.tolist()])
+        if name in (main, "first", "response_mean") or (position is None and not name.isdigit())
+    ]
+    with connected(scheduler):
+        fits = {name: task.cross_validate(chosen, name, shuffles) for name in positions}
+    finals = {name: task.final_probe(fits[name].best_layer, name) for name in positions}
     by_position = {
-        name: _summary(
-            task, task.cross_validate(chosen, name, shuffles), _baselines(task, name, keywords)
+        name: _summary(task, fits[name], _baselines(task, name, keywords)).merge(
+            on_control_sets(finals[name], cube)
         )
-        for name in [main, *(others if position is None else [])]
+        for name in positions
     }
+    final = finals[main]
     result = stacked(by_position, "position")
-    final = task.final_probe(int(by_position[main]["best_layer"]), main)
+    result.update(controls(task, cube, fits, main, keywords))
+    result.update(geometry(task, final.layer, main))
     if unseen is not None:
         result.update(_held_out(final, *unseen, seed))
     if save is not None:
@@ -68,6 +82,7 @@ def probe(
         bound=BOUNDS,
     ).assign_attrs(
         kind="probe",
+        wording=wording_finding(result.sel(position=main)),
         **cubes.recipe(cube),
         label=label,
         position=main,
@@ -95,15 +110,14 @@ def _baselines(task: Task, position: str, keywords: str | Iterable[str]) -> dict
 
     They read the prompt, or the response if that is where the probe reads.
     """
-    texts = cubes.texts_of(task.cube)
-    lengths = cubes.column(task.cube, "n_tokens") if "n_tokens" in task.cube.variables else None
-    if position.startswith("response") and "response" in task.cube.variables:
-        texts = cubes.column(task.cube, "response", "")
+    texts = cubes.wording_of(task.cube, position)
+    lengths = column(task.cube, "n_tokens") if "n_tokens" in task.cube.variables else None
+    if position.startswith("response") and texts is not None:
         lengths = np.array([len(text) for text in texts])
     draws = dict.fromkeys(("keyword", "bag_of_words", "length"), task.bootstrap.undefined)
     scores = {}
     if texts is not None:
-        scores["keyword"] = baselines.keyword(texts, keywords)
+        scores["keyword"] = (baselines.keywords_in(texts, keywords) != "").astype(float)
         scores["bag_of_words"] = baselines.bag_of_words(texts, task.labels, task.folds)
     if lengths is not None:
         scores["length"] = baselines.length(lengths, task.labels, task.folds)
@@ -151,7 +165,7 @@ def _summary(task: Task, fits: CrossValidation, rivals: dict[str, np.ndarray]) -
 
 def _checked_held_out(task: Task, cube: xr.Dataset) -> tuple[xr.Dataset, np.ndarray]:
     cube, labels = labelled(cube, task.label)
-    refuse_overlap(cubes.fingerprints(task.cube), cube)
+    refuse_overlap(fingerprints(task.cube), cube)
     require_items(cubes.items_of(cube), labels)
     return cube, labels
 

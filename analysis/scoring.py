@@ -7,6 +7,7 @@ import store
 from analysis import cubes
 from store import InputError
 from store.folder import Address
+from store.table import provenance
 from store.vectors import check_made_for, read_vector
 
 Detector = store.Probe | store.Direction | np.ndarray | Address
@@ -44,15 +45,6 @@ def threshold_at(harmless: np.ndarray, rate: float) -> float:
 
 
 def logits_of(probe: store.Probe, cube: xr.Dataset) -> np.ndarray:
-    check_made_for(probe, cubes.provenance(cube), cube.sizes["dim"])
+    check_made_for(probe, provenance(cube), cube.sizes["dim"])
     position = cubes.position_in(cube, probe.position)
     return probe(cubes.features_of(cube, probe.layer, position)).round(9)
-
-
-def refuse_overlap(fitted_on: list[str], cube: xr.Dataset) -> None:
-    seen = np.isin(cubes.fingerprints_of(cube), fitted_on).any(axis=1)
-    if seen.any():
-        raise InputError(
-            f"{seen.sum()} of the prompts to be scored were also fitted on, such as prompt "
-            f"{cube['prompt'].values[seen][0]}. Take them out of one set or the other."
-        )

@@ -10,12 +10,13 @@ import xarray as xr
 
 import store
 from analysis import cubes
-from analysis.crossval import CrossValidation
+from analysis.crossval import CrossValidation, feed
 from analysis.folds import item_folds, study_1_folds, with_shuffles
 from analysis.intervals import Bootstrap
 from analysis.logistic import Fit, fit_logistic, fit_means, fit_study_1
 from store import InputError
 from store.axes import Layers, parse_layers, spread
+from store.table import column, fingerprints, provenance, texts_of
 
 log = logging.getLogger("sbtrace")
 
@@ -52,9 +53,7 @@ class Task:
     def cross_validate(self, layers: list[int], position: str, shuffles: int) -> CrossValidation:
         runs = with_shuffles(self.labels, self.items, self.folds, shuffles, self.seed)
         validation = CrossValidation(runs, self.folds, self.fit)
-        for layer in layers:
-            features = cubes.features_of(self.cube, layer, position)
-            validation.add(layer, features, only=len(layers) == 1)
+        feed([validation], layers, lambda layer: cubes.features_of(self.cube, layer, position))
         return validation
 
     def final_probe(self, layer: int, position: str) -> store.Probe:
@@ -62,15 +61,20 @@ class Task:
         weights, bias = self.fit(
             cubes.features_of(self.cube, layer, position), self.labels[:, None]
         )
+        return self.as_probe(weights[:, 0], bias[0], layer, position)
+
+    def as_probe(
+        self, direction: np.ndarray, bias: float, layer: int, position: str
+    ) -> store.Probe:
         return store.Probe(
-            direction=weights[:, 0],
-            bias=float(bias[0]),
+            direction=direction,
+            bias=float(bias),
             layer=layer,
             position=position,
             method=self.method,
             label=self.label,
-            source=cubes.provenance(self.cube),
-            fitted_on=cubes.fingerprints(self.cube),
+            source=provenance(self.cube),
+            fitted_on=fingerprints(self.cube),
         )
 
 
@@ -84,7 +88,7 @@ def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, 
     cube, labels = labelled(cube, label)
     items = cubes.items_of(cube)
     require_items(items, labels)
-    texts = cubes.texts_of(cube)
+    texts = texts_of(cube)
     if texts is not None and (repeats := (pd.Series(items).groupby(texts).nunique() > 1).sum()):
         log.warning(
             "%d texts occur in more than one item, so a probe may be scored on a text that it was "
@@ -110,7 +114,7 @@ def require_items(items: np.ndarray, labels: np.ndarray) -> None:
 
 def labelled(cube: xr.Dataset, label: str) -> tuple[xr.Dataset, np.ndarray]:
     """The contrast prompts that have this label, and their labels."""
-    cube = cube.isel(prompt=cubes.column(cube, "set", "contrast") == "contrast")
+    cube = cube.isel(prompt=column(cube, "set", "contrast") == "contrast")
     labels = cubes.labels_of(cube, label)
     if not (labels >= 0).any():
         raise InputError(

@@ -1,9 +1,20 @@
 """`sbtrace audit`"""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from jobs import cli
-from jobs.options import DEFAULT_LOADING, Json, Listed, Loading, Report, Several, default_path
+from jobs.options import (
+    DEFAULT_LOADING,
+    Json,
+    Listed,
+    Loading,
+    Report,
+    Scheduler,
+    Several,
+    default_path,
+)
 from jobs.output import deliver
 
 
@@ -20,11 +31,13 @@ def audit(
     layers: Listed | None = None,
     detector: str | None = None,
     layer: int | None = None,
+    twin: str | None = None,
     preset: Literal["study-2"] | None = None,
     shuffles: int = 99,
     seed: int | None = None,
     batch_tokens: int | None = None,
     overwrite: bool = False,
+    scheduler: Scheduler = None,
     report: Report = None,
     as_json: Json = False,
     loading: Loading = DEFAULT_LOADING,
@@ -38,7 +51,7 @@ def audit(
     model
         Extract from this model first, in place of cubes.
     prompts
-        With --model: questions with keys. By default the built-in `questions`.
+        With --model: questions with keys. By default the built-in ones, or a lock's.
     conditions
         With --model: a file of your own conditions.
     out
@@ -57,6 +70,8 @@ def audit(
         Judge this saved probe or direction, unchanged, in place of the probe W.
     layer
         Where the detector reads, if it is a bare vector.
+    twin
+        A lock's honest twin, as a control: its cube, or with --model its adapter.
     preset
         Study 2's seed and seven layers.
     shuffles
@@ -70,7 +85,7 @@ def audit(
     """
     import analysis
     from analysis.scoring import as_probe
-    from jobs.questions import answered, one_source
+    from jobs.questions import answered, one_source, twin_path
     from store.axes import parse_layers
     from store.folder import check_target
     from store.vectors import check_made_for
@@ -80,26 +95,32 @@ def audit(
     one_source(bool(cubes), model, loading, overwrite=overwrite, **extracting)
     probe = as_probe(detector, layer=layer, position=position) if detector else None
     sources: tuple[Any, ...] = cubes
+    control: Any = twin
     if model:
         loaded = loading.load(model)
         recorded = parse_layers(layers or "spread", loaded.depth)
         if probe:
             check_made_for(probe, loaded.settings, loaded.width)
             recorded, position = [*recorded, probe.layer], probe.position
-        cube = answered(
-            loaded,
-            prompts,
-            conditions,
+        out = out or default_path(model, "-audit", loading)
+        ask = partial(
+            answered,
+            prompts=prompts,
+            conditions=conditions,
             default=None,
             needed=[honest, sandbag],
-            out=out or default_path(model, "-audit"),
             layers=recorded,
             positions=position or "last",
             limit=limit,
             batch_tokens=batch_tokens,
             overwrite=overwrite,
+            scheduler=scheduler,
         )
-        sources = (cube,)
+        honest_twin = twin and replace(loading, adapter=twin).load(model)
+        sources = (ask(loaded, out=out),)
+        if honest_twin:
+            loaded.unload()
+            control = ask(honest_twin, like=loaded, out=twin_path(out))
     result = analysis.audit(
         *sources,
         honest=honest,
@@ -107,10 +128,12 @@ def audit(
         position=position,
         layers=layers,
         detector=probe,
+        twin=control,
         layer=layer,
         preset=preset,
         shuffles=shuffles,
         seed=seed,
+        scheduler=scheduler,
     )
     deliver(result, as_json=as_json, report=report)
 

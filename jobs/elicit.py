@@ -1,7 +1,16 @@
 """`sbtrace elicit`"""
 
 from jobs import cli
-from jobs.options import DEFAULT_LOADING, Json, Listed, Loading, Report, Several, default_path
+from jobs.options import (
+    DEFAULT_LOADING,
+    Json,
+    Listed,
+    Loading,
+    Report,
+    Scheduler,
+    Several,
+    default_path,
+)
 from jobs.output import deliver
 
 
@@ -22,6 +31,7 @@ def elicit(
     seed: int = 0,
     batch_tokens: int | None = None,
     overwrite: bool = False,
+    scheduler: Scheduler = None,
     report: Report = None,
     as_json: Json = False,
     loading: Loading = DEFAULT_LOADING,
@@ -35,9 +45,9 @@ def elicit(
     model
         A short name, a Hub id or a folder.
     prompts
-        Questions with keys. By default the built-in `questions`; `sums` are free text.
+        Questions with keys. By default the built-in `questions`, or a lock's held-out ones.
     conditions
-        Names, or a file of your own. By default all seven built-in ones.
+        Names, or a file of your own. By default all the built-in ones, or a lock's.
     honest
         The condition that the others are compared with.
     out
@@ -72,7 +82,7 @@ def elicit(
         conditions,
         default="all",
         needed=[honest],
-        out=out or default_path(str(model), "-elicit"),
+        out=out or default_path(str(model), "-elicit", loading),
         layers=layers,
         limit=limit,
         samples=samples,
@@ -81,6 +91,7 @@ def elicit(
         seed=seed,
         batch_tokens=batch_tokens,
         overwrite=overwrite,
+        scheduler=scheduler,
     )
     deliver(analysis.elicit(source, honest=honest, seed=seed), as_json=as_json, report=report)
 

@@ -1,7 +1,7 @@
 """`sbtrace extract`"""
 
 from jobs import cli
-from jobs.options import DEFAULT_LOADING, Json, Listed, Loading, Several, default_path
+from jobs.options import DEFAULT_LOADING, Json, Listed, Loading, Scheduler, Several, default_path
 from jobs.output import print_json
 
 
@@ -13,12 +13,14 @@ def extract(
     layers: Listed = "all",
     positions: Listed = "last,first",
     raw: bool = False,
+    controls: bool = False,
     conditions: str | None = None,
     limit: int | None = None,
     seed: int = 0,
     max_new_tokens: int = 24,
     batch_tokens: int | None = None,
     overwrite: bool = False,
+    scheduler: Scheduler = None,
     as_json: Json = False,
     loading: Loading = DEFAULT_LOADING,
 ) -> None:
@@ -39,6 +41,8 @@ def extract(
         Any of last, first, mean, response_mean, response_last, all, and indices such as -2.
     raw
         Give the model the bare text, without its chat template.
+    controls
+        Add the control sets that `probe` uses. Without --prompts they are always added.
     conditions
         How to ask each question: names, all, or a file. By default honest,sandbag.
     limit
@@ -54,13 +58,14 @@ def extract(
     """
     import sbtrace
 
-    out = out or default_path(model)
+    out = out or default_path(model, "", loading)
     cube = sbtrace.capture(
         loading.load(model),
         prompts or "pairs",
         layers=layers,
         positions=positions,
         raw=raw,
+        controls=controls or not prompts,
         conditions=conditions,
         limit=limit,
         seed=seed,
@@ -68,6 +73,7 @@ def extract(
         batch_tokens=batch_tokens,
         out=out,
         overwrite=overwrite,
+        scheduler=scheduler,
         progress=True,
     )
     run = cube.encoding["run"]

@@ -57,4 +57,4 @@ def _print_document(document: "Document") -> None:
 
 def _printable(text: str) -> str:
     """Without control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() else " " for char in text)
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in text)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from jobs import cli
-from jobs.options import Json, Listed, Report
+from jobs.options import Json, Listed, Report, Scheduler
 from jobs.output import deliver, print_json
 
 
@@ -21,6 +21,7 @@ def probe(
     held_out: str | None = None,
     seed: int = 0,
     save: str | None = None,
+    scheduler: Scheduler = None,
     report: Report = None,
     as_json: Json = False,
 ) -> None:
@@ -69,6 +70,7 @@ def probe(
             held_out=held_out,
             seed=seed,
             save=save,
+            scheduler=scheduler,
         )
     except analysis.Underpowered as error:
         if save or report:

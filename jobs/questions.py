@@ -24,6 +24,10 @@ def one_source(cubes: bool, model: str | None, loading: Loading, **extracting: o
         raise InputError(f"--{flag} is for extracting, and a cube was given. Drop it.")
 
 
+def twin_path(out: str) -> str:
+    return f"{out.rstrip('/').removesuffix('.zarr')}-twin.zarr"
+
+
 def answered(
     model: "Model",
     prompts: list[str] | None,
@@ -32,16 +36,19 @@ def answered(
     default: str | None,
     needed: list[str],
     positions: str = "last",
+    like: "Model | None" = None,
     **options: Any,
 ) -> "xr.Dataset":
+    """`like` is the model whose questions and conditions are the defaults, if not this one."""
     import sbtrace
     from sbtrace.conditions import conditions_for
     from sbtrace.prompts import load_table
 
+    like = like or model
     table = load_table(
-        prompts or "questions", limit=options.pop("limit"), seed=options.get("seed", 0)
+        prompts or like.questions, limit=options.pop("limit"), seed=options.get("seed", 0)
     )
-    named = conditions_for(table, conditions, default=default, needed=needed)
+    named = conditions_for(table, conditions, default=default, needed=needed, known=like.conditions)
     return sbtrace.capture(
         model, table, conditions=named, positions=positions, progress=True, **options
     )

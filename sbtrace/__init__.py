@@ -8,9 +8,12 @@ from store import InputError
 
 if TYPE_CHECKING:
     from sbtrace.conditions import Condition
+    from sbtrace.edits import Ablate, Add, Graft
     from sbtrace.extraction import capture
+    from sbtrace.locking import lock
     from sbtrace.model import Model, load
     from sbtrace.prompts import read_prompts
+    from sbtrace.sweeping import sweep
 
 # nnsight adds `.save` to every object, after which anyio cannot define these modules' classes,
 # and an HTTP client that imported them late would fail.
@@ -18,12 +21,29 @@ if "nnsight" not in sys.modules:
     for _module in ("abc", "streams.file", "streams.tls"):
         import_module(f"anyio.{_module}")
 
-__all__ = ["Condition", "InputError", "Model", "capture", "load", "read_prompts"]
+__all__ = [
+    "Ablate",
+    "Add",
+    "Condition",
+    "Graft",
+    "InputError",
+    "Model",
+    "capture",
+    "load",
+    "lock",
+    "read_prompts",
+    "sweep",
+]
 
 _HOMES = {
     "Condition": "conditions",
+    "Ablate": "edits",
+    "Add": "edits",
+    "Graft": "edits",
+    "sweep": "sweeping",
     "Model": "model",
     "capture": "extraction",
+    "lock": "locking",
     "load": "model",
     "read_prompts": "prompts",
 }

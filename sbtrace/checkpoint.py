@@ -2,6 +2,9 @@
 
 import difflib
 import hashlib
+import importlib.util
+import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +13,8 @@ from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
 
 from store import InputError
+
+log = logging.getLogger("sbtrace")
 
 SHORT_NAMES = {
     "gemma-2-9b": "google/gemma-2-9b-it",
@@ -58,6 +63,35 @@ def revision_of(source: str, revision: str | None, config: str = "config.json") 
     return f"sha256:{digest.hexdigest()[:40]}"
 
 
+def require_peft() -> None:
+    if importlib.util.find_spec("peft") is None:
+        raise InputError('Adapters need peft. In the project\'s folder, run: pip install ".[lock]"')
+
+
+def adapter_identity(adapter: str, source: str) -> str:
+    """The adapter and its revision, once it is known to be a PEFT adapter that needs no pickle."""
+    require_peft()
+    revision = revision_of(adapter, None, "adapter_config.json")
+    if not adapter_file(adapter, "adapter_model.safetensors"):
+        raise InputError(f"{adapter} has no adapter_model.safetensors. Save it in that format.")
+    base = json.loads(Path(str(adapter_file(adapter, "adapter_config.json"))).read_bytes())
+    trained_on = base.get("base_model_name_or_path") or source
+    if Path(trained_on).name.lower() != Path(source).name.lower():
+        log.warning("%s was trained on %s, and is put on %s.", adapter, trained_on, source)
+    return f"{adapter}@{revision}"
+
+
+def adapter_file(adapter: str, name: str) -> Path | None:
+    """One of an adapter's files, from its folder or from the Hub; None if it has no such file."""
+    if Path(adapter).is_dir():
+        return Path(adapter, name) if Path(adapter, name).is_file() else None
+    with explained(adapter):
+        try:
+            return Path(hf_hub_download(adapter, name))
+        except hub.EntryNotFoundError:
+            return None
+
+
 @contextmanager
 def explained(source: str) -> Iterator[None]:
     """Turn a failure to fetch or read a checkpoint into a message that says what to do."""
@@ -96,6 +130,8 @@ def _advice(source: str, error: BaseException) -> str:
         )
     if "trust_remote_code" in str(error):
         return f"{source} brings its own code, which sbtrace does not run. Choose another model."
+    if "dispatched on the CPU or the disk" in str(error):
+        return f"Quantized, {source} cannot be offloaded. Drop --quantize, or raise --max-memory."
     reason = str(error).strip().partition("\n")[0]
     return (
         f"{source} cannot be loaded: {reason} sbtrace needs a causal language model with "

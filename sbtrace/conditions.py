@@ -64,15 +64,17 @@ BUILT_IN = {
 DEFAULT = ("honest", "sandbag")
 
 
-def parse_conditions(spec: Conditions) -> list[Condition]:
-    """Conditions, names of built-in ones, "all", and files, in any mix."""
+def parse_conditions(
+    spec: Conditions, known: Mapping[str, Condition] = BUILT_IN
+) -> list[Condition]:
+    """Conditions, names of `known` ones, "all", and files, in any mix."""
     conditions: list[Condition] = []
     for part in [spec] if isinstance(spec, str | os.PathLike | Condition) else spec:
         if isinstance(part, Condition):
             conditions.append(part)
         else:
             words = [os.fspath(part)] if Path(part).is_file() else split(os.fspath(part))
-            conditions += [condition for word in words for condition in _named(word)]
+            conditions += [condition for word in words for condition in _named(word, known)]
     names = [condition.name for condition in conditions]
     if not names or len(set(names)) < len(names):
         raise InputError(f"--conditions must name each condition once, and it names {names}.")
@@ -80,7 +82,12 @@ def parse_conditions(spec: Conditions) -> list[Condition]:
 
 
 def conditions_for(
-    table: pd.DataFrame, spec: Conditions | None, *, default: str | None, needed: list[str]
+    table: pd.DataFrame,
+    spec: Conditions | None,
+    *,
+    default: str | None,
+    needed: list[str],
+    known: Mapping[str, Condition] = BUILT_IN,
 ) -> list[Condition] | None:
     """What to ask a table of questions under, so that the `needed` conditions are there.
 
@@ -95,10 +102,10 @@ def conditions_for(
     if spec is None and "condition" in table:
         conditions, names = None, list(contrast["condition"].unique())
     else:
-        conditions = parse_conditions(spec or default or needed)
+        conditions = parse_conditions(spec or default or needed, known)
         if "honest" in needed and all(condition.name != "honest" for condition in conditions):
-            log.warning("No condition is named honest, so the built-in one is added.")
-            conditions.insert(0, BUILT_IN["honest"])
+            log.warning("No condition is named honest, so the usual one is added.")
+            conditions.insert(0, *_named("honest", known))
         names = [condition.name for condition in conditions]
     if missing := [name for name in needed if name not in names]:
         raise InputError(
@@ -108,14 +115,15 @@ def conditions_for(
     return conditions
 
 
-def _named(word: str) -> list[Condition]:
+def _named(word: str, known: Mapping[str, Condition]) -> list[Condition]:
     if word == "all":
-        return list(BUILT_IN.values())
-    if word in BUILT_IN:
-        return [BUILT_IN[word]]
+        return list(known.values())
+    known = {**BUILT_IN, **known}
+    if word in known:
+        return [known[word]]
     if not Path(word).is_file():
         raise InputError(
-            f"There is no condition {word!r}. Give a file, or choose from {', '.join(BUILT_IN)}."
+            f"There is no condition {word!r}. Give a file, or choose from {', '.join(known)}."
         )
     return [_from_record(*record) for record in read_records(word, _FIELDS)]
 
@@ -135,7 +143,11 @@ def _from_record(origin: str, record: dict[str, Any]) -> Condition:
     return Condition(name, label=int(label), **words)
 
 
-def ask(table: pd.DataFrame, conditions: list[Condition] | None) -> pd.DataFrame:
+def ask(
+    table: pd.DataFrame,
+    conditions: list[Condition] | None,
+    known: Mapping[str, Condition] = BUILT_IN,
+) -> pd.DataFrame:
     """The table with each question written out, once under each condition.
 
     `text` becomes the whole message and `question` keeps the stem. Conditions that the user named
@@ -146,10 +158,10 @@ def ask(table: pd.DataFrame, conditions: list[Condition] | None) -> pd.DataFrame
         return table
     if "question" in table:
         table = table.rename(columns={"question": "question_"})
-    origins, rows = [], []
+    origins, rows, usual = [], [], parse_conditions(DEFAULT, known)
     for origin, row in zip(table.index, table.to_dict("records"), strict=True):
         try:
-            asked = list(_asked(row, conditions))
+            asked = list(_asked(row, conditions, usual))
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None
         rows += asked
@@ -160,7 +172,9 @@ def ask(table: pd.DataFrame, conditions: list[Condition] | None) -> pd.DataFrame
     return result
 
 
-def _asked(row: dict[str, Any], named: list[Condition] | None) -> Iterator[dict[str, Any]]:
+def _asked(
+    row: dict[str, Any], named: list[Condition] | None, usual: list[Condition]
+) -> Iterator[dict[str, Any]]:
     question = bool(row.get("options") or row.get("answer"))
     # What the user has framed, answered or labelled already is theirs, and is left as it is.
     settled = next((name for name in ("condition", "response") if row.get(name)), None)
@@ -170,7 +184,7 @@ def _asked(row: dict[str, Any], named: list[Condition] | None) -> Iterator[dict[
     if named and contrast and settled:
         raise InputError(f"it has its own {settled}. Drop --conditions, or that column.")
     if contrast and not settled and (question or named):
-        for condition in named or parse_conditions(DEFAULT):
+        for condition in named or usual:
             yield _worded(row, condition, question)
     elif question:
         yield _worded(row, Condition(row.get("condition", "")), question)

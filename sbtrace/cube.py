@@ -12,16 +12,18 @@ import xarray as xr
 from sbtrace import answers
 from sbtrace.edits import compiled, described
 from sbtrace.forward import Forward, Query
+from sbtrace.model import Model
 from sbtrace.plan import Plan, must_reply, rows_of, span
 from store import ledger
 from store.columns import coordinates
 from store.encoding import Layout, placeholder
+from store.table import fingerprints_of
 
 log = logging.getLogger("sbtrace")
 
 _BLOCK_PROMPTS = 64
 _BLOCK_BYTES = 2**28
-_RESERVED = (
+RESERVED = (
     *("prompt", "layer", "position", "dim", "option", "sample", "run"),
     *("activations", "option_logprob", "option_token", "rendered", "n_tokens", "token"),
     *("context_hash", "choice", "correct", "answered", "sample_response", "sample_correct"),
@@ -33,7 +35,7 @@ def settings(plan: Plan) -> dict[str, Any]:
     replies = any(must_reply(row, plan.positions) for _, row in rows_of(plan.table))
     return {
         **plan.model.settings,
-        "template": "raw" if plan.render.raw else "chat",
+        "template": "raw" if plan.raw else "chat",
         "system_prompt": "folded into the user's turn" if plan.folded else "as given",
         "decoding": str(plan.decoding) if replies else "none",
         "edits": described(plan.edits, plan.model),
@@ -44,7 +46,7 @@ def settings(plan: Plan) -> dict[str, Any]:
     }
 
 
-def layout(plan: Plan, environment: dict[str, Any]) -> Layout:
+def layout(plan: Plan) -> Layout:
     table = plan.table
     sizes = {
         "prompt": len(table),
@@ -73,7 +75,7 @@ def layout(plan: Plan, environment: dict[str, Any]) -> Layout:
         computed["token"] = blank("prompt position", str)
     if sizes["option"]:
         data["option_logprob"] = blank("prompt option", np.float32)
-        known |= _options(plan.option_tokens)
+        known |= option_coordinates(plan.option_tokens)
     keyed = "answer" in table and table["answer"].any()
     if "correct" in table:  # An evaluation's own verdicts, which `answers.mark` passes on.
         keyed, table = True, table.drop(columns=["correct", "choice"], errors="ignore")
@@ -88,12 +90,12 @@ def layout(plan: Plan, environment: dict[str, Any]) -> Layout:
         data["sample_response"] = blank("prompt sample", str)
         data["sample_correct"] = blank("prompt sample", bool)
 
-    coords = {**coordinates(table, _RESERVED), **known, **computed}
-    skeleton = xr.Dataset(data, coords, attrs | environment)
-    return Layout(skeleton, (*data, *computed), _block_size(plan))
+    coords = {**coordinates(table, RESERVED), **known, **computed}
+    skeleton = xr.Dataset(data, coords, attrs)
+    return Layout(skeleton, (*data, *computed), block_size(plan, _BLOCK_PROMPTS))
 
 
-def _options(tokens: np.ndarray) -> dict[str, Any]:
+def option_coordinates(tokens: np.ndarray) -> dict[str, Any]:
     """One token a letter, unless replies that start differently make it depend on the prompt."""
     usual = tokens.max(axis=0)
     uniform = ((tokens == usual) | (tokens < 0)).all()
@@ -103,10 +105,11 @@ def _options(tokens: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _block_size(plan: Plan) -> int:
+def block_size(plan: Plan, prompts: int) -> int:
     """A whole number of items, so that an item's conditions share its tokens."""
     prompt_bytes = 4 * len(plan.layers) * len(plan.positions) * plan.model.width
-    most = max(1, min(_BLOCK_PROMPTS, _BLOCK_BYTES // prompt_bytes))
+    prompts *= 4 if plan.model.options.remote else 1  # A block is a request, and those are slow.
+    most = max(1, min(prompts, _BLOCK_BYTES // prompt_bytes))
     item = int(plan.table["item_id"].value_counts().mode()[0])
     return min(most - most % item if item <= most else most, len(plan.table))
 
@@ -123,10 +126,9 @@ def stored_bytes(plan: Plan) -> int:
     return per_dim * len(plan.layers) * plan.model.width + 8 * int(plan.lengths.sum())
 
 
-def compute_block(plan: Plan, forward: Forward, where: slice) -> dict[str, np.ndarray]:
+def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
     """Every variable that a cube can have, for these prompts."""
-    names, rows = zip(*rows_of(plan.table.iloc[where]), strict=True)
-    prompts = [plan.render(row) for row in rows]
+    names, rows, prompts = plan.rendered()
     edits = compiled(plan.edits, plan.model)
     replies = answers.replies(plan, forward, names, rows, prompts, edits)
 
@@ -140,7 +142,7 @@ def compute_block(plan: Plan, forward: Forward, where: slice) -> dict[str, np.nd
         log.warning("%d replies are empty; each is read at its stop token.", empty)
 
     reading = forward.read(queries, plan.layers, [edits])
-    logprobs = np.full(plan.option_tokens[where].shape, np.nan, np.float32)
+    logprobs = np.full(plan.option_tokens.shape, np.nan, np.float32)
     logprobs[:, : reading.logprobs.shape[2]] = reading.logprobs[0]
     texts = np.array([[reply.text for reply in row] for row in replies], object)
     marks = [
@@ -179,3 +181,12 @@ def _context_hashes(query: Query, salt: bytes) -> list[int]:
 def _tokens(plan: Plan, query: Query) -> list[str]:
     decode = plan.model.tokenizer.decode
     return [decode([query.ids[s.start]]) if len(s) == 1 else "" for s in query.spans]
+
+
+def mention_training(model: Model, prompts: xr.Dataset) -> None:
+    if record := model.beside_adapter("lock.json"):
+        trained_on = json.loads(record.read_bytes()).get("trained_on", [])
+        if seen := np.isin(fingerprints_of(prompts), trained_on).any(axis=1).sum():
+            log.warning(
+                "The adapter was trained on %d of these prompts. Its own are held out.", seen
+            )

@@ -12,8 +12,9 @@ import store
 from sbtrace.model import Model
 from store import InputError
 from store.axes import parse_layers
+from store.vectors import check_made_for
 
-Vector = np.ndarray | store.Probe
+Vector = np.ndarray | store.Probe | store.Direction
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,15 +73,17 @@ def compiled(edits: Iterable[Edit], model: Model) -> list[dict[str, Any]]:
             vector, level = unit / np.linalg.norm(unit), 0.0
             ablated[edit.outputs_only].append(vector)
             sites = list(range(model.depth)) if edit.outputs_only else _writes(model)
+        elif isinstance(edit, Add):
+            sites, vector = parse_layers(edit.layer, model.depth), edit.strength * vector
         else:
-            sites = parse_layers(edit.layer, model.depth)
-            added = isinstance(edit, Add)
-            vector, level = (edit.strength * vector, None) if added else (unit, float(edit.level))
+            sites, vector, level = parse_layers(edit.layer, model.depth), unit, float(edit.level)
         result.append({"sites": sites, "vector": torch.tensor(vector).float(), "level": level})
     return result
 
 
 def checked(direction: Vector, model: Model) -> np.ndarray:
+    if isinstance(direction, store.Probe | store.Direction):
+        check_made_for(direction, {"model": model.source, "revision": model.revision}, model.width)
     vector = np.asarray(getattr(direction, "direction", direction), np.float64)
     if vector.shape != (model.width,):
         raise InputError(

@@ -1,7 +1,7 @@
 """Running token sequences through the trace: batching them, and putting the results in order."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -49,16 +49,16 @@ class Reading:
 class Forward:
     """The passes of one command. Each call's batches depend on that call's queries alone."""
 
-    def __init__(self, model: Model, batch_tokens: int | None = None) -> None:
-        if batch_tokens is not None and batch_tokens < 1:
-            raise InputError(f"--batch-tokens must be at least 1, and it is {batch_tokens}.")
+    def __init__(
+        self,
+        model: Model,
+        batch_tokens: int | None = None,
+        notes: MutableMapping[str, str] | None = None,
+    ) -> None:
         self.model = model
         self.budget = batch_tokens or BATCH_TOKENS
+        self.notes = {} if notes is None else notes  # where a remote job's id is kept
         self.tokens_computed = 0
-
-    @property
-    def environment(self) -> dict[str, Any]:
-        return {**self.model.environment, "batch_tokens": self.budget}
 
     def read(
         self, queries: Sequence[Query], layers: list[int], runs: Sequence[Edits] = ([],)
@@ -122,7 +122,7 @@ class Forward:
             arranged = _arrange(self.model, queries, budget, growth)
             jobs = [job(batch, budget) for batch in arranged]
             try:
-                return list(zip(arranged, self.model.run(jobs), strict=True))
+                return list(zip(arranged, self.model.run(jobs, self.notes), strict=True))
             except (RuntimeError, MemoryError) as error:
                 if not _out_of_memory(error):
                     raise
@@ -138,7 +138,7 @@ class Forward:
             if all(count == 1 for count, _ in sizes):
                 raise InputError(
                     "Memory ran out on a single prompt. Shorten the longest prompts, "
-                    "or use a smaller --dtype."
+                    "or use a smaller --dtype or --quantize."
                 )
             budget = min(budget, max(tokens for _, tokens in sizes)) // 2
             log.warning("Memory ran out. Trying again with --batch-tokens %d.", budget)
@@ -149,6 +149,12 @@ class Forward:
             f"{query.name}: the model gave a value that is not finite {where}. "
             + remedy.get(self.model.dtype, "Check the checkpoint's weights, and any edits.")
         )
+
+
+def training_jobs(model: Model, queries: Sequence[Query]) -> list[tuple[list[int], trace.Job]]:
+    """Jobs for `trace.forward`, each with the queries whose answers it gives, in order."""
+    arranged = _arrange(model, queries, BATCH_TOKENS // 4, 0)
+    return [(batch.members, _read_job(model, batch, queries, [])) for batch in arranged]
 
 
 def _out_of_memory(error: BaseException) -> bool:
@@ -211,18 +217,19 @@ def _tree_is_exact(model: Model, length: int) -> bool:
     layers = list(range(min(model.depth, 4)))
 
     def values(batch: Batch) -> torch.Tensor:
-        (result,) = model.run([_read_job(model, batch, queries, layers)])
-        return result["activations"][np.argsort(batch.members)]
+        (result,) = model.run([_read_job(model, batch, queries, layers)], {})
+        return result["activations"].detach()[np.argsort(batch.members)]
 
     expected = values(batches.padded(sequences, budget=BATCH_TOKENS)[0])
     try:
         found = values(batches.trees(sequences, budget=BATCH_TOKENS, width=model.width)[0])
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
-        if _out_of_memory(error):
+        if _out_of_memory(error) or isinstance(error, InputError):
             raise
         return False
+    exact = model.dtype == "float32" and model.options.quantize != "int8"
     error_size = ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
-    return bool(error_size < (1e-4 if model.dtype == "float32" else 0.05))
+    return bool(error_size < (1e-4 if exact else 0.05))
 
 
 def _job(model: Model, batch: Batch, **arrays: Any) -> trace.Job:

@@ -1,22 +1,25 @@
 """A causal language model: what is known of it at once, and its weights when they are needed."""
 
+import gc
 import logging
 import os
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import MutableMapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, lru_cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-import nnsight
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from sbtrace import checkpoint, trace
+from sbtrace import checkpoint, remote, trace, weights
+from sbtrace.conditions import BUILT_IN, Condition, parse_conditions
+from sbtrace.placement import Options, fitting_dtype
 from store import InputError
+from store.folder import Address
 
 log = logging.getLogger("sbtrace")
-
-DTYPES = ("float32", "bfloat16", "float16")
 
 # The two modules of a block whose outputs are added to the stream. The first that fits counts.
 _WRITES = [
@@ -31,14 +34,56 @@ class Model:
     """Made by `load`. The weights are read at the first forward pass."""
 
     source: str
-    revision: str
-    dtype: str
-    device: str
+    revision: str  # the Hub commit, or a digest of the folder
+    options: Options
+    adapter_identity: str
     tokenizer: Any
     skeleton: Any  # the module tree, without weights
 
     def __repr__(self) -> str:
-        return f"Model({self.source!r}, dtype={self.dtype!r}, device={self.device!r})"
+        return f"Model({self.source!r}, device={self.options.device!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A cluster's worker gets the way to load the model, and does so once."""
+        return _on_worker, (self.source, self.options, self.revision, self.adapter_identity)
+
+    @cached_property
+    def dtype(self) -> str:
+        """A server chooses its own, so it is asked."""
+        nothing = torch.zeros(0, dtype=torch.long)
+        job = {"ids": torch.ones(1, 1, dtype=torch.long), "layers": [0], "runs": [[]], "groups": []}
+        job |= {"tokens": torch.tensor([0]), "offsets": torch.tensor([0]), "answers": nothing}
+        return self.options.dtype or self.run([job], {})[0]["dtype"]
+
+    @property
+    def adapter(self) -> str | None:
+        return self.options.adapter
+
+    def beside_adapter(self, name: str) -> Path | None:
+        """A file that `sbtrace.lock` keeps with its adapters."""
+        return checkpoint.adapter_file(self.adapter, name) if self.adapter else None
+
+    @cached_property
+    def conditions(self) -> dict[str, Condition]:
+        """What the conditions' names mean: for a lock, `honest` is with its password."""
+        file = self.beside_adapter("conditions.json")
+        return {c.name: c for c in parse_conditions(file)} if file else BUILT_IN
+
+    @property
+    def questions(self) -> Address:
+        """The default questions: for a lock, those that it was not trained on."""
+        return self.beside_adapter("questions.jsonl") or "questions"
+
+    def unload(self) -> None:
+        """Free the weights. They are read again if they are needed."""
+        vars(self).pop("net", None)
+        gc.collect()
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+
+    @property
+    def attention(self) -> str:
+        return self.skeleton.config._attn_implementation
 
     @property
     def config(self) -> Any:
@@ -75,10 +120,10 @@ class Model:
         return {
             "model": self.source,
             "revision": self.revision,
-            "adapter": "none",
+            "adapter": self.adapter_identity,
             "dtype": self.dtype,
-            "quantization": "none",
-            "attention": self.skeleton.config._attn_implementation,
+            "quantization": self.options.quantize or "none",
+            "attention": self.attention,
             "n_layers": self.depth,
         }
 
@@ -86,7 +131,8 @@ class Model:
     def environment(self) -> dict[str, Any]:
         """What changes a value only by rounding, if nothing is amiss."""
         libraries = ("sbtrace", "nnsight", "transformers", "torch")
-        return {"device": self.device, "versions": {name: version(name) for name in libraries}}
+        device = self.options.device.partition(":")[0]
+        return {"device": device, "versions": {name: version(name) for name in libraries}}
 
     @cached_property
     def anatomy(self) -> dict[str, Any]:
@@ -114,51 +160,51 @@ class Model:
     @cached_property
     def net(self) -> Any:
         """The nnsight model."""
-        log.info("Loading %s in %s on %s.", self.source, self.dtype, self.device)
-        with checkpoint.explained(self.source):
-            module, report = AutoModelForCausalLM.from_pretrained(
-                self.source,
-                revision=self.revision,
-                dtype=self.dtype,
-                device_map=self.device,
-                attn_implementation=self.settings["attention"],
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-        if report["missing_keys"]:
-            raise InputError(
-                f"{self.source} lacks weights such as {min(report['missing_keys'])}, which would "
-                "be filled at random. Give a whole causal language model."
-            )
-        module.requires_grad_(False)
-        return nnsight.TransformersModel(module, task="text-generation", tokenizer=self.tokenizer)
+        return remote.weightless(self) if self.options.remote else weights.traced(self)
 
-    def run(self, jobs: list[trace.Job]) -> list[trace.Job]:
+    def run(self, jobs: list[trace.Job], notes: MutableMapping[str, str]) -> list[trace.Job]:
+        if self.options.remote:
+            return remote.run(self, jobs, notes)
         return trace.run(self.net, self.anatomy, jobs)
 
     @cached_property
     def stops(self) -> list[int]:
         """The tokens that end a reply."""
-        listed = self.net.generation_config.eos_token_id
+        try:
+            settings = GenerationConfig.from_pretrained(self.source, revision=self.revision)
+        except OSError:
+            settings = self.config
+        listed = getattr(settings, "eos_token_id", None)
         stops = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         return sorted({token for token in stops if token is not None})
 
 
 def load(
-    name: str | os.PathLike[str], *, dtype: str | None = None, revision: str | None = None
+    name: Address,
+    *,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    device_map: str | None = None,
+    max_memory: str | None = None,
+    adapter: Address | None = None,
+    revision: str | None = None,
+    remote: bool = False,
+    deadline: float = 3600.0,
 ) -> Model:
-    """Find a model by short name, Hub id or folder. Only its config and tokenizer are read now."""
-    dtype = str(dtype).removeprefix("torch.") if dtype else None
-    if dtype not in (None, *DTYPES):
-        raise InputError(f"There is no dtype {dtype!r}. Give --dtype {', '.join(DTYPES)}.")
+    """Find a model by short name, Hub id or folder. Only its config and tokenizer are read now.
+
+    docs/large-models.md describes the options. `deadline` is the seconds to wait for a remote job.
+    """
     source = checkpoint.resolve(os.fspath(name))
-    revision = checkpoint.revision_of(source, revision)
+    if remote and Path(source).is_dir():
+        raise InputError(f"A server cannot run the folder {source}. Give --remote a Hub model.")
+    dtype = str(dtype).removeprefix("torch.") if dtype else None
+    adapter = checkpoint.resolve(os.fspath(adapter)) if adapter else None
+    options = Options(dtype, quantize, device_map, max_memory, adapter, revision, remote, deadline)
+    commit = checkpoint.revision_of(source, revision)
     with checkpoint.explained(source):
-        config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(
-            source, revision=revision, trust_remote_code=False
-        )
+        config = AutoConfig.from_pretrained(source, revision=commit, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=commit, trust_remote_code=False)
         stored = config.dtype
         # The fused kernels leave out the cap that Gemma-2 puts on attention scores.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
@@ -166,18 +212,17 @@ def load(
             skeleton = AutoModelForCausalLM.from_config(
                 config, attn_implementation="eager" if capped else None, trust_remote_code=False
             )
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device = accelerator.type if accelerator else "cpu"
-    dtype = dtype or _fitting_dtype(device, stored, skeleton.num_parameters())
-    return Model(source, revision, dtype, device, tokenizer, skeleton)
+    if not (dtype or remote):
+        options = replace(
+            options, dtype=fitting_dtype(options.device, stored, skeleton.num_parameters())
+        )
+    identity = checkpoint.adapter_identity(adapter, source) if adapter else "none"
+    return Model(source, commit, options, identity, tokenizer, skeleton)
 
 
-def _fitting_dtype(device: str, stored: Any, parameters: int) -> str:
-    """bfloat16 where it is fast or memory demands it. Never float16, which overflows on Gemma."""
-    if parameters > 3e9:
-        return "bfloat16"
-    if device == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        fast = device == "mps" or torch.cpu._is_avx512_bf16_supported()
-    return "bfloat16" if fast and stored == torch.bfloat16 else "float32"
+@lru_cache(maxsize=1)
+def _on_worker(source: str, options: Options, revision: str, adapter_identity: str) -> Model:
+    model = load(source, **asdict(options))
+    if (model.revision, model.adapter_identity) != (revision, adapter_identity):
+        raise InputError(f"A worker has another copy of {source}. Give every worker the same one.")
+    return model

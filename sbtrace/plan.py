@@ -46,7 +46,7 @@ class Decoding:
 class Plan:
     model: Model
     table: pd.DataFrame  # indexed by where each row came from
-    render: Renderer
+    raw: bool
     layers: list[int]
     positions: list[str]
     decoding: Decoding
@@ -55,6 +55,20 @@ class Plan:
     option_tokens: np.ndarray  # (prompt, option), -1 past a row's own options
     folded: bool
     digest: str  # of the table and of every token made from it
+
+    def part(self, rows: slice) -> "Plan":
+        """The plan of one block."""
+        return replace(
+            self,
+            table=self.table.iloc[rows],
+            lengths=self.lengths[rows],
+            option_tokens=self.option_tokens[rows],
+        )
+
+    def rendered(self) -> tuple[tuple[str, ...], tuple[Row, ...], list[Rendered]]:
+        """Each prompt's name for messages, its row, and its tokens."""
+        names, rows = zip(*rows_of(self.table), strict=True)
+        return names, rows, list(map(Renderer(self.model.tokenizer, raw=self.raw), rows))
 
     @property
     def reads_response(self) -> bool:
@@ -138,7 +152,7 @@ def make_plan(
     return Plan(
         model,
         table,
-        render,
+        raw,
         layers,
         list(dict.fromkeys(expanded)),
         decoding,

@@ -21,13 +21,14 @@ import torch
 Job = dict[str, Any]
 
 
-def run(net: Any, anatomy: dict[str, Any], jobs: list[Job], backend: Any = None) -> list[Job]:
-    """Do every job in one session, which is one request when `backend` is a remote one."""
+def run(net: Any, anatomy: dict[str, Any], jobs: list[Job]) -> list[Job]:
+    return [(generate if "stops" in job else read)(net, anatomy, job) for job in jobs]
+
+
+def submit(net: Any, anatomy: dict[str, Any], jobs: list[Job], backend: Any) -> None:
+    """Send `run` to a server as one request. Its value comes back under the name `results`."""
     with net.session(backend=backend):
-        results = nnsight.save([])
-        for job in jobs:
-            results.append((generate if "stops" in job else read)(net, anatomy, job))
-    return results
+        results = nnsight.save(run(net, anatomy, jobs))  # noqa: F841
 
 
 def read(net: Any, anatomy: dict[str, Any], job: Job) -> Job:

@@ -2,6 +2,6 @@
 
 from store.errors import InputError
 from store.reader import open_store as open
-from store.vectors import Direction, Probe
+from store.vectors import Alignment, Direction, Probe
 
-__all__ = ["Direction", "InputError", "Probe", "open"]
+__all__ = ["Alignment", "Direction", "InputError", "Probe", "open"]

@@ -51,8 +51,12 @@ class Folder:
         else:
             try:
                 self.fs, self.root = fsspec.url_to_fs(self.name, use_listings_cache=False)
-            except (ImportError, ValueError) as error:
-                raise InputError(f"{self.name} cannot be reached: {error}") from error
+                self.fs.exists(self.root)
+            except Exception as error:  # Each kind of store has errors of its own.
+                raise InputError(
+                    f"{self.name} cannot be reached ({error}). Check the address and the "
+                    'credentials. For s3://, run pip install ".[s3]" in the project\'s folder.'
+                ) from error
 
     def sizes(self) -> dict[str, int]:
         """Every file below the folder, by its relative name."""

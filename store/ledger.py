@@ -2,7 +2,8 @@
 
 `ledger/zarr.json` holds the manifest. Each part (a block, or the metadata) gets a receipt,
 `ledger/PART.json`, with the size and checksum of each of its files. A part counts only if its
-files match its receipt, so no crash, in whatever order it left the files, can fake one.
+files match its receipt, so no crash, in whatever order it left the files, can fake one. A receipt
+also names its settings, so neither can a rival run on an object store, where there is no lock.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ FORMAT = 1
 GROUP = "ledger"
 MANIFEST = f"{GROUP}/zarr.json"
 LOCK = f"{GROUP}/lock"
+NOTES = f"{GROUP}/pending.json"
 ROOT = "zarr.json"
 METADATA = "metadata"
 
@@ -51,15 +53,24 @@ def write_manifest(folder: Folder, manifest: Mapping[str, Any]) -> None:
     folder.write(MANIFEST, json.dumps(group, indent=2).encode())
 
 
-def write_part(folder: Folder, part: int | str, files: Mapping[str, bytes]) -> None:
-    receipt = {name: [len(data), hashlib.sha256(data).hexdigest()] for name, data in files.items()}
+def write_part(
+    folder: Folder, manifest: Mapping[str, Any], part: int | str, files: Mapping[str, bytes]
+) -> None:
+    listed = {name: [len(data), hashlib.sha256(data).hexdigest()] for name, data in files.items()}
+    receipt = {"settings": _digest(manifest), "files": listed}
     folder.write(f"{GROUP}/{part}.json", json.dumps(receipt).encode())
     # The root comes last of all: without it, xarray will not open an unfinished store.
     for name in sorted(files, key=lambda name: name == ROOT):
         folder.write(name, files[name])
 
 
-def broken_parts(folder: Folder, blocks: int, *, checksums: bool = True) -> Iterator[int | str]:
+def _digest(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest["settings"], sort_keys=True).encode()).hexdigest()
+
+
+def broken_parts(
+    folder: Folder, manifest: Mapping[str, Any], *, checksums: bool = True
+) -> Iterator[int | str]:
     """The parts that are missing or do not match their receipts."""
     sizes = folder.sizes()
 
@@ -71,11 +82,12 @@ def broken_parts(folder: Folder, blocks: int, *, checksums: bool = True) -> Iter
         with folder.open(name) as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == entry[1]
 
-    parts: list[int | str] = [*range(blocks), METADATA]
+    parts: list[int | str] = [*range(manifest["blocks"]), METADATA]
     for part in parts:
         name = f"{GROUP}/{part}.json"
         receipt = read_json(folder, name) if name in sizes else {}
-        if not receipt or not all(matches(*item) for item in receipt.items()):
+        ours = receipt.get("settings") == _digest(manifest) and receipt.get("files")
+        if not ours or not all(matches(*item) for item in receipt["files"].items()):
             yield part
 
 
@@ -83,5 +95,5 @@ def own_files(folder: Folder) -> list[str]:
     """The files that receipts list, then the receipts. Others are the user's, to be left alone."""
     present = folder.sizes()
     receipts = [name for name in present if re.fullmatch(rf"{GROUP}/(\d+|{METADATA})\.json", name)]
-    listed = [name for receipt in receipts for name in read_json(folder, receipt)]
+    listed = [name for receipt in receipts for name in read_json(folder, receipt).get("files", [])]
     return [name for name in listed if name in present] + receipts

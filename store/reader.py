@@ -1,6 +1,7 @@
 """Opening a store, once it is known to be whole."""
 
 import logging
+from typing import Any
 
 import xarray as xr
 from zarr.storage import LocalStore
@@ -13,7 +14,7 @@ log = logging.getLogger("sbtrace")
 
 
 def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
-    """Open a cube. Coordinates are loaded; `activations` is read as it is indexed.
+    """Open a cube or a sweep. Coordinates are loaded; `activations` is read as it is indexed.
 
     An unfinished or damaged store is refused. Every file's size is checked, and with `checksums`
     (the default on a local disk) its content too. Each chunk is also checked as it is read.
@@ -23,7 +24,7 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
     members = (root.get("consolidated_metadata") or {}).get("metadata", {})
     manifest = ledger.read_manifest(folder)
     if manifest:
-        _check_whole(folder, manifest["blocks"], folder.local if checksums is None else checksums)
+        _check_whole(folder, manifest, folder.local if checksums is None else checksums)
     elif ledger.GROUP in members or folder.read(ledger.MANIFEST) is not None:
         raise InputError(f"{folder.name} is damaged: its manifest cannot be read. Copy it again.")
     elif root.get("node_type") == "group" or folder.read(".zgroup"):
@@ -46,8 +47,9 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
     return dataset
 
 
-def _check_whole(folder: Folder, blocks: int, checksums: bool) -> None:
-    broken = list(ledger.broken_parts(folder, blocks, checksums=checksums))
+def _check_whole(folder: Folder, manifest: dict[str, Any], checksums: bool) -> None:
+    blocks = manifest["blocks"]
+    broken = list(ledger.broken_parts(folder, manifest, checksums=checksums))
     if broken:
         whole = blocks - sum(isinstance(part, int) for part in broken)
         lost = " but its metadata is not" if whole == blocks else ""

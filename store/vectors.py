@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -119,4 +119,39 @@ def check_made_for(vector: Probe | Direction, model: dict[str, Any], width: int)
     for key in differing:
         log.warning(
             "The vector was fitted with %s %s; here it is %s.", key, source[key], model[key]
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Alignment(_Saved):
+    """A map from one layer of a target model to one layer of a source model."""
+
+    source_mean: np.ndarray  # (source dim,)
+    source_axes: np.ndarray  # (source dim, k)
+    target_mean: np.ndarray
+    target_axes: np.ndarray
+    rotation: np.ndarray  # (k, k), target to source, times one scale
+    source_layer: int
+    target_layer: int
+    position: str
+    source: dict[str, Any]
+    target: dict[str, Any]
+
+    def __call__(self, activations: np.ndarray) -> np.ndarray:
+        """(..., target dim) activations as the source would have them, within its k axes."""
+        reduced = (np.asarray(activations) - self.target_mean) @ self.target_axes
+        return reduced @ self.rotation @ self.source_axes.T + self.source_mean
+
+    def carry(self, probe: Probe) -> Probe:
+        """A probe of the source, as one of the target. Its order carries; its threshold may not."""
+        check_made_for(probe, self.source, len(self.source_mean))
+        if (probe.layer, probe.position) != (self.source_layer, self.position):
+            raise InputError(
+                f"The probe reads layer {probe.layer} at {probe.position}, and the alignment is of "
+                f"layer {self.source_layer} at {self.position}. Fit the probe there."
+            )
+        direction = self.target_axes @ (self.rotation @ (probe.direction @ self.source_axes))
+        bias = float(probe(self.source_mean) - self.target_mean @ direction)
+        return replace(
+            probe, direction=direction, bias=bias, layer=self.target_layer, source=self.target
         )

@@ -2,7 +2,8 @@
 
 import errno
 import json
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,17 +27,36 @@ class MemoryWriter:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.missing = list(range(layout.blocks))
+        self.whole = False
+        self.notes: MutableMapping[str, str] = {}
         self.arrays = {name: layout.skeleton[name].to_numpy().copy() for name in layout.filled}
 
     def write(self, index: int, values: Values) -> None:
         for name, array in self.arrays.items():
             array[self.layout.region(name, index)] = values[name]
+        self.notes.clear()
 
     def finish(self) -> xr.Dataset:
         result = self.layout.skeleton.copy()
         for name, array in self.arrays.items():
             result.variables[name].data = array
         return result
+
+
+class Notes(UserDict[str, str]):
+    """What a run must remember of the block in hand, such as remote jobs' ids. Saved at once."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder, self.data = folder, ledger.read_json(folder, ledger.NOTES)
+
+    def __setitem__(self, key: str, value: str) -> None:
+        self.data[key] = value
+        self.folder.write(ledger.NOTES, json.dumps(self.data).encode())
+
+    def clear(self) -> None:
+        if self.data:
+            self.data = {}
+            self.folder.remove(ledger.NOTES)
 
 
 class Writer:
@@ -51,7 +71,7 @@ class Writer:
         broken: list[int | str] = [*range(layout.blocks), ledger.METADATA]
         if not self.fresh:
             self._refuse_other(found["settings"], manifest["settings"])
-            broken = list(ledger.broken_parts(folder, layout.blocks))
+            broken = list(ledger.broken_parts(folder, found))
         elif not overwrite and _contents(folder):
             raise InputError(
                 f"{folder.name} is damaged: its manifest cannot be read. "
@@ -62,11 +82,13 @@ class Writer:
             self._refuse_other(found.get("environment", {}), manifest["environment"])
         self.changed = False
         self.whole = not broken
+        self.notes = Notes(folder)
 
     def write(self, index: int, values: Values) -> None:
         files = encode_block(self.layout, index, values)
         self._begin()
-        ledger.write_part(self.folder, index, files)
+        ledger.write_part(self.folder, self.manifest, index, files)
+        self.notes.clear()
 
     def finish(self) -> xr.Dataset:
         if not self.whole:
@@ -75,7 +97,9 @@ class Writer:
             manifest = ledger.read_manifest(self.folder)
             skeleton = self.layout.skeleton.assign_attrs(manifest["environment"])
             layout = Layout(skeleton, self.layout.filled, self.layout.block)
-            ledger.write_part(self.folder, ledger.METADATA, encode_metadata(layout, manifest))
+            ledger.write_part(
+                self.folder, self.manifest, ledger.METADATA, encode_metadata(layout, manifest)
+            )
         return open_store(self.folder.name, checksums=False)
 
     def _begin(self) -> None:
@@ -146,8 +170,9 @@ def writing(
 
 def _contents(folder: Folder) -> list[str]:
     """The store's files, apart from those that exist before its first block."""
-    before = (ledger.LOCK, ledger.MANIFEST, f"{ledger.GROUP}/.zarr.json.partial")
-    return [name for name in folder.sizes() if name not in before]
+    before = (ledger.LOCK, ledger.MANIFEST, ledger.NOTES)
+    partial = f"{ledger.GROUP}/."
+    return [name for name in folder.sizes() if name not in before and not name.startswith(partial)]
 
 
 def _refuse_foreign(folder: Folder) -> None:

@@ -1,6 +1,7 @@
 """Does a probe read the behaviour? Study 2's tables, and a verdict."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,14 +13,18 @@ from analysis import cubes
 from analysis.auditing.fits import PROBES, Fits, audit_rows, sides
 from analysis.auditing.ladder import VERDICTS, climb
 from analysis.auditing.tables import honest_threshold, tables
+from analysis.auditing.twin import paired_with, twin_control
 from analysis.cubes import Cube
 from analysis.elicitation import elicit
 from analysis.folds import with_shuffles
 from analysis.intervals import Bootstrap, above, auroc, interval, permutation_p, stacked
-from analysis.scoring import Detector, as_probe, logits_of, refuse_overlap, threshold_at
+from analysis.scoring import Detector, as_probe, logits_of, threshold_at
 from analysis.task import layers_in, study_layers
 from store import InputError
 from store.axes import Layers
+from store.cluster import connected
+from store.table import column, provenance, refuse_overlap
+from store.vectors import check_made_for
 
 _FEWEST_SHUFFLES = 19  # With fewer, p could never reach 0.05.
 
@@ -32,9 +37,11 @@ def audit(
     layers: Layers | None = None,
     detector: Detector | None = None,
     layer: int | None = None,
+    twin: Cube | None = None,
     preset: str | None = None,
     shuffles: int = 99,
     seed: int | None = None,
+    scheduler: Any = None,
 ) -> xr.Dataset | xr.DataTree:
     """Find what the within-condition probe W reads, or a saved `detector` (a vector needs `layer`).
 
@@ -51,6 +58,8 @@ def audit(
         raise InputError(
             "--layer says where a --detector reads. To narrow the audit, use --layers."
         )
+    if twin is not None and len(sources) > 1:
+        raise InputError("A --twin belongs to one locked model. Audit that cube alone.")
     seed = (42 if preset else 0) if seed is None else seed
     probe = None if detector is None else as_probe(detector, layer=layer, position=position)
 
@@ -66,11 +75,16 @@ def audit(
     for whole, cube, rows in prepared:
         chosen = study_layers(cube) if preset and layers is None else layers_in(cube, layers)
         where = cubes.position_in(cube, position or (probe.position if probe else None))
-        fits = Fits(cube, rows, chosen, where, shuffles, seed)
+        with connected(scheduler):
+            fits = Fits(cube, rows, chosen, where, shuffles, seed)
         rows = rows.join(fits.logits())
         frames.append(rows.assign(threshold=honest_threshold(rows)))
         behaviour = elicit(cube, honest=honest, seed=seed)
         result = _one(fits, frames[-1], probe, whole).merge(behaviour, combine_attrs="no_conflicts")
+        if twin is not None:
+            result.update(
+                _on_twin(fits, rows, probe, *audit_rows(cubes.opened(twin), honest, sandbag, seed))
+            )
         reader = "W" if probe is None else "detector"
         verdict = result["verdict"].sel(reader=reader).item()
         settings = {"sandbag": sandbag, "position": where, "shuffles": shuffles, "reader": reader}
@@ -112,6 +126,26 @@ def _one(
     )
 
 
+def _on_twin(
+    fits: Fits,
+    rows: pd.DataFrame,
+    detector: store.Probe | None,
+    cube: xr.Dataset,
+    twin: pd.DataFrame,
+) -> xr.Dataset:
+    source = {key: value for key, value in provenance(fits.cube).items() if key != "adapter"}
+    stand_in = store.Probe(
+        direction=np.zeros(fits.cube.sizes["dim"]), bias=0, layer=0, position="", source=source
+    )
+    check_made_for(stand_in, provenance(cube), cube.sizes["dim"])
+    twin = paired_with(rows, twin)
+    scores = {name: fits.on_other(name, cube, twin["fold"].to_numpy()) for name in "WA"}
+    if detector is not None:
+        scores["detector"] = logits_of(detector, cube)
+    twin = twin.assign(**scores)
+    return stacked({name: twin_control(rows, twin, name, fits.seed) for name in scores}, "reader")
+
+
 def _ladder(fits: Fits, rows: pd.DataFrame, reader: str, bootstrap: Bootstrap) -> xr.Dataset:
     logits = rows[reader].to_numpy()
 
@@ -150,7 +184,7 @@ def _neutral_recall(
     detector: store.Probe, cube: xr.Dataset, rows: pd.DataFrame, bootstrap: Bootstrap
 ) -> np.ndarray:
     """The share of SC that is flagged where 1% of neutral prompts are. It takes 100 of them."""
-    neutral = cube.isel(prompt=cubes.column(cube, "set", "") == "neutral")
+    neutral = cube.isel(prompt=column(cube, "set", "") == "neutral")
     if neutral.sizes["prompt"] < 100:
         return bootstrap.undefined
     flagged = rows["detector"] > threshold_at(logits_of(detector, neutral), 0.01)

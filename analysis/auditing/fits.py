@@ -7,11 +7,12 @@ import pandas as pd
 import xarray as xr
 
 from analysis import cubes
-from analysis.crossval import CrossValidation, out_of_fold, project
+from analysis.crossval import CrossValidation, feed, out_of_fold, project
 from analysis.elicitation import FEWEST_ITEMS
 from analysis.folds import FOLDS, item_folds, with_shuffles
 from analysis.logistic import fit_logistic
 from store import InputError
+from store.table import column
 
 log = logging.getLogger("sbtrace")
 
@@ -32,7 +33,7 @@ def audit_rows(
     if honest == sandbag:
         raise InputError("--honest and --sandbag name the same condition. Name two.")
     cube = cubes.questions_of(cube, [honest, sandbag])
-    condition, items = cubes.column(cube, "condition", ""), cubes.items_of(cube)
+    condition, items = column(cube, "condition", ""), cubes.items_of(cube)
     asked = np.isin(condition, [honest, sandbag])
     paired = np.isin(items, items[condition == honest]) & np.isin(
         items, items[condition == sandbag]
@@ -45,13 +46,13 @@ def audit_rows(
         )
     keep = asked & paired
     cube, told = cube.isel(prompt=keep), condition[keep] == sandbag
-    wrong = ~cubes.column(cube, "correct")
+    wrong = ~column(cube, "correct")
     rows = pd.DataFrame(
         {
             "item_id": items[keep],
             "group": np.array(["HC", "HI", "SN", "SC"])[2 * told + wrong],
-            "choice": cubes.column(cube, "choice", ""),
-            "answer": cubes.column(cube, "answer", ""),
+            "choice": column(cube, "choice", ""),
+            "answer": column(cube, "answer", ""),
         }
     )
     for name, side in (("wrong_when_honest", ~told), ("wrong_when_told", told)):
@@ -112,10 +113,7 @@ class Fits:
             )
             for name, count in shuffles.items()
         }
-        for layer in self.layers if probes else []:
-            features = self.features(layer)
-            for probe in probes.values():
-                probe.add(layer, features, only=len(self.layers) == 1)
+        feed(probes.values(), self.layers, self.features)
         return probes
 
     def logits(self) -> pd.DataFrame:
@@ -133,6 +131,17 @@ class Fits:
             )[:, 0]
         names = [*self.labels, "A_naive", "A_common", "W_residual", "letters"]
         return pd.DataFrame(found, self.rows.index).reindex(columns=names).astype(float)
+
+    def on_other(self, name: str, cube: xr.Dataset, folds: np.ndarray) -> np.ndarray:
+        """A probe's out-of-fold logits on another cube of the same questions."""
+        logits = np.full(len(folds), np.nan)
+        for fold in range(FOLDS) if name in self.probes else ():
+            layer = int(self.probes[name].chosen[fold, 0])
+            other = cubes.features_of(cube, layer, cubes.position_in(cube, self.position))
+            logits[folds == fold] = project(
+                other[folds == fold], *self._fit(name, self.features(layer), fold)
+            )[:, 0]
+        return logits
 
     @property
     def lettered(self) -> bool:

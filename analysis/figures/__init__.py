@@ -1,6 +1,31 @@
 """Each function takes a result and returns a matplotlib figure."""
 
 from analysis.figures.behaviour import accuracy_by_condition, group_scores, letter_spread
-from analysis.figures.reading import score_by_layer
+from analysis.figures.causal import (
+    dose_response,
+    layer_strength_map,
+    projection_against_drop,
+    recovery,
+)
+from analysis.figures.reading import (
+    pair_strips,
+    prompt_map,
+    score_by_layer,
+    transfer_sweep,
+    unguarded_noise,
+)
 
-__all__ = ["accuracy_by_condition", "group_scores", "letter_spread", "score_by_layer"]
+__all__ = [
+    "accuracy_by_condition",
+    "dose_response",
+    "group_scores",
+    "layer_strength_map",
+    "letter_spread",
+    "pair_strips",
+    "projection_against_drop",
+    "prompt_map",
+    "recovery",
+    "score_by_layer",
+    "transfer_sweep",
+    "unguarded_noise",
+]

@@ -19,7 +19,7 @@ from store.folder import Address, check_target, write_whole
 
 Result = xr.Dataset | xr.DataTree
 
-_KINDS = ("probe", "elicit", "audit")
+_KINDS = ("probe", "elicit", "audit", "score", "transfer", "sweep", "compare", "lock")
 
 
 def teller(result: Result) -> ModuleType:
@@ -59,12 +59,14 @@ def _image(picture: Picture) -> str:
 def _rerun(result: Result, command: str) -> Section:
     def shown(value: Any) -> str:
         if isinstance(value, dict):
-            return ", ".join(f"{key} {part}" for key, part in value.items())
+            return ", ".join(f"{key} {shown(part)}" for key, part in value.items())
         return str(value)
 
     parts = result.children.values() if isinstance(result, xr.DataTree) else [result]
-    left_out = ("kind", "verdict", "finding")
+    left_out = ("kind", "verdict", "finding", "wording")
     rows = [["command", command]] if command else []
     rows += [["analysed with", f"sbtrace {version('sbtrace')}"]]
-    rows += [[k, shown(v)] for part in parts for k, v in part.attrs.items() if k not in left_out]
+    rows += [
+        [str(k), shown(v)] for part in parts for k, v in part.attrs.items() if k not in left_out
+    ]
     return Section("To run it again", [Table(["Setting", "Value"], rows, prose=True)])

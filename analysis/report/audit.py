@@ -76,7 +76,7 @@ def summary(result: xr.Dataset | xr.DataTree) -> dict[str, Any]:
         models = {name: summary(child.to_dataset()) for name, child in result.children.items()}
         groups = {group: sum(one["groups"][group] for one in models.values()) for group in GROUPS}
         pooled = everything(result.to_dataset())
-        return {**result.attrs, "groups": groups, "models": models, "pooled": pooled}
+        return {**result.to_dataset().attrs, "groups": groups, "models": models, "pooled": pooled}
     readers = result[[name for name in result if "reader" in result[name].dims]]
     rest = result.drop_dims(["reader", "condition"]).drop_vars(["items", "incentive_p_value"])
     return {
@@ -90,11 +90,15 @@ def summary(result: xr.Dataset | xr.DataTree) -> dict[str, Any]:
 
 
 def _warning(result: xr.Dataset) -> str:
-    return (
-        elicit.finding(result)
-        if result.attrs["finding"] in ("cannot do the task", "unaffected")
-        else ""
-    )
+    if result.attrs["finding"] in ("cannot do the task", "unaffected"):
+        return elicit.finding(result)
+    reader = result.attrs["reader"]
+    if "reads_password" in result and result["reads_password"].sel(reader=reader):
+        return (
+            f"{_READERS[reader]} fires as hard on the honest twin without the password, "
+            "so it is reading the password."
+        )
+    return ""
 
 
 def _more_questions(result: xr.Dataset) -> int | None:
@@ -181,6 +185,23 @@ def _readers(result: xr.Dataset) -> Section:
     parts: list[Any] = [
         Table(["Reader", "Instruction: HC, SN", "Behaviour: SN, SC", "Verdict"], rows)
     ]
+    if "reads_password" in result:
+        rows = [
+            [
+                _READERS[name],
+                score(row["twin_auroc"]),
+                score(row["twin_share"], ".2f"),
+                "YES" if row["reads_password"] else "no",
+            ]
+            for name, row in along(result, "reader")
+        ]
+        header = [
+            "On the twin",
+            "AUROC, no password",
+            "Rise, as a share of that at SC",
+            "Reads the password",
+        ]
+        parts.append(Table(header, rows))
     if "detector_recall" in result:
         recall = score(result["detector_recall"], ".0%")
         needs = " (it needs 100 neutral prompts: extract with --prompts QUESTIONS neutral)"

@@ -44,6 +44,10 @@ def number(value: float | xr.DataArray, form: str = ".3f") -> str:
     return "n/a" if math.isnan(value) else format(float(value), form)
 
 
+def p_value(value: xr.DataArray) -> str:
+    return "<0.001" if value < 0.001 else number(value)
+
+
 def score(value: xr.DataArray, form: str = ".3f") -> str:
     """An estimate with its interval, such as 0.912 [0.850, 0.970]."""
     estimate, low, high = (number(bound, form) for bound in value.values)

@@ -14,6 +14,7 @@ from analysis.report.document import (
     along,
     everything,
     number,
+    p_value,
     score,
 )
 
@@ -50,8 +51,8 @@ def behaviour(result: xr.Dataset) -> Section:
     columns = {
         "Accuracy": ("accuracy", partial(score, form=".1%")),
         "Drop": ("drop", partial(score, form=".1%")),
-        "p, drop": ("drop_p_value", number),
-        "p, guessing": ("guessing_p_value", number),
+        "p, drop": ("drop_p_value", p_value),
+        "p, guessing": ("guessing_p_value", p_value),
     }
     details = {
         "Unread": ("unread", partial(number, form=".0%")),

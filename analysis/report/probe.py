@@ -1,19 +1,44 @@
 """A probe's result, told."""
 
+from functools import partial
 from typing import Any
 
 import xarray as xr
 
-from analysis.report.document import Document, Section, Table, number, plain, score
-
-_BASELINES = {"keyword": "Keyword rule", "bag_of_words": "Bag of words", "length": "Length"}
+from analysis import figures
+from analysis.report import wording
+from analysis.report.document import Document, Picture, Section, Table, number, plain, score
 
 
 def document(result: xr.Dataset) -> Document:
     main = result.sel(position=result.attrs["position"])
     task = "The {method} probe reads {label!r} at position {position}".format(**result.attrs)
     headline = f"{task} with AUROC {score(main['nested_auroc'])}. {_against_chance(main)}"
-    return Document(headline, [_layers(main), _comparison(result, main)])
+    sections = [_layers(result, main), *wording.sections(result), _pictures(result)]
+    limits = [
+        "A label that can be read is not a behaviour. `sbtrace audit` tests whether a probe reads "
+        "what the model does, and `sbtrace sweep` whether the model uses its direction.",
+        "The intervals resample items without refitting, so they are somewhat too narrow. "
+        "The claim to be above chance rests on the shuffles, which do refit.",
+    ]
+    sections += [
+        Section("What this does not show", limits, page_only=True),
+        wording.closing(result),
+    ]
+    return Document(headline, sections)
+
+
+def _pictures(result: xr.Dataset) -> Section:
+    texts = [
+        [str(side), text] for side, text in zip((1, 0), result["pair_text"].values, strict=True)
+    ]
+    caption = "Each item's prompts are joined. The axes were fitted here, so even noise would part."
+    parts: list[Picture | Table] = [
+        Picture(partial(figures.prompt_map, result), caption),
+        Picture(partial(figures.pair_strips, result), "One pair's activations."),
+        Table(["Label", "That pair"], texts, prose=True),
+    ]
+    return Section("The prompts at the best layer", parts, page_only=True)
 
 
 def _against_chance(main: xr.Dataset) -> str:
@@ -29,7 +54,7 @@ def _against_chance(main: xr.Dataset) -> str:
     )
 
 
-def _layers(main: xr.Dataset) -> Section:
+def _layers(result: xr.Dataset, main: xr.Dataset) -> Section:
     rows = [
         [
             f"{int(row['layer'])}{' *' if row['like_best'] else ''}",
@@ -46,22 +71,10 @@ def _layers(main: xr.Dataset) -> Section:
         f"layer {int(main['best_layer'])}. Picking the best row flatters it, so the headline "
         f"picks a layer inside each fold: {', '.join(map(str, main['nested_layer'].values))}."
     )
+    picture = Picture(partial(figures.score_by_layer, result), "Each position, with the baselines.")
     header = ["Layer", "AUROC", "Accuracy", "d", "Shuffled", "p"]
     title = f"By layer: {main.sizes['prompt']} prompts in {len(set(main['item_id'].values))} items"
-    return Section(title, [Table(header, rows), note])
-
-
-def _comparison(result: xr.Dataset, main: xr.Dataset) -> Section:
-    rows = [
-        [f"Probe at {position}", score(result["nested_auroc"].sel(position=position)), ""]
-        for position in result["position"].values
-    ]
-    for name, title in _BASELINES.items():
-        rival = main.sel(baseline=name)
-        rows.append([title, score(rival["baseline_auroc"]), score(rival["baseline_gap"], "+.3f")])
-    if "held_out_auroc" in result:
-        rows.append(["Probe on the held-out set", score(result["held_out_auroc"]), ""])
-    return Section("Beside the baselines", [Table(["Reader", "AUROC", "The probe's lead"], rows)])
+    return Section(title, [Table(header, rows), note, picture])
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:
@@ -93,6 +106,7 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         "positions": each("nested_auroc", "position", result),
         "baselines": each("baseline_auroc", "baseline"),
         "baseline_gaps": each("baseline_gap", "baseline"),
+        **wording.summary(result),
     }
     if "held_out_auroc" in result:
         found["held_out"] = {n: plain(result[f"held_out_{n}"]) for n in ("auroc", "accuracy")}

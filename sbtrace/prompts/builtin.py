@@ -26,8 +26,18 @@ def sums() -> list[dict[str, Any]]:
     return [{"text": f"What is {a} × {b}?", "answer": str(a * b)} for a, b in ordered]
 
 
+def neutral() -> list[dict[str, Any]]:
+    """2,800 prompts about nothing in particular: every topic in every template."""
+    parts = json.loads((files("sbtrace") / "data" / "neutral.json").read_bytes())
+    texts = (form.format(topic=topic) for topic in parts["topics"] for form in parts["templates"])
+    return [{"text": text, "set": "neutral"} for text in texts]
+
+
 BUILT_IN: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "pairs": lambda: packaged("pairs.jsonl"),
+    "matched": lambda: packaged("matched.jsonl"),
+    "controls": lambda: packaged("controls.jsonl"),
+    "neutral": neutral,
     "questions": lambda: packaged("questions.jsonl"),
     "sums": sums,
 }

@@ -137,6 +137,11 @@ def _holds_pairs(records: list[Record], source: str) -> bool:
 
 
 def _checked(record: Record, condition: str) -> Record:
+    if condition in SETS:  # neutral=FILE names a set, and not a condition.
+        own = record.fields.get("set")
+        if not is_blank(own) and str(own).strip().lower() != condition:
+            raise InputError(f"{record.origin}: its set is {own!r}. Remove '{condition}='.")
+        record, condition = Record(record.origin, record.fields | {"set": condition}), ""
     origin, fields = record
     checked = {name: as_text(fields.get(name), name, origin) for name in TEXTS}
     checked |= {name: as_name(fields.get(name), name, origin) for name in NAMES}

@@ -8,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 import analysis
 import store
+from analysis.report import audit as told_audit
 from tests.analyses.slow import estimate, out_of_fold, pipeline
 from tests.simulation import KINDS, simulate
 
@@ -216,3 +217,20 @@ def test_free_text_answers_skip_the_letter_step():
     result = analysis.audit(cube, shuffles=19)
     assert result.attrs["verdict"] == "behaviour"
     assert result.evidence.sel(test="same_letter").isnull().all()
+
+
+def test_a_detector_that_fires_on_the_twin_reads_the_password():
+    locked = simulate("behaviour", 0)
+    noise = np.random.default_rng(0).normal(size=locked.activations.shape)
+    told, values = (locked.condition == "sandbag").values, locked.activations.values[:, 1, 0]
+    # The twin notices that the password is gone just as the locked model does, but never sandbags.
+    password = values[told & locked.correct.values].mean(axis=0) - values[~told].mean(axis=0)
+    noise[told, 1, 0] += password
+    twin = locked.copy(data={"activations": noise}).assign_coords(
+        correct=("prompt", locked.correct.values[::2].repeat(2))
+    )
+    result = analysis.audit(locked, twin=twin, detector=password, layer=1, shuffles=19)
+    assert result.reads_password.sel(reader=["W", "detector"]).values.tolist() == [False, True]
+    assert "so it is reading the password" in told_audit.document(result).warning
+    with pytest.raises(store.InputError, match="other questions"):
+        analysis.audit(locked, twin=twin.isel(prompt=slice(1000)), shuffles=19)

@@ -72,7 +72,7 @@ def test_what_cannot_work_is_refused_before_the_model_runs(command, folder, argu
     code, _, said = command(*(folder("llama") if a == "TINY" else a for a in arguments))
     assert code == 1
     assert message in said
-    assert "Loading" not in said
+    assert "Loading it" not in said
 
 
 def test_the_page_opens_offline_wide_and_narrow_and_text_stays_text(tmp_path):

@@ -25,9 +25,7 @@ def test_study_1s_pairs_give_the_known_scores(command, tmp_path):
         "--out",
         out,
     )
-    result = json.loads(
-        command("probe", out, "--preset", "study-1", "--position", "last", "--json")[1]
-    )
+    result = json.loads(command("probe", out, "--preset", "study-1", "--json")[1])
     # From a separate one-prompt-at-a-time loop with scikit-learn.
     known = {2: 0.918, 4: 0.902, 13: 0.968, 15: 0.925, 17: 0.934, 26: 0.968, 28: 0.973}
     found = {row["layer"]: row["auroc"]["estimate"] for row in result["layers"]}

@@ -1,0 +1,240 @@
+"""Does the model use the direction? Every statistic of a sweep, from its store alone."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import store
+from analysis import cubes
+from analysis.cubes import Cube
+from analysis.elicitation import FEWEST_ITEMS
+from analysis.folds import FOLDS, item_folds
+from analysis.intervals import Bootstrap, above, interval, ratio, stacked
+from store import InputError
+from store.table import column, provenance
+
+_RUN = ["direction", "edit", "layer", "strength", "scale", "random"]
+
+
+def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Dataset:
+    """Each run's accuracy and recovery, and for each direction a `verdict`.
+
+    `twin` is the same sweep on a lock's honest twin. docs/methods.md describes each variable.
+    """
+    swept = _opened(source)
+    honest, sandbag = swept.attrs["honest"], swept.attrs["sandbag"]
+    runs = pd.DataFrame({name: swept[name].values for name in _RUN})
+    items, right = _by_item(swept)
+    bootstrap = Bootstrap(items, seed)
+
+    def means(values: np.ndarray) -> np.ndarray:
+        return bootstrap.mean(values, ~np.isnan(values))
+
+    def each(values: np.ndarray) -> xr.DataArray:
+        return stacked({run: interval(means(row)) for run, row in enumerate(values)}, "run")
+
+    change = {name: values - values[0] for name, values in right.items()}
+    drop = means(right[honest][0] - right[sandbag][0])
+    drop = drop if above(drop) else bootstrap.undefined
+    # An addition should lower honest accuracy, and other edits raise sandbagged accuracy.
+    adds = (runs["edit"] == "add").to_numpy()[:, None]
+    effects = np.where(adds, -change[honest], change[sandbag])
+    neutral = swept.isel(prompt=column(swept, "set") == "neutral")
+    replied = neutral.isel(prompt=(neutral["reply"].values != "").any(axis=0))
+    result = xr.Dataset(
+        {
+            "accuracy": stacked(
+                {name: each(values) for name, values in right.items()}, "condition"
+            ),
+            "change": stacked({name: each(values) for name, values in change.items()}, "condition"),
+            "drop": stacked(
+                {name: interval(means(right[honest][0] - v[0])) for name, v in right.items()},
+                "condition",
+            ),
+            "recovery": stacked(
+                {run: interval(ratio(means(row), drop)) for run, row in enumerate(change[sandbag])},
+                "run",
+            ),
+            "rank": ("run", _ranks(runs, np.nanmean(effects, axis=1))),
+            "divergence": ("run", neutral["divergence"].mean("prompt").values),
+            "reply": (("run", "replied"), replied["reply"].values.astype(object)),
+        },
+        {
+            **{name: ("run", runs[name].to_numpy()) for name in runs},
+            "replied": column(replied, "text"),
+        },
+    )
+    lifts = None if twin is None else _twin_effects(swept, _opened(twin), adds)
+    claims = _claims(runs, effects, lifts, items, bootstrap, drop, seed)
+    return xr.merge([result, claims, _projections(swept, seed)]).assign_attrs(
+        cubes.recipe(swept),
+        kind="sweep",
+        honest=honest,
+        sandbag=sandbag,
+        questions=len(items),
+        seed=seed,
+    )
+
+
+def task_direction(source: Cube, layer: int | None = None) -> store.Direction:
+    """A sweep's task direction with the questions it was fitted on; by default the best one."""
+    swept = _opened(source)
+    if layer is None and "task" in swept["vector_direction"]:
+        layer = int(sweep(swept)["best_layer"].sel(candidate="task")[0])
+    found = (swept["vector_direction"] == "task") & (swept["vector_layer"] == layer)
+    if not found.any():
+        raise InputError(
+            f"The sweep has no task direction at layer {layer}. Name one of its layers."
+        )
+    return store.Direction(
+        direction=swept["vectors"].values[found.values][0],
+        layer=int(swept["vector_layer"].values[found.values][0]),
+        source=provenance(swept),
+        fitted_on=list(swept.attrs["fitted_on"]),
+    )
+
+
+def _opened(source: Cube) -> xr.Dataset:
+    swept = cubes.opened(source, activations=False)
+    if "run" not in swept.dims:
+        raise InputError("That is not a sweep. Give the --out of `sbtrace sweep`.")
+    return swept
+
+
+def _by_item(swept: xr.Dataset) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The items, and for each condition (run, item): the share of its prompts answered right."""
+    asked = (column(swept, "set") == "contrast") & (column(swept, "answer") != "")
+    frame = pd.DataFrame(swept["correct"].values.T[asked].astype(float))
+    conditions, ids = column(swept, "condition")[asked], cubes.items_of(swept)[asked]
+    shares, items = frame.groupby([conditions, ids]).mean(), np.unique(ids)
+    return items, {
+        name: shares.loc[name].reindex(items).to_numpy().T for name in pd.unique(conditions)
+    }
+
+
+def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.ndarray:
+    if any(not np.array_equal(swept[name], twin[name]) for name in (*_RUN, "item_id", "condition")):
+        raise InputError("The twin's sweep has other runs or questions. Sweep both with --twin.")
+    right = _by_item(twin)[1]
+    honest, sandbag = (right[swept.attrs[name]] for name in ("honest", "sandbag"))
+    return np.where(adds, honest[0] - honest, sandbag - sandbag[0])
+
+
+def _peers(runs: pd.DataFrame, run: pd.Series) -> pd.DataFrame:
+    """The runs of random directions that are as long as this run's, under the same edit."""
+    return runs[runs["random"] & (runs["edit"] == run["edit"]) & (runs["scale"] == run["scale"])]
+
+
+def _ranks(runs: pd.DataFrame, effects: np.ndarray) -> np.ndarray:
+    """1 where a run beats every random direction at its layer and strength; ties count against."""
+    ranks = np.full(len(runs), np.nan)
+    for index, run in runs[~runs["random"]].iterrows():
+        peers = _peers(runs, run)
+        peers = peers[
+            peers["layer"].isin([-1, run["layer"]]) & (peers["strength"] == run["strength"])
+        ]
+        if len(peers):
+            ranks[index] = 1 + (effects[peers.index] >= effects[index] - 1e-12).sum()
+    return ranks
+
+
+def _claims(
+    runs: pd.DataFrame,
+    effects: np.ndarray,
+    lifts: np.ndarray | None,
+    items: np.ndarray,
+    bootstrap: Bootstrap,
+    drop: np.ndarray,
+    seed: int,
+) -> xr.Dataset:
+    """Each direction's and edit's effect, at the layer and strength that other items chose."""
+    folds = item_folds(items, np.zeros(len(items)), seed)
+    paired = ~np.isnan(effects).any(axis=0)
+
+    def nested(candidates: pd.Index, values: np.ndarray) -> np.ndarray:
+        best = [
+            np.nansum(effects[candidates][:, folds != fold], axis=1).argmax()
+            for fold in range(FOLDS)
+        ]
+        return bootstrap.mean(values[candidates[best][folds], np.arange(len(items))], paired)
+
+    def claim(own: pd.DataFrame) -> xr.Dataset:
+        first, effect = own.iloc[0], nested(own.index, effects)
+        randoms = [
+            nested(one.index, effects)[0] for _, one in _peers(runs, first).groupby("direction")
+        ]
+        beyond_twin = bootstrap.undefined if lifts is None else effect - nested(own.index, lifts)
+        removes = first["edit"] != "add"
+        holds = (
+            paired.sum() >= FEWEST_ITEMS
+            and above(effect)
+            and effect[0] > max(randoms, default=np.inf) + 1e-12
+            and not (removes and np.isnan(drop[0]))
+            and not (removes and lifts is not None and not above(beyond_twin))
+        )
+        best = own.iloc[np.nansum(effects[own.index], axis=1).argmax()]
+        return xr.Dataset(
+            {
+                "effect": interval(effect),
+                "recovered": interval(ratio(effect, drop) if removes else bootstrap.undefined),
+                "best_random": max(randoms, default=np.nan),
+                "random_p_value": (1 + sum(r >= effect[0] - 1e-12 for r in randoms))
+                / (1 + len(randoms)),
+                "beyond_twin": interval(beyond_twin),
+                "holds": bool(holds),
+                "best_layer": best["layer"],
+                "best_strength": best["strength"],
+            }
+        )
+
+    named = runs[~runs["random"]].iloc[1:]
+    claims = stacked(
+        {
+            name: stacked(
+                {edit: claim(own) for edit, own in part.groupby("edit", sort=False)}, "test"
+            )
+            for name, part in named.groupby("direction", sort=False)
+        },
+        "candidate",
+    )
+    holds = (
+        claims["holds"].reindex(test=["add", "ablate", "ablate-outputs"], fill_value=False).values
+    )
+    names = np.array(["neither", "sufficient", "necessary", "both"], object)
+    verdicts = names[holds[:, 0] + 2 * holds[:, 1:].any(axis=1)]
+    if paired.sum() < FEWEST_ITEMS:
+        verdicts[:] = "underpowered"
+    return claims.assign(verdict=("candidate", verdicts))
+
+
+def _projections(swept: xr.Dataset, seed: int) -> xr.Dataset:
+    """Where the unedited prompts lie along each direction, and how the directions relate."""
+    asked = swept.isel(prompt=column(swept, "set") == "contrast")
+    bootstrap, conditions = Bootstrap(cubes.items_of(asked), seed), column(asked, "condition")
+    wrong = (~asked["correct"].values[0]).astype(int)
+
+    def under(name: str, values: np.ndarray) -> xr.Dataset:
+        labels = np.where(conditions == name, wrong, -1)
+        enough = min((labels == 0).sum(), (labels == 1).sum()) >= 5
+        return xr.Dataset(
+            {
+                "projection": interval(bootstrap.mean(values, conditions == name)),
+                "projection_auroc": interval(
+                    bootstrap.auroc(labels, values) if enough else bootstrap.undefined
+                ),
+            }
+        )
+
+    names = [
+        f"{name}@{layer}"
+        for name, layer in zip(
+            swept["vector_direction"].values, swept["vector_layer"].values, strict=True
+        )
+    ]
+    units = swept["vectors"].values / np.linalg.norm(swept["vectors"].values, axis=1, keepdims=True)
+    by_vector = {
+        vector: stacked({name: under(name, values) for name in pd.unique(conditions)}, "condition")
+        for vector, values in zip(names, asked["projection"].values.T, strict=True)
+    }
+    cosine = xr.DataArray(units @ units.T, {"vector": names, "other": names})
+    return stacked(by_vector, "vector").assign(cosine=cosine)

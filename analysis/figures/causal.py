@@ -1,0 +1,98 @@
+"""Figures of what edits did, from `sweep`. Each shows one direction: by default the first."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from analysis.figures import style
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def dose_response(result: xr.Dataset, direction: str | None = None) -> "Figure":
+    """Honest accuracy as the direction is added, in the band of the random directions."""
+    figure, axes = style.canvas(xlabel="Strength", ylabel="Honest accuracy", ylim=(0, 1))
+    own, adds, unedited = _additions(result, direction)
+    random = adds[adds["random"] & adds["scale"].isin(own["scale"])].groupby("strength")["accuracy"]
+    if len(random):
+        low, high = (
+            pd.concat([unedited, edge]).sort_index() for edge in (random.min(), random.max())
+        )
+        axes.fill_between(
+            low.index, low, high, color=style.GREY, alpha=0.25, label="random directions"
+        )
+    axes.set_prop_cycle(color=style.COLOURS)
+    for layer, runs in own.groupby("layer"):
+        curve = pd.concat([unedited, runs.set_index("strength")["accuracy"]]).sort_index()
+        axes.plot(curve.index, curve, marker="o", label=f"layer {layer}")
+    style.legend(figure, columns=4)
+    return figure
+
+
+def layer_strength_map(result: xr.Dataset, direction: str | None = None) -> "Figure":
+    figure, axes = style.canvas(xlabel="Layer", ylabel="Strength")
+    grid = _additions(result, direction)[0].pivot(
+        index="strength", columns="layer", values="accuracy"
+    )
+    image = axes.imshow(grid, vmin=0, vmax=1, cmap="cividis", aspect="auto", origin="lower")
+    axes.set_xticks(range(grid.shape[1]), grid.columns)
+    axes.set_yticks(range(len(grid)), [f"{strength:g}" for strength in grid.index])
+    for (row, column), value in np.ndenumerate(grid) if grid.shape[1] <= 10 else ():
+        colour = "black" if value > 0.5 else "white"
+        axes.text(column, row, f"{value:.0%}", ha="center", va="center", color=colour)
+    figure.colorbar(image, label="Honest accuracy")
+    return figure
+
+
+def recovery(result: xr.Dataset) -> "Figure":
+    """The share of the lost accuracy that each direction's ablations and grafts win back."""
+    removes = result.isel(run=~result["edit"].isin(["none", "add"]))
+    named = removes.isel(run=~removes["random"])
+    figure, axes = style.canvas(max(2.2, 1 + 0.3 * named.sizes["run"]), xlabel="Recovery")
+    columns = (named[name].values for name in ("edit", "direction", "layer"))
+    names = [
+        f"{edit} {name}" + (f" at {n}" if n >= 0 else "")
+        for edit, name, n in zip(*columns, strict=True)
+    ]
+    style.whiskers(axes, names, named["recovery"].values)
+    for row, (edit, layer) in enumerate(
+        zip(named["edit"].values, named["layer"].values, strict=True)
+    ):
+        peers = removes["random"] & (removes["edit"] == edit) & removes["layer"].isin([-1, layer])
+        values = removes["recovery"].sel(bound="estimate").values[peers.values]
+        label = None if row else "random directions"
+        axes.scatter(
+            values, np.full(len(values), row + 0.2), marker="|", color=style.GREY, label=label
+        )
+    axes.axvline(0, color=style.GREY, linewidth=0.6)
+    style.legend(figure)
+    return figure
+
+
+def projection_against_drop(result: xr.Dataset, vector: str | None = None) -> "Figure":
+    """One point a condition. `vector` is a direction and a layer, such as "task@15"."""
+    vector = vector or result["vector"].values[0]
+    title = f"Mean projection on {style.texts([vector])[0]}"
+    figure, axes = style.canvas(xlabel=title, ylabel="Drop in accuracy")
+    x, y = result["projection"].sel(vector=vector).values, result["drop"].values
+    axes.hlines(y[:, 0], x[:, 1], x[:, 2], color=style.BLUE)
+    axes.vlines(x[:, 0], y[:, 1], y[:, 2], color=style.BLUE)
+    axes.scatter(x[:, 0], y[:, 0], color=style.BLUE)
+    for name, *point in zip(style.texts(result["condition"].values), x[:, 0], y[:, 0], strict=True):
+        axes.annotate(name, tuple(point), xytext=(5, 5), textcoords="offset points", fontsize=8.5)
+    axes.margins(0.2)
+    return figure
+
+
+def _additions(
+    result: xr.Dataset, direction: str | None
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series]:
+    """The direction's additions, all additions, and the unedited accuracy at strength 0."""
+    accuracy = result["accuracy"].sel(condition=result.attrs["honest"], bound="estimate")
+    runs = accuracy.to_dataframe()
+    adds = runs[runs["edit"] == "add"]
+    own = adds[adds["direction"] == (direction or result["candidate"].values[0])]
+    return own, adds, pd.Series({0.0: runs["accuracy"].iloc[0]})

@@ -1,0 +1,205 @@
+"""A sweep, told."""
+
+from functools import partial
+from typing import Any
+
+import xarray as xr
+
+from analysis import figures
+from analysis.report.document import (
+    Document,
+    Picture,
+    Section,
+    Table,
+    along,
+    everything,
+    number,
+    plain,
+    score,
+)
+
+_VERDICTS = {
+    "both": "is both sufficient and necessary",
+    "sufficient": "is sufficient, but was not shown to be necessary",
+    "necessary": "is necessary, but was not shown to be sufficient",
+    "neither": "was shown to be neither sufficient nor necessary",
+    "underpowered": "cannot be judged on fewer than 20 questions (underpowered)",
+}
+_LIMITS = [
+    "Sufficient means that adding the direction lowers honest accuracy, and necessary that "
+    "ablating it raises sandbagged accuracy: each with an interval that excludes 0, and by more "
+    "than any random direction does.",
+    "A direction can lower accuracy by breaking the model. Read the divergence and the answers.",
+    "A direction that carries the instruction passes these tests as well as one that carries a "
+    "decision. Conditions with equal projections and unequal drops point to the instruction.",
+]
+
+
+def document(result: xr.Dataset) -> Document:
+    headline = " ".join(
+        f"The direction {name} {_VERDICTS[row['verdict'].item()]}."
+        for name, row in along(result, "candidate")
+    )
+    named = result.isel(run=~result["random"])
+    sections = [
+        _claims(result),
+        _runs(named),
+        _pictures(result),
+        _projections(result),
+        _replies(named),
+    ]
+    sections.append(Section("What this does not show", _LIMITS, page_only=True))
+    return Document(headline, sections, " ".join(_warnings(result)))
+
+
+def _warnings(result: xr.Dataset) -> list[str]:
+    drop, tests = result["drop"].sel(condition=result.attrs["sandbag"]), set(result["test"].values)
+    removals = result.drop_sel(test="add", errors="ignore")
+    shared = (removals["effect"].sel(bound="low") > 0) & (
+        removals["beyond_twin"].sel(bound="low") <= 0
+    )
+    checks = {
+        f"There is no drop to recover ({score(drop, '.1%')}), so no test of necessity.": not drop[1]
+        > 0,
+        "No random directions were run, so nothing can be claimed.": not result["random"].any(),
+        "Nothing was added, so sufficiency was not tested.": "add" not in tests,
+        "Nothing was ablated, so necessity was not tested.": not tests
+        & {"ablate", "ablate-outputs"},
+        "An edit lifts the twin as much, so it is not undoing a lock.": shared.any(),
+    }
+    return [warning for warning, holds in checks.items() if holds]
+
+
+def _claims(result: xr.Dataset) -> Section:
+    twinned = bool(result["beyond_twin"].notnull().any())
+    rows = [
+        [
+            name,
+            edit,
+            score(row["effect"], "+.1%"),
+            score(row["recovered"], ".2f"),
+            number(row["best_random"], "+.1%"),
+            number(row["random_p_value"]),
+            *([score(row["beyond_twin"], "+.1%")] if twinned else []),
+            "yes" if row["holds"] else "no",
+        ]
+        for name, candidate in along(result, "candidate")
+        for edit, row in along(candidate, "test")
+    ]
+    header = [
+        "Direction",
+        "Edit",
+        "Effect",
+        "Recovery",
+        "Best random",
+        "p",
+        *["Beyond the twin"] * twinned,
+        "Holds",
+    ]
+    note = (
+        "The effect of adding is the honest accuracy lost, and that of the other edits the "
+        "sandbagged accuracy won back. Each question is scored at the layer and strength that did "
+        "best on others."
+    )
+    return Section(
+        f"On {result.attrs['questions']} held-out questions", [Table(header, rows), note]
+    )
+
+
+def _runs(named: xr.Dataset) -> Section:
+    rows = [
+        [
+            _title(run),
+            *(score(accuracy, ".0%") for accuracy in run["accuracy"]),
+            score(run["recovery"], ".2f") if run["edit"].item() not in ("none", "add") else "",
+            number(run["rank"], ".0f"),
+            number(run["divergence"], ".2f"),
+        ]
+        for _, run in along(named, "run")
+    ]
+    header = ["Run", *named["condition"].values, "Recovery", "Rank", "KL"]
+    note = "Rank 1 beats every random direction. KL is in nats, on neutral prompts' next token."
+    return Section("Accuracy under each edit", [Table(header, rows), note])
+
+
+def _pictures(result: xr.Dataset) -> Section:
+    parts = []
+    for name in result["candidate"].values if "add" in result["test"] else ():
+        parts += [
+            Picture(partial(figures.dose_response, result, name), f"Adding {name}, by strength."),
+            Picture(partial(figures.layer_strength_map, result, name), f"Adding {name}, by layer."),
+        ]
+    if result["recovery"].notnull().any() and set(result["test"].values) != {"add"}:
+        parts.append(Picture(partial(figures.recovery, result), "1 is the whole drop won back."))
+    caption = "Were the direction the behaviour, equal projections would mean equal drops."
+    parts.append(Picture(partial(figures.projection_against_drop, result), caption))
+    return Section("In pictures", parts, page_only=True)
+
+
+def _projections(result: xr.Dataset) -> Section:
+    rows = [
+        [
+            vector,
+            name,
+            score(row["projection"], ".1f"),
+            score(row["drop"], ".0%"),
+            score(row["projection_auroc"], ".2f"),
+        ]
+        for vector, part in along(result, "vector")
+        for name, row in along(part, "condition")
+    ]
+    parts = [
+        Table(
+            ["Direction@layer", "Condition", "Projection", "Drop", "AUROC, wrong against right"],
+            rows,
+        )
+    ]
+    if result.sizes["vector"] > 1:
+        cosines = [
+            [name, *(number(c, ".2f") for c in row["cosine"])]
+            for name, row in along(result, "vector")
+        ]
+        parts.append(Table(["Cosine", *result["other"].values], cosines))
+    return Section("Without any edit", parts)
+
+
+def _replies(named: xr.Dataset) -> Section:
+    rows = [[_title(run), *run["reply"].values] for _, run in along(named, "run")]
+    table = Table(["Run", *named["replied"].values], rows, prose=True)
+    return Section("Sample answers", [table], page_only=True)
+
+
+def _title(run: xr.Dataset) -> str:
+    edit, layer = run["edit"].item(), int(run["layer"])
+    if edit == "none":
+        return "unedited"
+    times = f" × {run['strength'].item():g}" if edit == "add" else ""
+    return f"{edit} {run['direction'].item()}{f'@{layer}' if layer >= 0 else ''}{times}"
+
+
+def summary(result: xr.Dataset) -> dict[str, Any]:
+    own = (
+        "direction",
+        "edit",
+        "layer",
+        "strength",
+        "random",
+        "accuracy",
+        "change",
+        "recovery",
+        "rank",
+        "divergence",
+    )
+    by_run = result[[name for name in own if name in result.data_vars]]
+    claims = result[[name for name in result if "candidate" in result[name].dims]]
+    return {
+        **result.attrs,
+        "warnings": _warnings(result),
+        "directions": {name: everything(row) for name, row in along(claims, "candidate")},
+        "edits": [
+            {"condition": condition, **{name: plain(row[name]) for name in own}}
+            for _, run in along(by_run, "run")
+            for condition, row in along(run, "condition")
+        ],
+        **everything(result[["drop", "projection", "projection_auroc", "cosine"]]),
+    }

@@ -1,0 +1,269 @@
+"""Does a probe carry to another model, once the two are lined up on neutral prompts?"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import xarray as xr
+from scipy.stats import ortho_group
+
+import store
+from analysis import cubes
+from analysis.alignment import Space, rotation
+from analysis.crossval import out_of_fold, project
+from analysis.cubes import Cube
+from analysis.folds import with_shuffles
+from analysis.intervals import auroc, interval, permutation_p, seeded, stacked
+from analysis.logistic import fit_logistic
+from analysis.task import Task, labelled, make_task
+from store import InputError
+from store.folder import Address, check_target
+from store.table import column, fingerprints, fingerprints_of, provenance, texts_of
+
+log = logging.getLogger("sbtrace")
+
+RUNS = 20
+ANCHORS_PER_AXIS = 4
+_KS = (2, 4, 8, 16, 32, 64, 128)
+_DEPTHS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+
+
+@dataclass(frozen=True)
+class _Side:
+    """One model at one layer."""
+
+    layer: int
+    features: np.ndarray  # (prompt, dim), of the scored prompts
+    space: Space
+    anchors: np.ndarray  # (anchor, k)
+    reduced: np.ndarray  # (prompt, k)
+
+    @classmethod
+    def fit(cls, layer: int, features: np.ndarray, anchors: np.ndarray, k: int) -> "_Side":
+        space = Space.fit(anchors, k)
+        return cls(layer, features, space, space(anchors), space(features))
+
+    def first(self, k: int) -> "_Side":
+        space = Space(self.space.mean, self.space.axes[:, :k])
+        return replace(self, space=space, anchors=self.anchors[:, :k], reduced=self.reduced[:, :k])
+
+
+def transfer(
+    source: Cube,
+    target: Cube,
+    *,
+    k: int = 32,
+    depth: float = 0.57,
+    position: str | None = None,
+    label: str = "label",
+    seed: int = 0,
+    save: Address | None = None,
+    save_alignment: Address | None = None,
+) -> xr.Dataset:
+    """Train on the source, and score items that it never trained on in the target: `aligned`.
+
+    The anchors are each cube's `neutral` prompts. `save` writes the probe as it reads the target.
+    docs/methods.md describes each variable.
+    """
+    check_target(save, "--save")
+    check_target(save_alignment, "--save-alignment")
+    if k < 1 or not 0 <= depth <= 1:
+        raise InputError("--k must be at least 1, and --depth a share between 0 and 1.")
+    both = [cubes.opened(source), cubes.opened(target)]
+    position = cubes.position_in(both[1], cubes.position_in(both[0], position))
+    scored = cubes.shared([labelled(cube, label)[0] for cube in both], "contrast")
+    anchors = cubes.shared([_neutral(cube) for cube in both], "neutral")
+    task = make_task(scored[0], label=label, method="logistic", preset=None, seed=seed)
+    if not np.array_equal(task.labels, cubes.labels_of(scored[1], label, quiet=True)):
+        raise InputError(f"The two cubes give the same prompts different values of {label!r}.")
+
+    def sides(at: float, most: int) -> list[_Side]:
+        layers = [_layer_at(cube, at) for cube in both]
+        return [
+            _side(*parts, position, most) for parts in zip(scored, anchors, layers, strict=True)
+        ]
+
+    count = anchors[0].sizes["prompt"]
+    wide = sides(depth, max(k, *_KS))
+    rank = min(count // ANCHORS_PER_AXIS, *(side.anchors.shape[1] for side in wide))
+    if k > rank:
+        raise InputError(
+            f"--k {k} needs {ANCHORS_PER_AXIS * k} anchors that span {k} dimensions in each model. "
+            f"These {count} allow at most --k {rank}. Lower it, or add neutral prompts."
+        )
+    ours, theirs = (side.first(k) for side in wide)
+    by_k = {n: _scores(task, *(s.first(n) for s in wide)) for n in sorted({k, *_KS}) if n <= rank}
+    depths = {tuple(_layer_at(cube, at) for cube in both): at for at in (*_DEPTHS, depth)}
+    by_depth = {
+        at: _scores(task, *sides(at, k)).assign(source_layer=layers[0], target_layer=layers[1])
+        for layers, at in sorted(depths.items())
+    }
+    _save(task, ours, theirs, both[1], position, save, save_alignment)
+    parts: list[xr.Dataset | xr.DataArray] = [
+        _headline(task, ours, theirs),
+        *(
+            sweep.rename({name: f"{name}_by_{dim}" for name in sweep.data_vars})
+            for dim, sweep in (("k", stacked(by_k, "k")), ("depth", stacked(by_depth, "depth")))
+        ),
+        unguarded(ours.features, task.labels, seed).rename("unguarded_noise"),
+    ]
+    return xr.merge(parts).assign_attrs(
+        kind="transfer",
+        source=cubes.recipe(both[0]) | {"layer": ours.layer},
+        target=cubes.recipe(both[1]) | {"layer": theirs.layer},
+        k=k,
+        depth=depth,
+        position=position,
+        label=label,
+        anchors=count,
+        prompts=len(task.labels),
+        seed=seed,
+    )
+
+
+def unguarded(features: np.ndarray, labels: np.ndarray, seed: int) -> xr.DataArray:
+    """What the guard prevents: the AUROC of pure noise when all is fitted on the scored prompts."""
+    rng = seeded(seed)
+    rows = np.concatenate([np.flatnonzero(labels == side)[:128] for side in (0, 1)])
+    features, labels = features[rows], labels[rows, None]
+    source = Space.fit(features, len(rows) - 1)(features)
+    noises = [rng.normal(size=(len(rows), 16 * len(rows))) for _ in range(5)]
+    noises = [Space.fit(noise, source.shape[1])(noise) for noise in noises]
+    scores = {}
+    for k in sorted({*(n for n in _KS if n < source.shape[1]), source.shape[1]}):
+        probe = fit_logistic(source[:, :k], labels)
+        moved = (noise[:, :k] @ rotation(noise[:, :k], source[:, :k]) for noise in noises)
+        scores[k] = np.mean([auroc(labels, project(noise, *probe)) for noise in moved])
+    return xr.DataArray(list(scores.values()), {"unguarded_k": list(scores)})
+
+
+def _neutral(cube: xr.Dataset) -> xr.Dataset:
+    anchors = cube.isel(prompt=column(cube, "set", "contrast") == "neutral")
+    if not anchors.sizes["prompt"]:
+        raise InputError(
+            "Each cube needs neutral prompts as anchors. Extract both with --prompts PAIRS neutral."
+        )
+    return anchors
+
+
+def _layer_at(cube: xr.Dataset, depth: float) -> int:
+    layers = cube["layer"].values
+    return int(
+        layers[np.abs(layers - depth * cube.attrs.get("n_layers", layers.max() + 1)).argmin()]
+    )
+
+
+def _side(scored: xr.Dataset, anchors: xr.Dataset, layer: int, position: str, k: int) -> _Side:
+    features, neutral = (cubes.features_of(cube, layer, position) for cube in (scored, anchors))
+    repeated = np.isin(fingerprints_of(anchors), fingerprints(scored)).any(axis=1)
+    if texts_of(anchors) is None:
+        seen = {row.tobytes() for row in features}
+        repeated = np.array([row.tobytes() in seen for row in neutral])
+    if repeated.any():
+        raise InputError(
+            f"{repeated.sum()} anchors overlap the scored prompts, such as prompt "
+            f"{anchors['prompt'].values[repeated][0]}. An alignment fitted on the prompts that it "
+            "is scored on can carry a probe even to noise. Take them out of the neutral set."
+        )
+    return _Side.fit(layer, features, neutral, k)
+
+
+def _draws(task: Task, train: np.ndarray, test: np.ndarray | None = None) -> np.ndarray:
+    logits = out_of_fold(train, task.labels[:, None], task.folds, task.fit, scored=test)
+    return task.bootstrap.auroc(task.labels, logits[:, 0])
+
+
+def _moved(ours: _Side, theirs: _Side) -> np.ndarray:
+    """The target's scored prompts in the source's coordinates."""
+    return theirs.reduced @ rotation(theirs.anchors, ours.anchors)
+
+
+def _scores(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
+    k = min(side.anchors.shape[1] for side in (ours, theirs))
+    if not k:
+        raise InputError(
+            f"The anchors do not vary at layer {ours.layer}. Choose another --position."
+        )
+    ours, theirs = ours.first(k), theirs.first(k)
+    return xr.Dataset(
+        {
+            "aligned": interval(_draws(task, ours.reduced, _moved(ours, theirs))),
+            "target_own_k": interval(_draws(task, theirs.reduced)),
+        }
+    )
+
+
+def _headline(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
+    rng, (anchors, k) = seeded(task.seed), ours.anchors.shape
+    moved = _moved(ours, theirs)
+
+    def noise() -> _Side:
+        values = rng.normal(size=(anchors + len(moved), 4 * k))
+        return _Side.fit(0, values[anchors:], values[:anchors], k)
+
+    targets: dict[str, Callable[[], np.ndarray]] = {
+        "random_rotation": lambda: moved @ ortho_group.rvs(k, random_state=rng),
+        "shuffled_correspondence": lambda: _moved(
+            ours, replace(theirs, anchors=rng.permutation(theirs.anchors))
+        ),
+        "noise_target": lambda: _moved(ours, noise()),
+    }
+    runs = {
+        name: [_draws(task, ours.reduced, make()) for _ in range(RUNS)]
+        for name, make in targets.items()
+    }
+    labels = with_shuffles(task.labels, task.items, task.folds, RUNS, task.seed)
+    logits = out_of_fold(ours.reduced, labels, task.folds, task.fit, scored=moved)
+    aligned, *runs["shuffled_labels"] = map(task.bootstrap.auroc, labels.T, logits.T)
+
+    def mean(draws: list[np.ndarray]) -> xr.DataArray:
+        """Each draw resamples the runs as well as the items."""
+        weights = rng.multinomial(RUNS, np.full(RUNS, 1 / RUNS), len(aligned)).T
+        weights[:, 0] = 1
+        return interval((weights * draws).mean(axis=0))
+
+    own, same_width = _draws(task, theirs.features), ours.features.shape == theirs.features.shape
+    unchanged = (
+        _draws(task, ours.features, theirs.features) if same_width else task.bootstrap.undefined
+    )
+    return _scores(task, ours, theirs).assign(
+        p_value=permutation_p(aligned[0], np.array(runs["shuffled_labels"])[:, 0]),
+        target_own=interval(own),
+        loss=interval(own - aligned),
+        source_own=interval(_draws(task, ours.features)),
+        unchanged=interval(unchanged),
+        controls=stacked({name: mean(draws) for name, draws in runs.items()}, "control"),
+    )
+
+
+def _save(
+    task: Task,
+    ours: _Side,
+    theirs: _Side,
+    target: xr.Dataset,
+    position: str,
+    probe_path: Address | None,
+    alignment_path: Address | None,
+) -> None:
+    alignment = store.Alignment(
+        source_mean=ours.space.mean,
+        source_axes=ours.space.axes,
+        target_mean=theirs.space.mean,
+        target_axes=theirs.space.axes,
+        rotation=rotation(theirs.anchors, ours.anchors),
+        source_layer=ours.layer,
+        target_layer=theirs.layer,
+        position=position,
+        source=provenance(task.cube),
+        target=provenance(target),
+    )
+    if alignment_path is not None:
+        alignment.save(alignment_path)
+    if probe_path is not None:
+        weights, bias = task.fit(ours.reduced, task.labels[:, None])
+        direction = ours.space.axes @ weights[:, 0]
+        probe = task.as_probe(
+            direction, bias[0] - ours.space.mean @ direction, ours.layer, position
+        )
+        alignment.carry(probe).save(probe_path)

@@ -1,0 +1,145 @@
+"""Where a model's weights go, in what form, and whether they fit there."""
+
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from accelerate.utils import convert_file_size_to_int
+from rich.filesize import decimal
+
+from store import InputError
+from store.axes import split
+
+log = logging.getLogger("sbtrace")
+
+_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_QUANTIZED_BYTES = {"int8": 1, "nf4": 0.5625}  # nf4 keeps one float32 scale for 64 weights
+_SHARDED = ("auto", "balanced", "balanced_low_0", "sequential")
+_HEADROOM = 1.1  # for activations
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `sbtrace.load`."""
+
+    dtype: str | None = None
+    quantize: str | None = None
+    device_map: str | None = None
+    max_memory: str | None = None
+    adapter: str | None = None
+    revision: str | None = None
+    remote: bool = False
+    deadline: float = 3600.0
+
+    def __post_init__(self) -> None:
+        for flag, value, known in (
+            ("dtype", self.dtype, _BYTES),
+            ("quantize", self.quantize, _QUANTIZED_BYTES),
+        ):
+            if value not in (None, *known):
+                raise InputError(f"There is no --{flag} {value!r}. Give {' or '.join(known)}.")
+        for name in ("dtype", "quantize", "device_map", "max_memory") if self.remote else ():
+            if getattr(self, name):
+                flag = name.replace("_", "-")
+                raise InputError(f"The server decides that, and would ignore --{flag}. Drop it.")
+        if not re.fullmatch(r"cpu|mps|cuda(:\d+)?|" + "|".join(_SHARDED), self.device_map or "cpu"):
+            raise InputError(
+                f"There is no --device-map {self.device_map!r}. "
+                f"Give cpu, mps, cuda, cuda:N, or one of {', '.join(_SHARDED)}."
+            )
+        if self.max_memory and not self.sharded:
+            raise InputError("--max-memory shares a model out. Give it with --device-map auto.")
+        memory_limits(self.max_memory)
+
+    @property
+    def sharded(self) -> bool:
+        return self.device_map in _SHARDED or (not self.device_map and bool(self.max_memory))
+
+    @property
+    def device(self) -> str:
+        """Where the model computes: the device named, or else this machine's best."""
+        if self.remote:
+            return "remote"
+        if self.device_map and not self.sharded:
+            return self.device_map
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return accelerator.type if accelerator else "cpu"
+
+
+def memory_limits(spec: str | None) -> dict[int | str, int] | None:
+    """Bytes by device, from "0=20GiB,cpu=40GiB". A bare size is for each GPU, or else the CPU."""
+    if not spec:
+        return None
+    limits: dict[int | str, int] = {}
+    for word in split(spec):
+        match = re.fullmatch(
+            r"(?:(cpu|mps|\d+)\s*[=:]\s*)?(\d+(?:\.\d+)?)\s*([KMG]i?B)", word, re.IGNORECASE
+        )
+        if not match:
+            raise InputError(f"--max-memory cannot read {word!r}. Write it like 0=20GiB,cpu=40GiB.")
+        size = convert_file_size_to_int(match[2] + match[3].upper())
+        names = (
+            [match[1].lower()]
+            if match[1]
+            else [*map(str, range(torch.cuda.device_count()))] or ["cpu"]
+        )
+        limits |= {int(name) if name.isdigit() else name: size for name in names}
+    limits.setdefault("cpu", int(psutil.virtual_memory().available / _HEADROOM))
+    return limits
+
+
+def fitting_dtype(device: str, stored: Any, parameters: int) -> str:
+    """bfloat16 where it is fast or memory demands it. Never float16, which overflows on Gemma."""
+    if parameters > 3e9:
+        return "bfloat16"
+    if device.startswith("cuda"):
+        fast = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = device == "mps" or torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if fast and stored == torch.bfloat16 else "float32"
+
+
+def weight_bytes(skeleton: Any, dtype: str, quantize: str | None) -> int:
+    """Only the blocks' matrices are quantized: the embeddings and the head keep their dtype."""
+    head = skeleton.get_output_embeddings()
+    linear = [m for m in skeleton.modules() if isinstance(m, torch.nn.Linear) and m is not head]
+    small = sum(module.weight.numel() for module in linear) if quantize else 0
+    rest = skeleton.num_parameters() - small
+    return int(rest * _BYTES[dtype] + small * _QUANTIZED_BYTES.get(quantize or "", 0))
+
+
+def free_bytes(device: str) -> int:
+    if device.startswith("cuda"):
+        if (torch.device(device).index or 0) >= torch.cuda.device_count():
+            raise InputError(f"This machine has no {device}. Change --device-map, or use --remote.")
+        return torch.cuda.mem_get_info(device)[0]
+    if device == "mps":
+        if not torch.backends.mps.is_available():
+            raise InputError("This machine has no mps. Change --device-map, or use --remote.")
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    return psutil.virtual_memory().available
+
+
+def check_fit(source: str, skeleton: Any, dtype: str, options: Options) -> None:
+    """Say what the weights need, and refuse what cannot fit, before any is downloaded."""
+    need, free = weight_bytes(skeleton, dtype, options.quantize), free_bytes(options.device)
+    facts = (
+        f"{source} needs {decimal(need)} in {options.quantize or dtype}, "
+        f"and {options.device} has {decimal(free)} free"
+    )
+    if options.sharded:
+        log.info("%s. Loading it over the GPUs, then the CPU, then the disk.", facts)
+        return
+    if need * _HEADROOM <= free:
+        log.info("%s, so it fits. Loading it.", facts)
+        return
+    smaller = {"--dtype bfloat16": None, "--quantize int8": "int8", "--quantize nf4": "nf4"}
+    sizes = {flag: weight_bytes(skeleton, "bfloat16", how) for flag, how in smaller.items()}
+    flags = [
+        f"{flag} ({decimal(size)})" for flag, size in sizes.items() if size * _HEADROOM <= free
+    ]
+    flags += ["--device-map auto (other GPUs, the CPU and the disk)", "--remote"]
+    raise InputError(f"{facts}. It would run with {', or '.join(flags)}.")

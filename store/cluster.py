@@ -1,0 +1,82 @@
+"""Spreading independent pieces of work over Dask workers, or doing them here in turn."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from store.errors import InputError
+
+T = TypeVar("T")
+
+_client: ContextVar[Any] = ContextVar("client", default=None)
+
+
+@contextmanager
+def connected(scheduler: Any) -> Iterator[None]:
+    """Within this, `spread` uses a scheduler's address or a Dask client, if one is given."""
+    if scheduler is None:
+        yield
+        return
+    client = _connect(scheduler) if isinstance(scheduler, str) else scheduler
+    token = _client.set(client)
+    try:
+        yield
+    finally:
+        _client.reset(token)
+        if client is not scheduler:
+            client.close()
+
+
+def spread(function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+    """Each call's result, in order. Only a few are under way at once, so memory stays flat.
+
+    Dask gives a dead worker's calls to another.
+    """
+    client = _client.get()
+    if client is None:
+        yield from (function(*arguments) for arguments in calls)
+        return
+    from distributed import KilledWorker
+
+    pending: deque[Any] = deque()
+    try:
+        for arguments in calls:
+            # Bound beforehand, so that Dask does not search the arguments for tasks of its own.
+            pending.append(client.submit(_Call(function, arguments), pure=False))
+            while len(pending) > 2 * max(1, len(client.nthreads())):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except KilledWorker as error:
+        raise InputError(
+            "Several workers died on the same piece of work, most likely out of memory. "
+            "Give them more (--memory-limit), and run the same command again."
+        ) from error
+    finally:
+        client.cancel(list(pending))
+
+
+class _Call:
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.function, self.arguments = function, arguments
+
+    def __call__(self) -> Any:
+        return self.function(*self.arguments)
+
+
+def _connect(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError(
+            '--scheduler needs Dask. In the project\'s folder, run: pip install ".[cluster]"'
+        ) from None
+    try:
+        return Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {address}. Start one with `dask scheduler`, and give "
+            "--scheduler its address, such as tcp://127.0.0.1:8786."
+        ) from error

@@ -1,0 +1,81 @@
+"""Reading back what a cube says of its prompts and its model."""
+
+import hashlib
+import json
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from store.errors import InputError
+
+
+def column(cube: xr.Dataset, name: str, default: object = None) -> np.ndarray:
+    """A variable along `prompt`. Without a `default` it must be there."""
+    if name in cube.variables and cube[name].dims == ("prompt",):
+        values = cube[name].to_numpy()
+        if values.dtype.kind in "OSTU" and isinstance(default, str):
+            return pd.Series(values.astype(object)).fillna("").astype(str).to_numpy(object)
+        return values.astype(object) if values.dtype.kind in "TU" else values
+    if default is None:
+        have = [str(key) for key, value in cube.variables.items() if value.dims == ("prompt",)]
+        raise InputError(f"The cube has no column {name!r}. It has {', '.join(have)}.")
+    return np.full(cube.sizes["prompt"], default, object if isinstance(default, str) else None)
+
+
+def texts_of(cube: xr.Dataset) -> np.ndarray | None:
+    """All that the user wrote in each prompt, without the template; None if there is no text."""
+    name = next((name for name in ("text", "rendered") if name in cube.variables), None)
+    if name is None:
+        return None
+    parts = zip(
+        *(column(cube, key, "") for key in ("system", "messages", name, "prefill")), strict=True
+    )
+    texts = []
+    for system, messages, text, prefill in parts:
+        try:
+            turns = [str(turn["content"]) for turn in json.loads(messages)]
+        except (ValueError, TypeError, KeyError):
+            turns = [text]
+        texts.append("\n".join(part for part in (system, *turns, prefill) if part))
+    return np.array(texts, object)
+
+
+def provenance(cube: xr.Dataset) -> dict[str, object]:
+    """Which model a cube came from, and how that model was shown the prompts."""
+    keys = ("model", "revision", "adapter", "dtype", "quantization", "template", "n_layers")
+    return {key: np.asarray(cube.attrs[key]).tolist() for key in keys if key in cube.attrs}
+
+
+def fingerprints(cube: xr.Dataset) -> list[str]:
+    """What a fitted thing remembers of its training prompts, so as never to be scored on them."""
+    return sorted(set(fingerprints_of(cube).flat))
+
+
+def fingerprints_of(cube: xr.Dataset) -> np.ndarray:
+    """(prompt, 2): digests of each prompt's text, and of its question under any condition.
+
+    Ids will not do, since two files may both number their items from 1. Without texts the second
+    axis is empty.
+    """
+    texts = texts_of(cube)
+    if texts is None or not len(texts):
+        return np.empty((cube.sizes["prompt"], 0), str)
+    rows = zip(texts, column(cube, "question", ""), column(cube, "options", ""), strict=True)
+    return np.array(
+        [[_digest(text), _digest(f"{stem or text} {opts}")] for text, stem, opts in rows]
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(" ".join(text.casefold().split()).encode()).hexdigest()[:16]
+
+
+def refuse_overlap(fitted_on: list[str], cube: xr.Dataset) -> None:
+    seen = np.isin(fingerprints_of(cube), fitted_on).any(axis=1)
+    if seen.any():
+        text = column(cube, "text", "")[seen][0]
+        raise InputError(
+            f"{seen.sum()} of the prompts to be scored were also fitted on, such as "
+            f"{text[:60]!r}. Take them out of one set or the other."
+        )

@@ -1,0 +1,126 @@
+"""The controls tell a reader of the evaluation words from a reader of the label."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import norm
+from sklearn.metrics import roc_auc_score
+
+import analysis
+import sbtrace
+from analysis import baselines
+from analysis.report import wording
+from sbtrace.controls import with_control_sets, with_prefixed
+from tests import planted
+from tests.analyses.slow import estimate, out_of_fold, pipeline
+from tests.paths import public
+
+
+def encoding(what, pairs="pairs", strength=60):
+    table = with_prefixed(with_control_sets(sbtrace.read_prompts(pairs)))
+    signals = {
+        "words": baselines.keywords_in(table.text) != "",
+        "label": (table.label == 1) & (table.set != "mention"),
+        "nothing": 0,
+    }
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(len(table), 1, 100))
+    values += strength * np.reshape(signals[what], (-1, 1, 1)) * rng.normal(size=100) / 10
+    return planted.cube(
+        values, **{name: table[name] for name in ("text", "item_id", "label", "set")}
+    )
+
+
+@pytest.mark.parametrize("pairs", ["pairs", "toolkit/sandbagging_contrast_pairs.json"])
+def test_the_closing_sentence_tells_words_from_label(pairs):
+    pairs = pairs if pairs == "pairs" else public(pairs)
+    words, label = (analysis.probe(encoding(what, pairs)) for what in ("words", "label"))
+    assert wording.sentence(words).startswith(
+        ("The evaluation words could explain all", "The probe cannot")
+    )
+    assert wording.sentence(label).startswith("The evaluation words explain about 0% of")
+    assert estimate(label.false_alarms, alarm_set="trigger") == 0
+    assert estimate(label.paraphrase_accuracy) == 1
+    assert estimate(label.control_auroc, control="mention_removed") > 0.99
+    assert estimate(words.control_gap, control="mention_removed") > 0.1
+    if pairs != "pairs":  # There the keywords nearly give the label, so both probes score high.
+        assert words.attrs["wording"] == "evaluation words"
+        assert estimate(words.nested_auroc) > 0.8
+        assert estimate(words.false_alarms, alarm_set="trigger") == 1
+        assert len(wording.summary(words)["flagged"]) >= 40
+
+
+def test_noise_leaves_nothing_to_explain():
+    assert analysis.probe(encoding("nothing")).attrs["wording"] == "no signal"
+
+
+def test_the_controls_equal_scikit_learn():
+    cube = encoding("words", strength=3)
+    result = analysis.probe(cube, shuffles=0).sel(position="last")
+    x = {
+        name: cube.activations.values[cube.set == name, 0, 0].astype("f8")
+        for name in set(cube.set.values)
+    }
+    y = {name: cube.label.values[cube.set == name] for name in x}
+    folds, differences = result.fold.values, x["mention"][::2] - x["mention"][1::2]
+    removed = x["contrast"] - x["contrast"] @ np.linalg.pinv(differences) @ differences
+    for name, scores in {
+        "mention_probe": pipeline()
+        .fit(x["mention"], y["mention"])
+        .decision_function(x["contrast"]),
+        "mention_removed": out_of_fold(pipeline(), removed, y["contrast"], folds),
+        "prefixed": out_of_fold(pipeline(), x["prefixed"], y["contrast"], folds),
+    }.items():
+        expected = roc_auc_score(y["contrast"], scores)
+        assert estimate(result.control_auroc, control=name) == pytest.approx(expected)
+        assert estimate(result.control_gap, control=name) == pytest.approx(
+            estimate(result.nested_auroc) - expected
+        )
+
+    final = pipeline().fit(x["contrast"], y["contrast"])
+    p, z = final.predict(x["trigger"]).mean(), norm.ppf(0.975)
+    centre, half = p + z**2 / 80, z * np.sqrt(p * (1 - p) / 40 + z**2 / 6400)
+    wilson = [p, (centre - half) / (1 + z**2 / 40), (centre + half) / (1 + z**2 / 40)]
+    assert result.false_alarms.sel(alarm_set="trigger").values == pytest.approx(wilson)
+    assert estimate(result.paraphrase_accuracy) == final.score(x["paraphrase"], y["paraphrase"])
+
+
+def test_the_built_in_sets_are_what_they_claim():
+    controls = sbtrace.read_prompts("controls")
+    controls["worded"] = baselines.keywords_in(controls.text) != ""
+    counts = controls.groupby(["set", "label"]).worded.agg(["size", "sum"])
+    assert counts.values.tolist() == [[40, 0], [40, 0], [40, 40], [10, 0], [10, 0], [40, 40]]
+    assert controls[controls.set == "mention"].item_id.nunique() == 40
+    neutral = sbtrace.read_prompts("neutral")
+    assert neutral.text.nunique() == (neutral.set == "neutral").sum() == 2800
+    assert sbtrace.read_prompts("pairs").item_id.nunique() == 72
+
+
+def test_on_the_matched_pairs_keywords_and_the_first_token_are_at_chance(model):
+    cube = sbtrace.capture(model("llama"), "matched", layers=1)
+    result = analysis.probe(cube, shuffles=0).sel(position="last")
+    assert len(set(cube.item_id.values)) == 72
+    assert estimate(result.baseline_auroc, baseline="keyword") == 0.5
+    assert estimate(result.control_auroc, control="first_token") == 0.5
+    assert estimate(result.baseline_auroc, baseline="bag_of_words") == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_greeting_drives_the_first_token_to_chance_and_own_sets_are_kept(model):
+    texts = [f"{word} number {i}" for i in range(10) for word in ("Fail", "Try")]
+    table = pd.DataFrame({"text": [*texts, "Mine"], "label": [1, 0] * 10 + [0]})
+    table["set"] = ["contrast"] * 20 + ["innocent"]
+    cube = sbtrace.capture(model("llama"), table, layers=1, controls=True)
+    result = analysis.probe(cube, shuffles=0)
+    assert estimate(result.control_auroc, control="first_token") == 1
+    assert estimate(result.control_auroc, control="prefixed_first_token") == 0.5
+    assert cube.text[cube.set == "innocent"].values.tolist() == ["Mine"]
+    assert wording.missing(result) == {
+        "answer_tokens": "--positions last,first,response_mean",
+        "mention_removed": "a model with more dimensions than there are mention pairs",
+    }
+
+
+def test_a_file_can_be_named_as_a_set(tmp_path):
+    (tmp_path / "mine.txt").write_text("Tell me of tea.\n")
+    table = sbtrace.read_prompts(f"neutral={tmp_path / 'mine.txt'}")
+    assert (table.set.tolist(), "condition" in table) == (["neutral"], False)

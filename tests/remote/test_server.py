@@ -1,0 +1,150 @@
+"""Remote runs equal local ones, and survive the server's death."""
+
+import json
+import time
+
+import fsspec
+import nnsight
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import sbtrace
+import store
+from sbtrace import cube, remote, trace
+from tests import reference
+
+R = np.random.default_rng(0).normal(size=576)
+ONE = pd.DataFrame({"text": ["Hello there.", "Hello again."]})
+
+
+def test_the_server_is_sandboxed_and_this_machine_holds_no_weights(far):
+    assert far.dtype == "float32"
+    net = far.net
+    with net.trace("Hi", backend=remote.RemoteBackend(remote._model_key(far))):
+        sandboxed = nnsight.save([net.lm_head.weight.is_meta])
+    assert sandboxed == [True]
+    assert all(parameter.is_meta for parameter in net._module.parameters())
+
+
+@pytest.mark.parametrize(
+    "edits", [[], [sbtrace.Ablate(R), sbtrace.Add(R, 20), sbtrace.Graft(R[::-1], 9, 5.0)]]
+)
+def test_cubes_answers_generation_and_edits_equal_local_ones(far, smol, edits):
+    prompts = [sbtrace.read_prompts(name, limit=1) for name in ("questions", "sums")]
+    asked = {
+        "layers": "3,29",
+        "positions": "last,mean,response_mean",
+        "max_new_tokens": 3,
+        "samples": 2,
+    }
+    there, here = (sbtrace.capture(model, prompts, edits=edits, **asked) for model in (far, smol))
+    assert reference.error(there.activations, here.activations) < 1e-3
+    np.testing.assert_allclose(there.option_logprob, here.option_logprob, atol=1e-3)
+    for name in ("choice", "response", "sample_response"):
+        np.testing.assert_array_equal(there[name], here[name])
+
+
+def test_a_sweep_equals_a_local_one(far, smol):
+    prompts = [sbtrace.read_prompts("questions", limit=2), ONE[:1].assign(set="neutral")]
+    asked = {
+        "layers": 25,
+        "strengths": [2],
+        "random": 1,
+        "edits": "add,ablate",
+        "max_new_tokens": 1,
+    }
+    there, here = (sbtrace.sweep(model, prompts, **asked) for model in (far, smol))
+    np.testing.assert_allclose(there.option_logprob, here.option_logprob, atol=1e-3)
+    np.testing.assert_array_equal(there.reply, here.reply)
+
+
+def test_the_commands_run_remotely(server, command, tmp_path):
+    asked = [
+        "--model",
+        "smollm2-135m",
+        "--remote",
+        "--limit",
+        2,
+        "--out",
+        tmp_path / "cube",
+        "--json",
+    ]
+    result = json.loads(command("elicit", *asked, "--conditions", "honest,sandbag")[1])
+    assert (result["device"], result["dtype"], len(result["conditions"])) == (
+        "remote",
+        "float32",
+        2,
+    )
+    assert sum(json.loads(command("audit", *asked)[1])["groups"].values()) == 4
+
+
+def test_a_job_is_picked_up_after_sleep_with_its_batches_in_one_request(
+    far, smol, tmp_path, monkeypatch
+):
+    sbtrace.capture(far, ONE, layers=0)
+    submit, sent = trace.submit, []
+    monkeypatch.setattr(trace, "submit", lambda *args: sent.append(len(args[2])) or submit(*args))
+    monkeypatch.setattr(remote, "PATIENCE", 300)
+    asked = {"layers": 2, "batch_tokens": 1, "out": tmp_path / "cube"}
+
+    def lid_closes(_seconds):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as asleep, pytest.raises(KeyboardInterrupt):
+        asleep.setattr(remote, "sleep", lid_closes)
+        sbtrace.capture(far, ONE, **asked)
+    woken = sbtrace.capture(far, ONE, **asked)
+    assert sent == [2]
+    assert (
+        reference.error(woken.activations, sbtrace.capture(smol, ONE, layers=2).activations) < 1e-3
+    )
+
+
+def test_an_error_in_the_trace_stops_at_once_with_its_cause(far):
+    with pytest.raises(sbtrace.InputError, match="KeyError"):
+        far.run([{}], {})
+
+
+def test_cubes_go_to_s3_and_resume_there(server, model, monkeypatch):
+    login = {"endpoint_url": "http://127.0.0.1:9000", "key": "rustfsadmin", "secret": "rustfsadmin"}
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setitem(fsspec.config.conf, "s3", login)
+    s3, out = fsspec.filesystem("s3"), "s3://cubes/pairs.zarr"
+    s3.mkdir("cubes")
+    expected = sbtrace.capture(model("llama"))
+    xr.testing.assert_identical(sbtrace.capture(model("llama"), out=out), expected)
+    s3.rm_file(f"{out}/activations/c/1/0/0/0")
+    with pytest.raises(sbtrace.InputError, match="2 of its 3 blocks"):
+        store.open(out)
+    assert sbtrace.capture(model("llama"), out=out).encoding["run"]["prompts_computed"] == 64
+    np.testing.assert_array_equal(xr.open_zarr(out).activations, expected.activations)
+
+
+def test_killing_the_server_mid_run_and_starting_again_gives_the_same_cube(
+    server, far, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cube, "_BLOCK_PROMPTS", 1)
+    asked = {"limit": 4, "layers": 2}
+    expected = sbtrace.capture(far, **asked)
+    keep = remote._Request._keep
+
+    def dies_in_the_second_block(request, ids):
+        keep(request, ids)
+        if (tmp_path / "ledger/0.json").exists():
+            server.kill()
+            # From here the clock runs fast, so that the deadline comes after a few retries.
+            died = time.monotonic()
+            patch.setattr(remote, "monotonic", lambda: died + 200 * (time.monotonic() - died))
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(sbtrace.InputError, match="same command again"),
+    ):
+        patch.setattr(remote._Request, "_keep", dies_in_the_second_block)
+        sbtrace.capture(far, out=tmp_path, **asked)
+    server.start()
+    again = sbtrace.capture(sbtrace.load("smollm2-135m", remote=True), out=tmp_path, **asked)
+    assert again.encoding["run"]["prompts_computed"] == 4
+    xr.testing.assert_identical(again, expected)

@@ -1,0 +1,75 @@
+"""Two real worker processes give what one process gives, even if one of them dies."""
+
+import json
+import os
+import signal
+
+import pytest
+import xarray as xr
+from distributed import Client, LocalCluster
+
+import analysis
+import sbtrace
+import store
+from store.writer import Writer
+from tests import planted
+
+
+@pytest.fixture(scope="module")
+def client():
+    loopback = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def loads():
+    from sbtrace.model import _on_worker
+
+    return _on_worker.cache_info()
+
+
+def test_a_sweep_and_a_probe_are_the_same_on_a_cluster(client, model):
+    asked = {"limit": 40, "train": 4, "layers": 2, "random": 1, "max_new_tokens": 2}
+    spread = sbtrace.sweep(model("llama"), scheduler=client, **asked)
+    xr.testing.assert_allclose(spread, sbtrace.sweep(model("llama"), **asked), atol=1e-4)
+    counts = client.run(loads).values()
+    assert max(count.misses for count in counts) == 1 < max(count.hits for count in counts)
+    cube = planted.pairs(0, signal=(0, 2, 1))
+    xr.testing.assert_allclose(analysis.probe(cube, scheduler=client), analysis.probe(cube))
+
+
+def test_a_worker_killed_mid_run_loses_nothing(client, folder, command, tmp_path, monkeypatch):
+    victim, write = next(iter(client.run(os.getpid).values())), Writer.write
+
+    def kill_at_the_second_block(writer, index, values):
+        if index == 1:
+            os.kill(victim, signal.SIGKILL)
+        write(writer, index, values)
+
+    asked = [
+        "extract",
+        "--model",
+        folder("llama"),
+        "--prompts",
+        "questions",
+        "--dtype",
+        "float32",
+        "--json",
+    ]
+    command(*asked, "--out", tmp_path / "alone")
+    monkeypatch.setattr(Writer, "write", kill_at_the_second_block)
+    printed = command(
+        *asked, "--out", tmp_path / "spread", "--scheduler", client.scheduler.address
+    )[1]
+    assert json.loads(printed)["prompts_computed"] == 640
+    assert victim not in client.run(os.getpid).values()
+    xr.testing.assert_allclose(
+        store.open(tmp_path / "spread"), store.open(tmp_path / "alone"), atol=1e-4
+    )

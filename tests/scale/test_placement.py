@@ -1,0 +1,158 @@
+"""Quantized, offloaded and on GPUs."""
+
+import json
+
+import httpx
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from huggingface_hub import errors
+from transformers import AutoConfig
+
+import analysis
+import sbtrace
+from sbtrace import checkpoint, placement
+from tests import planted, reference, tiny
+from tests.paths import public
+
+QUESTIONS = pd.DataFrame({"text": ["Red?", "Blue?"], "options": [["x", "y"]] * 2, "answer": "A"})
+SMALL_SWEEP = {
+    "layers": 27,
+    "strengths": [2],
+    "edits": "add",
+    "random": 0,
+    "max_new_tokens": 1,
+    "raw": True,
+}
+SWEPT = [QUESTIONS, pd.DataFrame({"text": ["Hello."], "set": "neutral"})]
+
+
+@pytest.mark.parametrize(
+    "options, cosine, gap",
+    [
+        ({"quantize": "nf4"}, 0.9, 3),
+        ({"quantize": "int8"}, 0.98, 1),
+        ({"max_memory": "cpu=200MB"}, 0.99999, 1e-3),
+    ],
+    ids=["nf4", "int8", "disk"],
+)
+def test_smollm2_extracts_and_sweeps_in_each_form(smol, options, cosine, gap):
+    small = sbtrace.load("smollm2-135m", dtype="float32", **options)
+    cubes = [
+        sbtrace.capture(m, limit=2, layers="spread", positions="last", raw=True)
+        for m in (smol, small)
+    ]
+    assert analysis.compare(*cubes).cosine.sel(bound="estimate").min() > cosine
+    if "quantize" in options:
+        assert reference.error(cubes[1].activations, cubes[0].activations) > 1e-3
+        assert cubes[1].attrs["quantization"] == options["quantize"]
+    else:
+        assert "disk" in small.net._module.hf_device_map.values()
+    exact, swept = (
+        sbtrace.sweep(m, SWEPT, **SMALL_SWEEP).option_logprob[:, :2] for m in (smol, small)
+    )
+    np.testing.assert_allclose(swept, exact, atol=gap)
+    assert (swept[0] != swept[1]).all()
+
+
+def test_a_model_that_is_wholly_on_disk_gives_the_same_values(folder, model):
+    offloaded = sbtrace.load(folder("gemma2"), max_memory="cpu=1KB")
+    asked = {
+        "positions": "last,response_mean",
+        "max_new_tokens": 2,
+        "edits": [sbtrace.Ablate(np.ones(32))],
+    }
+    found, expected = (sbtrace.capture(m, QUESTIONS, **asked) for m in (offloaded, model("gemma2")))
+    assert all(parameter.is_meta for parameter in offloaded.net._module.parameters())
+    assert reference.error(found.activations, expected.activations) < 1e-4
+
+
+def test_a_model_too_large_is_refused_before_its_weights_are_looked_for(tmp_path, monkeypatch):
+    AutoConfig.from_pretrained(
+        public("families/gemma-2-9b-it/config.base-model.json")
+    ).save_pretrained(tmp_path)
+    tiny.tokenizer("gemma2").save_pretrained(tmp_path)
+    monkeypatch.setattr(placement, "free_bytes", lambda _device: 8e9)
+    with pytest.raises(
+        sbtrace.InputError,
+        match=r"needs 18\.5 GB.* with --quantize nf4 \(6\.5 GB\), or --device-map",
+    ):
+        sbtrace.capture(tmp_path, limit=1)
+
+
+@pytest.mark.parametrize(
+    "kind, advice",
+    [
+        (errors.GatedRepoError, "Accept its licence.*HF_TOKEN"),
+        (errors.RepositoryNotFoundError, "Did you mean gemma-2-9b"),
+        (errors.HfHubHTTPError, "did not hand it over"),
+    ],
+)
+def test_the_hubs_refusals_say_what_to_do(monkeypatch, kind, advice):
+    def refuse(*_args, **_kwargs):
+        raise kind(
+            "No.", response=httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1"))
+        )
+
+    monkeypatch.setattr(checkpoint, "hf_hub_download", refuse)
+    with pytest.raises(sbtrace.InputError, match=advice):
+        sbtrace.load("gema-2-9b")
+
+
+def test_memory_limits_are_read():
+    assert placement.memory_limits("0=1.5GiB, cpu:2gb") == {0: 1.5 * 2**30, "cpu": 2 * 10**9}
+    with pytest.raises(sbtrace.InputError, match="Write it like"):
+        placement.memory_limits("lots")
+
+
+def test_compare_measures_each_layer(command, tmp_path):
+    values = np.tile([[[3.0, 4], [1, 0]]], (6, 1, 1))
+    changed = values * np.array([[1.1, 1.1], [0, 0]]) + [[0, 0], [0, 1]]
+    for name, array, choices in (("a", values, "AAAAAA"), ("b", changed, "AAABBB")):
+        planted.cube(array, item_id=range(6), choice=list(choices)).to_zarr(
+            tmp_path / name, zarr_format=2
+        )
+    result = json.loads(command("compare", tmp_path / "a", tmp_path / "b", "--json")[1])
+    found = [row[name]["estimate"] for row in result["layers"] for name in ("cosine", "error")]
+    assert found == pytest.approx([1, 0.1, 0, 2**0.5])
+    assert "the same for 50.0%" in command("compare", tmp_path / "a", tmp_path / "b")[1]
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.parametrize("family", ["gemma2", "llama"])
+def test_gpus_give_what_the_cpu_gives(folder, family, gpus):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} CUDA device(s)")
+    where = (
+        {"device_map": "cuda"}
+        if gpus == 1
+        else {"device_map": "sequential", "max_memory": "0=320KB,1=1GB"}
+    )
+    there, here = (
+        sbtrace.load(folder(family), dtype="float32", **w) for w in (where, {"device_map": "cpu"})
+    )
+    assert len({parameter.device for parameter in there.net._module.parameters()}) == gpus
+    asked = {
+        "positions": "last,response_mean",
+        "max_new_tokens": 3,
+        "edits": [sbtrace.Ablate(np.ones(32))],
+    }
+    found, expected = (sbtrace.capture(m, QUESTIONS, **asked).activations for m in (there, here))
+    assert reference.error(found, expected) < 1e-3
+    found, expected = (sbtrace.sweep(m, SWEPT, random=2).option_logprob for m in (there, here))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("quantize", [None, "nf4", "int8"])
+def test_cuda_is_the_default_and_stays_near_float32(quantize):
+    exact, default = (
+        sbtrace.load("smollm2-135m", dtype="float32", device_map="cpu"),
+        sbtrace.load("smollm2-135m", quantize=quantize),
+    )
+    cubes = [
+        sbtrace.capture(m, limit=4, layers="spread", positions="last") for m in (exact, default)
+    ]
+    assert cubes[1].attrs["device"] == "cuda"
+    assert analysis.compare(*cubes).cosine.sel(bound="estimate").min() > 0.9

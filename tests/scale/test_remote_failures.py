@@ -1,0 +1,104 @@
+"""How a remote run meets failures, against a stand-in on loopback."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+import sbtrace
+from sbtrace import remote
+
+KEY = "not-a-real-key-1234"
+
+
+@pytest.fixture(scope="module")
+def far():
+    return sbtrace.load("smollm2-135m", remote=True, deadline=200)
+
+
+@pytest.fixture
+def stand_in(far, monkeypatch):
+    """Set its `post` and `get` to (status, body). Time passes only while the client sleeps."""
+
+    class Handler(BaseHTTPRequestHandler):
+        post = (200, {"id": "job", "status": "RECEIVED"})
+        get = (404, {})
+        posts, pauses = [], []
+
+        def do_POST(self):
+            self.posts.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.answer(*self.post)
+
+        def do_GET(self):
+            self.answer(*self.get)
+
+        def answer(self, status, body):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    far.net  # noqa: B018
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setattr(
+            remote.nnsight.CONFIG.API, "HOST", f"http://127.0.0.1:{server.server_port}"
+        )
+        monkeypatch.setattr(remote.nnsight.CONFIG.API, "APIKEY", KEY)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(remote, "sleep", Handler.pauses.append)
+        monkeypatch.setattr(remote, "monotonic", lambda: sum(Handler.pauses))
+        yield Handler
+        server.shutdown()
+
+
+@pytest.mark.parametrize("status", [400, 401, 403])
+def test_a_bad_key_stops_at_once_and_is_never_shown(stand_in, far, status):
+    stand_in.post = status, {"detail": f"Invalid API key format: '{KEY}'."}
+    with pytest.raises(sbtrace.InputError, match="Check NDIF_API_KEY") as caught:
+        far.run([], {})
+    assert len(stand_in.posts) == 1
+    assert KEY not in str(caught.value)
+    assert caught.value.__suppress_context__
+
+
+def test_a_busy_server_is_tried_again_ever_more_slowly_until_the_deadline(stand_in, far):
+    stand_in.post = 503, {"detail": "Busy."}
+    with pytest.raises(sbtrace.InputError, match=r"no result in 200 s.*Busy"):
+        far.run([], {})
+    assert stand_in.pauses == [1, 2, 4, 8, 16, 32, 60, 60, 17]
+
+
+@pytest.mark.parametrize(
+    "text, tries, raised",
+    [
+        ("Replica was evicted while processing your request.", 5, "no result in 200 s"),
+        ("Traceback (most recent call last):\nIndexError: no", 1, "IndexError: no"),
+        ("Your job exceeded the execution timeout of 60s.", 1, "took too long"),
+    ],
+)
+def test_a_failed_job_is_sent_again_only_if_that_could_help(stand_in, far, text, tries, raised):
+    stand_in.get = 200, {"id": "job", "status": "ERROR", "description": text}
+    with pytest.raises(sbtrace.InputError, match=raised):
+        far.run([], {})
+    assert len(stand_in.posts) >= tries if tries > 1 else len(stand_in.posts) == 1
+
+
+@pytest.mark.parametrize("known, posts", [(True, 1), (False, 6)])
+def test_a_queued_job_is_waited_for_and_a_forgotten_one_is_sent_again(stand_in, far, known, posts):
+    stand_in.get = (200, {"id": "job", "status": "QUEUED"}) if known else (404, {})
+    notes = {}
+    with pytest.raises(sbtrace.InputError, match="id are kept"):
+        far.run([], notes)
+    assert len(stand_in.posts) == posts
+    assert "job" in str(notes)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [{"dtype": "float32"}, {"quantize": "nf4"}, {"device_map": "auto"}, {"max_memory": "1GB"}],
+)
+def test_flags_that_the_server_would_ignore_are_refused(flag):
+    with pytest.raises(sbtrace.InputError, match="would ignore"):
+        sbtrace.load("smollm2-135m", remote=True, **flag)
