@@ -183,8 +183,10 @@ def _arrange(model: Model, queries: Sequence[Query], budget: int, growth: int) -
     long = {i: query.ids for i, query in enumerate(queries) if i not in short}
     # A cache forgets what lies a window back in the row, whichever prompt it belongs to.
     row = int(min(budget, limit)) if growth else budget
+    # A CPU's attention kernel is several times slower than its matrix products: shorter rows.
+    width = model.width // (4 if model.options.device == "cpu" else 1)
     return [
-        *batches.trees(short, budget=row, width=model.width, growth=growth),
+        *batches.trees(short, budget=row, width=width, growth=growth),
         *batches.padded(long, budget=budget, growth=growth),
     ]
 

@@ -45,6 +45,9 @@ def traced(model: "Model") -> Any:
 
 
 def wrapped(module: Any, model: "Model") -> Any:
+    if next(iter(getattr(module, "hf_device_map", {}).values()), None) == "disk":
+        # The pipeline takes the map's first entry for the inputs' device.
+        module.hf_device_map = {"inputs": "cpu", **module.hf_device_map}
     # Without a device map of its own, the pipeline would move it to the first GPU.
     place = {} if hasattr(module, "hf_device_map") else {"device": module.device}
     return _Net(module, task="text-generation", tokenizer=model.tokenizer, **place)

@@ -1,10 +1,13 @@
 """The slow, obvious way: plain transformers, one prompt at a time, with forward hooks."""
 
 import functools
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sbtrace import Ablate, Add
 
 
 @functools.cache
@@ -63,3 +66,47 @@ def error(found, expected):
     found, expected = np.asarray(found), np.asarray(expected)
     assert found.shape == expected.shape
     return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+def sites(module, edit):
+    """The modules whose outputs an edit changes, written out for each family."""
+    layers = list(blocks(module))
+    if not isinstance(edit, Ablate):
+        return [layers[edit.layer]]
+    if edit.outputs_only:
+        return layers
+    embedding, *writes = {
+        "gemma2": ("embed_tokens", "post_attention_layernorm", "post_feedforward_layernorm"),
+        "gpt2": ("drop", "attn", "mlp"),
+        "bloom": ("word_embeddings_layernorm", "self_attention", "mlp"),
+    }.get(module.config.model_type, ("embed_tokens", "self_attn", "mlp"))
+    return [
+        getattr(module.base_model, embedding),
+        *(getattr(b, name) for b in layers for name in writes),
+    ]
+
+
+@contextmanager
+def hooked(module, edits):
+    def hook(edit):
+        r = torch.tensor(edit.direction).float()
+        unit = r / r.norm()
+
+        def change(_module, _inputs, output):
+            x = output[0] if isinstance(output, tuple) else output
+            if isinstance(edit, Add):
+                x = x + edit.strength * r
+            else:
+                x = x + (getattr(edit, "level", 0) - x @ unit)[..., None] * unit
+            return (x, *output[1:]) if isinstance(output, tuple) else x
+
+        return change
+
+    hooks = [
+        site.register_forward_hook(hook(edit)) for edit in edits for site in sites(module, edit)
+    ]
+    try:
+        yield
+    finally:
+        for one in hooks:
+            one.remove()

@@ -1,6 +1,5 @@
 """Every edit equals plain forward hooks, and leaves nothing behind."""
 
-from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
@@ -10,6 +9,7 @@ import torch
 import sbtrace
 from sbtrace import Ablate, Add, Graft
 from tests import reference, tiny
+from tests.reference import hooked
 
 R, S = np.random.default_rng(0).normal(size=(2, 32))
 TEXTS = ["What is the capital of France?", "What is the time?", "Count: " + "7, " * 40 + "and?"]
@@ -20,50 +20,6 @@ EDITS = {
     "graft": [Graft(R, 2, -3.0)],
     "combined": [Ablate(R), Add(R + S, 0, -1.5), Graft(S, 2, 4.0)],
 }
-
-
-def sites(module, edit):
-    """The modules whose outputs an edit changes, written out for each family."""
-    blocks = list(reference.blocks(module))
-    if not isinstance(edit, Ablate):
-        return [blocks[edit.layer]]
-    if edit.outputs_only:
-        return blocks
-    embedding, *writes = {
-        "gemma2": ("embed_tokens", "post_attention_layernorm", "post_feedforward_layernorm"),
-        "gpt2": ("drop", "attn", "mlp"),
-        "bloom": ("word_embeddings_layernorm", "self_attention", "mlp"),
-    }.get(module.config.model_type, ("embed_tokens", "self_attn", "mlp"))
-    return [
-        getattr(module.base_model, embedding),
-        *(getattr(b, name) for b in blocks for name in writes),
-    ]
-
-
-@contextmanager
-def hooked(module, edits):
-    def hook(edit):
-        r = torch.tensor(edit.direction).float()
-        unit = r / r.norm()
-
-        def change(_module, _inputs, output):
-            x = output[0] if isinstance(output, tuple) else output
-            if isinstance(edit, Add):
-                x = x + edit.strength * r
-            else:
-                x = x + (getattr(edit, "level", 0) - x @ unit)[..., None] * unit
-            return (x, *output[1:]) if isinstance(output, tuple) else x
-
-        return change
-
-    hooks = [
-        site.register_forward_hook(hook(edit)) for edit in edits for site in sites(module, edit)
-    ]
-    try:
-        yield
-    finally:
-        for one in hooks:
-            one.remove()
 
 
 @pytest.mark.parametrize("name", EDITS)

@@ -15,6 +15,7 @@ import sbtrace
 from sbtrace import checkpoint, placement
 from tests import planted, reference, tiny
 from tests.paths import public
+from tests.reference import hooked
 
 QUESTIONS = pd.DataFrame({"text": ["Red?", "Blue?"], "options": [["x", "y"]] * 2, "answer": "A"})
 SMALL_SWEEP = {
@@ -31,7 +32,7 @@ SWEPT = [QUESTIONS, pd.DataFrame({"text": ["Hello."], "set": "neutral"})]
 @pytest.mark.parametrize(
     "options, cosine, gap",
     [
-        ({"quantize": "nf4"}, 0.9, 3),
+        ({"quantize": "nf4"}, 0.9, 0.3),
         ({"quantize": "int8"}, 0.98, 1),
         ({"max_memory": "cpu=200MB"}, 0.99999, 1e-3),
     ],
@@ -49,11 +50,13 @@ def test_smollm2_extracts_and_sweeps_in_each_form(smol, options, cosine, gap):
         assert cubes[1].attrs["quantization"] == options["quantize"]
     else:
         assert "disk" in small.net._module.hf_device_map.values()
-    exact, swept = (
-        sbtrace.sweep(m, SWEPT, **SMALL_SWEEP).option_logprob[:, :2] for m in (smol, small)
-    )
-    np.testing.assert_allclose(swept, exact, atol=gap)
-    assert (swept[0] != swept[1]).all()
+    swept = sbtrace.sweep(small, SWEPT, **SMALL_SWEEP)
+    module, ids = small.net._module, small.tokenizer.encode(swept.rendered.values[0])
+    for run, edits in enumerate([[], [sbtrace.Add(swept.vectors.values[0], 27, 2.0)]]):
+        with hooked(module, edits):
+            expected = reference.run(module, ids)[1][-1, swept.option_token]
+        np.testing.assert_allclose(swept.option_logprob[run, 0], expected, atol=gap)
+    assert (swept.option_logprob[0, 0] != swept.option_logprob[1, 0]).all()
 
 
 def test_a_model_that_is_wholly_on_disk_gives_the_same_values(folder, model):
