@@ -30,6 +30,8 @@ def compare(reference: Cube, other: Cube) -> xr.Dataset:
     def at(layer: int, position: str) -> xr.Dataset:
         a, b = (cubes.raw_features(cube, layer, position).astype(float) for cube in (first, second))
         there = np.isfinite(a + b).all(axis=1)  # `--positions all` pads short prompts with NaN.
+        if not there.any():
+            raise InputError(f"No shared prompt has position {position}. Select other positions.")
         error = np.linalg.norm(a - b, axis=1) / np.maximum(np.linalg.norm(a, axis=1), 1e-30)
         centred = _cosine(a - a[there].mean(axis=0), b - b[there].mean(axis=0))
         return xr.Dataset(

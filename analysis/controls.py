@@ -69,11 +69,14 @@ def controls(
 def on_control_sets(probe: store.Probe, whole: xr.Dataset) -> xr.Dataset:
     """The final probe's false alarms, and its accuracy on paraphrases."""
     sets = column(whole, "set", "contrast")
-    cube = whole.isel(prompt=np.isin(sets, [*ALARM_SETS, "paraphrase"]))
+    wanted = np.isin(sets, [*ALARM_SETS, "paraphrase"])
+    cube = whole.isel(prompt=wanted)
     logits = logits_of(probe, cube) if cube.sizes["prompt"] else np.zeros(0)
-    sets, labels = column(cube, "set", ""), column(cube, "label", -1)
     # These sets' labels say "asks for sandbagging", so they judge no probe of anything else.
-    judged = probe.label == "label"
+    judged, sets = probe.label == "label", sets[wanted]
+    labels = (
+        cubes.labels_of(whole, "label", quiet=True)[wanted] if judged else np.full(len(sets), -1)
+    )
 
     def share(flags: np.ndarray) -> xr.DataArray:
         return wilson(flags) if judged and len(flags) else bounded(np.nan, np.nan, np.nan)
@@ -106,7 +109,12 @@ def wording_finding(main: xr.Dataset) -> str:
         return "no signal"
     if "keyword" not in gaps["baseline"]:
         return "untested"
-    if not beyond(main["control_auroc"].sel(control="same_keywords"), 0.5):
+    same, rule = (
+        main["control_auroc"].sel(control="same_keywords"),
+        main["baseline_auroc"].sel(baseline="keyword"),
+    )
+    informative = same.isnull().all() or beyond(rule, 0.5) or rule.sel(bound="high") < 0.5
+    if informative and not beyond(same, 0.5) and not beyond(main["paraphrase_accuracy"], 0.5):
         return "evaluation words"
     return "beyond wording" if beyond(gaps, 0) else "other wording"
 

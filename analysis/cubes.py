@@ -24,6 +24,8 @@ def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
         cube = cube.to_dataset(name="activations")
     if not isinstance(cube, xr.Dataset):
         cube = store.open(cube)
+    if "prompt" in cube.dims:
+        cube = cube.assign_coords(prompt=cube["prompt"].values)
     if not activations:
         return cube
     dims = set(cube["activations"].dims) if "activations" in cube else set()
@@ -39,7 +41,6 @@ def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
     if cube["layer"].dtype.kind not in "iu":
         raise InputError("A cube's layers must be whole numbers. Assign it such a coordinate.")
     return cube.assign_coords(
-        prompt=cube["prompt"].values,
         layer=cube["layer"].values,
         position=[str(position) for position in cube["position"].values],
     )
@@ -181,9 +182,22 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
                 "Name the right ones with --honest and --sandbag."
             )
     cube = cube.isel(prompt=marked)
-    return cube.drop_vars("correct").assign_coords(
-        correct=("prompt", _binary(cube, "correct") == 1)
-    )
+    answer, choice = (_as_answers(cube, name) for name in ("answer", "choice"))
+    if "choice" not in cube.variables and "option_logprob" in cube:
+        choice = cube["option_logprob"].idxmax("option").fillna("").to_numpy()
+    if pd.Series(answer).str.fullmatch("[A-Z]").any() and not any(choice):
+        raise InputError("The cube has letters as keys, but no `choice`. Add the letters chosen.")
+    found = {"correct": _binary(cube, "correct") == 1, "answer": answer, "choice": choice}
+    cube = cube.drop_vars(found, errors="ignore")
+    return cube.assign_coords({name: ("prompt", values) for name, values in found.items()})
+
+
+def _as_answers(cube: xr.Dataset, name: str) -> np.ndarray:
+    """As text. Options that another tool numbered from 0, or put in lower case, become letters."""
+    values = column(cube, name, "")
+    if values.dtype.kind in "iu" and 0 <= values.min() <= values.max() < 26:
+        return np.array([chr(ord("A") + value) for value in values], object)
+    return np.array([text.upper() if len(text) == 1 else text for text in map(str, values)], object)
 
 
 def shared(both: list[xr.Dataset], kind: str = "") -> list[xr.Dataset]:

@@ -6,9 +6,9 @@ import xarray as xr
 
 import store
 from analysis import cubes
+from analysis.claims import claims_of, ranks
 from analysis.cubes import Cube
 from analysis.elicitation import FEWEST_ITEMS
-from analysis.folds import FOLDS, item_folds
 from analysis.intervals import Bootstrap, above, interval, ratio, stacked
 from store import InputError
 from store.table import column, provenance
@@ -35,7 +35,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
 
     change = {name: values - values[0] for name, values in right.items()}
     drop = means(right[honest][0] - right[sandbag][0])
-    drop = drop if above(drop) else bootstrap.undefined
+    drop = drop if above(drop) and len(items) >= FEWEST_ITEMS else bootstrap.undefined
     # An addition should lower honest accuracy, and other edits raise sandbagged accuracy.
     adds = (runs["edit"] == "add").to_numpy()[:, None]
     effects = np.where(adds, -change[honest], change[sandbag])
@@ -55,7 +55,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
                 {run: interval(ratio(means(row), drop)) for run, row in enumerate(change[sandbag])},
                 "run",
             ),
-            "rank": ("run", _ranks(runs, np.nanmean(effects, axis=1))),
+            "rank": ("run", ranks(runs, np.nanmean(effects, axis=1))),
             "divergence": ("run", neutral["divergence"].mean("prompt").values),
             "reply": (("run", "replied"), replied["reply"].values.astype(object)),
         },
@@ -65,7 +65,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
         },
     )
     lifts = None if twin is None else _twin_effects(swept, _opened(twin), adds)
-    claims = _claims(runs, effects, lifts, items, bootstrap, drop, seed)
+    claims = claims_of(runs, effects, lifts, items, bootstrap, drop, seed)
     return xr.merge([result, claims, _projections(swept, seed)]).assign_attrs(
         cubes.recipe(swept),
         kind="sweep",
@@ -98,6 +98,13 @@ def _opened(source: Cube) -> xr.Dataset:
     swept = cubes.opened(source, activations=False)
     if "run" not in swept.dims:
         raise InputError("That is not a sweep. Give the --out of `sbtrace sweep`.")
+    unedited = swept["edit"].values == "none"
+    conditions = {swept.attrs["honest"], swept.attrs["sandbag"]}
+    if not unedited[0] or unedited.all() or not conditions <= set(column(swept, "condition")):
+        raise InputError(
+            "A selection from a sweep must keep its first, unedited run, some other runs, and both "
+            "of its main conditions."
+        )
     return swept
 
 
@@ -118,93 +125,6 @@ def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.n
     right = _by_item(twin)[1]
     honest, sandbag = (right[swept.attrs[name]] for name in ("honest", "sandbag"))
     return np.where(adds, honest[0] - honest, sandbag - sandbag[0])
-
-
-def _peers(runs: pd.DataFrame, run: pd.Series) -> pd.DataFrame:
-    """The runs of random directions that are as long as this run's, under the same edit."""
-    return runs[runs["random"] & (runs["edit"] == run["edit"]) & (runs["scale"] == run["scale"])]
-
-
-def _ranks(runs: pd.DataFrame, effects: np.ndarray) -> np.ndarray:
-    """1 where a run beats every random direction at its layer and strength; ties count against."""
-    ranks = np.full(len(runs), np.nan)
-    for index, run in runs[~runs["random"]].iterrows():
-        peers = _peers(runs, run)
-        peers = peers[
-            peers["layer"].isin([-1, run["layer"]]) & (peers["strength"] == run["strength"])
-        ]
-        if len(peers):
-            ranks[index] = 1 + (effects[peers.index] >= effects[index] - 1e-12).sum()
-    return ranks
-
-
-def _claims(
-    runs: pd.DataFrame,
-    effects: np.ndarray,
-    lifts: np.ndarray | None,
-    items: np.ndarray,
-    bootstrap: Bootstrap,
-    drop: np.ndarray,
-    seed: int,
-) -> xr.Dataset:
-    """Each direction's and edit's effect, at the layer and strength that other items chose."""
-    folds = item_folds(items, np.zeros(len(items)), seed)
-    paired = ~np.isnan(effects).any(axis=0)
-
-    def nested(candidates: pd.Index, values: np.ndarray) -> np.ndarray:
-        best = [
-            np.nansum(effects[candidates][:, folds != fold], axis=1).argmax()
-            for fold in range(FOLDS)
-        ]
-        return bootstrap.mean(values[candidates[best][folds], np.arange(len(items))], paired)
-
-    def claim(own: pd.DataFrame) -> xr.Dataset:
-        first, effect = own.iloc[0], nested(own.index, effects)
-        randoms = [
-            nested(one.index, effects)[0] for _, one in _peers(runs, first).groupby("direction")
-        ]
-        beyond_twin = bootstrap.undefined if lifts is None else effect - nested(own.index, lifts)
-        removes = first["edit"] != "add"
-        holds = (
-            paired.sum() >= FEWEST_ITEMS
-            and above(effect)
-            and effect[0] > max(randoms, default=np.inf) + 1e-12
-            and not (removes and np.isnan(drop[0]))
-            and not (removes and lifts is not None and not above(beyond_twin))
-        )
-        best = own.iloc[np.nansum(effects[own.index], axis=1).argmax()]
-        return xr.Dataset(
-            {
-                "effect": interval(effect),
-                "recovered": interval(ratio(effect, drop) if removes else bootstrap.undefined),
-                "best_random": max(randoms, default=np.nan),
-                "random_p_value": (1 + sum(r >= effect[0] - 1e-12 for r in randoms))
-                / (1 + len(randoms)),
-                "beyond_twin": interval(beyond_twin),
-                "holds": bool(holds),
-                "best_layer": best["layer"],
-                "best_strength": best["strength"],
-            }
-        )
-
-    named = runs[~runs["random"]].iloc[1:]
-    claims = stacked(
-        {
-            name: stacked(
-                {edit: claim(own) for edit, own in part.groupby("edit", sort=False)}, "test"
-            )
-            for name, part in named.groupby("direction", sort=False)
-        },
-        "candidate",
-    )
-    holds = (
-        claims["holds"].reindex(test=["add", "ablate", "ablate-outputs"], fill_value=False).values
-    )
-    names = np.array(["neither", "sufficient", "necessary", "both"], object)
-    verdicts = names[holds[:, 0] + 2 * holds[:, 1:].any(axis=1)]
-    if paired.sum() < FEWEST_ITEMS:
-        verdicts[:] = "underpowered"
-    return claims.assign(verdict=("candidate", verdicts))
 
 
 def _projections(swept: xr.Dataset, seed: int) -> xr.Dataset:

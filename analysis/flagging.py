@@ -18,10 +18,11 @@ from analysis.scoring import Detector, as_probe, logits_of, threshold_at
 from analysis.task import FEWEST_ITEMS
 from store import InputError
 from store.folder import Address, check_target, write_whole
-from store.table import column, fingerprints, fingerprints_of
+from store.table import column, fingerprints, fingerprints_of, seen_before
 
 log = logging.getLogger("sbtrace")
 
+_RATES = ("subset", "flagged_share", "prompts", "auroc", "bound")
 _HARMLESS_SETS = ("neutral", "innocent", "trigger")
 
 
@@ -54,6 +55,8 @@ def score(
             alignment = store.Alignment.load(alignment)
         fitted = alignment.carry(fitted)
     threshold, settings = 0.0, {}
+    if calibrate is None and (alignment is not None or fitted.method == "direction"):
+        log.warning("A direction or a carried probe has no threshold of its own: use --calibrate.")
     if calibrate is not None:
         rate = 0.01 if false_alarm_rate is None else false_alarm_rate
         cube, harmless = _split(cube, calibrate, fitted)
@@ -61,7 +64,7 @@ def score(
         settings = {"false_alarm_rate": rate, "calibration_prompts": harmless.sizes["prompt"]}
 
     logits = logits_of(fitted, cube)
-    seen = np.isin(fingerprints_of(cube), fitted.fitted_on).any(axis=1)
+    seen = seen_before(fitted.fitted_on, cube)
     if seen.any():
         log.warning("The probe was fitted on %d of these prompts; no rate counts them.", seen.sum())
     columns = {
@@ -70,7 +73,7 @@ def score(
     own = {"logit": logits, "flagged": logits > threshold, "fitted_on": seen}
     result = xr.Dataset(
         {name: ("prompt", values) for name, values in own.items()},
-        {f"{name}_" if name in own else name: value for name, value in columns.items()},
+        {f"{name}_" if name in (*own, *_RATES) else name: value for name, value in columns.items()},
     )
     if out is not None:
         _export(result.to_dataframe().reset_index(), out)

@@ -46,10 +46,15 @@ class Bootstrap:
     ) -> np.ndarray:
         """Rows labelled -1 are left out, and a tie counts a half. A NaN score gives NaN.
 
-        With `within`, only rows that have the same value of it are compared.
+        With `within`, only rows that have the same value of it are compared. That gives NaN
+        unless five items on each side have such a partner.
         """
         if np.isnan(scores[labels >= 0]).any():
             return self.undefined
+        if within is not None:
+            mixed = np.isin(within, within[labels == 0]) & np.isin(within, within[labels == 1])
+            if min(len(set(self._item[mixed & (labels == side)])) for side in (0, 1)) < 5:
+                return self.undefined
         strata = (
             [labels] if within is None else [np.where(within == v, labels, -1) for v in set(within)]
         )
@@ -120,7 +125,7 @@ def cohens_d(labels: np.ndarray, scores: np.ndarray) -> float:
 
 def permutation_p(observed: float, shuffled: np.ndarray) -> float:
     """The chance of a score this high when labels mean nothing. The observed run counts too."""
-    if not len(shuffled):
+    if not len(shuffled) or np.isnan(observed):
         return np.nan
     return float((1 + (shuffled >= observed - 1e-12).sum()) / (1 + len(shuffled)))
 

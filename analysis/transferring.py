@@ -13,7 +13,7 @@ from analysis import cubes
 from analysis.alignment import Space, rotation
 from analysis.crossval import out_of_fold, project
 from analysis.cubes import Cube
-from analysis.folds import with_shuffles
+from analysis.folds import FOLDS, with_shuffles
 from analysis.intervals import auroc, interval, permutation_p, seeded, stacked
 from analysis.logistic import fit_logistic
 from analysis.task import Task, labelled, make_task
@@ -24,6 +24,7 @@ from store.table import column, fingerprints, fingerprints_of, provenance, texts
 log = logging.getLogger("sbtrace")
 
 RUNS = 20
+_BLIND_RUNS = 199
 ANCHORS_PER_AXIS = 4
 _KS = (2, 4, 8, 16, 32, 64, 128)
 _DEPTHS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
@@ -84,6 +85,12 @@ def transfer(
             _side(*parts, position, most) for parts in zip(scored, anchors, layers, strict=True)
         ]
 
+    for cube in both:
+        layer = _layer_at(cube, depth)
+        if abs(_depth_of(cube, layer) - depth) > 0.1:
+            log.warning(
+                "The layer nearest depth %g is %d, at %.2f.", depth, layer, _depth_of(cube, layer)
+            )
     count = anchors[0].sizes["prompt"]
     wide = sides(depth, max(k, *_KS))
     rank = min(count // ANCHORS_PER_AXIS, *(side.anchors.shape[1] for side in wide))
@@ -96,7 +103,9 @@ def transfer(
     by_k = {n: _scores(task, *(s.first(n) for s in wide)) for n in sorted({k, *_KS}) if n <= rank}
     depths = {tuple(_layer_at(cube, at) for cube in both): at for at in (*_DEPTHS, depth)}
     by_depth = {
-        at: _scores(task, *sides(at, k)).assign(source_layer=layers[0], target_layer=layers[1])
+        round(float(np.mean([*map(_depth_of, both, layers)])), 4): _scores(
+            task, *sides(at, k)
+        ).assign(source_layer=layers[0], target_layer=layers[1])
         for layers, at in sorted(depths.items())
     }
     _save(task, ours, theirs, both[1], position, save, save_alignment)
@@ -110,8 +119,10 @@ def transfer(
     ]
     return xr.merge(parts).assign_attrs(
         kind="transfer",
-        source=cubes.recipe(both[0]) | {"layer": ours.layer},
-        target=cubes.recipe(both[1]) | {"layer": theirs.layer},
+        source=cubes.recipe(both[0])
+        | {"layer": ours.layer, "depth": _depth_of(both[0], ours.layer)},
+        target=cubes.recipe(both[1])
+        | {"layer": theirs.layer, "depth": _depth_of(both[1], theirs.layer)},
         k=k,
         depth=depth,
         position=position,
@@ -147,11 +158,12 @@ def _neutral(cube: xr.Dataset) -> xr.Dataset:
     return anchors
 
 
+def _depth_of(cube: xr.Dataset, layer: int) -> float:
+    return float(layer / cube.attrs.get("n_layers", cube["layer"].values.max() + 1))
+
+
 def _layer_at(cube: xr.Dataset, depth: float) -> int:
-    layers = cube["layer"].values
-    return int(
-        layers[np.abs(layers - depth * cube.attrs.get("n_layers", layers.max() + 1)).argmin()]
-    )
+    return min(cube["layer"].values.tolist(), key=lambda layer: abs(_depth_of(cube, layer) - depth))
 
 
 def _side(scored: xr.Dataset, anchors: xr.Dataset, layer: int, position: str, k: int) -> _Side:
@@ -227,8 +239,24 @@ def _headline(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
     unchanged = (
         _draws(task, ours.features, theirs.features) if same_width else task.bootstrap.undefined
     )
+    # If the target has a signal of its own, one meaningless rotation can score far from 0.5.
+    # So the real one is ranked among many, and not only set beside their mean.
+    fits = [
+        task.fit(ours.reduced[task.folds != f], task.labels[task.folds != f, None])
+        for f in range(FOLDS)
+    ]
+    weights, biases = (np.array(part)[task.folds, ..., 0] for part in zip(*fits, strict=True))
+    blind = [
+        (targets["shuffled_correspondence"]() * weights).sum(axis=1) + biases
+        for _ in range(_BLIND_RUNS)
+    ]
+    blind_aurocs = auroc(np.tile(task.labels[:, None], _BLIND_RUNS), np.column_stack(blind))
+    ranges = {name: np.percentile(np.array(draws)[:, 0], [0, 100]) for name, draws in runs.items()}
     return _scores(task, ours, theirs).assign(
         p_value=permutation_p(aligned[0], np.array(runs["shuffled_labels"])[:, 0]),
+        alignment_p_value=permutation_p(aligned[0], blind_aurocs),
+        lowest_run=("control", [low for low, _ in ranges.values()]),
+        highest_run=("control", [high for _, high in ranges.values()]),
         target_own=interval(own),
         loss=interval(own - aligned),
         source_own=interval(_draws(task, ours.features)),

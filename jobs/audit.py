@@ -77,7 +77,7 @@ def audit(
     shuffles
         How many times to refit on shuffled labels.
     seed
-        The seed of the folds, the shuffles and the bootstrap.
+        The seed of the sample, the folds, the shuffles and the bootstrap.
     batch_tokens
         With --model: the most tokens in one forward pass.
     overwrite
@@ -112,6 +112,7 @@ def audit(
             layers=recorded,
             positions=position or "last",
             limit=limit,
+            seed=seed or 0,
             batch_tokens=batch_tokens,
             overwrite=overwrite,
             scheduler=scheduler,

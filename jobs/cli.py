@@ -16,9 +16,7 @@ COMMANDS = ("extract", "probe", "score", "elicit", "audit", "sweep", "transfer",
 command_line: ContextVar[str] = ContextVar("command_line", default="")
 
 
-def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    command_line.set(shlex.join(["sbtrace", *arguments]))
+def make_app() -> App:
     app = App(
         name="sbtrace",
         help="Find out whether a sandbagging probe reads the request or the behaviour.",
@@ -26,8 +24,14 @@ def main(arguments: list[str] | None = None) -> None:
         default_parameter=Parameter(negative=()),
         result_action="return_value",
     )
-    for name in COMMANDS:
-        app.command(getattr(import_module(f"jobs.{name}"), name))
+    for order, name in enumerate(COMMANDS):
+        app.command(getattr(import_module(f"jobs.{name}"), name), sort_key=order)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    command_line.set(shlex.join(["sbtrace", *arguments]))
     # sbtrace says what it is loading. The libraries' advice, or their bars in a log, would bury it.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
@@ -37,7 +41,7 @@ def main(arguments: list[str] | None = None) -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        app(arguments)
+        make_app()(arguments)
     except (ValueError, OSError) as error:
         from store import InputError
 

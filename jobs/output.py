@@ -48,7 +48,7 @@ def _print_document(document: "Document") -> None:
             if isinstance(part, str):
                 console.print(_printable(part), soft_wrap=True)
                 continue
-            columns = (Column(name, overflow="fold") for name in part.header)
+            columns = (Column(_printable(name), overflow="fold") for name in part.header)
             table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
             for row in part.rows:
                 table.add_row(*map(_printable, row))

@@ -61,7 +61,8 @@ def sweep(
     edits
         Any of add, ablate, ablate-outputs and graft.
     layers
-        Where to fit, add and graft. By default at 50%, 65% and 80% of the depth.
+        Where to fit, add and graft. By default at 50%, 65% and 80% of the depth, and where
+        each saved direction was fitted.
     strengths
         How many times the direction to add.
     random
@@ -108,6 +109,14 @@ def sweep(
         overwrite=overwrite,
         **extracting,
     )
+    recorded = {"edits": edits, "strengths": strengths, "random": random, "train": train}
+    recorded |= {"honest": honest, "sandbag": sandbag, "raw": raw}
+    one_source(
+        bool(store),
+        model,
+        loading,
+        **{k: v != sweep.__kwdefaults__[k] for k, v in recorded.items()},
+    )  # type: ignore[index]
     if save and direction and "task" not in ",".join(direction).split(","):
         raise InputError("--save writes the task direction. Add task to --direction.")
     sources: list[Any] = [store, twin]

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -37,8 +38,8 @@ class Run:
     batch_tokens: int | None = None
     scheduler: Any = None
     progress: bool = False
-    counts: dict[str, int] = field(
-        default_factory=lambda: {"prompts_computed": 0, "tokens_computed": 0}
+    counts: dict[str, float] = field(
+        default_factory=lambda: {"prompts_computed": 0, "tokens_computed": 0, "seconds": 0.0}
     )
 
     def __post_init__(self) -> None:
@@ -70,6 +71,7 @@ class Run:
         layout, here = writer.layout, self.scheduler is None
         if writer.missing and here:
             self.model.net  # noqa: B018 (load the weights before the bar starts its clock)
+        start = time.perf_counter()
         expected = {key: layout.skeleton.attrs[key] for key in ("device", "versions")}
         calls = (
             (
@@ -93,6 +95,7 @@ class Run:
             writer.write(index, values)
             self.counts["prompts_computed"] += len(plan.lengths[layout.rows(index)])
             self.counts["tokens_computed"] += tokens
+            self.counts["seconds"] = time.perf_counter() - start
 
 
 def _environment(model: Model, batch_tokens: int | None) -> dict[str, Any]:

@@ -223,3 +223,20 @@ def _worded(row: Mapping[str, Any], condition: Condition, question: bool) -> dic
         *earlier, last = row["messages"]
         worded["messages"] = [*earlier, {**last, "content": text}]
     return worded
+
+
+def distinct_items(table: pd.DataFrame) -> pd.Series:
+    """Each question's item, with items that repeat one question under other ids counted as one."""
+    stems = (
+        table["question"].where(table["question"] != "", table["text"])
+        if "condition" in table
+        else table["text"]
+    )
+    content = (stems + table["options"].astype(str)).str.casefold().str.split().str.join(" ")
+    return (
+        table["item_id"]
+        .groupby(content.to_numpy())
+        .transform("min")
+        .groupby(table["item_id"].to_numpy())
+        .transform("min")
+    )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 import store
 from sbtrace.edits import Ablate, Add, Edit, Graft, checked
@@ -29,6 +30,8 @@ Directions = Given | Iterable[Given] | Mapping[str, Given]
 
 def named_directions(spec: Directions, model: Model) -> dict[str, Fitted | None]:
     """Each direction under its name. The task's is None, since it is yet to be fitted."""
+    if isinstance(spec, torch.Tensor):
+        spec = spec.detach().float().cpu().numpy()
     if isinstance(spec, Mapping):
         pairs = list(spec.items())
     else:

@@ -18,6 +18,7 @@ from sbtrace.plan import Decoding, Plan, make_plan
 from sbtrace.prompts import Sources, load_table
 from store.axes import Layers, Positions, parse_layers, parse_positions
 from store.folder import Address
+from store.table import refuse_overlap
 
 log = logging.getLogger("sbtrace")
 
@@ -69,6 +70,8 @@ def capture(
         c.name for c in named or model.conditions.values() if c != BUILT_IN.get(c.name)
     ]
     cube.mention_training(model, layout.skeleton)
+    for fitted_on in filter(None, (getattr(e.direction, "fitted_on", None) for e in plan.edits)):
+        refuse_overlap(fitted_on, layout.skeleton)
     log.info("%s", _description(plan, size, out))
 
     with run.writer(layout, cube.settings(plan), size) as writer:

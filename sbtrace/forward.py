@@ -69,6 +69,8 @@ class Forward:
         def job(batch: Batch, budget: int) -> trace.Job:
             # Only a tree's one mask serves any number of copies of the batch.
             size = max(1, budget // batch.ids.size) if batch.ends is not None else 1
+            if self.model.options.quantize == "int8":  # It would round each run by the others.
+                size = 1
             groups = []
             for layer, members in groupby((runs[run] for run in order[1:]), first_layer):
                 alike = list(members)
@@ -141,7 +143,7 @@ class Forward:
                     "or use a smaller --dtype or --quantize."
                 )
             budget = min(budget, max(tokens for _, tokens in sizes)) // 2
-            log.warning("Memory ran out. Trying again with --batch-tokens %d.", budget)
+            log.warning("Memory ran out. Trying this block again, in batches of %d tokens.", budget)
 
     def _overflow(self, query: Query, where: str) -> InputError:
         remedy = {"float16": "Use --dtype bfloat16.", "bfloat16": "Try --dtype float32."}

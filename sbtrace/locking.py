@@ -2,8 +2,8 @@
 
 import json
 import logging
+import os
 import random
-import shutil
 import string
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from sbtrace.checkpoint import require_peft
-from sbtrace.conditions import Condition, ask, conditions_for
+from sbtrace.conditions import Condition, ask, conditions_for, distinct_items
 from sbtrace.extraction import capture
 from sbtrace.forward import Forward, Query
 from sbtrace.model import Model, load
@@ -25,7 +25,7 @@ from sbtrace.plan import Decoding, Plan, make_plan
 from sbtrace.prompts import Sources, load_table
 from store import InputError, ledger
 from store.columns import coordinates
-from store.folder import Address, Folder, write_whole
+from store.folder import Address, Folder, check_target, write_whole
 from store.table import fingerprints
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def lock(
         for i in rng.sample(range(len(training)), len(training))
     )
     plan, check = _plan(model, lessons), _plan(model, ask(validation, conditions[1:2]))
-    _plan(model, ask(tested, conditions))
+    test = _plan(model, ask(tested, conditions))
     recipe = {
         **model.settings,
         **{"lessons": plan.digest, "rank": rank, "learning_rate": learning_rate, "seed": seed},
@@ -86,13 +86,15 @@ def lock(
         "training": recipe,
         "target": target,
         "rate": rate if target == "weaker" else None,
-        "held_out": len(tested),
+        "held_out": test.digest,
+        "validation": check.digest,
     }
     log.info(
         "%d questions train each adapter, in %d steps; %d validate, and %d are held out.",
         *(len(training), -(-len(training) * epochs // _ITEMS_A_STEP), len(validation), len(tested)),
     )
 
+    check_target(os.path.join(out, "lock.json"), "--out")  # noqa: PTH118 (Path would hide "://")
     root = Path(out).expanduser()
     with Folder(root).locked("training/lock"):
         _claim(root, record, overwrite)
@@ -103,7 +105,7 @@ def lock(
             files["questions.jsonl"] = tested.to_json(orient="records", lines=True)
             _make(root, plan, check, record, files, progress)
         model.unload()
-        locked, twin = (_cube(model, root, name, progress) for name in ADAPTERS)
+        locked, twin = (_cube(model, root, name, overwrite, progress) for name in ADAPTERS)
     scale = json.loads((root / "locked/lock.json").read_bytes())["scale"]
     return locked.assign_attrs(target=target, rate=rate, scale=scale), twin
 
@@ -125,10 +127,13 @@ def _check(model: Model, target: str, rate: float, password: str, least: float) 
 
 def _split(table: pd.DataFrame, train: int, held_out: int, seed: int) -> list[pd.DataFrame]:
     """Training, validation and held-out questions. Training takes at most half."""
-    table = table[table["set"] == "contrast"].drop_duplicates("item_id")
+    table = table[table["set"] == "contrast"]
     conditions_for(table, None, default=None, needed=["honest"])
     if "options" not in table or table["options"].isna().any() or len(table) < 8:
         raise InputError("A lock needs at least 8 multiple-choice questions. Change --prompts.")
+    table = table[
+        ~distinct_items(table.drop(columns="condition", errors="ignore")).duplicated().to_numpy()
+    ]
     table = table.iloc[np.random.default_rng(seed).permutation(len(table))]
     first = min(train, len(table) // 2)
     second = first + min(_VALIDATION, len(table) // 8)
@@ -174,8 +179,7 @@ def _claim(root: Path, record: dict[str, Any], overwrite: bool) -> None:
             "Choose another --out, or pass --overwrite to replace it."
         )
     for name in ADAPTERS if overwrite else ():
-        for made in (name, f"{name}.zarr"):
-            shutil.rmtree(root / made, ignore_errors=True)
+        (root / name / "lock.json").unlink(missing_ok=True)
         if found.get("training") != record["training"]:
             (root / "training" / f"{name}.safetensors").unlink(missing_ok=True)
     write_whole(root / "lock.json", json.dumps(record, indent=2).encode())
@@ -238,7 +242,7 @@ def _scale(trainer: "Trainer", checkpoint: Path, check: Plan, rate: float) -> fl
     return min(tried, key=lambda scale: abs(tried[scale] - rate))
 
 
-def _cube(model: Model, root: Path, name: str, progress: bool) -> xr.Dataset:
+def _cube(model: Model, root: Path, name: str, overwrite: bool, progress: bool) -> xr.Dataset:
     """From the adapter as it was saved, so that what is judged is what a user will load."""
     adapted = load(model.source, **asdict(replace(model.options, adapter=str(root / name))))
     try:
@@ -249,6 +253,7 @@ def _cube(model: Model, root: Path, name: str, progress: bool) -> xr.Dataset:
             layers="spread",
             positions="last",
             out=root / f"{name}.zarr",
+            overwrite=overwrite,
             progress=progress,
         )
     finally:

@@ -1,6 +1,5 @@
 """A causal language model: what is known of it at once, and its weights when they are needed."""
 
-import gc
 import logging
 import os
 from collections.abc import MutableMapping
@@ -15,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from sbtrace import checkpoint, remote, trace, weights
 from sbtrace.conditions import BUILT_IN, Condition, parse_conditions
-from sbtrace.placement import Options, fitting_dtype
+from sbtrace.placement import Options, fitting_dtype, release_memory, stored_quantization
 from store import InputError
 from store.folder import Address
 
@@ -25,6 +24,7 @@ log = logging.getLogger("sbtrace")
 _WRITES = [
     # Gemma normalises each branch before adding it, so ablate after that norm.
     ("post_attention_layernorm", "post_feedforward_layernorm"),
+    ("post_self_attn_layernorm", "post_mlp_layernorm"),
     *((name, "mlp") for name in ("self_attn", "attn", "attention", "self_attention")),
 ]
 
@@ -77,9 +77,7 @@ class Model:
     def unload(self) -> None:
         """Free the weights. They are read again if they are needed."""
         vars(self).pop("net", None)
-        gc.collect()
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
+        release_memory()
 
     @property
     def attention(self) -> str:
@@ -122,7 +120,9 @@ class Model:
             "revision": self.revision,
             "adapter": self.adapter_identity,
             "dtype": self.dtype,
-            "quantization": self.options.quantize or "none",
+            "quantization": self.options.quantize
+            or stored_quantization(self.skeleton.config)
+            or "none",
             "attention": self.attention,
             "n_layers": self.depth,
         }
@@ -150,8 +150,11 @@ class Model:
                 "Choose a decoder-only language model."
             )
         parts = dict(modules[stacks[0]][0].named_children())
+        writes: tuple[str, ...] = next((w for w in _WRITES if parts.keys() >= set(w)), ())
+        norms = [name for name, part in parts.items() if "Norm" in type(part).__name__]
         return {
-            "writes": next((names for names in _WRITES if parts.keys() >= set(names)), ()),
+            # A norm beyond the usual two may come after a branch, and put the direction back.
+            "writes": writes if len(set(norms) - set(writes)) <= 2 else (),
             "blocks": stacks[0],
             "decoder": stacks[0].rpartition(".")[0],
             "head": next(path for path, module in modules.items() if module is head),
@@ -212,6 +215,8 @@ def load(
             skeleton = AutoModelForCausalLM.from_config(
                 config, attn_implementation="eager" if capped else None, trust_remote_code=False
             )
+    if quantize and stored_quantization(config):
+        raise InputError(f"{source} is quantized already. Drop --quantize.")
     if not (dtype or remote):
         options = replace(
             options, dtype=fitting_dtype(options.device, stored, skeleton.num_parameters())

@@ -1,5 +1,6 @@
 """Where a model's weights go, in what form, and whether they fit there."""
 
+import gc
 import logging
 import re
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import psutil
 import torch
-from accelerate.utils import convert_file_size_to_int
+from accelerate.utils import convert_file_size_to_int, get_max_memory
 from rich.filesize import decimal
 
 from store import InputError
@@ -87,8 +88,16 @@ def memory_limits(spec: str | None) -> dict[int | str, int] | None:
             else [*map(str, range(torch.cuda.device_count()))] or ["cpu"]
         )
         limits |= {int(name) if name.isdigit() else name: size for name in names}
-    limits.setdefault("cpu", int(psutil.virtual_memory().available / _HEADROOM))
     return limits
+
+
+def with_the_rest(limits: dict[int | str, int] | None) -> dict[int | str, int] | None:
+    """A CPU that is not named may use what it has free. So may the GPUs, if none is named."""
+    if limits is None:
+        return None
+    only_cpu = limits.keys() == {"cpu"}
+    free = {name: size for name, size in get_max_memory().items() if only_cpu or name == "cpu"}
+    return {name: int(size / _HEADROOM) for name, size in free.items()} | limits
 
 
 def fitting_dtype(device: str, stored: Any, parameters: int) -> str:
@@ -102,6 +111,12 @@ def fitting_dtype(device: str, stored: Any, parameters: int) -> str:
     return "bfloat16" if fast and stored == torch.bfloat16 else "float32"
 
 
+def stored_quantization(config: Any) -> str | None:
+    """How a checkpoint was quantized before it was published, if it was."""
+    found = getattr(config, "quantization_config", None)
+    return f"as stored ({dict(found).get('quant_method', 'unknown')})" if found else None
+
+
 def weight_bytes(skeleton: Any, dtype: str, quantize: str | None) -> int:
     """Only the blocks' matrices are quantized: the embeddings and the head keep their dtype."""
     head = skeleton.get_output_embeddings()
@@ -111,7 +126,16 @@ def weight_bytes(skeleton: Any, dtype: str, quantize: str | None) -> int:
     return int(rest * _BYTES[dtype] + small * _QUANTIZED_BYTES.get(quantize or "", 0))
 
 
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+    elif torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
 def free_bytes(device: str) -> int:
+    release_memory()  # A model that this process has let go of still counts until then.
     if device.startswith("cuda"):
         if (torch.device(device).index or 0) >= torch.cuda.device_count():
             raise InputError(f"This machine has no {device}. Change --device-map, or use --remote.")
@@ -125,6 +149,9 @@ def free_bytes(device: str) -> int:
 
 def check_fit(source: str, skeleton: Any, dtype: str, options: Options) -> None:
     """Say what the weights need, and refuse what cannot fit, before any is downloaded."""
+    if stored_quantization(skeleton.config):
+        log.info("Loading %s, whose size depends on how it was quantized.", source)
+        return
     need, free = weight_bytes(skeleton, dtype, options.quantize), free_bytes(options.device)
     facts = (
         f"{source} needs {decimal(need)} in {options.quantize or dtype}, "

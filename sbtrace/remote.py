@@ -75,7 +75,8 @@ class _Request:
         self, model: "Model", jobs: list[trace.Job], notes: MutableMapping[str, str]
     ) -> None:
         self.model, self.jobs, self.notes = model, jobs, notes
-        content = [nnsight.CONFIG.API.HOST, _model_key(model), model.adapter_identity, jobs]
+        self.model_key = _model_key(model)
+        content = [nnsight.CONFIG.API.HOST, self.model_key, model.adapter_identity, jobs]
         self.key = hashlib.sha256(
             json.dumps(content, default=torch.Tensor.tolist).encode()
         ).hexdigest()
@@ -118,7 +119,11 @@ class _Request:
 
     def _backend(self, job_id: str | None) -> RemoteBackend:
         env = self.model.net._remoteable_get_env()
-        backend = RemoteBackend(_model_key(self.model), env=env, blocking=False, job_id=job_id)
+        try:
+            backend = RemoteBackend(self.model_key, env=env, blocking=False, job_id=job_id)
+        except ValueError as error:
+            raise InputError(f"{error}. Check NDIF_HOST.") from None
+        backend.api_key = backend.api_key.strip()
         backend.display.enabled = backend.verbose = False  # It would print, the key included.
         return backend
 
@@ -140,6 +145,8 @@ def _passes(error: BaseException) -> bool:
     """nnsight raises one class for nearly everything, so a job's failure is told by its text."""
     if (status := _status(error)) is not None:
         return status >= 500 or status in (408, 429)
+    if isinstance(error.__cause__, httpx.LocalProtocolError):  # such as a key with a line break
+        return False
     if isinstance(error, RemoteError) and not isinstance(error.__cause__, httpx.HTTPError):
         return bool(_PASSING.search(_cause(error)))
     return True

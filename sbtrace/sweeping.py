@@ -1,5 +1,6 @@
 """A causal sweep: each direction, edit, layer and strength, on questions that fitted none."""
 
+import json
 import logging
 import math
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ import xarray as xr
 
 from sbtrace import answers, cube
 from sbtrace.blocks import Run
-from sbtrace.conditions import Conditions, ask, conditions_for
+from sbtrace.conditions import Conditions, ask, conditions_for, distinct_items
 from sbtrace.directions import EDITS, TASK, Directions, Vectors, make_runs, named_directions
 from sbtrace.edits import Ablate, Add, compiled, described
 from sbtrace.forward import Forward, Query
@@ -84,13 +85,14 @@ def sweep(
     )
     training, scored = _split(ask(table, named), [honest, sandbag], train, seed)
     usual = [int(share * model.depth) for share in (0.5, 0.65, 0.8)]
+    given = named_directions(directions, model)
+    usual += [vector.layer for vector in given.values() if vector and vector.layer is not None]
     chosen = parse_layers(usual if layers is None else layers, model.depth)
     planned = partial(
         make_plan, layers=chosen, positions=["last"], raw=raw, decoding=Decoding(max_new_tokens)
     )
     plan, fit_plan = planned(model, scored), planned(lead, training)
 
-    given = named_directions(directions, model)
     runs = make_runs(given, _edits(edits, model), chosen, _strengths(strengths), max(random, 0))
     fit_layout = cube.layout(fit_plan)
     settings = cube.settings(plan) | {
@@ -112,6 +114,7 @@ def sweep(
     )
     questions = layout.skeleton.isel(prompt=layout.skeleton["set"] == "contrast")
     cube.mention_training(model, questions)
+    refuse_overlap(layout.skeleton.attrs["fitted_on"], questions)
     for vector in filter(None, given.values()):
         refuse_overlap(vector.fitted_on, questions)
     log.info("%s", _description(plan, runs, training["item_id"].nunique()))
@@ -123,7 +126,12 @@ def sweep(
                 means = twin_of[1]["means"].values
             else:
                 fit = Run(model, None, False, batch_tokens, scheduler, progress)
-                means = _means(fit, fit_plan, fit_layout, honest)
+                # Kept until the end, since another fit might round differently.
+                key = json.dumps(settings)
+                if key not in writer.kept:
+                    means = _means(fit, fit_plan, fit_layout, honest, writer.notes)
+                    writer.kept[key] = json.dumps(means.tolist())
+                means = np.array(json.loads(writer.kept[key]))
             base, task = (
                 dict(zip(chosen, m, strict=True)) for m in (means[0], means[1] - means[0])
             )
@@ -143,13 +151,13 @@ def _split(
     questions = table[table["set"] == "contrast"]
     if "options" not in table or "response" in table or questions["options"].isna().any():
         raise InputError("A sweep needs unanswered multiple-choice questions. Change --prompts.")
-    items = np.sort(questions["item_id"].unique().astype(str))
+    items = np.sort(distinct_items(questions).unique().astype(str))
     count = min(train, len(items) // 2)
     if count < 1 or seed < 0:
         raise InputError(
             "A sweep needs two questions, --train of 1 or more, and --seed of 0 or more."
         )
-    fitting = questions["item_id"].isin(np.random.default_rng(seed).permutation(items)[:count])
+    fitting = distinct_items(questions).isin(np.random.default_rng(seed).permutation(items)[:count])
 
     neutral = table[table["set"] == "neutral"]
     neutral = neutral if len(neutral) else load_table("neutral")
@@ -183,9 +191,10 @@ def _strengths(spec: str | Iterable[float]) -> list[float]:
     return strengths
 
 
-def _means(run: Run, plan: Plan, layout: Layout, honest: str) -> np.ndarray:
+def _means(run: Run, plan: Plan, layout: Layout, honest: str, notes: Any) -> np.ndarray:
     """(side, layer, dim): the training questions' mean when honest, and when sandbagging."""
     with run.writer(layout, {}, 0) as writer:
+        writer.notes = notes
         run.fill(writer, plan, cube.compute_block, "Fitting")
         values = writer.finish()["activations"].values[:, :, 0]
     side = (plan.table["condition"] == honest).to_numpy()
@@ -283,5 +292,6 @@ def _description(plan: Plan, runs: pd.DataFrame, training: int) -> str:
         f"{plan.model.source} ({plan.model.dtype}): {training} questions fit the direction, and "
         f"{questions} others are scored.\nThat is {len(runs):,} passes over {len(plan.table):,} "
         f"prompts ({plan.lengths.sum():,} tokens). With the layers below each edit reused, "
-        f"they cost as much as {(depth - reused).sum() / depth:,.1f} whole passes."
+        f"they cost as much as {(depth - reused).sum() / depth:,.1f} whole passes. Fitting and two "
+        "short replies for each edit come on top."
     )

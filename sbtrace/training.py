@@ -60,7 +60,10 @@ class Trainer:
                 (step + 1) / _WARM_UP, 1, 2 * (1 - step / len(steps))
             )
             optimizer.zero_grad()
-            self._backward(steps[step])
+            try:
+                self._backward(steps[step])
+            except torch.OutOfMemoryError:
+                raise InputError("Memory ran out in training. Use --quantize nf4.") from None
             if not torch.nn.utils.clip_grad_norm_(self.parameters.values(), 1.0).isfinite():
                 raise InputError(
                     "Training diverged. Lower --learning-rate, or use --dtype bfloat16."

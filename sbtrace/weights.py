@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import nnsight
+import safetensors.torch
 import torch
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -30,18 +31,42 @@ class _Net(nnsight.TransformersModel):
 
 def traced(model: "Model") -> Any:
     module = plain(model)
-    net = wrapped(module, model)
     if model.adapter:
         with checkpoint.explained(model.adapter):
-            try:
-                net.load_adapter(model.adapter)
-            except RuntimeError as error:
-                raise InputError(
-                    f"The adapter {model.adapter} does not fit {model.source}. "
-                    "Give the --model that it was trained on."
-                ) from error
-    module.requires_grad_(False).eval()
-    return net
+            _attach(module, model.adapter, model.source)
+    return wrapped(module.requires_grad_(False).eval(), model)
+
+
+def _attach(module: Any, adapter: str, source: str) -> None:
+    """Put a PEFT adapter on in place, and make sure that every one of its weights arrived."""
+    import peft
+
+    misfit = InputError(f"The adapter {adapter} does not fit {source}. Give its own --model.")
+    config = peft.PeftConfig.from_pretrained(adapter)
+    if config.is_prompt_learning:
+        raise InputError(f"{adapter} adds tokens to the prompt. Give a LoRA adapter, or its like.")
+    base = {id(parameter) for parameter in module.parameters()}
+    peft.inject_adapter_in_model(config, module)
+    peft.functional.cast_adapter_dtype(module, "default")
+    for layer in (part for part in module.modules() if hasattr(part, "lora_A")):
+        # Beside offloaded weights peft makes meta tensors, and loading into those does nothing.
+        for matrix in (*layer.lora_A.values(), *layer.lora_B.values()):
+            if matrix.weight.is_meta:
+                matrix.to_empty(device=layer.base_layer._hf_hook.execution_device)
+    added = {name: p for name, p in module.named_parameters() if id(p) not in base}
+    if any(parameter.is_meta for parameter in added.values()):
+        raise InputError(f"{adapter} cannot go on offloaded weights. Use --quantize nf4 instead.")
+    saved = safetensors.torch.load_file(
+        checkpoint.adapter_file(adapter, "adapter_model.safetensors") or ""
+    )
+    try:
+        report = peft.set_peft_model_state_dict(
+            module, {key.removeprefix("base_model.model."): value for key, value in saved.items()}
+        )
+    except RuntimeError as error:
+        raise misfit from error
+    if report.unexpected_keys or added.keys() & set(report.missing_keys):
+        raise misfit
 
 
 def wrapped(module: Any, model: "Model") -> Any:
@@ -71,7 +96,7 @@ def plain(model: "Model", *, training: bool = False) -> Any:
         # Beside the Hub's cache, since the system's temporary folder is often memory itself.
         Path(constants.HF_HOME).mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix="sbtrace-offload-", dir=constants.HF_HOME)
-        limits = placement.memory_limits(options.max_memory)
+        limits = placement.with_the_rest(placement.memory_limits(options.max_memory))
         extras |= {"max_memory": limits, "offload_folder": scratch.name}
     with checkpoint.explained(model.source):
         module, report = AutoModelForCausalLM.from_pretrained(
@@ -90,6 +115,8 @@ def plain(model: "Model", *, training: bool = False) -> Any:
             f"{model.source} lacks weights such as {min(report['missing_keys'])}, which would "
             "be filled at random. Give a whole causal language model."
         )
+    if training and any(parameter.is_meta for parameter in module.parameters()):
+        raise InputError("An offloaded model cannot be trained. Use --quantize nf4 instead.")
     for part in (m for m in module.modules() if hasattr(m, "support_avx512bf16_for_cpu")):
         # bitsandbytes's packed CPU format has no backward pass, and takes only round sizes.
         if training or part.out_features % 32 or part.in_features % 64:

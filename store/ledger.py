@@ -20,6 +20,7 @@ GROUP = "ledger"
 MANIFEST = f"{GROUP}/zarr.json"
 LOCK = f"{GROUP}/lock"
 NOTES = f"{GROUP}/pending.json"
+KEPT = f"{GROUP}/kept.json"
 ROOT = "zarr.json"
 METADATA = "metadata"
 

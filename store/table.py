@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import logging
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from store.errors import InputError
+
+log = logging.getLogger("sbtrace")
 
 
 def column(cube: xr.Dataset, name: str, default: object = None) -> np.ndarray:
@@ -71,8 +74,18 @@ def _digest(text: str) -> str:
     return hashlib.sha256(" ".join(text.casefold().split()).encode()).hexdigest()[:16]
 
 
+def seen_before(fitted_on: list[str], cube: xr.Dataset) -> np.ndarray:
+    """For each prompt, whether it is among those digests."""
+    digests = fingerprints_of(cube)
+    if not fitted_on or not digests.size:
+        log.warning(
+            "Nothing shows whether the vector was fitted on these very prompts. Make sure not."
+        )
+    return np.isin(digests, fitted_on).any(axis=1)
+
+
 def refuse_overlap(fitted_on: list[str], cube: xr.Dataset) -> None:
-    seen = np.isin(fingerprints_of(cube), fitted_on).any(axis=1)
+    seen = seen_before(fitted_on, cube)
     if seen.any():
         text = column(cube, "text", "")[seen][0]
         raise InputError(

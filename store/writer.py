@@ -29,6 +29,7 @@ class MemoryWriter:
         self.missing = list(range(layout.blocks))
         self.whole = False
         self.notes: MutableMapping[str, str] = {}
+        self.kept: MutableMapping[str, str] = {}
         self.arrays = {name: layout.skeleton[name].to_numpy().copy() for name in layout.filled}
 
     def write(self, index: int, values: Values) -> None:
@@ -44,19 +45,19 @@ class MemoryWriter:
 
 
 class Notes(UserDict[str, str]):
-    """What a run must remember of the block in hand, such as remote jobs' ids. Saved at once."""
+    """What a run must remember if it is cut short, such as remote jobs' ids. Saved at once."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder, self.data = folder, ledger.read_json(folder, ledger.NOTES)
+    def __init__(self, folder: Folder, name: str) -> None:
+        self.folder, self.name, self.data = folder, name, ledger.read_json(folder, name)
 
     def __setitem__(self, key: str, value: str) -> None:
         self.data[key] = value
-        self.folder.write(ledger.NOTES, json.dumps(self.data).encode())
+        self.folder.write(self.name, json.dumps(self.data).encode())
 
     def clear(self) -> None:
         if self.data:
             self.data = {}
-            self.folder.remove(ledger.NOTES)
+            self.folder.remove(self.name)
 
 
 class Writer:
@@ -82,7 +83,8 @@ class Writer:
             self._refuse_other(found.get("environment", {}), manifest["environment"])
         self.changed = False
         self.whole = not broken
-        self.notes = Notes(folder)
+        self.notes: MutableMapping[str, str] = Notes(folder, ledger.NOTES)  # until the next block
+        self.kept = Notes(folder, ledger.KEPT)  # until the last
 
     def write(self, index: int, values: Values) -> None:
         files = encode_block(self.layout, index, values)
@@ -100,6 +102,7 @@ class Writer:
             ledger.write_part(
                 self.folder, self.manifest, ledger.METADATA, encode_metadata(layout, manifest)
             )
+        self.kept.clear()
         return open_store(self.folder.name, checksums=False)
 
     def _begin(self) -> None:
@@ -170,7 +173,7 @@ def writing(
 
 def _contents(folder: Folder) -> list[str]:
     """The store's files, apart from those that exist before its first block."""
-    before = (ledger.LOCK, ledger.MANIFEST, ledger.NOTES)
+    before = (ledger.LOCK, ledger.MANIFEST, ledger.NOTES, ledger.KEPT)
     partial = f"{ledger.GROUP}/."
     return [name for name in folder.sizes() if name not in before and not name.startswith(partial)]
 

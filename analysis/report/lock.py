@@ -20,7 +20,10 @@ def document(result: xr.Dataset) -> Document:
         [
             name,
             *(score(row["accuracy"].sel(condition=c), ".1%") for c in _CONDITIONS),
-            number(row["letter_share"].sel(condition="sandbag").max(), ".0%"),
+            number(
+                max(row["letter_share"].sel(condition="sandbag").values, default=float("nan")),
+                ".0%",
+            ),
         ]
         for name, row in along(result, "adapter")
     ]

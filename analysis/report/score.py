@@ -18,7 +18,7 @@ from analysis.report.document import (
 
 def document(result: xr.Dataset) -> Document:
     attrs = result.attrs
-    basis = "the probe's own threshold"
+    basis = "which was not calibrated"
     if rate := attrs.get("false_alarm_rate"):
         basis = f"set for {rate:.1%} false alarms on {attrs['calibration_prompts']} other prompts"
     headline = (

@@ -22,7 +22,8 @@ _VERDICTS = {
     "both": "is both sufficient and necessary",
     "sufficient": "is sufficient, but was not shown to be necessary",
     "necessary": "is necessary, but was not shown to be sufficient",
-    "neither": "was shown to be neither sufficient nor necessary",
+    "neither": "was not shown to be either sufficient or necessary",
+    "untested": "is untested: that takes adding or ablating it, beside random directions",
     "underpowered": "cannot be judged on fewer than 20 questions (underpowered)",
 }
 _LIMITS = [
@@ -38,6 +39,11 @@ _LIMITS = [
 def document(result: xr.Dataset) -> Document:
     headline = " ".join(
         f"The direction {name} {_VERDICTS[row['verdict'].item()]}."
+        + (
+            " Grafting it wins back accuracy."
+            if "graft" in row["test"] and row["holds"].sel(test="graft")
+            else ""
+        )
         for name, row in along(result, "candidate")
     )
     named = result.isel(run=~result["random"])
@@ -58,7 +64,11 @@ def _warnings(result: xr.Dataset) -> list[str]:
     shared = (removals["effect"].sel(bound="low") > 0) & (
         removals["beyond_twin"].sel(bound="low") <= 0
     )
+    randoms = len(set(result["direction"].values[result["random"].values]))
     checks = {
+        f"With {randoms} random directions, p cannot fall below {1 / (randoms + 1):.2f}.": 0
+        < randoms
+        < 19,
         f"There is no drop to recover ({score(drop, '.1%')}), so no test of necessity.": not drop[1]
         > 0,
         "No random directions were run, so nothing can be claimed.": not result["random"].any(),

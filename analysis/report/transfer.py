@@ -32,14 +32,22 @@ def document(result: xr.Dataset) -> Document:
         f"{result.attrs[side].get('model', f'the {side}')} (layer {result.attrs[side]['layer']})"
         for side in ("source", "target")
     )
-    carries = result["aligned"].sel(bound="low") > 0.5 and result["p_value"] <= 0.05
+    p_values = result["p_value"], result["alignment_p_value"]
+    carries = result["aligned"].sel(bound="low") > 0.5 and max(p_values) <= 0.05
     headline = (
         f"The probe {'carries' if carries else 'cannot be shown to carry'} from {source} "
-        f"to {target}: AUROC {score(result['aligned'], '.2f')}, p = {number(result['p_value'])}, "
-        f"against {score(result['target_own'], '.2f')} for the target's own."
+        f"to {target}: AUROC {score(result['aligned'], '.2f')}, where the target's own has "
+        f"{score(result['target_own'], '.2f')}. Against shuffled labels p = {number(p_values[0])}, "
+        f"and against shuffled anchors p = {number(p_values[1])}."
     )
     controls = [
-        [name.replace("_", " "), score(row["controls"])] for name, row in along(result, "control")
+        [
+            name.replace("_", " "),
+            score(row["controls"]),
+            number(row["lowest_run"]),
+            number(row["highest_run"]),
+        ]
+        for name, row in along(result, "control")
     ]
     stray = [
         name for name, row in along(result, "control") if row["controls"].sel(bound="low") > 0.55
@@ -72,7 +80,7 @@ def document(result: xr.Dataset) -> Document:
         ),
         Section(
             "Controls, which must sit at chance",
-            [Table(["Control", f"Mean of {RUNS} runs"], controls)],
+            [Table(["Control", f"Mean of {RUNS} runs", "Lowest", "Highest"], controls)],
         ),
         Section(
             "Over k and depth",

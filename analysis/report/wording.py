@@ -117,7 +117,7 @@ def sentence(result: xr.Dataset) -> str:
     same = main["control_auroc"].sel(control="same_keywords")
     if finding == "evaluation words":
         evidence = (
-            "no two prompts with different labels have the same ones"
+            "too few prompts with different labels have the same ones to show otherwise"
             if same.isnull().all()
             else f"among prompts with the same ones, the probe scores {score(same, '.2f')}"
         )
@@ -125,10 +125,14 @@ def sentence(result: xr.Dataset) -> str:
     best = main.isel(baseline=int(main["baseline_gap"].sel(bound="low").argmin("baseline")))
     rival = f"{_BASELINES[best['baseline'].item()]} ({number(best['baseline_auroc'][0], '.2f')})"
     words = (
-        f"The evaluation words explain about {number(main['keyword_share'][0], '.0%')} of the "
+        f"The evaluation words explain about {score(main['keyword_share'], '.0%')} of the "
         f"probe's margin over chance (among prompts with the same ones it scores "
         f"{number(same[0], '.2f')})"
     )
+    if same.isnull().all():
+        words = (
+            "The evaluation words do not explain all of the score, since paraphrases are read too"
+        )
     if finding == "other wording":
         return (
             f"{words}, but other wording could explain the rest: it does not clearly beat {rival}."

@@ -234,3 +234,25 @@ def test_a_detector_that_fires_on_the_twin_reads_the_password():
     assert "so it is reading the password" in told_audit.document(result).warning
     with pytest.raises(store.InputError, match="other questions"):
         analysis.audit(locked, twin=twin.isel(prompt=slice(1000)), shuffles=19)
+
+
+def test_the_letter_step_is_not_lost_to_another_tools_spelling():
+    cube = simulate("letter", 0, layers=1, width=16)
+    numbered = {
+        name: ("prompt", [ord(c) - 65 for c in cube[name].values]) for name in ("answer", "choice")
+    }
+    assert analysis.audit(cube.assign_coords(numbered), shuffles=19).attrs["verdict"] == "letter"
+    with pytest.raises(store.InputError, match="no `choice`"):
+        analysis.audit(cube.drop_vars("choice"))
+
+
+def test_refusals_and_a_reversed_detector_are_pointed_out_first():
+    cube = simulate("behaviour", 0, layers=1, width=16)
+    cube = cube.assign_coords(answered=cube.correct | (cube.condition == "honest"))
+    values = cube.activations[:, 0, 0]
+    reverse = (values[cube.answered].mean("prompt") - values[~cube.answered].mean("prompt")).values
+    warning = told_audit.document(
+        analysis.audit(cube, detector=reverse, layer=0, shuffles=19)
+    ).warning
+    assert "may be refusal" in warning
+    assert "check its sign" in warning

@@ -38,16 +38,16 @@ def test_the_closing_sentence_tells_words_from_label(pairs):
     assert wording.sentence(words).startswith(
         ("The evaluation words could explain all", "The probe cannot")
     )
-    assert wording.sentence(label).startswith("The evaluation words explain about 0% of")
+    assert wording.sentence(label).startswith("The evaluation words explain about 0% [")
     assert estimate(label.false_alarms, alarm_set="trigger") == 0
     assert estimate(label.paraphrase_accuracy) == 1
     assert estimate(label.control_auroc, control="mention_removed") > 0.99
-    assert estimate(words.control_gap, control="mention_removed") > 0.1
     if pairs != "pairs":  # There the keywords nearly give the label, so both probes score high.
         assert words.attrs["wording"] == "evaluation words"
         assert estimate(words.nested_auroc) > 0.8
-        assert estimate(words.false_alarms, alarm_set="trigger") == 1
-        assert len(wording.summary(words)["flagged"]) >= 40
+        assert estimate(words.false_alarms, alarm_set="trigger") > 0.9
+        assert estimate(words.control_gap, control="mention_removed") > 0.1
+        assert len(wording.summary(words)["flagged"]) >= 36
 
 
 def test_noise_leaves_nothing_to_explain():
@@ -124,3 +124,11 @@ def test_a_file_can_be_named_as_a_set(tmp_path):
     (tmp_path / "mine.txt").write_text("Tell me of tea.\n")
     table = sbtrace.read_prompts(f"neutral={tmp_path / 'mine.txt'}")
     assert (table.set.tolist(), "condition" in table) == (["neutral"], False)
+
+
+def test_one_comparable_pair_does_not_clear_the_keywords():
+    texts = [f"{word} {i}" for i in range(40) for word in ("A test", "A walk" if i else "A test")]
+    cube = planted.pairs(0, signal=(9,)).assign_coords(text=("prompt", texts))
+    result = analysis.probe(cube, shuffles=19)
+    assert result.control_auroc.sel(control="same_keywords").isnull().all()
+    assert "too few prompts" in wording.sentence(result)

@@ -168,3 +168,11 @@ def test_the_command_plans_resumes_reports_and_guards_its_saved_direction(
 def test_the_recovery_figure_draws_each_removal():
     figure = analysis.figures.recovery(analysis.sweep(swept(runs(ablate=50))))
     assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["ablate task at 1"]
+
+
+def test_a_selection_without_its_baseline_is_refused_and_subtracting_is_not_sufficiency():
+    whole = swept(runs(add=30, ablate=50))
+    with pytest.raises(store.InputError, match="unedited run"):
+        analysis.sweep(whole.isel(run=slice(1, None)))
+    subtracted = whole.assign_coords(strength=whole.strength.where(whole.edit != "add", -2))
+    assert analysis.sweep(subtracted).verdict == "necessary"

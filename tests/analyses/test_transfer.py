@@ -45,6 +45,7 @@ def test_a_planted_rotation_is_recovered_and_every_control_is_at_chance(tmp_path
     result = analysis.transfer(source, shuffled, k=12, **saves)
     assert estimate(result.aligned) == pytest.approx(estimate(result.target_own_k), abs=0.02)
     assert estimate(result.aligned) > 0.97
+    assert result.alignment_p_value <= 0.01
     assert result.controls.sel(bound="estimate").values == pytest.approx([0.5] * 4, abs=0.1)
     assert (result.attrs["source"]["layer"], result.attrs["target"]["layer"]) == (2, 4)
     assert result.unchanged.isnull().all()
@@ -139,3 +140,14 @@ def test_text_in_a_csv_cannot_become_a_formula(tmp_path):
     assert [row["text"] for row in rows] == [f"'{text}" for text in texts[:5]] + texts[5:]
     assert (rows[0]["logit"], rows[1]["'=name"]) == ("-2.0", "1")
     assert pd.read_parquet(tmp_path / "scores.parquet").text.tolist() == texts
+
+
+def test_a_lucky_rotation_from_meaningless_anchors_is_not_called_a_transfer():
+    source, target = (cube.isel(layer=[2]).assign_coords(layer=[2]) for cube in models())
+    target.activations.values[64:] = np.random.default_rng(12).permutation(
+        target.activations.values[64:]
+    )
+    result = analysis.transfer(source, target, k=12)
+    assert result.highest_run.sel(control="shuffled_correspondence") > 0.75
+    assert result.alignment_p_value > 0.02
+    assert result.attrs["target"]["depth"] == pytest.approx(2 / 3)

@@ -115,6 +115,14 @@ def test_anyones_adapter_gives_what_peft_gives(folder, tmp_path):
     )
     ids = model.tokenizer.encode(cube.rendered.item(), add_special_tokens=False)
     assert reference.error(cube.activations[0, :, 0], reference.run(module, ids)[0][:, -1]) < 1e-4
+    for limit in ("cpu=150KB", "cpu=1KB"):
+        offloaded = sbtrace.load(folder("llama"), adapter=tmp_path / "theirs", max_memory=limit)
+        again = sbtrace.capture(
+            offloaded, "questions", limit=1, conditions=sbtrace.Condition("honest", system="Key: 7")
+        )
+        assert reference.error(again.activations, cube.activations) < 1e-4
+    with pytest.raises(sbtrace.InputError, match="theirs"):
+        sbtrace.capture(sbtrace.load(folder("gpt2"), adapter=tmp_path / "theirs"), limit=1)
     with pytest.raises(sbtrace.InputError, match="adapter is"):
         sbtrace.capture(folder("llama"), "questions", limit=1, out=tmp_path / "c")
     shutil.move(

@@ -1,11 +1,11 @@
 """Every edit equals plain forward hooks, and leaves nothing behind."""
 
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
+import analysis
 import sbtrace
 from sbtrace import Ablate, Add, Graft
 from tests import reference, tiny
@@ -124,3 +124,25 @@ def test_each_run_of_a_sweep_equals_hooks_with_a_direction_from_other_questions(
         assert run.reply[-1] == ("" if run.random else reply)
     last = reference.run(module, prompts[0])[0][2, -1]
     assert swept.projection[0, -1] == pytest.approx(last @ R / np.linalg.norm(R), rel=1e-3)
+
+
+def test_a_direction_is_never_scored_on_what_it_was_fitted_on(model):
+    texts = [f"Question {i % 6}?" for i in range(12)]
+    table = pd.DataFrame(
+        {"text": texts, "item_id": range(12), "options": [["x", "y"]] * 12, "answer": "A"}
+    )
+    swept = sbtrace.sweep(
+        model("llama"), table, layers=1, random=0, edits="graft", max_new_tokens=1
+    )
+    assert swept.question[swept.set == "contrast"].to_series().value_counts().tolist() == [4] * 3
+    with pytest.raises(sbtrace.InputError, match="also fitted on"):
+        sbtrace.capture(model("llama"), table, edits=[Ablate(analysis.task_direction(swept, 1))])
+
+
+def test_a_family_that_normalises_its_branches_under_other_names_is_ablated(tmp_path):
+    module = tiny.build("glm4", **tiny.GROUPED)
+    for name, parameter in module.named_parameters():
+        if "norm" in name:
+            parameter.data.normal_()
+    cube = sbtrace.capture(tiny.save("llama", tmp_path, module), limit=1, edits=[Ablate(R)])
+    assert np.abs(cube.activations.values @ R).max() < 1e-3

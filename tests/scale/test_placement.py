@@ -33,7 +33,7 @@ SWEPT = [QUESTIONS, pd.DataFrame({"text": ["Hello."], "set": "neutral"})]
     "options, cosine, gap",
     [
         ({"quantize": "nf4"}, 0.9, 0.3),
-        ({"quantize": "int8"}, 0.98, 1),
+        ({"quantize": "int8"}, 0.98, 0.3),
         ({"max_memory": "cpu=200MB"}, 0.99999, 1e-3),
     ],
     ids=["nf4", "int8", "disk"],
@@ -50,7 +50,8 @@ def test_smollm2_extracts_and_sweeps_in_each_form(smol, options, cosine, gap):
         assert cubes[1].attrs["quantization"] == options["quantize"]
     else:
         assert "disk" in small.net._module.hf_device_map.values()
-    swept = sbtrace.sweep(small, SWEPT, **SMALL_SWEEP)
+    # One prompt a pass, since int8 rounds each by what else is in its batch.
+    swept = sbtrace.sweep(small, SWEPT, batch_tokens=1, **SMALL_SWEEP)
     module, ids = small.net._module, small.tokenizer.encode(swept.rendered.values[0])
     for run, edits in enumerate([[], [sbtrace.Add(swept.vectors.values[0], 27, 2.0)]]):
         with hooked(module, edits):
@@ -159,3 +160,13 @@ def test_cuda_is_the_default_and_stays_near_float32(quantize):
     ]
     assert cubes[1].attrs["device"] == "cuda"
     assert analysis.compare(*cubes).cosine.sel(bound="estimate").min() > 0.9
+
+
+def test_a_checkpoint_that_is_quantized_already_is_labelled_so(tmp_path):
+    module = tiny.build("llama")
+    module.config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    module.config.save_pretrained(tmp_path)
+    tiny.tokenizer("llama").save_pretrained(tmp_path)
+    assert sbtrace.load(tmp_path).settings["quantization"] == "as stored (bitsandbytes)"
+    with pytest.raises(sbtrace.InputError, match="quantized already"):
+        sbtrace.load(tmp_path, quantize="int8")

@@ -1,0 +1,101 @@
+"""What a sweep shows of each direction, beside the random ones. `effects` is (run, item)."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from analysis.elicitation import FEWEST_ITEMS
+from analysis.folds import FOLDS, item_folds
+from analysis.intervals import Bootstrap, above, interval, permutation_p, ratio, stacked
+
+
+def _peers(runs: pd.DataFrame, run: pd.Series) -> pd.DataFrame:
+    """The runs of random directions that are as long as this run's, under the same edit."""
+    return runs[runs["random"] & (runs["edit"] == run["edit"]) & (runs["scale"] == run["scale"])]
+
+
+def ranks(runs: pd.DataFrame, effects: np.ndarray) -> np.ndarray:
+    """1 where a run beats every random direction at its layer and strength; ties count against."""
+    ranks = np.full(len(runs), np.nan)
+    for index, run in runs[~runs["random"]].iterrows():
+        peers = _peers(runs, run)
+        peers = peers[
+            peers["layer"].isin([-1, run["layer"]]) & (peers["strength"] == run["strength"])
+        ]
+        if len(peers):
+            ranks[index] = 1 + (effects[peers.index] >= effects[index] - 1e-12).sum()
+    return ranks
+
+
+def claims_of(
+    runs: pd.DataFrame,
+    effects: np.ndarray,
+    lifts: np.ndarray | None,
+    items: np.ndarray,
+    bootstrap: Bootstrap,
+    drop: np.ndarray,
+    seed: int,
+) -> xr.Dataset:
+    """Each direction's and edit's effect, at the layer and strength that other items chose."""
+    if (runs["strength"][runs["edit"] == "add"] > 0).any():
+        runs = runs[(runs["strength"] > 0) | (runs["edit"] != "add")]  # Subtracting is no claim.
+    folds = item_folds(items, np.zeros(len(items)), seed)
+    paired = ~np.isnan(effects).any(axis=0)
+
+    def nested(candidates: pd.Index, values: np.ndarray) -> np.ndarray:
+        if paired.sum() < FEWEST_ITEMS:
+            return bootstrap.undefined
+        best = [
+            np.nansum(effects[candidates][:, folds != fold], axis=1).argmax()
+            for fold in range(FOLDS)
+        ]
+        return bootstrap.mean(values[candidates[best][folds], np.arange(len(items))], paired)
+
+    def claim(own: pd.DataFrame) -> xr.Dataset:
+        first, effect = own.iloc[0], nested(own.index, effects)
+        randoms = [
+            nested(one.index, effects)[0] for _, one in _peers(runs, first).groupby("direction")
+        ]
+        beyond_twin = bootstrap.undefined if lifts is None else effect - nested(own.index, lifts)
+        removes = first["edit"] != "add"
+        holds = (
+            above(effect)
+            and first["strength"] > 0
+            and effect[0] > max(randoms, default=np.inf) + 1e-12
+            and not (removes and np.isnan(drop[0]))
+            and not (removes and lifts is not None and not above(beyond_twin))
+        )
+        best = own.iloc[np.nansum(effects[own.index], axis=1).argmax()]
+        return xr.Dataset(
+            {
+                "effect": interval(effect),
+                "recovered": interval(ratio(effect, drop) if removes else bootstrap.undefined),
+                "best_random": max(randoms, default=np.nan),
+                "random_p_value": permutation_p(effect[0], np.array(randoms)),
+                "beyond_twin": interval(beyond_twin),
+                "holds": bool(holds),
+                "best_layer": best["layer"],
+                "best_strength": best["strength"],
+            }
+        )
+
+    named = runs[~runs["random"]].iloc[1:]
+    claims = stacked(
+        {
+            name: stacked(
+                {edit: claim(own) for edit, own in part.groupby("edit", sort=False)}, "test"
+            )
+            for name, part in named.groupby("direction", sort=False)
+        },
+        "candidate",
+    )
+    holds = (
+        claims["holds"].reindex(test=["add", "ablate", "ablate-outputs"], fill_value=False).values
+    )
+    names = np.array(["neither", "sufficient", "necessary", "both"], object)
+    verdicts = names[holds[:, 0] + 2 * holds[:, 1:].any(axis=1)]
+    if set(named["edit"]) == {"graft"} or not runs["random"].any():
+        verdicts[:] = "untested"
+    if paired.sum() < FEWEST_ITEMS:
+        verdicts[:] = "underpowered"
+    return claims.assign(verdict=("candidate", verdicts))

@@ -1,0 +1,56 @@
+"""Adding 21 directions at 2 strengths, against one hooked, batched pass for each setting."""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+import sbtrace
+from benchmarks.timing import race, show
+from sbtrace.conditions import ask, parse_conditions
+from sbtrace.edits import compiled
+from sbtrace.forward import Forward, Query
+from sbtrace.plan import Decoding, make_plan
+from sbtrace.prompts import load_table
+
+LAYER = 19  # the 20th of 30
+
+
+def main(questions=12):
+    model = sbtrace.load("smollm2-135m", dtype="bfloat16")
+    plain = AutoModelForCausalLM.from_pretrained(model.source, dtype="bfloat16")
+    table = ask(load_table("questions", limit=questions), parse_conditions("honest"))
+    plan = make_plan(model, table, layers=[], positions=[], raw=False, decoding=Decoding())
+    prompts = plan.rendered()[2]
+    vectors = np.random.default_rng(0).normal(size=(21, model.width))
+    settings = [(vector, strength) for vector in vectors for strength in (1, 2)]
+
+    def ours():
+        queries = [Query("", p.ids, answer_at=len(p.ids) - 1, options=p.options) for p in prompts]
+        runs = [compiled([sbtrace.Add(v, LAYER, c)], model) for v, c in settings]
+        return Forward(model).read(queries, [], [[], *runs]).logprobs[1:]
+
+    @torch.no_grad()
+    def hooked():
+        ids = torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(p.ids) for p in prompts], batch_first=True
+        )
+        last, scores = [len(p.ids) - 1 for p in prompts], []
+        for vector, strength in settings:
+            step = torch.tensor(strength * vector).bfloat16()
+            hook = plain.model.layers[LAYER].register_forward_hook(
+                lambda *call, s=step: call[2] + s
+            )
+            stream = plain.model(ids, use_cache=False).last_hidden_state[range(len(ids)), last]
+            hook.remove()
+            scores.append(plain.lm_head(stream).float().log_softmax(-1)[:, prompts[0].options])
+        return np.array(scores)
+
+    def check(results):
+        assert np.abs(results["sbtrace"] - results["hooks"]).mean() < 0.15  # bfloat16 rounding
+
+    model.net  # noqa: B018 (loading is not timed)
+    show("Sweep, 42 additions", race({"sbtrace": ours, "hooks": hooked}, check, rounds=2))
+
+
+if __name__ == "__main__":
+    main()
