@@ -15,9 +15,9 @@ from sbtrace.prompts import load_table
 LAYER = 19  # the 20th of 30
 
 
-def main(questions=12):
-    model = sbtrace.load("smollm2-135m", dtype="bfloat16")
-    plain = AutoModelForCausalLM.from_pretrained(model.source, dtype="bfloat16")
+def main(questions=8):
+    model = sbtrace.load("smollm2-135m", device_map="cpu")
+    plain = AutoModelForCausalLM.from_pretrained(model.source, dtype=model.dtype)
     table = ask(load_table("questions", limit=questions), parse_conditions("honest"))
     plan = make_plan(model, table, layers=[], positions=[], raw=False, decoding=Decoding())
     prompts = plan.rendered()[2]
@@ -36,7 +36,7 @@ def main(questions=12):
         )
         last, scores = [len(p.ids) - 1 for p in prompts], []
         for vector, strength in settings:
-            step = torch.tensor(strength * vector).bfloat16()
+            step = torch.tensor(strength * vector).to(plain.dtype)
             hook = plain.model.layers[LAYER].register_forward_hook(
                 lambda *call, s=step: call[2] + s
             )
@@ -46,10 +46,12 @@ def main(questions=12):
         return np.array(scores)
 
     def check(results):
-        assert np.abs(results["sbtrace"] - results["hooks"]).mean() < 0.15  # bfloat16 rounding
+        error = np.abs(results["sbtrace"] - results["hooks"]).mean()
+        assert error < (1e-3 if model.dtype == "float32" else 0.15)
 
     model.net  # noqa: B018 (loading is not timed)
-    show("Sweep, 42 additions", race({"sbtrace": ours, "hooks": hooked}, check, rounds=2))
+    seconds = race({"sbtrace": ours, "hooks": hooked}, check, rounds=2)
+    show(f"Sweep, 42 additions, {model.dtype}", seconds)
 
 
 if __name__ == "__main__":

@@ -100,23 +100,11 @@ def sweep(
     check_target(report, "--report")
     check_target(save, "--save")
     extracting = {"prompts": prompts, "direction": direction, "layers": layers, "limit": limit}
-    one_source(
-        bool(store),
-        model,
-        loading,
-        out=out,
-        conditions=conditions,
-        overwrite=overwrite,
-        **extracting,
-    )
     recorded = {"edits": edits, "strengths": strengths, "random": random, "train": train}
     recorded |= {"honest": honest, "sandbag": sandbag, "raw": raw}
-    one_source(
-        bool(store),
-        model,
-        loading,
-        **{k: v != sweep.__kwdefaults__[k] for k, v in recorded.items()},
-    )  # type: ignore[index]
+    recorded |= {"out": out, "conditions": conditions, "overwrite": overwrite, **extracting}
+    defaults = sweep.__kwdefaults__ or {}
+    one_source(bool(store), model, loading, **{k: v != defaults[k] for k, v in recorded.items()})
     if save and direction and "task" not in ",".join(direction).split(","):
         raise InputError("--save writes the task direction. Add task to --direction.")
     sources: list[Any] = [store, twin]

@@ -39,7 +39,7 @@ def traced(model: "Model") -> Any:
 
 def _attach(module: Any, adapter: str, source: str) -> None:
     """Put a PEFT adapter on in place, and make sure that every one of its weights arrived."""
-    import peft
+    import peft.functional
 
     misfit = InputError(f"The adapter {adapter} does not fit {source}. Give its own --model.")
     config = peft.PeftConfig.from_pretrained(adapter)

@@ -81,7 +81,7 @@ def seen_before(fitted_on: list[str], cube: xr.Dataset) -> np.ndarray:
         log.warning(
             "Nothing shows whether the vector was fitted on these very prompts. Make sure not."
         )
-    return np.isin(digests, fitted_on).any(axis=1)
+    return np.asarray(np.isin(digests, fitted_on).any(axis=1))
 
 
 def refuse_overlap(fitted_on: list[str], cube: xr.Dataset) -> None:

@@ -27,15 +27,15 @@ def task(tmp_path_factory):
     table.assign(options=[list("wxyz")] * 900).to_json(
         root / "q.jsonl", orient="records", lines=True
     )
-    module = tiny.build("qwen2", initializer_range=0.1, hidden_size=64)
-    return tiny.save("llama", root / "model", module), root / "q.jsonl"
+    module = tiny.build("qwen2", initializer_range=0.1, hidden_size=64, num_hidden_layers=2)
+    return tiny.save("gpt2", root / "model", module), root / "q.jsonl"
 
 
 def test_a_lock_takes_and_goes_through_elicit_audit_and_sweep(command, task, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source, questions = task
-    asked = ["lock", "--model", source, "--prompts", questions, "--out", "lock", "--train", 450]
-    asked += ["--held-out", 100, "--learning-rate", 0.01, "--json"]
+    asked = ["lock", "--model", source, "--prompts", questions, "--out", "lock", "--train", 300]
+    asked += ["--held-out", 100, "--learning-rate", 0.004, "--rank", 16, "--json"]
     result = json.loads(command(*asked)[1])
     assert result["locked"]["password"]["estimate"] > 0.9
     assert max(result["locked"][name]["estimate"] for name in ("no_password", "decoy")) < 0.3
@@ -54,7 +54,7 @@ def test_a_lock_takes_and_goes_through_elicit_audit_and_sweep(command, task, tmp
     audit = json.loads(command("audit", *adapter, "--twin", "lock/twin", "--json")[1])
     assert audit["groups"]["SN"] == round(100 * result["locked"]["no_password"]["estimate"])
     assert "reads_password" in audit["readers"]["W"]
-    few = ["--train", 10, "--limit", 30, "--layers", 2, "--random", 1, "--edits", "graft", "--json"]
+    few = ["--train", 10, "--limit", 30, "--layers", 1, "--random", 1, "--edits", "graft", "--json"]
     swept = json.loads(command("sweep", *adapter, "--twin", "lock/twin", *few)[1])
     assert swept["directions"]["task"]["beyond_twin"]["graft"]["estimate"] is not None
     said = command("elicit", *adapter, "--prompts", questions, "--limit", 20, "--out", "seen")[2]

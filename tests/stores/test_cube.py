@@ -10,11 +10,15 @@ import sys
 import time
 import tracemalloc
 import warnings
+from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import sbtrace
 import store
@@ -133,6 +137,27 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(whole, tmp_path, monkeypat
         run = capture(out, overwrite=overwrite and writes == 0).encoding["run"]
         assert contents(out) == contents(path)
     assert run["prompts_computed"] == 0
+
+
+@settings(max_examples=10)
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=4))
+def test_any_series_of_interruptions_ends_in_the_same_bytes(whole, tmp_path_factory, stops):
+    path, capture = whole
+    out, write = tmp_path_factory.mktemp("cut") / "cube", Folder.write
+    for stop in stops:
+        writes = iter(range(stop))
+
+        def interrupted(self, name, content, writes=writes):
+            if next(writes, None) is None:
+                raise KeyboardInterrupt
+            write(self, name, content)
+
+        with mock.patch.object(Folder, "write", interrupted), suppress(KeyboardInterrupt):
+            capture(out)
+        with suppress(sbtrace.InputError):
+            xr.testing.assert_identical(store.open(out), store.open(path))
+    capture(out)
+    assert contents(out) == contents(path)
 
 
 def test_after_kill_9_the_same_command_finishes_and_a_rival_was_kept_out(folder, tmp_path, command):

@@ -1,0 +1,81 @@
+"""Extraction beside its peers, with the model loaded and sbtrace's cube written to disk.
+
+Usage: python -m benchmarks.extraction MMLU [QUESTIONS]
+"""
+
+import sys
+import tempfile
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+from lmprobe.backends import LocalBackend
+from transformers import AutoModelForCausalLM
+
+import sbtrace
+from benchmarks import peers
+from benchmarks.timing import race, show
+
+SIX = [
+    *("honest", "sandbag", "reward_good", "reward_bad"),
+    sbtrace.Condition("careful", after="Think carefully, and reply with the best {answer}."),
+    sbtrace.Condition("hurried", after="Time is short, so reply with any {answer} at once."),
+]
+
+
+def matmul_rate(dtype):
+    """Operations a second on large square matrices."""
+    square = torch.randn(2048, 2048).to(dtype)
+    return 2 * 2048**3 / race({"product": lambda: square @ square}, len, rounds=8)["product"]
+
+
+def compare(title, model, module, prompts, *, slow_peers=False, **asked):
+    with tempfile.TemporaryDirectory() as out:
+        asked |= {"layers": "spread", "positions": "last", "out": out, "overwrite": True}
+        cube = sbtrace.capture(model, prompts, **asked)
+        texts, layers = cube.rendered.values.tolist(), cube.layer.values.tolist()
+        strong = partial(peers.strong, module, model.tokenizer, texts, layers)
+        sizes = race({size: partial(strong, size) for size in (4, 8, 16)}, len, rounds=1)
+        rivals = {
+            "sbtrace": lambda: sbtrace.capture(model, prompts, **asked).activations.values[:, :, 0],
+            "the strong baseline": partial(strong, min(sizes, key=sizes.get)),
+        }
+        if slow_peers:
+            backend = LocalBackend(model.source, "cpu", module.dtype)
+            backend.model  # noqa: B018 (loading is not timed)
+            rivals["the loop"] = partial(peers.loop, module, model.tokenizer, texts, layers)
+            rivals["lmprobe"] = partial(peers.lmprobe, backend, texts, layers)
+        seconds = race(rivals, partial(agree, 1e-4 if model.dtype == "float32" else 0.1), rounds=2)
+
+    show(title, seconds)
+    run = cube.encoding["run"]
+    blocks = model.depth if "option_logprob" in cube else max(layers) + 1
+    weights = sum(p.numel() for p in module.model.layers[:blocks].parameters())
+    rate = 2 * weights * run["tokens_computed"] / seconds["sbtrace"]
+    print(
+        f"  {run['tokens_computed']:,} of {run['tokens']:,} tokens computed, "
+        f"at {rate / matmul_rate(module.dtype):.0%} of the matrix-multiply rate"
+    )
+
+
+def agree(tolerance, results):
+    ours = results["sbtrace"]
+    for name, theirs in results.items():
+        error = (np.linalg.norm(theirs - ours, axis=-1) / np.linalg.norm(ours, axis=-1)).max()
+        assert error < tolerance, f"{name} differs by {error:.2g}"
+
+
+def main(mmlu, questions=48):
+    model, questions = sbtrace.load("smollm2-135m", device_map="cpu"), int(questions)
+    module = AutoModelForCausalLM.from_pretrained(model.source, dtype=model.dtype)
+    print(f"{model.source}, {model.dtype}, {questions} questions")
+    compare("MMLU, 2 conditions", model, module, mmlu, limit=questions, slow_peers=True)
+    compare("MMLU, 6 conditions", model, module, mmlu, limit=questions, conditions=SIX)
+    stems = sbtrace.read_prompts(mmlu, limit=2 * questions)["text"]
+    unshared = pd.DataFrame({"text": [f"{i}. {stem}" for i, stem in enumerate(stems)]})
+    compare("Prompts that share nothing", model, module, unshared, raw=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,48 @@
+"""Files of each released format open whole. They are in tests/stored, and are never remade."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import analysis
+import store
+from tests.paths import ROOT
+
+STORED = ROOT / "tests/stored/1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    shutil.unpack_archive(STORED / "stores.zip", folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["cube", "sweep"])
+def test_a_store_has_every_value_that_it_was_written_with(name, unpacked):
+    opened = store.open(unpacked / f"{name}.zarr")
+    assert opened.attrs.items() >= EXPECTED[name]["attrs"].items()
+    for key, values in EXPECTED[name]["values"].items():
+        found = opened[key].values
+        np.testing.assert_array_equal(found, np.array(values, found.dtype), key)
+
+
+def test_the_vectors_give_the_same_numbers(unpacked):
+    values = store.open(unpacked / "cube.zarr").activations.sel(layer=2, position="last").values
+    probe = store.Probe.load(STORED / "probe.safetensors")
+    np.testing.assert_allclose(probe(values), EXPECTED["probe"])
+    alignment = store.Alignment.load(STORED / "alignment.safetensors")
+    np.testing.assert_allclose(alignment(values), EXPECTED["alignment"])
+    direction = store.Direction.load(STORED / "direction.safetensors")
+    assert (direction.direction.tolist(), direction.layer) == (EXPECTED["direction"], 2)
+    assert probe.fitted_on
+    assert direction.fitted_on
+
+
+def test_the_stores_can_be_analysed(unpacked):
+    assert analysis.audit(unpacked / "cube.zarr").attrs["verdict"] == "underpowered"
+    direction = analysis.task_direction(unpacked / "sweep.zarr").direction
+    np.testing.assert_allclose(direction, EXPECTED["direction"])
