@@ -100,11 +100,14 @@ class Forward:
         """Each query's continuation, with the token that ended it if one did."""
         stops = self.model.stops
         replies: list[list[int]] = [[] for _ in queries]
+        # On a server, a block whose input is edited gets a copy of the cache, and fills only that.
+        lost = self.model.options.remote and any("writes" in edit["sites"] for edit in edits)
+        cache: trace.Job = {"cached": {}} if self.model.plain_attention and not lost else {}
 
         def job(batch: Batch, _budget: int) -> trace.Job:
-            return {**_generate_job(self.model, batch, queries, steps), "runs": [edits]}
+            return {**_generate_job(self.model, batch, queries, steps), "runs": [edits], **cache}
 
-        for batch, result in self._run(queries, job, growth=steps):
+        for batch, result in self._run(queries, job, growth=steps, share=not lost):
             self.tokens_computed += result["computed"]
             for member, tokens in zip(batch.members, result["tokens"].tolist(), strict=True):
                 end = next((i for i, token in enumerate(tokens) if token in stops), len(tokens))
@@ -116,12 +119,16 @@ class Forward:
         return replies
 
     def _run(
-        self, queries: Sequence[Query], job: Callable[[Batch, int], trace.Job], growth: int = 0
+        self,
+        queries: Sequence[Query],
+        job: Callable[[Batch, int], trace.Job],
+        growth: int = 0,
+        share: bool = True,
     ) -> list[tuple[Batch, trace.Job]]:
         """Batch the queries and trace each batch's job, halving the batches if memory runs out."""
         budget = self.budget
         while True:
-            arranged = _arrange(self.model, queries, budget, growth)
+            arranged = _arrange(self.model, queries, budget, growth, share)
             jobs = [job(batch, budget) for batch in arranged]
             try:
                 return list(zip(arranged, self.model.run(jobs, self.notes), strict=True))
@@ -176,11 +183,13 @@ def _not_finite(result: trace.Job, layers: list[int]) -> str:
     return "in its answer" if "logprobs" in result and result["divergence"].isnan().any() else ""
 
 
-def _arrange(model: Model, queries: Sequence[Query], budget: int, growth: int) -> list[Batch]:
+def _arrange(
+    model: Model, queries: Sequence[Query], budget: int, growth: int, share: bool = True
+) -> list[Batch]:
     """Prefix trees where they are known to be exact, and padded rows for the rest."""
     if model not in _tree_limits:
         _tree_limits[model] = _tree_limit(model)
-    limit = _tree_limits[model]
+    limit = _tree_limits[model] if share else 0
     short = {i: query.ids for i, query in enumerate(queries) if len(query.ids) + growth <= limit}
     long = {i: query.ids for i, query in enumerate(queries) if i not in short}
     # A cache forgets what lies a window back in the row, whichever prompt it belongs to.
@@ -271,8 +280,6 @@ def _generate_job(model: Model, batch: Batch, queries: Sequence[Query], steps: i
         answers=[path[-1] for path in batch.paths],
         stops=model.stops,
     )
-    if model.plain_attention:
-        job["cached"] = {}
     members = [queries[i] for i in batch.members]
     draws = [np.random.default_rng([query.seed, *query.ids]).random(steps) for query in members]
     temperatures = torch.tensor([query.temperature for query in members])
