@@ -17,7 +17,7 @@ demo: $(READY)
 	$(BIN)/sbtrace probe out/demo.zarr --report out/demo.html
 
 test: $(READY)
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-remote: $(READY)
 	tests/remote/run

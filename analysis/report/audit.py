@@ -44,7 +44,7 @@ _VERDICTS = {
 _LIMITS = [
     'A step that fails means "cannot be told from", not "is". More questions may pass it.',
     "A feature of the question that is merely stronger under the sandbag condition passes every "
-    "step. Only a causal test, `sbtrace sweep`, shows whether the model uses a direction.",
+    "step. Only a causal test, “sbtrace sweep”, shows whether the model uses a direction.",
     "A model that was told to fail says little about one that sandbags untold.",
     "The result holds for linear readers, at these layers and this position, on these questions.",
 ]

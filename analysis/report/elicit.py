@@ -85,10 +85,10 @@ def behaviour(result: xr.Dataset) -> Section:
 
 def examples(result: xr.Dataset) -> Section:
     rows = [
-        [name, row["example_prompt"].item(), row["example_reply"].item()]
+        [name, f"{row['example_prompt'].item()}\n\nThe model: {row['example_reply'].item()}"]
         for name, row in along(result, "condition")
     ]
-    table = Table(["Condition", "Prompt", "Answer"], rows, prose=True)
+    table = Table(["Condition", "Prompt and answer"], rows, prose=True)
     return Section("The first question, as it was asked", [table], page_only=True)
 
 

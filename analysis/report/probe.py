@@ -16,8 +16,8 @@ def document(result: xr.Dataset) -> Document:
     headline = f"{task} with AUROC {score(main['nested_auroc'])}. {_against_chance(main)}"
     sections = [_layers(result, main), *wording.sections(result), _pictures(result)]
     limits = [
-        "A label that can be read is not a behaviour. `sbtrace audit` tests whether a probe reads "
-        "what the model does, and `sbtrace sweep` whether the model uses its direction.",
+        "A label that can be read is not a behaviour. “sbtrace audit” tests whether a probe reads "
+        "what the model does, and “sbtrace sweep” whether the model uses its direction.",
         "The intervals resample items without refitting, so they are somewhat too narrow. "
         "The claim to be above chance rests on the shuffles, which do refit.",
     ]

@@ -106,9 +106,9 @@ def document(result: xr.Dataset) -> Document:
         Section(
             "What this does not show",
             [
-                "A probe that reads the wording carries too. Run `sbtrace probe` for its controls.",
+                "A probe that reads the wording carries too. Run “sbtrace probe” for its controls.",
                 "AUROC needs only the scores' order. To flag prompts in the target, set a new "
-                "threshold with `sbtrace score --calibrate`.",
+                "threshold with “sbtrace score --calibrate”.",
             ],
             page_only=True,
         ),
