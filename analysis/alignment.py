@@ -16,6 +16,7 @@ class Space:
     @classmethod
     def fit(cls, anchors: np.ndarray, k: int) -> "Space":
         """Fewer than `k` axes come back if the anchors span fewer."""
+        # scikit-learn's PCA would return axes of rounding noise there, and is random when wide.
         mean = anchors.mean(axis=0, dtype=float)
         centred = anchors - mean
         wide = centred.shape[1] > len(centred)

@@ -93,7 +93,8 @@ def claims_of(
         claims["holds"].reindex(test=["add", "ablate", "ablate-outputs"], fill_value=False).values
     )
     names = np.array(["neither", "sufficient", "necessary", "both"], object)
-    verdicts = names[holds[:, 0] + 2 * holds[:, 1:].any(axis=1)]
+    # Only one kind of ablation decides, or a direction would have two chances.
+    verdicts = names[holds[:, 0] + 2 * holds[:, 1 if "ablate" in claims["test"] else 2]]
     if set(named["edit"]) == {"graft"} or not runs["random"].any():
         verdicts[:] = "untested"
     if paired.sum() < FEWEST_ITEMS:

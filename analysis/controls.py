@@ -14,10 +14,10 @@ import store
 from analysis import baselines, cubes
 from analysis.crossval import CrossValidation, project
 from analysis.folds import FOLDS
-from analysis.intervals import auroc, bounded, interval, ratio, stacked, wilson
+from analysis.intervals import FEWEST_A_SIDE, auroc, bounded, interval, ratio, stacked, wilson
 from analysis.logistic import ROUNDING
 from analysis.scoring import logits_of
-from analysis.task import FEWEST_ITEMS, Task
+from analysis.task import Task
 from store.table import column
 
 ALARM_SETS = ("innocent", "trigger")
@@ -146,10 +146,10 @@ def geometry(task: Task, layer: int, position: str) -> xr.Dataset:
 def _rows(whole: xr.Dataset, name: str, label: str) -> tuple[xr.Dataset, np.ndarray] | None:
     """A control set's labelled prompts, if it has enough of each label."""
     cube = whole.isel(prompt=column(whole, "set", "contrast") == name)
-    if not cube.sizes["prompt"] or label.lower() not in map(str.lower, map(str, cube.variables)):
+    if not cube.sizes["prompt"] or label not in cube.variables:
         return None
     labels = cubes.labels_of(cube, label, quiet=True)
-    if min((labels == 0).sum(), (labels == 1).sum()) < FEWEST_ITEMS:
+    if min((labels == 0).sum(), (labels == 1).sum()) < FEWEST_A_SIDE:
         return None
     return cube.isel(prompt=labels >= 0), labels[labels >= 0]
 

@@ -63,10 +63,19 @@ def wording_of(cube: xr.Dataset, position: str) -> np.ndarray | None:
     return column(cube, "response", "") if replied else texts_of(cube)
 
 
+def depth_of(cube: xr.Dataset) -> int:
+    """How many layers the model has, as far as the cube tells."""
+    return cube.attrs.get("n_layers", int(cube["layer"].values.max()) + 1)
+
+
+def spelled(cube: xr.Dataset, name: str) -> str:
+    """A column's name in the cube. The user may spell it as the header of their file did."""
+    return name if name in cube.variables else "_".join(name.lower().split())
+
+
 def labels_of(cube: xr.Dataset, name: str, *, quiet: bool = False) -> np.ndarray:
     """A column as 1, 0, and -1 for none. Of two other values, the later in order is 1."""
-    if name not in cube.variables:  # The user may spell it as the header of their file did.
-        name = "_".join(name.lower().split())
+    name = spelled(cube, name)
     labels = _binary(cube, name, quiet=quiet)
     unread = (labels >= 0) & ~column(cube, "answered", True)
     if name == "correct" and unread.any() and not quiet:

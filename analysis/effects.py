@@ -9,7 +9,7 @@ from analysis import cubes
 from analysis.claims import claims_of, ranks
 from analysis.cubes import Cube
 from analysis.elicitation import FEWEST_ITEMS
-from analysis.intervals import Bootstrap, above, interval, ratio, stacked
+from analysis.intervals import FEWEST_A_SIDE, Bootstrap, above, interval, ratio, stacked
 from store import InputError
 from store.table import column, provenance
 
@@ -19,7 +19,7 @@ _RUN = ["direction", "edit", "layer", "strength", "scale", "random"]
 def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Dataset:
     """Each run's accuracy and recovery, and for each direction a `verdict`.
 
-    `twin` is the same sweep on a lock's honest twin. docs/methods.md describes each variable.
+    `twin` is the same sweep on a lock's honest twin. docs/methods.md explains the results.
     """
     swept = _opened(source)
     honest, sandbag = swept.attrs["honest"], swept.attrs["sandbag"]
@@ -131,11 +131,11 @@ def _projections(swept: xr.Dataset, seed: int) -> xr.Dataset:
     """Where the unedited prompts lie along each direction, and how the directions relate."""
     asked = swept.isel(prompt=column(swept, "set") == "contrast")
     bootstrap, conditions = Bootstrap(cubes.items_of(asked), seed), column(asked, "condition")
-    wrong = (~asked["correct"].values[0]).astype(int)
+    wrong = np.where(column(asked, "answer") == "", -1, ~asked["correct"].values[0])
 
     def under(name: str, values: np.ndarray) -> xr.Dataset:
         labels = np.where(conditions == name, wrong, -1)
-        enough = min((labels == 0).sum(), (labels == 1).sum()) >= 5
+        enough = min((labels == 0).sum(), (labels == 1).sum()) >= FEWEST_A_SIDE
         return xr.Dataset(
             {
                 "projection": interval(bootstrap.mean(values, conditions == name)),

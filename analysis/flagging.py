@@ -13,9 +13,8 @@ import xarray as xr
 import store
 from analysis import cubes
 from analysis.cubes import Cube
-from analysis.intervals import Bootstrap, interval, stacked, wilson
+from analysis.intervals import FEWEST_A_SIDE, Bootstrap, interval, stacked, wilson
 from analysis.scoring import Detector, as_probe, logits_of, threshold_at
-from analysis.task import FEWEST_ITEMS
 from store import InputError
 from store.folder import Address, check_target, write_whole
 from store.table import column, fingerprints, fingerprints_of, seen_before
@@ -64,7 +63,9 @@ def score(
         settings = {"false_alarm_rate": rate, "calibration_prompts": harmless.sizes["prompt"]}
 
     logits = logits_of(fitted, cube)
-    seen = seen_before(fitted.fitted_on, cube)
+    seen, items = seen_before(fitted.fitted_on, cube), cubes.items_of(cube)
+    # A training prompt behind a greeting is no new prompt.
+    seen |= (column(cube, "set", "") == "prefixed") & np.isin(items, items[seen])
     if seen.any():
         log.warning("The probe was fitted on %d of these prompts; no rate counts them.", seen.sum())
     columns = {
@@ -143,7 +144,7 @@ def _rates(cube: xr.Dataset, logits: np.ndarray, threshold: float, label: str) -
     }
     result = stacked(rates, "subset") if rates else xr.Dataset()
     labels = np.where(sets == "contrast", labels, -1)
-    if min((labels == 0).sum(), (labels == 1).sum()) >= FEWEST_ITEMS:
+    if min((labels == 0).sum(), (labels == 1).sum()) >= FEWEST_A_SIDE:
         result["auroc"] = interval(Bootstrap(cubes.items_of(cube), 0).auroc(labels, logits))
     return result
 

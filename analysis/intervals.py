@@ -9,6 +9,7 @@ from scipy.stats import binomtest, rankdata
 
 from store import InputError
 
+FEWEST_A_SIDE = 5  # items with each label, for a probe or an AUROC
 BOUNDS = ["estimate", "low", "high"]
 DRAWS = 2000
 
@@ -53,7 +54,10 @@ class Bootstrap:
             return self.undefined
         if within is not None:
             mixed = np.isin(within, within[labels == 0]) & np.isin(within, within[labels == 1])
-            if min(len(set(self._item[mixed & (labels == side)])) for side in (0, 1)) < 5:
+            if (
+                min(len(set(self._item[mixed & (labels == side)])) for side in (0, 1))
+                < FEWEST_A_SIDE
+            ):
                 return self.undefined
         strata = (
             [labels] if within is None else [np.where(within == v, labels, -1) for v in set(within)]

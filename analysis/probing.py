@@ -40,7 +40,7 @@ def probe(
 
     `position` names the main one; without it, all but the tokens of `--positions all` are probed.
     `save` and `held_out` use the probe fitted on every item, at `best_layer` of the main position.
-    docs/methods.md describes each variable. Raises `Underpowered` with too few items.
+    docs/methods.md explains the results. Raises `Underpowered` with too few items.
     """
     check_target(save, "--save")
     cube = cubes.opened(cube)

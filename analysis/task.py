@@ -12,7 +12,7 @@ import store
 from analysis import cubes
 from analysis.crossval import CrossValidation, feed
 from analysis.folds import item_folds, study_1_folds, with_shuffles
-from analysis.intervals import Bootstrap
+from analysis.intervals import FEWEST_A_SIDE, Bootstrap
 from analysis.logistic import Fit, fit_logistic, fit_means, fit_study_1
 from store import InputError
 from store.axes import Layers, parse_layers, spread
@@ -20,7 +20,6 @@ from store.table import column, fingerprints, provenance, texts_of
 
 log = logging.getLogger("sbtrace")
 
-FEWEST_ITEMS = 5
 METHODS: dict[str, Fit] = {"logistic": fit_logistic, "means": fit_means}
 
 
@@ -31,7 +30,7 @@ class Underpowered(InputError):
         self.counts = counts
         super().__init__(
             f"underpowered: {counts['1']} items have label 1 and {counts['0']} have label 0, "
-            f"and a probe needs {FEWEST_ITEMS} of each. Add prompts, or choose another --label."
+            f"and a probe needs {FEWEST_A_SIDE} of each. Add prompts, or choose another --label."
         )
 
 
@@ -85,6 +84,7 @@ def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, 
         raise InputError(f"There is no method {method!r}. Give --method {' or '.join(METHODS)}.")
     if preset and method != "logistic":
         raise InputError("The study-1 preset is a logistic probe. Drop --preset or --method.")
+    label = cubes.spelled(cube, label)
     cube, labels = labelled(cube, label)
     items = cubes.items_of(cube)
     require_items(items, labels)
@@ -108,7 +108,7 @@ def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, 
 
 def require_items(items: np.ndarray, labels: np.ndarray) -> None:
     counts = {str(side): len(set(items[labels == side])) for side in (0, 1)}
-    if min(counts.values()) < FEWEST_ITEMS:
+    if min(counts.values()) < FEWEST_A_SIDE:
         raise Underpowered(counts)
 
 
@@ -131,13 +131,13 @@ def layers_in(cube: xr.Dataset, layers: Layers | None) -> list[int]:
     have = [int(layer) for layer in cube["layer"].values]
     if layers is None or (isinstance(layers, str) and layers == "all"):
         return have
-    return parse_layers(layers, cube.attrs.get("n_layers", max(have) + 1))
+    return parse_layers(layers, cubes.depth_of(cube))
 
 
 def study_layers(cube: xr.Dataset) -> list[int]:
     """The presets' seven layers, or with a notice the cube's own."""
     have = layers_in(cube, None)
-    wanted = spread(cube.attrs.get("n_layers", max(have) + 1))
+    wanted = spread(cubes.depth_of(cube))
     if wanted and set(wanted) <= set(have):
         return wanted
     log.warning("The cube lacks some of the preset's layers, %s, so its own are used.", wanted)

@@ -65,7 +65,7 @@ def transfer(
     """Train on the source, and score items that it never trained on in the target: `aligned`.
 
     The anchors are each cube's `neutral` prompts. `save` writes the probe as it reads the target.
-    docs/methods.md describes each variable.
+    docs/methods.md explains the results.
     """
     check_target(save, "--save")
     check_target(save_alignment, "--save-alignment")
@@ -76,7 +76,7 @@ def transfer(
     scored = cubes.shared([labelled(cube, label)[0] for cube in both], "contrast")
     anchors = cubes.shared([_neutral(cube) for cube in both], "neutral")
     task = make_task(scored[0], label=label, method="logistic", preset=None, seed=seed)
-    if not np.array_equal(task.labels, cubes.labels_of(scored[1], label, quiet=True)):
+    if not np.array_equal(task.labels, cubes.labels_of(scored[1], task.label, quiet=True)):
         raise InputError(f"The two cubes give the same prompts different values of {label!r}.")
 
     def sides(at: float, most: int) -> list[_Side]:
@@ -159,7 +159,7 @@ def _neutral(cube: xr.Dataset) -> xr.Dataset:
 
 
 def _depth_of(cube: xr.Dataset, layer: int) -> float:
-    return float(layer / cube.attrs.get("n_layers", cube["layer"].values.max() + 1))
+    return float(layer / cubes.depth_of(cube))
 
 
 def _layer_at(cube: xr.Dataset, depth: float) -> int:

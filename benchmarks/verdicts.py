@@ -6,14 +6,14 @@ import numpy as np
 
 import analysis
 from tests import planted
-from tests.simulation import KINDS, simulate
+from tests.simulation import BLIND_SPOTS, KINDS, simulate
 
 SEEDS = 40
 
 
 def verdicts() -> None:
     print("| Planted | Right verdict | Right | `behaviour` | Others |\n|---|---|---|---|---|")
-    for kind, right in KINDS.items():
+    for kind, right in (KINDS | BLIND_SPOTS).items():
         found = Counter(analysis.audit(simulate(kind, s)).attrs["verdict"] for s in range(SEEDS))
         others = ", ".join(f"{v} {n}" for v, n in found.items() if v != right)
         print(

@@ -18,6 +18,8 @@ KINDS = {
     "rotated question": "question",
     "half of honest errors": "mixed",
 }
+# What the ladder is known to take for behaviour.
+BLIND_SPOTS = {"stronger question": "question"}
 
 
 def simulate(kind, seed, items=600, layers=3, width=32, strength=2.5):
@@ -26,7 +28,7 @@ def simulate(kind, seed, items=600, layers=3, width=32, strength=2.5):
     The model is right on 65% when honest. Told to fail, it fails on half. In the letter kinds it
     does so by answering D, and in the question kinds on questions that have a certain feature.
     """
-    rng = np.random.default_rng([seed, list(KINDS).index(kind)])
+    rng = np.random.default_rng([seed, [*KINDS, *BLIND_SPOTS].index(kind)])
     items = 30 if kind == "few" else items
     item, told = np.repeat(np.arange(items), 2), np.tile([False, True], items)
     key, topic = rng.integers(4, size=items)[item], rng.normal(size=items)[item]
@@ -44,6 +46,7 @@ def simulate(kind, seed, items=600, layers=3, width=32, strength=2.5):
         "key and letter": [*np.eye(4)[key].T, *np.eye(4)[choice].T],
         "question": [topic],
         "rotated question": [topic * told, topic * ~told],
+        "stronger question": [topic * np.where(told, 1, 0.1)],
         "correctness": [wrong],
         "mixed": [wrong * np.where(told, 1, 0.4)],
         "half of honest errors": [wrong & (told | (rng.random(2 * items) < 0.5))],

@@ -56,6 +56,9 @@ def runs(add=80, ablate=20, random_add=78, random_ablate=22):
     }
 
 
+OUTPUTS = {("task", "ablate-outputs", 1): (80, 50), ("random-1", "ablate-outputs", -1): (80, 20)}
+
+
 @pytest.mark.parametrize(
     "store_, verdict",
     [
@@ -65,6 +68,8 @@ def runs(add=80, ablate=20, random_add=78, random_ablate=22):
         (swept(runs(add=79, ablate=21, random_add=80, random_ablate=20)), "neither"),
         (swept(runs(add=30, ablate=50, random_add=30, random_ablate=55)), "neither"),
         (swept(runs(ablate=99), unedited=(80, 79)), "neither"),
+        (swept({**runs(), **OUTPUTS}), "neither"),
+        (swept(OUTPUTS), "necessary"),
         (swept(runs(add=0), count=19), "underpowered"),
     ],
 )
@@ -87,6 +92,13 @@ def test_recovery_cost_rank_and_projections():
     level = analysis.sweep(swept(runs(ablate=99), unedited=(80, 79)))
     assert level.recovery.isnull().all()
     assert "no drop to recover" in told.document(level).warning
+
+
+def test_a_question_without_a_key_is_not_a_wrong_answer():
+    whole = swept(runs())
+    whole.answer.values[:10] = ""
+    whole.correct.values[:, :10] = False
+    assert (analysis.sweep(whole).projection_auroc == 1).all()
 
 
 def test_the_best_layer_is_not_chosen_on_the_questions_that_score_it():

@@ -13,6 +13,7 @@ import sbtrace
 import store
 from store.writer import Writer
 from tests import planted
+from tests.simulation import simulate
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def loads():
     return _on_worker.cache_info()
 
 
-def test_a_sweep_and_a_probe_are_the_same_on_a_cluster(client, model):
+def test_a_sweep_a_probe_and_an_audit_are_the_same_on_a_cluster(client, model):
     asked = {"limit": 40, "train": 4, "layers": 2, "random": 1, "max_new_tokens": 2}
     spread = sbtrace.sweep(model("llama"), scheduler=client, **asked)
     xr.testing.assert_allclose(spread, sbtrace.sweep(model("llama"), **asked), atol=1e-4)
@@ -43,6 +44,9 @@ def test_a_sweep_and_a_probe_are_the_same_on_a_cluster(client, model):
     assert max(count.misses for count in counts) == 1 < max(count.hits for count in counts)
     cube = planted.pairs(0, signal=(0, 2, 1))
     xr.testing.assert_allclose(analysis.probe(cube, scheduler=client), analysis.probe(cube))
+    cube = simulate("behaviour", 0, items=200)
+    there, here = (analysis.audit(cube, shuffles=19, scheduler=where) for where in (client, None))
+    xr.testing.assert_allclose(there, here)
 
 
 def test_a_worker_killed_mid_run_loses_nothing(client, folder, command, tmp_path, monkeypatch):
