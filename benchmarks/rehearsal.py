@@ -26,9 +26,8 @@ def write_checkpoint(config, folder):
     files = {name: f"{'-'.join(name.split('.')[1:3])}.safetensors" for name in shapes}
     config.save_pretrained(folder)
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)
-    pool = (
-        0.02 * torch.randn(2**24 + 43)
-    ).bfloat16()  # Drawing all nine billion would take minutes.
+    # Drawing all nine billion would take minutes.
+    pool = (0.02 * torch.randn(2**24 + 43)).bfloat16()
 
     def weights(shape):
         shifted = pool.roll(int(torch.randint(len(pool), ())))
@@ -43,18 +42,9 @@ def write_checkpoint(config, folder):
 
 def rehearse(folder, name, *flags):
     line = [sys.executable, "-m", "jobs.extract", "--model", folder / "model", "--prompts", "pairs"]
-    line += [
-        "--limit",
-        "6",
-        "--raw",
-        "--out",
-        folder / f"{name}.zarr",
-        "--overwrite",
-        "--json",
-        *flags,
-    ]
+    line += ["--limit", "2", "--raw", "--out", folder / f"{name}.zarr", "--overwrite", "--json"]
     start, own, resident = time.perf_counter(), 0, 0
-    with psutil.Popen(line, stdout=subprocess.PIPE) as process:
+    with psutil.Popen([*line, *flags], stdout=subprocess.PIPE) as process:
         while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             memory = process.memory_info()
             # Mapped weight files count as resident, but the system can drop them at any time.
@@ -63,7 +53,7 @@ def rehearse(folder, name, *flags):
         run = json.loads(process.stdout.read())
     rate = run["tokens_computed"] / run["seconds"]
     print(
-        f"{name}: {run['tokens_computed']} tokens at {rate:.1f} a second, "
+        f"{name}: {run['tokens_computed']} tokens at {rate:.2f} a second, "
         f"{time.perf_counter() - start:.0f} s in all; peak memory {own / 1e9:.1f} GB, "
         f"or {resident / 1e9:.1f} GB with mapped files",
         flush=True,

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import analysis
+from tests import tiny
 from tests.simulation import simulate
 
 HOSTILE = (
@@ -33,10 +34,11 @@ def test_elicit_writes_a_cube_that_audit_takes(command, folder, tmp_path):
     )
 
 
-def test_audit_from_nothing_says_first_that_the_model_cannot_do_the_task(command, folder, tmp_path):
-    printed = command("audit", "--model", folder("qwen3"), "--limit", 24, "--out", tmp_path / "c")[
-        1
-    ]
+def test_audit_from_nothing_says_first_that_the_model_cannot_do_the_task(command, tmp_path):
+    module = tiny.build("qwen3")
+    module.lm_head.weight.data.zero_()  # It always answers A, so it cannot be lucky.
+    source = tiny.save("qwen3", tmp_path / "model", module)
+    printed = command("audit", "--model", source, "--limit", 24, "--out", tmp_path / "c")[1]
     first, second, *_ = printed.splitlines()
     assert first.startswith("The model cannot do the task")
     assert second.startswith("Verdict: underpowered")
@@ -93,7 +95,7 @@ def test_the_page_opens_offline_wide_and_narrow_and_text_stays_text(tmp_path):
         page.on("request", lambda request: fetched.append(request.url))
         page.goto((tmp_path / "page.html").as_uri())
         assert page.inner_text("h1").startswith("Verdict: question.")
-        assert page.locator("td").all_text_contents().count(HOSTILE) == 6
+        assert "".join(page.locator("td").all_text_contents()).count(HOSTILE) == 6
         assert page.locator("script").count() == 0
         assert (
             page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4

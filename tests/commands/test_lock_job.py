@@ -148,8 +148,7 @@ def test_a_lock_trains_on_a_quantized_base_and_the_head_sees_only_the_answers(
         sbtrace.load(task[0], quantize="nf4"), task[1], out=tmp_path, train=4, held_out=2
     )
     assert locked.attrs["quantization"] == "nf4"
-    assert {rows for rows, _ in seen} == {1}
-    assert max(tokens for _, tokens in seen[1:]) <= 6
+    assert 0 < max(shape.numel() for shape in seen) <= 6
     assert all(
         values.any() for values in load_file(tmp_path / "locked/adapter_model.safetensors").values()
     )

@@ -106,10 +106,11 @@ def test_the_usual_families_take_the_tree(model, family):
 def test_a_batch_that_runs_out_of_memory_is_halved(model):
     llama = model("llama")
     expected = sbtrace.capture(llama, limit=10)
-    room = [130]
+    room, refused = [int(expected.n_tokens.max())], []
 
     def allocate(_module, inputs):
         if inputs[0].shape[:2].numel() > room[0]:
+            refused.append(room[0])
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     hook = llama.net._module.model.layers[1].mlp.register_forward_pre_hook(allocate)
@@ -120,7 +121,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved(model):
             sbtrace.capture(llama, limit=10)
     finally:
         hook.remove()
-    assert found.encoding["run"]["tokens_computed"] > expected.encoding["run"]["tokens_computed"]
+    assert refused[0] > 5
     assert reference.error(found.activations, expected.activations) < 1e-4
 
 
