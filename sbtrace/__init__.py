@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 # nnsight adds `.save` to every object, after which anyio cannot define these modules' classes,
 # and an HTTP client that imported them late would fail.
 if "nnsight" not in sys.modules:
-    for _module in ("abc", "streams.file", "streams.tls"):
+    import_module("anyio.abc").SocketAttribute  # noqa: B018 (anyio.abc imports on first use)
+    for _module in ("streams.file", "streams.tls"):
         import_module(f"anyio.{_module}")
 
 __all__ = [

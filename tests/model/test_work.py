@@ -137,6 +137,7 @@ def test_no_tensor_outlives_its_block(model, tmp_path):
 
 def test_http_clients_still_import_after_sbtrace():
     script = (
-        "import sbtrace; sbtrace.capture; import anyio.streams.tls, anyio.streams.file, anyio.abc"
+        "import sbtrace; sbtrace.capture; import anyio.streams.tls, anyio.streams.file; "
+        "from anyio.abc import SocketAttribute; anyio.run(anyio.sleep, 0)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
