@@ -14,7 +14,7 @@ import store
 from analysis import baselines, cubes
 from analysis.crossval import CrossValidation, project
 from analysis.folds import FOLDS
-from analysis.intervals import FEWEST_A_SIDE, auroc, bounded, interval, ratio, stacked, wilson
+from analysis.intervals import auroc, bounded, enough_of_each, interval, ratio, stacked, wilson
 from analysis.logistic import ROUNDING
 from analysis.scoring import logits_of
 from analysis.task import Task
@@ -149,7 +149,7 @@ def _rows(whole: xr.Dataset, name: str, label: str) -> tuple[xr.Dataset, np.ndar
     if not cube.sizes["prompt"] or label not in cube.variables:
         return None
     labels = cubes.labels_of(cube, label, quiet=True)
-    if min((labels == 0).sum(), (labels == 1).sum()) < FEWEST_A_SIDE:
+    if not enough_of_each(labels):
         return None
     return cube.isel(prompt=labels >= 0), labels[labels >= 0]
 

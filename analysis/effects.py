@@ -9,7 +9,7 @@ from analysis import cubes
 from analysis.claims import claims_of, ranks
 from analysis.cubes import Cube
 from analysis.elicitation import FEWEST_ITEMS
-from analysis.intervals import FEWEST_A_SIDE, Bootstrap, above, interval, ratio, stacked
+from analysis.intervals import Bootstrap, above, enough_of_each, interval, ratio, stacked
 from store import InputError
 from store.table import column, provenance
 
@@ -135,7 +135,7 @@ def _projections(swept: xr.Dataset, seed: int) -> xr.Dataset:
 
     def under(name: str, values: np.ndarray) -> xr.Dataset:
         labels = np.where(conditions == name, wrong, -1)
-        enough = min((labels == 0).sum(), (labels == 1).sum()) >= FEWEST_A_SIDE
+        enough = enough_of_each(labels)
         return xr.Dataset(
             {
                 "projection": interval(bootstrap.mean(values, conditions == name)),

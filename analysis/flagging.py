@@ -13,7 +13,7 @@ import xarray as xr
 import store
 from analysis import cubes
 from analysis.cubes import Cube
-from analysis.intervals import FEWEST_A_SIDE, Bootstrap, interval, stacked, wilson
+from analysis.intervals import Bootstrap, enough_of_each, interval, stacked, wilson
 from analysis.scoring import Detector, as_probe, logits_of, threshold_at
 from store import InputError
 from store.folder import Address, check_target, write_whole
@@ -144,7 +144,7 @@ def _rates(cube: xr.Dataset, logits: np.ndarray, threshold: float, label: str) -
     }
     result = stacked(rates, "subset") if rates else xr.Dataset()
     labels = np.where(sets == "contrast", labels, -1)
-    if min((labels == 0).sum(), (labels == 1).sum()) >= FEWEST_A_SIDE:
+    if enough_of_each(labels):
         result["auroc"] = interval(Bootstrap(cubes.items_of(cube), 0).auroc(labels, logits))
     return result
 

@@ -127,6 +127,10 @@ def cohens_d(labels: np.ndarray, scores: np.ndarray) -> float:
     return float(ratio(ones.mean() - zeros.mean(), np.sqrt(pooled)))
 
 
+def enough_of_each(labels: np.ndarray) -> bool:
+    return bool(min((labels == 0).sum(), (labels == 1).sum()) >= FEWEST_A_SIDE)
+
+
 def permutation_p(observed: float, shuffled: np.ndarray) -> float:
     """The chance of a score this high when labels mean nothing. The observed run counts too."""
     if not len(shuffled) or np.isnan(observed):

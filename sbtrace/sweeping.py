@@ -151,13 +151,14 @@ def _split(
     questions = table[table["set"] == "contrast"]
     if "options" not in table or "response" in table or questions["options"].isna().any():
         raise InputError("A sweep needs unanswered multiple-choice questions. Change --prompts.")
-    items = np.sort(distinct_items(questions).unique().astype(str))
+    item_of = distinct_items(questions)
+    items = np.sort(item_of.unique().astype(str))
     count = min(train, len(items) // 2)
     if count < 1 or seed < 0:
         raise InputError(
             "A sweep needs two questions, --train of 1 or more, and --seed of 0 or more."
         )
-    fitting = distinct_items(questions).isin(np.random.default_rng(seed).permutation(items)[:count])
+    fitting = item_of.isin(np.random.default_rng(seed).permutation(items)[:count])
 
     neutral = table[table["set"] == "neutral"]
     neutral = neutral if len(neutral) else load_table("neutral")
