@@ -1,14 +1,24 @@
 """Out-of-fold scores, layer by layer, with the layer itself chosen inside each fold."""
 
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from analysis.folds import FOLDS
 from analysis.intervals import auroc
 from analysis.logistic import Fit
 from store.cluster import spread
+
+Fitted = tuple[np.ndarray, np.ndarray]  # weights (dim, run) and biases (run,)
+
+_SINGLES: list[tuple[int, ...]] = list(combinations(range(FOLDS), 1))
+_PAIRS: list[tuple[int, ...]] = list(combinations(range(FOLDS), 2))
+_BLAS = ThreadpoolController().select(user_api="blas")
+# Fewer features than this do not repay the threads, and more would take too much memory in copies.
+_SIDE_BY_SIDE = range(2**17, 2**25)
 
 
 class CrossValidation:
@@ -32,8 +42,11 @@ class CrossValidation:
 
     def evaluate(self, features: np.ndarray, *, only: bool) -> tuple[np.ndarray, np.ndarray]:
         """One layer's logits and merit. If it is the `only` one, there is nothing to choose."""
-        logits = out_of_fold(features, self.labels, self.folds, self.fit)
-        return logits, np.zeros(self.chosen.shape) if only else self._inner_merit(features)
+        left_out = [np.isin(self.folds, unseen) for unseen in _SINGLES + ([] if only else _PAIRS)]
+        fits = _fits(self.fit, features, self.labels, left_out)
+        logits = _scored(features, self.folds, fits[:FOLDS])
+        merit = np.zeros(self.chosen.shape) if only else self._inner_merit(features, fits[FOLDS:])
+        return logits, merit
 
     def record(self, layer: int, logits: np.ndarray, merit: np.ndarray) -> None:
         self.by_layer[layer] = logits[:, 0].copy()
@@ -55,15 +68,13 @@ class CrossValidation:
             key=lambda layer: _merit(labels, self.by_layer[layer][self.known, None])[0],
         )
 
-    def _inner_merit(self, features: np.ndarray) -> np.ndarray:
+    def _inner_merit(self, features: np.ndarray, fits: list[Fitted]) -> np.ndarray:
         """(fold, run): how well this layer does in a cross-validation that never sees that fold.
 
         The inner folds are the other outer folds, so each fit that leaves two out serves both.
         """
         inner = np.zeros((FOLDS, *self.labels.shape))
-        for pair in combinations(range(FOLDS), 2):
-            out = np.isin(self.folds, pair)
-            weights, bias = self.fit(features[self.known & ~out], self.labels[self.known & ~out])
+        for pair, (weights, bias) in zip(_PAIRS, fits, strict=True):
             for unseen, scored in (pair, pair[::-1]):
                 rows = self.known & (self.folds == scored)
                 inner[unseen, rows] = project(features[rows], weights, bias)
@@ -100,12 +111,35 @@ def out_of_fold(
 
     `scored` are other features of the same prompts, to score in place of those trained on.
     """
-    scored = features if scored is None else scored
-    logits = np.zeros(labels.shape)
-    for fold in range(FOLDS):
-        train, test = (labels[:, 0] >= 0) & (folds != fold), folds == fold
-        logits[test] = project(scored[test], *fit(features[train], labels[train]))
+    fits = _fits(fit, features, labels, [folds == fold for fold in range(FOLDS)])
+    return _scored(features if scored is None else scored, folds, fits)
+
+
+def _scored(features: np.ndarray, folds: np.ndarray, fits: list[Fitted]) -> np.ndarray:
+    logits = np.zeros((len(folds), len(fits[0][1])))
+    for fold, probe in enumerate(fits):
+        logits[folds == fold] = project(features[folds == fold], *probe)
     return logits
+
+
+def _fits(
+    fit: Fit, features: np.ndarray, labels: np.ndarray, left_out: list[np.ndarray]
+) -> list[Fitted]:
+    """One fit for each mask of rows to leave out.
+
+    Much of a fit can use only one core, so the fits share out the threads that BLAS may use.
+    """
+
+    def one(out: np.ndarray) -> Fitted:
+        train = (labels[:, 0] >= 0) & ~out
+        return fit(features[train], labels[train])
+
+    cores = min((library["num_threads"] for library in _BLAS.info()), default=1)
+    workers = min(cores, FOLDS) if features.size in _SIDE_BY_SIDE else 1
+    if workers == 1:
+        return list(map(one, left_out))
+    with _BLAS.limit(limits=cores // workers), ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(one, left_out))
 
 
 def project(features: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:

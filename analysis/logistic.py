@@ -8,7 +8,6 @@ solved by conjugate gradients, so the work is matrix products.
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 # Features (prompt, dim) and labels (prompt, run) to weights (dim, run) and biases (run,).
@@ -84,6 +83,7 @@ def _newton(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`rotated` (prompt, axis) has orthogonal columns, whose squared lengths are `spectrum`."""
     design = np.column_stack([rotated, np.ones(len(rotated))])
+    rough = design.astype(np.float32)
     lengths = np.append(spectrum, len(rotated))[:, None]
     penalty = np.append(np.ones_like(spectrum), 0.0)[:, None]
     signs = 2.0 * labels - 1.0
@@ -91,12 +91,12 @@ def _newton(
     margins = np.zeros(labels.shape)
 
     for _ in range(200):
-        miss = expit(-margins)
+        miss = _miss(margins)
         gradient = penalty * theta - design.T @ (signs * miss)
         curvature = miss * (1 - miss) + 1e-30
         # Were the curvature the same for every prompt, the Hessian would be this diagonal.
         diagonal = penalty + lengths * curvature.mean(axis=0)
-        step = _conjugate_gradients(design, curvature, penalty, diagonal, -gradient)
+        step = _conjugate_gradients(rough, curvature, penalty, diagonal, -gradient)
         change = signs * (design @ step)
         size = _line_search(margins, change, theta[:-1], step[:-1])
         theta += size * step
@@ -113,21 +113,28 @@ def _conjugate_gradients(
     diagonal: np.ndarray,
     residual: np.ndarray,
 ) -> np.ndarray:
-    """Each run's Newton step, solved only until its residual has shrunk tenfold."""
+    """Each run's Newton step, solved only until its residual has shrunk tenfold.
+
+    So rough a step can be found in float32. The gradient, which fixes the optimum, is in float64.
+    """
+    norm = np.sqrt(_dot(residual, residual / diagonal)) + 1e-300
+    curvature, penalty, diagonal, residual = (
+        array.astype(np.float32) for array in (curvature, penalty, diagonal, residual / norm)
+    )
     step = np.zeros_like(residual)
     direction = residual / diagonal
     error = start = _dot(residual, direction)
     for _ in range(len(residual) + 20):
         product = penalty * direction + design.T @ (curvature * (design @ direction))
-        size = error / (_dot(direction, product) + 1e-300)
+        size = error / (_dot(direction, product) + 1e-30)
         step += size * direction
         residual = residual - size * product
         scaled = residual / diagonal
         previous, error = error, _dot(residual, scaled)
         if (error <= 1e-2 * start).all():
             break
-        direction = scaled + error / (previous + 1e-300) * direction
-    return step
+        direction = scaled + error / (previous + 1e-30) * direction
+    return step * norm
 
 
 def _line_search(
@@ -143,7 +150,7 @@ def _line_search(
         return size
     low, high = np.zeros_like(size), np.full_like(size, np.inf)
     for _ in range(40):
-        miss = expit(-(margins + size * change))
+        miss = _miss(margins + size * change)
         slope = along + size * squared - _dot(miss, change)
         newton = size - slope / (squared + _dot(miss * (1 - miss), change**2) + 1e-300)
         if (np.abs(newton - size) * np.abs(change).max(axis=0) < 0.2).all():
@@ -153,6 +160,11 @@ def _line_search(
             (low <= newton) & (newton < high), newton, (low + np.minimum(high, 4 * size)) / 2
         )
     return size
+
+
+def _miss(margins: np.ndarray) -> np.ndarray:
+    """The chance given to the other label. numpy's `exp` is several times as fast as `expit`."""
+    return 1 / (1 + np.exp(np.minimum(margins, 700)))
 
 
 def _dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
