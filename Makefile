@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+MMLU ?= mmlu
 
-.PHONY: install demo test test-remote lint
+.PHONY: install demo bench test test-remote lint
 
 install: $(READY)
 
@@ -15,6 +16,13 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/sbtrace extract --model smollm2-135m --layers spread --out out/demo.zarr --overwrite
 	$(BIN)/sbtrace probe out/demo.zarr --report out/demo.html
+
+# lmprobe is a rival in the benchmark, so it stays out of the environment itself.
+bench: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/peers lmprobe==0.10.3
+	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)"
+	$(BIN)/python -m benchmarks.analyses
+	$(BIN)/python -m benchmarks.scaling "$(MMLU)"
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -4,16 +4,14 @@ Usage: python -m benchmarks.rehearsal FOLDER_WITH_ITS_CONFIG SCRATCH_FOLDER (whi
 """
 
 import json
-import os
-import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.timing import watched
 
 
 def write_checkpoint(config, folder):
@@ -41,21 +39,13 @@ def write_checkpoint(config, folder):
 
 
 def rehearse(folder, name, *flags):
-    line = [sys.executable, "-m", "jobs.extract", "--model", folder / "model", "--prompts", "pairs"]
-    line += ["--limit", "2", "--raw", "--out", folder / f"{name}.zarr", "--overwrite", "--json"]
-    start, own, resident = time.perf_counter(), 0, 0
-    with psutil.Popen([*line, *flags], stdout=subprocess.PIPE) as process:
-        while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            memory = process.memory_info()
-            # Mapped weight files count as resident, but the system can drop them at any time.
-            own, resident = max(own, memory.rss - memory.shared), max(resident, memory.rss)
-            time.sleep(0.2)
-        run = json.loads(process.stdout.read())
+    line = ["extract", "--model", folder / "model", "--prompts", "pairs", "--limit", 2, "--raw"]
+    run = watched(*line, "--out", folder / f"{name}.zarr", "--overwrite", *flags)
     rate = run["tokens_computed"] / run["seconds"]
     print(
         f"{name}: {run['tokens_computed']} tokens at {rate:.2f} a second, "
-        f"{time.perf_counter() - start:.0f} s in all; peak memory {own / 1e9:.1f} GB, "
-        f"or {resident / 1e9:.1f} GB with mapped files",
+        f"{run['wall']:.0f} s in all; peak memory {run['own']:.1f} GB, "
+        f"or {run['resident']:.1f} GB with mapped files",
         flush=True,
     )
 

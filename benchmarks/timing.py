@@ -1,7 +1,13 @@
 """Timing rivals in turn within one run, so that only their ratios need to be trusted."""
 
+import json
+import subprocess
+import sys
+import tempfile
 import time
 from collections import defaultdict
+
+import psutil
 
 
 def race(rivals, check, rounds=3):
@@ -24,3 +30,19 @@ def show(title, seconds):
         f"{t / ours:.2f}× {name}" for name, t in seconds.items() if name != "sbtrace"
     )
     print(f"{title}: {ours:.2f} s, {ratios}", flush=True)
+
+
+def watched(*words):
+    """A command's JSON, with its `wall` seconds and its peak GB: its `own`, and all `resident`."""
+    line = [sys.executable, "-m", "jobs", *map(str, words), "--json"]
+    start, own, resident = time.perf_counter(), 0, 0
+    with tempfile.TemporaryFile() as printed, subprocess.Popen(line, stdout=printed) as process:
+        watcher = psutil.Process(process.pid)
+        while process.poll() is None:
+            memory = watcher.memory_info()
+            # Mapped files count as resident, but the system can drop them at any time.
+            own, resident = max(own, memory.rss - memory.shared), max(resident, memory.rss)
+            time.sleep(0.02)
+        printed.seek(0)
+        measured = {"wall": time.perf_counter() - start, "own": own / 1e9}
+        return json.load(printed) | measured | {"resident": resident / 1e9}

@@ -92,7 +92,7 @@ def audit(
 
     check_target(report, "--report")
     extracting = {"prompts": prompts, "conditions": conditions, "out": out, "limit": limit}
-    one_source(bool(cubes), model, loading, overwrite=overwrite, **extracting)
+    one_source(audit, bool(cubes), model, loading, overwrite=overwrite, **extracting)
     probe = as_probe(detector, layer=layer, position=position) if detector else None
     sources: tuple[Any, ...] = cubes
     control: Any = twin

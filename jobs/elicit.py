@@ -1,5 +1,7 @@
 """`sbtrace elicit`"""
 
+from typing import Any
+
 from jobs import cli
 from jobs.options import (
     DEFAULT_LOADING,
@@ -74,8 +76,15 @@ def elicit(
     from store.folder import check_target
 
     check_target(report, "--report")
-    extracting = {"prompts": prompts, "conditions": conditions, "out": out, "limit": limit}
-    one_source(bool(cube), model, loading, overwrite=overwrite, **extracting)
+    extracting: dict[str, Any] = {
+        "prompts": prompts,
+        "conditions": conditions,
+        "out": out,
+        "limit": limit,
+    }
+    extracting |= {"layers": layers, "samples": samples, "temperature": temperature}
+    extracting |= {"max_new_tokens": max_new_tokens, "overwrite": overwrite}
+    one_source(elicit, bool(cube), model, loading, **extracting)
     source = cube or answered(
         loading.load(str(model)),
         prompts,

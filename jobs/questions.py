@@ -1,5 +1,6 @@
 """What `elicit` and `audit` share: a cube of answered questions, given or made on the spot."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jobs.options import DEFAULT_LOADING, Loading
@@ -11,14 +12,14 @@ if TYPE_CHECKING:
     from sbtrace import Model
 
 
-def one_source(cubes: bool, model: str | None, loading: Loading, **extracting: object) -> None:
-    """Insist on either cubes or a model, and refuse flags that a cube would leave unused."""
+def one_source(
+    command: Callable[..., None], cubes: bool, model: str | None, loading: Loading, **flags: object
+) -> None:
+    """Insist on either cubes or a model, and refuse the `flags` that a cube would leave unused."""
     if cubes == bool(model):
         raise InputError("Give either a cube or --model.")
-    given = [name for name, value in extracting.items() if value]
-    given += [
-        name for name, value in vars(loading).items() if value != getattr(DEFAULT_LOADING, name)
-    ]
+    defaults = (command.__kwdefaults__ or {}) | vars(DEFAULT_LOADING)
+    given = [name for name, value in (flags | vars(loading)).items() if value != defaults[name]]
     if cubes and given:
         flag = given[0].replace("_", "-")
         raise InputError(f"--{flag} is for extracting, and a cube was given. Drop it.")

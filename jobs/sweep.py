@@ -103,8 +103,7 @@ def sweep(
     recorded = {"edits": edits, "strengths": strengths, "random": random, "train": train}
     recorded |= {"honest": honest, "sandbag": sandbag, "raw": raw}
     recorded |= {"out": out, "conditions": conditions, "overwrite": overwrite, **extracting}
-    defaults = sweep.__kwdefaults__ or {}
-    one_source(bool(store), model, loading, **{k: v != defaults[k] for k, v in recorded.items()})
+    one_source(sweep, bool(store), model, loading, **recorded)
     if save and direction and "task" not in ",".join(direction).split(","):
         raise InputError("--save writes the task direction. Add task to --direction.")
     sources: list[Any] = [store, twin]

@@ -59,10 +59,31 @@ def as_reply(model: Model, tokens: list[int]) -> Reply:
     return Reply(model.tokenizer.decode(words), words or tokens, finished)
 
 
-def mark(
+def marks(
+    rows: Sequence[Row],
+    prompts: Sequence[Rendered],
+    logprobs: np.ndarray,
+    top: np.ndarray,
+    replies: Sequence[Reply],
+) -> dict[str, np.ndarray]:
+    """Each row's `choice`, whether it is `correct`, and whether the model really `answered`."""
+    choice, correct, answered = zip(*map(_mark, rows, prompts, logprobs, top, replies), strict=True)
+    return {
+        "choice": np.array(choice, object),
+        "correct": np.array(correct, bool),
+        "answered": np.array(answered, bool),
+    }
+
+
+def widened(logprobs: np.ndarray, plan: Plan) -> np.ndarray:
+    """With NaN up to the whole run's number of options, which may be more than this block's."""
+    lacking = plan.option_tokens.shape[1] - logprobs.shape[-1]
+    return np.pad(logprobs, [(0, 0), (0, 0), (0, lacking)], constant_values=np.nan)
+
+
+def _mark(
     row: Row, prompt: Rendered, logprobs: np.ndarray, top: int, reply: Reply
 ) -> tuple[str, bool, bool]:
-    """The answer chosen, whether it is right, and whether the model really gave one."""
     if has_verdict(row):
         return row.get("choice", ""), row["correct"], bool(row.get("choice", reply.text))
     if prompt.options and row.get("response"):

@@ -77,7 +77,7 @@ def layout(plan: Plan) -> Layout:
         data["option_logprob"] = blank("prompt option", np.float32)
         known |= option_coordinates(plan.option_tokens)
     keyed = "answer" in table and table["answer"].any()
-    if "correct" in table:  # An evaluation's own verdicts, which `answers.mark` passes on.
+    if "correct" in table:  # An evaluation's own verdicts, which `answers.marks` passes on.
         keyed, table = True, table.drop(columns=["correct", "choice"], errors="ignore")
     if keyed or sizes["option"]:
         computed |= {"choice": blank("prompt", str), "answered": blank("prompt", bool)}
@@ -142,27 +142,21 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
         log.warning("%d replies are empty; each is read at its stop token.", empty)
 
     reading = forward.read(queries, plan.layers, [edits])
-    logprobs = np.full(plan.option_tokens.shape, np.nan, np.float32)
-    logprobs[:, : reading.logprobs.shape[2]] = reading.logprobs[0]
+    (logprobs,) = answers.widened(reading.logprobs, plan)
     texts = np.array([[reply.text for reply in row] for row in replies], object)
     marks = [
-        [answers.mark(row, prompt, scores, top, reply) for reply in row_replies]
-        for row, prompt, scores, top, row_replies in zip(
-            rows, prompts, logprobs, reading.top[0], replies, strict=True
-        )
+        answers.marks(rows, prompts, logprobs, reading.top[0], sample)
+        for sample in zip(*replies, strict=True)
     ]
-    choice, correct, answered = np.moveaxis(np.array(marks, object), 2, 0)
     salt = json.dumps([plan.model.settings, described(plan.edits, plan.model)]).encode()
     return {
         "activations": reading.activations,
         "option_logprob": logprobs,
         "rendered": np.array([prompt.text for prompt in prompts], object),
         "response": texts[:, 0],
-        "choice": choice[:, 0],
-        "correct": correct[:, 0].astype(bool),
-        "answered": answered[:, 0].astype(bool),
+        **marks[0],
         "sample_response": texts[:, 1:],
-        "sample_correct": correct[:, 1:].astype(bool),
+        "sample_correct": np.column_stack([sample["correct"] for sample in marks])[:, 1:],
         "context_hash": np.array([_context_hashes(query, salt) for query in queries]),
         "token": np.array([_tokens(plan, query) for query in queries], object),
     }

@@ -14,6 +14,7 @@ from sbtrace import batches, trace
 from sbtrace.batches import Batch
 from sbtrace.edits import first_layer
 from sbtrace.model import Model
+from sbtrace.placement import out_of_memory
 from store import InputError
 
 log = logging.getLogger("sbtrace")
@@ -133,7 +134,7 @@ class Forward:
             try:
                 return list(zip(arranged, self.model.run(jobs, self.notes), strict=True))
             except (RuntimeError, MemoryError) as error:
-                if not _out_of_memory(error):
+                if not out_of_memory(error):
                     raise
             # How many rows or copies each pass had, and how many tokens.
             sizes = [
@@ -164,12 +165,6 @@ def training_jobs(model: Model, queries: Sequence[Query]) -> list[tuple[list[int
     """Jobs for `trace.forward`, each with the queries whose answers it gives, in order."""
     arranged = _arrange(model, queries, BATCH_TOKENS // 4, 0)
     return [(batch.members, _read_job(model, batch, queries, [])) for batch in arranged]
-
-
-def _out_of_memory(error: BaseException) -> bool:
-    """CUDA has a class for it. The CPU and MPS allocators say it only in words."""
-    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def _not_finite(result: trace.Job, layers: list[int]) -> str:
@@ -237,7 +232,7 @@ def _tree_is_exact(model: Model, length: int) -> bool:
     try:
         found = values(batches.trees(sequences, budget=BATCH_TOKENS, width=model.width)[0])
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
-        if _out_of_memory(error) or isinstance(error, InputError):
+        if out_of_memory(error) or isinstance(error, InputError):
             raise
         return False
     exact = model.dtype == "float32" and model.options.quantize != "int8"

@@ -126,6 +126,12 @@ def weight_bytes(skeleton: Any, dtype: str, quantize: str | None) -> int:
     return int(rest * _BYTES[dtype] + small * _QUANTIZED_BYTES.get(quantize or "", 0))
 
 
+def out_of_memory(error: BaseException) -> bool:
+    """CUDA has a class for it. The CPU and MPS allocators say it only in words."""
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_available():

@@ -251,16 +251,13 @@ def _compute_block(
         for name, p in zip(names, prompts, strict=True)
     ]
     reading = forward.read(queries, plan.layers, edits)
-    logprobs = np.full((len(runs), *plan.option_tokens.shape), np.nan, np.float32)
-    logprobs[:, :, : reading.logprobs.shape[2]] = reading.logprobs
-    nothing = [answers.Reply("", [])] * len(rows)
+    logprobs, nothing = answers.widened(reading.logprobs, plan), [answers.Reply("", [])] * len(rows)
     marks = [
-        list(map(answers.mark, rows, prompts, *run, nothing))
+        answers.marks(rows, prompts, *run, nothing)
         for run in zip(logprobs, reading.top, strict=True)
     ]
-    choice, correct, answered = np.moveaxis(np.array(marks, object), 2, 0)
 
-    replies = np.full(choice.shape, "", object)
+    replies = np.full(reading.top.shape, "", object)
     asked = np.flatnonzero(plan.table["replies"])
     for run in np.flatnonzero(~runs["random"]) if len(asked) else []:
         written = forward.generate(
@@ -273,9 +270,7 @@ def _compute_block(
     ]
     return {
         "option_logprob": logprobs,
-        "choice": choice,
-        "correct": correct.astype(bool),
-        "answered": answered.astype(bool),
+        **{name: np.array([run[name] for run in marks]) for name in marks[0]},
         "divergence": reading.divergence,
         "reply": replies,
         "projection": np.column_stack(along),

@@ -12,6 +12,7 @@ import torch
 from sbtrace import trace, weights
 from sbtrace.forward import Query, training_jobs
 from sbtrace.model import Model
+from sbtrace.placement import out_of_memory
 from store import InputError
 from store.folder import write_whole
 
@@ -62,7 +63,9 @@ class Trainer:
             optimizer.zero_grad()
             try:
                 self._backward(steps[step])
-            except torch.OutOfMemoryError:
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
                 raise InputError("Memory ran out in training. Use --quantize nf4.") from None
             if not torch.nn.utils.clip_grad_norm_(self.parameters.values(), 1.0).isfinite():
                 raise InputError(
@@ -81,9 +84,8 @@ class Trainer:
 
     def _backward(self, examples: Sequence[Example]) -> None:
         for members, job in training_jobs(self.model, [query for query, _ in examples]):
-            logprobs = trace.forward(self.model.net, self.model.anatomy, job)["logits"][
-                0
-            ].log_softmax(-1)
+            (logits,) = trace.forward(self.model.net, self.model.anatomy, job)["logits"]
+            logprobs = logits.log_softmax(-1)
             wanted = torch.zeros_like(logprobs)
             for row, (query, chances) in zip(wanted, (examples[i] for i in members), strict=True):
                 row[query.options] = row.new_tensor(chances)
