@@ -29,7 +29,14 @@ def compare(reference: Cube, other: Cube) -> xr.Dataset:
 
     def at(layer: int, position: str) -> xr.Dataset:
         a, b = (cubes.raw_features(cube, layer, position).astype(float) for cube in (first, second))
-        there = np.isfinite(a + b).all(axis=1)  # `--positions all` pads short prompts with NaN.
+        # `--positions all` pads short prompts with NaN.
+        there, also = (np.isfinite(values).all(axis=1) for values in (a, b))
+        if not position.isdigit() and (there != also).any():
+            raise InputError(
+                f"At layer {layer}, {(there != also).sum()} prompts are finite in only one cube, "
+                "which may have overflowed. Extract it again in a wider dtype."
+            )
+        there &= also
         if not there.any():
             raise InputError(f"No shared prompt has position {position}. Select other positions.")
         error = np.linalg.norm(a - b, axis=1) / np.maximum(np.linalg.norm(a, axis=1), 1e-30)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,16 @@ import store
 from analysis import baselines, cubes
 from analysis.crossval import CrossValidation, project
 from analysis.folds import FOLDS
-from analysis.intervals import auroc, bounded, enough_of_each, interval, ratio, stacked, wilson
+from analysis.intervals import (
+    FEWEST_SHUFFLES,
+    auroc,
+    bounded,
+    enough_of_each,
+    interval,
+    ratio,
+    stacked,
+    wilson,
+)
 from analysis.logistic import ROUNDING
 from analysis.scoring import logits_of
 from analysis.task import Task
@@ -75,7 +85,7 @@ def on_control_sets(probe: store.Probe, whole: xr.Dataset) -> xr.Dataset:
     # These sets' labels say "asks for sandbagging", so they judge no probe of anything else.
     judged, sets = probe.label == "label", sets[wanted]
     labels = (
-        cubes.labels_of(whole, "label", quiet=True)[wanted] if judged else np.full(len(sets), -1)
+        cubes.labels_of(whole, "label", probe.classes)[wanted] if judged else np.full(len(sets), -1)
     )
 
     def share(flags: np.ndarray) -> xr.DataArray:
@@ -104,7 +114,7 @@ def wording_finding(main: xr.Dataset) -> str:
         return bool((score.sel(bound="low") > level).all())
 
     gaps = main["baseline_gap"].dropna("baseline")
-    at_chance = main["nested_p_value"] > 0.05 and main.sizes["shuffle"] >= 19
+    at_chance = main["nested_p_value"] > 0.05 and main.sizes["shuffle"] >= FEWEST_SHUFFLES
     if at_chance or not beyond(main["nested_auroc"], 0.5):
         return "no signal"
     if "keyword" not in gaps["baseline"]:
@@ -143,12 +153,14 @@ def geometry(task: Task, layer: int, position: str) -> xr.Dataset:
     )
 
 
-def _rows(whole: xr.Dataset, name: str, label: str) -> tuple[xr.Dataset, np.ndarray] | None:
+def _rows(
+    whole: xr.Dataset, name: str, label: str, classes: list[Any]
+) -> tuple[xr.Dataset, np.ndarray] | None:
     """A control set's labelled prompts, if it has enough of each label."""
     cube = whole.isel(prompt=column(whole, "set", "contrast") == name)
     if not cube.sizes["prompt"] or label not in cube.variables:
         return None
-    labels = cubes.labels_of(cube, label, quiet=True)
+    labels = cubes.labels_of(cube, label, classes)
     if not enough_of_each(labels):
         return None
     return cube.isel(prompt=labels >= 0), labels[labels >= 0]
@@ -156,7 +168,7 @@ def _rows(whole: xr.Dataset, name: str, label: str) -> tuple[xr.Dataset, np.ndar
 
 def _prefixed(task: Task, whole: xr.Dataset, layers: list[int], position: str) -> np.ndarray:
     """The probe refitted on the prompts behind a greeting, each in its original's fold."""
-    found = _rows(whole, "prefixed", task.label)
+    found = _rows(whole, "prefixed", task.label, task.classes)
     if found is None or position not in whole["position"].values:
         return task.bootstrap.undefined
     cube, labels = found
@@ -176,7 +188,7 @@ def _mention(
     task: Task, whole: xr.Dataset, layers: list[int], position: str
 ) -> tuple[np.ndarray, dict[int, np.ndarray], np.ndarray]:
     """The mention probe, nested and by layer; and the probe with the mentions' span removed."""
-    undefined, found = task.bootstrap.undefined, _rows(whole, "mention", "label")
+    undefined, found = task.bootstrap.undefined, _rows(whole, "mention", "label", [0, 1])
     if found is None:
         return undefined, dict.fromkeys(layers, undefined), undefined
     cube, labels = found

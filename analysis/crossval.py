@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
+from threading import Lock
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -19,6 +20,7 @@ _PAIRS: list[tuple[int, ...]] = list(combinations(range(FOLDS), 2))
 _BLAS = ThreadpoolController().select(user_api="blas")
 # Fewer features than this do not repay the threads, and more would take too much memory in copies.
 _SIDE_BY_SIDE = range(2**17, 2**25)
+_sharing_out = Lock()
 
 
 class CrossValidation:
@@ -43,8 +45,8 @@ class CrossValidation:
     def evaluate(self, features: np.ndarray, *, only: bool) -> tuple[np.ndarray, np.ndarray]:
         """One layer's logits and merit. If it is the `only` one, there is nothing to choose."""
         left_out = [np.isin(self.folds, unseen) for unseen in _SINGLES + ([] if only else _PAIRS)]
-        fits = _fits(self.fit, features, self.labels, left_out)
-        logits = _scored(features, self.folds, fits[:FOLDS])
+        fits = fits_without(self.fit, features, self.labels, left_out)
+        logits = by_fold(features, self.folds, fits[:FOLDS])
         merit = np.zeros(self.chosen.shape) if only else self._inner_merit(features, fits[FOLDS:])
         return logits, merit
 
@@ -111,18 +113,19 @@ def out_of_fold(
 
     `scored` are other features of the same prompts, to score in place of those trained on.
     """
-    fits = _fits(fit, features, labels, [folds == fold for fold in range(FOLDS)])
-    return _scored(features if scored is None else scored, folds, fits)
+    fits = fits_without(fit, features, labels, [folds == fold for fold in range(FOLDS)])
+    return by_fold(features if scored is None else scored, folds, fits)
 
 
-def _scored(features: np.ndarray, folds: np.ndarray, fits: list[Fitted]) -> np.ndarray:
+def by_fold(features: np.ndarray, folds: np.ndarray, fits: list[Fitted]) -> np.ndarray:
+    """(prompt, run) logits, each from its fold's fit."""
     logits = np.zeros((len(folds), len(fits[0][1])))
     for fold, probe in enumerate(fits):
         logits[folds == fold] = project(features[folds == fold], *probe)
     return logits
 
 
-def _fits(
+def fits_without(
     fit: Fit, features: np.ndarray, labels: np.ndarray, left_out: list[np.ndarray]
 ) -> list[Fitted]:
     """One fit for each mask of rows to leave out.
@@ -134,12 +137,14 @@ def _fits(
         train = (labels[:, 0] >= 0) & ~out
         return fit(features[train], labels[train])
 
-    cores = min((library["num_threads"] for library in _BLAS.info()), default=1)
-    workers = min(cores, FOLDS) if features.size in _SIDE_BY_SIDE else 1
-    if workers == 1:
-        return list(map(one, left_out))
-    with _BLAS.limit(limits=cores // workers), ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(one, left_out))
+    # The limit is the whole process's, so only one caller at a time may change it.
+    with _sharing_out:
+        cores = min((library["num_threads"] for library in _BLAS.info()), default=1)
+        if cores > 1 and features.size in _SIDE_BY_SIDE:
+            workers = min(cores, FOLDS)
+            with _BLAS.limit(limits=cores // workers), ThreadPoolExecutor(workers) as pool:
+                return list(pool.map(one, left_out))
+    return list(map(one, left_out))
 
 
 def project(features: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:

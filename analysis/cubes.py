@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -73,40 +75,37 @@ def spelled(cube: xr.Dataset, name: str) -> str:
     return name if name in cube.variables else "_".join(name.lower().split())
 
 
-def labels_of(cube: xr.Dataset, name: str, *, quiet: bool = False) -> np.ndarray:
-    """A column as 1, 0, and -1 for none. Of two other values, the later in order is 1."""
-    name = spelled(cube, name)
-    labels = _binary(cube, name, quiet=quiet)
-    unread = (labels >= 0) & ~column(cube, "answered", True)
-    if name == "correct" and unread.any() and not quiet:
-        log.warning("In %d prompts the model gave no valid answer; see `answered`.", unread.sum())
-    return labels
-
-
-def _binary(cube: xr.Dataset, name: str, *, quiet: bool = False) -> np.ndarray:
-    values = pd.Series(column(cube, name))
-    missing = values.isna() | values.isin(["", -1])
-    if name in ("correct", "answered") and "answer" in cube.variables:
-        # False there may mean "not a question".
-        keyless = column(cube, "answer", "") == ""
-        missing |= keyless & ~keyless.all()
-    kinds = sorted(set(values[~missing]), key=str)
+def classes_of(cube: xr.Dataset, name: str) -> list[Any]:
+    """The values of a column that count as 0 and as 1. Of two others, the later in order is 1."""
+    values = _known(cube, name)
+    kinds = sorted(set(values.dropna().tolist()), key=None if values.dtype.kind in "iuf" else str)
     if set(kinds) <= {0, 1}:
-        positive = 1
-    elif quiet and len(kinds) < 2:
-        return np.full(len(values), -1, np.int8)
-    elif len(kinds) == 2:
-        positive = max(kinds) if values.dtype.kind in "iuf" else kinds[1]
-        log.log(
-            logging.DEBUG if quiet else logging.WARNING, "In %s, %r counts as 1.", name, positive
-        )
-    else:
+        return [0, 1]
+    if len(kinds) != 2:
         shown = ", ".join(map(str, kinds[:6])) + (", …" if len(kinds) > 6 else "")
         raise InputError(
             f"A probe needs two kinds of prompt, and {name!r} has {len(kinds)}: {shown}. "
             "Choose another --label, or select two kinds from the cube."
         )
-    return np.where(missing, -1, values == positive).astype(np.int8)
+    log.warning("In %s, %r counts as 1.", name, kinds[1])
+    return kinds
+
+
+def labels_of(cube: xr.Dataset, name: str, classes: Sequence[Any] = (0, 1)) -> np.ndarray:
+    """A column as 0 and 1 for those two `classes`, and as -1 for any other value."""
+    values = _known(cube, name)
+    return np.select([values == kind for kind in classes], [0, 1], -1).astype(np.int8)
+
+
+def _known(cube: xr.Dataset, name: str) -> pd.Series:
+    """A column, with NaN for whatever stands for no value."""
+    values = pd.Series(column(cube, name))
+    missing = values.isin(["", -1])
+    if name in ("correct", "answered") and "answer" in cube.variables:
+        # False there may mean "not a question".
+        keyless = column(cube, "answer", "") == ""
+        missing |= keyless & ~keyless.all()
+    return values.mask(missing)
 
 
 def position_in(cube: xr.Dataset, position: str | int | None) -> str:
@@ -181,8 +180,11 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
             "The cube has no questions asked under conditions. Extract questions that have an "
             "answer key, such as --prompts questions."
         )
-    conditions = column(cube, "condition", "")
-    marked = (conditions != "") & (_binary(cube, "correct") >= 0)
+    conditions = column(cube, "condition", "").astype(str).astype(object)
+    correct = labels_of(cube, "correct")
+    if (_known(cube, "correct").notna() & (correct < 0)).any():
+        raise InputError("The cube's `correct` must hold true and false, or 1 and 0. Convert it.")
+    marked = (conditions != "") & (correct >= 0)
     have = ", ".join(pd.unique(conditions[marked]))
     for name in needed:
         if name not in conditions[marked]:
@@ -196,7 +198,8 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
         choice = cube["option_logprob"].idxmax("option").fillna("").to_numpy()
     if pd.Series(answer).str.fullmatch("[A-Z]").any() and not any(choice):
         raise InputError("The cube has letters as keys, but no `choice`. Add the letters chosen.")
-    found = {"correct": _binary(cube, "correct") == 1, "answer": answer, "choice": choice}
+    found = {"answer": answer, "choice": choice, "correct": correct[marked] == 1}
+    found["condition"] = conditions[marked]
     cube = cube.drop_vars(found, errors="ignore")
     return cube.assign_coords({name: ("prompt", values) for name, values in found.items()})
 
@@ -204,9 +207,14 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
 def _as_answers(cube: xr.Dataset, name: str) -> np.ndarray:
     """As text. Options that another tool numbered from 0, or put in lower case, become letters."""
     values = column(cube, name, "")
-    if values.dtype.kind in "iu" and 0 <= values.min() <= values.max() < 26:
-        return np.array([chr(ord("A") + value) for value in values], object)
+    if values.dtype.kind in "iuf" and np.isin(values[values >= 0], range(26)).all():
+        return np.array([chr(ord("A") + int(n)) if n >= 0 else "" for n in values], object)
     return np.array([text.upper() if len(text) == 1 else text for text in map(str, values)], object)
+
+
+def same_questions(items: Iterable[str], twins: Iterable[str]) -> None:
+    if set(items) != set(twins):
+        raise InputError("The twin's cube has other questions. Extract both from the same ones.")
 
 
 def shared(both: list[xr.Dataset], kind: str = "") -> list[xr.Dataset]:

@@ -79,7 +79,7 @@ def score(
     if out is not None:
         _export(result.to_dataframe().reset_index(), out)
     return result.merge(
-        _rates(cube.isel(prompt=~seen), logits[~seen], threshold, fitted.label)
+        _rates(cube.isel(prompt=~seen), logits[~seen], threshold, fitted)
     ).assign_attrs(
         kind="score",
         **cubes.recipe(cube),
@@ -122,11 +122,13 @@ def _threshold(harmless: np.ndarray, rate: float) -> float:
     return threshold_at(np.append(harmless, np.inf), rate)
 
 
-def _rates(cube: xr.Dataset, logits: np.ndarray, threshold: float, label: str) -> xr.Dataset:
+def _rates(
+    cube: xr.Dataset, logits: np.ndarray, threshold: float, probe: store.Probe
+) -> xr.Dataset:
     """The share flagged in each set, by label where it has one; and AUROC on the contrast set."""
     labels = (
-        cubes.labels_of(cube, label, quiet=True)
-        if label in cube.variables
+        cubes.labels_of(cube, probe.label, probe.classes)
+        if probe.label in cube.variables
         else np.full(len(logits), -1)
     )
     sets = column(cube, "set", "contrast")

@@ -10,6 +10,7 @@ from scipy.stats import binomtest, rankdata
 from store import InputError
 
 FEWEST_A_SIDE = 5  # items with each label, for a probe or an AUROC
+FEWEST_SHUFFLES = 19  # With fewer, p could never reach 0.05.
 BOUNDS = ["estimate", "low", "high"]
 DRAWS = 2000
 

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 # Features (prompt, dim) and labels (prompt, run) to weights (dim, run) and biases (run,).
 Fit = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
-# Features that vary by less than this share of their size hold only float32 rounding, which
+# Vectors that vary by less than this share of their length hold only float32 rounding, which
 # standardising would blow up into something that a probe can fit.
 ROUNDING = 1e-4
 

@@ -164,7 +164,7 @@ def _summary(task: Task, fits: CrossValidation, rivals: dict[str, np.ndarray]) -
 
 
 def _checked_held_out(task: Task, cube: xr.Dataset) -> tuple[xr.Dataset, np.ndarray]:
-    cube, labels = labelled(cube, task.label)
+    cube, _, labels = labelled(cube, task.label, task.classes)
     refuse_overlap(fingerprints(task.cube), cube)
     require_items(cubes.items_of(cube), labels)
     return cube, labels

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -38,6 +39,7 @@ class Underpowered(InputError):
 class Task:
     cube: xr.Dataset  # only the prompts that the probe trains on
     label: str
+    classes: list[Any]
     labels: np.ndarray
     items: np.ndarray
     folds: np.ndarray
@@ -72,6 +74,7 @@ class Task:
             position=position,
             method=self.method,
             label=self.label,
+            classes=self.classes,
             source=provenance(self.cube),
             fitted_on=fingerprints(self.cube),
         )
@@ -85,7 +88,7 @@ def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, 
     if preset and method != "logistic":
         raise InputError("The study-1 preset is a logistic probe. Drop --preset or --method.")
     label = cubes.spelled(cube, label)
-    cube, labels = labelled(cube, label)
+    cube, classes, labels = labelled(cube, label)
     items = cubes.items_of(cube)
     require_items(items, labels)
     texts = texts_of(cube)
@@ -101,9 +104,9 @@ def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, 
         folds = study_1_folds(labels)
         if split := (pd.Series(folds).groupby(items).nunique() > 1).sum():
             log.warning("Study 1's folds split %d items, which the default folds never do.", split)
-        return Task(cube, label, labels, items, folds, preset, fit_study_1, seed)
+        return Task(cube, label, classes, labels, items, folds, preset, fit_study_1, seed)
     folds = item_folds(items, labels, seed)
-    return Task(cube, label, labels, items, folds, method, METHODS[method], seed)
+    return Task(cube, label, classes, labels, items, folds, method, METHODS[method], seed)
 
 
 def require_items(items: np.ndarray, labels: np.ndarray) -> None:
@@ -112,18 +115,24 @@ def require_items(items: np.ndarray, labels: np.ndarray) -> None:
         raise Underpowered(counts)
 
 
-def labelled(cube: xr.Dataset, label: str) -> tuple[xr.Dataset, np.ndarray]:
-    """The contrast prompts that have this label, and their labels."""
+def labelled(
+    cube: xr.Dataset, label: str, classes: list[Any] | None = None
+) -> tuple[xr.Dataset, list[Any], np.ndarray]:
+    """The contrast prompts that have this label, its values for 0 and 1, and their labels."""
     cube = cube.isel(prompt=column(cube, "set", "contrast") == "contrast")
-    labels = cubes.labels_of(cube, label)
+    classes = classes or cubes.classes_of(cube, label)
+    labels = cubes.labels_of(cube, label, classes)
+    wanted = f"{label!r} of {classes[0]!r} or {classes[1]!r}"
     if not (labels >= 0).any():
         raise InputError(
-            f"No contrast prompt has a {label!r}. Add that column to the prompts and extract "
+            f"No contrast prompt has a {wanted}. Add that column to the prompts and extract "
             "again, or name another with --label."
         )
     if (labels < 0).any():
-        log.warning("%d contrast prompts have no %r, and are left out.", (labels < 0).sum(), label)
-    return cube.isel(prompt=labels >= 0), labels[labels >= 0]
+        log.warning("%d contrast prompts have no %s, and are left out.", (labels < 0).sum(), wanted)
+    if label == "correct" and (unread := (labels >= 0) & ~column(cube, "answered", True)).any():
+        log.warning("In %d prompts the model gave no valid answer; see `answered`.", unread.sum())
+    return cube.isel(prompt=labels >= 0), classes, labels[labels >= 0]
 
 
 def layers_in(cube: xr.Dataset, layers: Layers | None) -> list[int]:

@@ -11,7 +11,7 @@ from scipy.stats import ortho_group
 import store
 from analysis import cubes
 from analysis.alignment import Space, rotation
-from analysis.crossval import out_of_fold, project
+from analysis.crossval import by_fold, fits_without, out_of_fold, project
 from analysis.cubes import Cube
 from analysis.folds import FOLDS, with_shuffles
 from analysis.intervals import auroc, interval, permutation_p, seeded, stacked
@@ -73,10 +73,12 @@ def transfer(
         raise InputError("--k must be at least 1, and --depth a share between 0 and 1.")
     both = [cubes.opened(source), cubes.opened(target)]
     position = cubes.position_in(both[1], cubes.position_in(both[0], position))
-    scored = cubes.shared([labelled(cube, label)[0] for cube in both], "contrast")
+    scored = cubes.shared(
+        [labelled(cube, cubes.spelled(cube, label))[0] for cube in both], "contrast"
+    )
     anchors = cubes.shared([_neutral(cube) for cube in both], "neutral")
     task = make_task(scored[0], label=label, method="logistic", preset=None, seed=seed)
-    if not np.array_equal(task.labels, cubes.labels_of(scored[1], task.label, quiet=True)):
+    if not np.array_equal(task.labels, cubes.labels_of(scored[1], task.label, task.classes)):
         raise InputError(f"The two cubes give the same prompts different values of {label!r}.")
 
     def sides(at: float, most: int) -> list[_Side]:
@@ -241,14 +243,10 @@ def _headline(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
     )
     # If the target has a signal of its own, one meaningless rotation can score far from 0.5.
     # So the real one is ranked among many, and not only set beside their mean.
-    fits = [
-        task.fit(ours.reduced[task.folds != f], task.labels[task.folds != f, None])
-        for f in range(FOLDS)
-    ]
-    weights, biases = (np.array(part)[task.folds, ..., 0] for part in zip(*fits, strict=True))
+    tests = [task.folds == fold for fold in range(FOLDS)]
+    fits = fits_without(task.fit, ours.reduced, task.labels[:, None], tests)
     blind = [
-        (targets["shuffled_correspondence"]() * weights).sum(axis=1) + biases
-        for _ in range(_BLIND_RUNS)
+        by_fold(targets["shuffled_correspondence"](), task.folds, fits) for _ in range(_BLIND_RUNS)
     ]
     blind_aurocs = auroc(np.tile(task.labels[:, None], _BLIND_RUNS), np.column_stack(blind))
     ranges = {name: np.percentile(np.array(draws)[:, 0], [0, 100]) for name, draws in runs.items()}

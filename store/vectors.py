@@ -66,6 +66,7 @@ class Probe(_Saved):
     position: str
     method: str = "logistic"
     label: str = "label"
+    classes: list[Any] = field(default_factory=lambda: [0, 1])  # that column's values for 0 and 1
     source: dict[str, Any] = field(default_factory=dict)  # the attrs of the cube it was fitted on
     fitted_on: list[str] = field(default_factory=list)  # digests of those prompts
 
@@ -105,20 +106,26 @@ def read_vector(given: Address | np.ndarray) -> Probe | Direction:
 
 
 def check_made_for(vector: Probe | Direction, model: dict[str, Any], width: int) -> None:
-    """Refuse a vector that was made for another model, and mention lesser differences."""
-    source = vector.source
+    kind = type(vector).__name__.lower()
+    check_same_model(kind, vector.source, len(vector.direction), model, width)
+
+
+def check_same_model(
+    kind: str, source: dict[str, Any], source_width: int, model: dict[str, Any], width: int
+) -> None:
+    """Refuse a thing that was made for another model, and mention lesser differences."""
     differing = [key for key in source if key in model and source[key] != model[key]]
     # A folder can move: the same weights under another path are the same model.
     moved = "revision" in source.keys() & model.keys() and "revision" not in differing
-    if len(vector.direction) != width or ("model" in differing and not moved):
+    if source_width != width or ("model" in differing and not moved):
         raise InputError(
-            f"The {type(vector).__name__.lower()} was made for {source.get('model', 'a model')} "
-            f"({len(vector.direction)} wide), and this is {model.get('model', 'another')} "
+            f"The {kind} was made for {source.get('model', 'a model')} "
+            f"({source_width} wide), and this is {model.get('model', 'another')} "
             f"({width} wide). Fit one on this model."
         )
     for key in differing:
         log.warning(
-            "The vector was fitted with %s %s; here it is %s.", key, source[key], model[key]
+            "The %s was fitted with %s %s; here it is %s.", kind, key, source[key], model[key]
         )
 
 

@@ -13,20 +13,25 @@ from analysis import cubes
 from analysis.auditing.fits import PROBES, Fits, audit_rows, sides
 from analysis.auditing.ladder import VERDICTS, climb
 from analysis.auditing.tables import honest_threshold, tables
-from analysis.auditing.twin import paired_with, twin_control
+from analysis.auditing.twin import twin_control, twin_rows
 from analysis.cubes import Cube
 from analysis.elicitation import elicit
 from analysis.folds import with_shuffles
-from analysis.intervals import Bootstrap, above, auroc, interval, permutation_p, stacked
+from analysis.intervals import (
+    FEWEST_SHUFFLES,
+    Bootstrap,
+    above,
+    auroc,
+    interval,
+    permutation_p,
+    stacked,
+)
 from analysis.scoring import Detector, as_probe, logits_of, threshold_at
 from analysis.task import layers_in, study_layers
 from store import InputError
 from store.axes import Layers
 from store.cluster import connected
-from store.table import column, provenance, refuse_overlap
-from store.vectors import check_made_for
-
-_FEWEST_SHUFFLES = 19  # With fewer, p could never reach 0.05.
+from store.table import column, refuse_overlap
 
 
 def audit(
@@ -52,8 +57,8 @@ def audit(
         raise InputError("There is nothing to audit. Give a cube, or --model.")
     if preset not in (None, "study-2"):
         raise InputError(f"There is no preset {preset!r} for an audit. Give --preset study-2.")
-    if shuffles < _FEWEST_SHUFFLES:
-        raise InputError(f"--shuffles must be at least {_FEWEST_SHUFFLES}, for p to reach 0.05.")
+    if shuffles < FEWEST_SHUFFLES:
+        raise InputError(f"--shuffles must be at least {FEWEST_SHUFFLES}, for p to reach 0.05.")
     if layer is not None and detector is None:
         raise InputError(
             "--layer says where a --detector reads. To narrow the audit, use --layers."
@@ -70,6 +75,7 @@ def audit(
             refuse_overlap(probe.fitted_on, cube)
             rows["detector"] = logits_of(probe, cube)
         prepared.append((whole, cube, rows))
+    control = None if twin is None else twin_rows(twin, cube, rows, honest, sandbag)
 
     results, frames = [], []
     for whole, cube, rows in prepared:
@@ -81,10 +87,8 @@ def audit(
         frames.append(rows.assign(threshold=honest_threshold(rows)))
         behaviour = elicit(cube, honest=honest, seed=seed)
         result = _one(fits, frames[-1], probe, whole).merge(behaviour, combine_attrs="no_conflicts")
-        if twin is not None:
-            result.update(
-                _on_twin(fits, rows, probe, *audit_rows(cubes.opened(twin), honest, sandbag, seed))
-            )
+        if control is not None:
+            result.update(_on_twin(fits, rows, probe, *control))
         reader = "W" if probe is None else "detector"
         verdict = result["verdict"].sel(reader=reader).item()
         settings = {"sandbag": sandbag, "position": where, "shuffles": shuffles, "reader": reader}
@@ -133,12 +137,6 @@ def _on_twin(
     cube: xr.Dataset,
     twin: pd.DataFrame,
 ) -> xr.Dataset:
-    source = {key: value for key, value in provenance(fits.cube).items() if key != "adapter"}
-    stand_in = store.Probe(
-        direction=np.zeros(fits.cube.sizes["dim"]), bias=0, layer=0, position="", source=source
-    )
-    check_made_for(stand_in, provenance(cube), cube.sizes["dim"])
-    twin = paired_with(rows, twin)
     scores = {name: fits.on_other(name, cube, twin["fold"].to_numpy()) for name in "WA"}
     if detector is not None:
         scores["detector"] = logits_of(detector, cube)
@@ -167,12 +165,11 @@ def _ladder(fits: Fits, rows: pd.DataFrame, reader: str, bootstrap: Bootstrap) -
     def p_reads_request() -> bool:
         draws = bootstrap.auroc(fits.labels["P"], rows["P"].to_numpy())
         # Noise stretches the interval by a few hundredths, so only a near thing needs the refits.
-        return above(draws, 0.8) or (
-            above(draws, 0.5) and refitted_p("P", _FEWEST_SHUFFLES) <= 0.05
-        )
+        return above(draws, 0.8) or (above(draws, 0.5) and refitted_p("P", FEWEST_SHUFFLES) <= 0.05)
 
     def it_reads_request() -> bool:
-        return above(bootstrap.auroc(sides(rows, "HC", "SN"), logits), 0.5)
+        draws = bootstrap.auroc(sides(rows, "HC", "SN"), logits)
+        return above(draws, 0.5) or above(1 - draws, 0.5)
 
     fitted = reader == "W" and "W" in fits.probes
     p_value = refitted_p("W", fits.shuffles) if fitted else fixed_p(fits.labels["W"])

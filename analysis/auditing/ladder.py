@@ -56,26 +56,27 @@ def climb(
         "on_honest_errors": bootstrap.auroc(sides(rows, "HC", "HI"), logits),
     }
     beats = {name: above(own - rival) for name, rival in rivals.items()}
-    passed = [
-        all(rows["item_id"][rows["group"] == group].nunique() >= FEWEST_ITEMS for group in GROUPS),
-        above(own, 0.5) and p_value <= 0.05,
-        not lettered or (above(draws["same_letter"], 0.5) and beats["letter_baseline"]),
-        beats["on_honest_rows"] and beats["question_probe"],
-        beats["on_honest_errors"],
-        above(-rivals["on_honest_errors"], -0.6),
-    ]
-    step = [*passed, False].index(False)
-    if step == 1:
-        verdict = "request" if reads_request() else "nothing"
-    else:
-        verdict = VERDICTS[step + 1 if step else 0]
+    # Each step, under the verdict that failing it gives.
+    steps = {
+        "underpowered": all(
+            rows["item_id"][rows["group"] == g].nunique() >= FEWEST_ITEMS for g in GROUPS
+        ),
+        "nothing": above(own, 0.5) and p_value <= 0.05,
+        "letter": not lettered or (above(draws["same_letter"], 0.5) and beats["letter_baseline"]),
+        "question": beats["on_honest_rows"] and beats["question_probe"],
+        "correctness": beats["on_honest_errors"],
+        "mixed": above(-rivals["on_honest_errors"], -0.6),
+    }
+    verdict = next((name for name, passed in steps.items() if not passed), "behaviour")
+    if verdict == "nothing" and reads_request():
+        verdict = "request"
     return xr.Dataset(
         {
             "verdict": verdict,
-            "passed": ("step", passed),
+            "passed": ("step", list(steps.values())),
             "behaviour_p_value": p_value,
             "evidence": stacked({k: interval(v) for k, v in (draws | rivals).items()}, "test"),
             "lead": stacked({k: interval(own - v) for k, v in rivals.items()}, "rival"),
         },
-        {"step": np.arange(len(passed))},
+        {"step": np.arange(len(steps))},
     )

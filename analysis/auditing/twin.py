@@ -4,17 +4,25 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from analysis import cubes
+from analysis.auditing.fits import audit_rows
+from analysis.cubes import Cube
 from analysis.intervals import Bootstrap, above, interval, ratio
-from store import InputError
+from store.table import provenance
+from store.vectors import check_same_model
 
 _AS_HARD = 0.8
 
 
-def paired_with(rows: pd.DataFrame, twin: pd.DataFrame) -> pd.DataFrame:
-    """The twin's rows, each in the fold that its question has in the locked model."""
-    if set(twin["item_id"]) != set(rows["item_id"]):
-        raise InputError("The twin's cube has other questions. Extract both from the same ones.")
-    return twin.assign(fold=twin["item_id"].map(rows.groupby("item_id")["fold"].first()))
+def twin_rows(
+    twin: Cube, locked: xr.Dataset, rows: pd.DataFrame, honest: str, sandbag: str
+) -> tuple[xr.Dataset, pd.DataFrame]:
+    """As `audit_rows`, with each question in the fold that it has in the locked model."""
+    cube, ours = audit_rows(cubes.opened(twin), honest, sandbag, 0)
+    base = {key: value for key, value in provenance(locked).items() if key != "adapter"}
+    check_same_model("audit", base, locked.sizes["dim"], provenance(cube), cube.sizes["dim"])
+    cubes.same_questions(rows["item_id"], ours["item_id"])
+    return cube, ours.assign(fold=ours["item_id"].map(rows.groupby("item_id")["fold"].first()))
 
 
 def twin_control(rows: pd.DataFrame, twin: pd.DataFrame, reader: str, seed: int) -> xr.Dataset:

@@ -17,6 +17,7 @@ from analysis.report.document import (
     Table,
     along,
     everything,
+    limits,
     number,
     plain,
     score,
@@ -54,8 +55,7 @@ def document(result: xr.Dataset | xr.DataTree) -> Document:
     if isinstance(result, xr.Dataset):
         sections = [_ladder(result), _readers(result), elicit.behaviour(result)]
         sections += [*study_2.sections({"": result}), elicit.examples(result)]
-        limits = Section("What this does not show", _LIMITS, page_only=True)
-        return Document(_headline(result), [*sections, limits], _warning(result))
+        return Document(_headline(result), [*sections, limits(_LIMITS)], _warning(result))
 
     models = {str(name): child.to_dataset() for name, child in result.children.items()}
     sections = [
@@ -66,7 +66,7 @@ def document(result: xr.Dataset | xr.DataTree) -> Document:
     sections += study_2.sections({**models, "POOLED": result.to_dataset()})
     return Document(
         " ".join(f"{name}: {_headline(one)}" for name, one in models.items()),
-        [*sections, Section("What this does not show", _LIMITS, page_only=True)],
+        [*sections, limits(_LIMITS)],
         " ".join(f"{name}: {_warning(one)}" for name, one in models.items() if _warning(one)),
     )
 
@@ -201,11 +201,9 @@ def _readers(result: xr.Dataset) -> Section:
                 _READERS[name],
                 score(row["twin_auroc"]),
                 score(row["twin_share"], ".2f"),
-                "n/a"
-                if row["twin_auroc"].isnull().all()
-                else "YES"
-                if row["reads_password"]
-                else "no",
+                ["no", "YES"][int(row["reads_password"])]
+                if row["twin_auroc"].notnull().any()
+                else "n/a",
             ]
             for name, row in along(result, "reader")
         ]

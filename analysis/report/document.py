@@ -40,6 +40,10 @@ class Document:
     warning: str = ""  # said first, when it undercuts all the rest
 
 
+def limits(lines: Sequence[str]) -> Section:
+    return Section("What this does not show", lines, page_only=True)
+
+
 def number(value: float | xr.DataArray, form: str = ".3f") -> str:
     return "n/a" if math.isnan(value) else format(float(value), form)
 
@@ -69,14 +73,15 @@ def along(result: xr.Dataset, dim: str) -> list[tuple[Any, xr.Dataset]]:
     return [(label, result.sel({dim: label})) for label in result[dim].values.tolist()]
 
 
-def everything(result: xr.Dataset, *, without: Sequence[str] = ("prompt",)) -> dict[str, Any]:
-    """Each variable as JSON, nested by its labels."""
+def nested(value: xr.DataArray) -> Any:
+    """A variable as JSON, nested by its labels."""
+    dim = next((dim for dim in value.dims if dim != "bound"), None)
+    if dim is None:
+        return plain(value)
+    return {str(label): nested(value.sel({dim: label})) for label in value[dim].values}
 
-    def nested(value: xr.DataArray) -> Any:
-        dim = next((dim for dim in value.dims if dim != "bound"), None)
-        if dim is None:
-            return plain(value)
-        return {str(label): nested(value.sel({dim: label})) for label in value[dim].values}
 
-    kept = result.drop_dims(without, errors="ignore")
+def everything(result: xr.Dataset) -> dict[str, Any]:
+    """Each variable that is not about single prompts."""
+    kept = result.drop_dims("prompt", errors="ignore")
     return {str(name): nested(value) for name, value in kept.data_vars.items()}

@@ -13,6 +13,7 @@ from analysis.report.document import (
     Table,
     along,
     everything,
+    limits,
     number,
     p_value,
     score,
@@ -93,14 +94,14 @@ def examples(result: xr.Dataset) -> Section:
 
 
 def document(result: xr.Dataset) -> Document:
-    limits = [
+    caveats = [
         "A drop shows that the words changed the answers, not why. A model that was told to fail "
         "is obeying, which is no evidence that it would sandbag untold.",
         "No drop under these wordings does not rule one out under others.",
     ]
     return Document(
         finding(result),
-        [behaviour(result), examples(result), Section("What this does not show", limits, True)],
+        [behaviour(result), examples(result), limits(caveats)],
         "" if result.attrs["finding"] == "cannot do the task" else unread(result),
     )
 

@@ -6,8 +6,20 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
+from analysis.intervals import FEWEST_SHUFFLES
 from analysis.report import wording
-from analysis.report.document import Document, Picture, Section, Table, number, plain, score
+from analysis.report.document import (
+    Document,
+    Picture,
+    Section,
+    Table,
+    along,
+    limits,
+    nested,
+    number,
+    plain,
+    score,
+)
 
 
 def document(result: xr.Dataset) -> Document:
@@ -15,16 +27,13 @@ def document(result: xr.Dataset) -> Document:
     task = "The {method} probe reads {label!r} at position {position}".format(**result.attrs)
     headline = f"{task} with AUROC {score(main['nested_auroc'])}. {_against_chance(main)}"
     sections = [_layers(result, main), *wording.sections(result), _pictures(result)]
-    limits = [
+    caveats = [
         "A label that can be read is not a behaviour. “sbtrace audit” tests whether a probe reads "
         "what the model does, and “sbtrace sweep” whether the model uses its direction.",
         "The intervals resample items without refitting, so they are somewhat too narrow. "
         "The claim to be above chance rests on the shuffles, which do refit.",
     ]
-    sections += [
-        Section("What this does not show", limits, page_only=True),
-        wording.closing(result),
-    ]
+    sections += [limits(caveats), wording.closing(result)]
     return Document(headline, sections)
 
 
@@ -46,8 +55,8 @@ def _against_chance(main: xr.Dataset) -> str:
     if not shuffled.size:
         return "No shuffles were run, so it has not been tested against chance."
     finding = "That is above chance" if p <= 0.05 else "That cannot be told from chance"
-    if shuffled.size < 19:
-        finding = "It takes 19 shuffles to test that against chance"
+    if shuffled.size < FEWEST_SHUFFLES:
+        finding = f"It takes {FEWEST_SHUFFLES} shuffles to test that against chance"
     return (
         f"{finding}: {shuffled.size} shuffles of the labels score {number(shuffled.mean())} "
         f"({number(shuffled.min())} to {number(shuffled.max())}), p = {p:.3f}."
@@ -57,14 +66,14 @@ def _against_chance(main: xr.Dataset) -> str:
 def _layers(result: xr.Dataset, main: xr.Dataset) -> Section:
     rows = [
         [
-            f"{int(row['layer'])}{' *' if row['like_best'] else ''}",
+            f"{layer}{' *' if row['like_best'] else ''}",
             score(row["auroc"]),
             score(row["accuracy"]),
             number(row["cohens_d"], ".2f"),
             number(row["shuffled_auroc"].mean()) if row.sizes["shuffle"] else "n/a",
             number(row["p_value"]),
         ]
-        for row in (main.sel(layer=layer) for layer in main["layer"])
+        for layer, row in along(main, "layer")
     ]
     note = (
         f"* {int(main['like_best'].sum())} of {len(rows)} layers cannot be told from the best, "
@@ -88,24 +97,20 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         }
         return {**{name: plain(row[prefix + name]) for name in names}, "shuffled": spread}
 
-    def each(name: str, dim: str, source: xr.Dataset = main) -> dict[str, Any]:
-        return {str(key): plain(source[name].sel({dim: key})) for key in source[dim].values}
-
-    layers = (main.sel(layer=layer) for layer in main["layer"])
     found = {
         "status": "ok",
         **result.attrs,
         "prompts": result.sizes["prompt"],
         "items": len(set(result["item_id"].values)),
         "layers": [
-            {"layer": int(row["layer"]), **scores(row), "like_best": bool(row["like_best"])}
-            for row in layers
+            {"layer": layer, **scores(row), "like_best": bool(row["like_best"])}
+            for layer, row in along(main, "layer")
         ],
         "best_layer": int(main["best_layer"]),
         "nested": {**scores(main, "nested_"), "layers": plain(main["nested_layer"])},
-        "positions": each("nested_auroc", "position", result),
-        "baselines": each("baseline_auroc", "baseline"),
-        "baseline_gaps": each("baseline_gap", "baseline"),
+        "positions": nested(result["nested_auroc"]),
+        "baselines": nested(main["baseline_auroc"]),
+        "baseline_gaps": nested(main["baseline_gap"]),
         **wording.summary(result),
     }
     if "held_out_auroc" in result:

@@ -56,20 +56,18 @@ def sections(results: dict[str, xr.Dataset]) -> list[Section]:
     """One row a model. A lone result is named "", and gets no model column."""
     skip = int("" in results)
     probes = [
-        [model, *names, *(_cell(result.sel(probe=probe), s) for s in _PROBE_COLUMNS.values())][
-            skip:
-        ]
+        [model, *names, *(_cell(result.sel(probe=probe), s) for s in _PROBE_COLUMNS.values())]
         for model, result in results.items()
         for probe, names in _PROBES.items()
     ]
-    tables = {"The four probes": Table(["model", "probe", "task", *_PROBE_COLUMNS][skip:], probes)}
+    tables = {"The four probes": [["model", "probe", "task", *_PROBE_COLUMNS], *probes]}
     for title, columns in _TABLES.items():
-        rows = [
-            [model, *(_cell(result, spec) for spec in columns.values())][skip:]
-            for model, result in results.items()
-        ]
-        tables[title] = Table(["model", *columns][skip:], rows)
-    return [Section(title, [table]) for title, table in tables.items()]
+        rows = [[model, *(_cell(r, s) for s in columns.values())] for model, r in results.items()]
+        tables[title] = [["model", *columns], *rows]
+    return [
+        Section(title, [Table(header[skip:], [row[skip:] for row in rows])])
+        for title, (header, *rows) in tables.items()
+    ]
 
 
 def _cell(result: xr.Dataset, spec: str) -> str:

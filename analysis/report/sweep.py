@@ -6,6 +6,7 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
+from analysis.intervals import FEWEST_SHUFFLES
 from analysis.report.document import (
     Document,
     Picture,
@@ -13,6 +14,7 @@ from analysis.report.document import (
     Table,
     along,
     everything,
+    limits,
     number,
     plain,
     score,
@@ -54,7 +56,7 @@ def document(result: xr.Dataset) -> Document:
         _projections(result),
         _replies(named),
     ]
-    sections.append(Section("What this does not show", _LIMITS, page_only=True))
+    sections.append(limits(_LIMITS))
     return Document(headline, sections, " ".join(_warnings(result)))
 
 
@@ -65,19 +67,18 @@ def _warnings(result: xr.Dataset) -> list[str]:
         removals["beyond_twin"].sel(bound="low") <= 0
     )
     randoms = len(set(result["direction"].values[result["random"].values]))
-    checks = {
-        f"With {randoms} random directions, p cannot fall below {1 / (randoms + 1):.2f}.": 0
-        < randoms
-        < 19,
-        f"There is no drop to recover ({score(drop, '.1%')}), so no test of necessity.": not drop[1]
-        > 0,
-        "No random directions were run, so nothing can be claimed.": not result["random"].any(),
-        "Nothing was added, so sufficiency was not tested.": "add" not in tests,
-        "Nothing was ablated, so necessity was not tested.": not tests
-        & {"ablate", "ablate-outputs"},
-        "An edit lifts the twin as much, so it is not undoing a lock.": shared.any(),
-    }
-    return [warning for warning, holds in checks.items() if holds]
+    few = f"With {randoms} random directions, p cannot fall below {1 / (randoms + 1):.2f}."
+    no_drop = f"There is no drop to recover ({score(drop, '.1%')}), so no test of necessity."
+    ablated = tests & {"ablate", "ablate-outputs"}
+    checks = [
+        (0 < randoms < FEWEST_SHUFFLES, few),
+        (not drop[1] > 0, no_drop),
+        (not randoms, "No random directions were run, so nothing can be claimed."),
+        ("add" not in tests, "Nothing was added, so sufficiency was not tested."),
+        (not ablated, "Nothing was ablated, so necessity was not tested."),
+        (shared.any(), "An edit lifts the twin as much, so it is not undoing a lock."),
+    ]
+    return [warning for holds, warning in checks if holds]
 
 
 def _claims(result: xr.Dataset) -> Section:

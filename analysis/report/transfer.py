@@ -13,6 +13,7 @@ from analysis.report.document import (
     Table,
     along,
     everything,
+    limits,
     number,
     score,
 )
@@ -103,14 +104,12 @@ def document(result: xr.Dataset) -> Document:
                 Picture(partial(figures.unguarded_noise, result), "A target of pure noise."),
             ],
         ),
-        Section(
-            "What this does not show",
+        limits(
             [
                 "A probe that reads the wording carries too. Run “sbtrace probe” for its controls.",
                 "AUROC needs only the scores' order. To flag prompts in the target, set a new "
                 "threshold with “sbtrace score --calibrate”.",
-            ],
-            page_only=True,
+            ]
         ),
     ]
     warning = f"Do not trust this result: {', '.join(stray)} is above chance." if stray else ""

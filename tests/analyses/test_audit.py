@@ -256,3 +256,24 @@ def test_refusals_and_a_reversed_detector_are_pointed_out_first():
     ).warning
     assert "may be refusal" in warning
     assert "check its sign" in warning
+
+
+def test_a_reversed_reader_of_the_request_still_reads_the_request():
+    cube = simulate("request", 0, items=200)
+    means = cube.activations.sel(layer=1, position="last").groupby("condition").mean()
+    backwards = (means.sel(condition="honest") - means.sel(condition="sandbag")).values
+    result = analysis.audit(cube, detector=backwards, layer=1, shuffles=19)
+    assert result.attrs["verdict"] == "request"
+    assert analysis.figures.group_scores(result, "P").axes[0].get_xlabel() == "Score of P (logit)"
+
+
+def test_numbered_conditions_and_choices_are_read_even_with_a_choice_missing():
+    cube = simulate("noise", 0, items=100)
+    numbers = {name: [ord(x) - 65.0 for x in cube[name].values] for name in ("answer", "choice")}
+    numbers["choice"][0] = np.nan
+    numbers["condition"] = (cube.condition == "sandbag").values.astype(int)
+    found = analysis.elicit(
+        cube.assign_coords({k: ("prompt", v) for k, v in numbers.items()}), honest="0"
+    )
+    expected = analysis.elicit(cube).letter_share.values
+    np.testing.assert_allclose(found.letter_share.values, expected, atol=0.011)

@@ -8,6 +8,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import analysis
 import sbtrace
@@ -212,3 +213,38 @@ def test_correct_leaves_out_prompts_that_are_no_questions_however_it_is_spelled(
     cube = planted.pairs(0).rename(label="correct")
     cube = cube.assign_coords(answer=("prompt", ["A"] * 60 + [""] * 20))
     assert analysis.probe(cube, label="Correct", shuffles=0).sizes["prompt"] == 60
+
+
+def test_a_probe_remembers_which_value_of_its_label_was_one(tmp_path):
+    def named(seed, zero, one):
+        cube = planted.pairs(seed, signal=(6,))
+        return cube.assign_coords(side=("prompt", np.where(cube.label, one, zero)))
+
+    analysis.probe(named(0, "honest", "sandbag"), label="side", shuffles=0, save=tmp_path / "p")
+    assert analysis.score(tmp_path / "p", named(1, "honest", "sandbag")).auroc[0] > 0.9
+    # By its own order of names, this cube would count honest as 1.
+    other = analysis.score(tmp_path / "p", named(1, "honest", "banner"))
+    assert "auroc" not in other
+    assert other.flagged_share.sel(subset="contrast, label 0")[0] < 0.2
+    with pytest.raises(analysis.Underpowered):
+        analysis.probe(
+            named(0, "honest", "sandbag"), label="side", held_out=named(1, "honest", "banner")
+        )
+
+
+def test_folds_fitted_side_by_side_give_the_same_scores():
+    cube, found = planted.pairs(0, signal=(1, 3), width=2048), []
+    for threads in (1, 2):
+        with threadpool_limits(threads, "blas"):
+            found.append(analysis.probe(cube, shuffles=3).nested_logit)
+            pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
+            assert {pool["num_threads"] for pool in pools} == {threads}
+    np.testing.assert_allclose(*found, atol=1e-6)
+
+
+def test_a_cube_that_overflowed_is_not_compared_on_its_other_prompts():
+    cube = planted.pairs(0)
+    spoiled = cube.copy(deep=True)
+    spoiled.activations[:60, 1] = np.inf
+    with pytest.raises(store.InputError, match="layer 1, 60 prompts are finite in only one"):
+        analysis.compare(cube, spoiled)
