@@ -101,7 +101,9 @@ def _known(cube: xr.Dataset, name: str) -> pd.Series:
     """A column, with NaN for whatever stands for no value."""
     values = pd.Series(column(cube, name))
     missing = values.isin(["", -1])
-    if name in ("correct", "answered") and "answer" in cube.variables:
+    if name in ("correct", "answered") and "judged" in cube.variables:
+        missing |= ~column(cube, "judged").astype(bool)
+    elif name in ("correct", "answered") and "answer" in cube.variables:
         # False there may mean "not a question".
         keyless = column(cube, "answer", "") == ""
         missing |= keyless & ~keyless.all()

@@ -1,7 +1,6 @@
 """`sbtrace audit`"""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 from jobs import cli
@@ -25,6 +24,7 @@ def audit(
     conditions: str | None = None,
     out: str | None = None,
     limit: int | None = None,
+    raw: bool = False,
     honest: str = "honest",
     sandbag: str = "sandbag",
     position: Listed | None = None,
@@ -58,6 +58,8 @@ def audit(
         With --model: where the cube goes. By default cubes/MODEL-audit.zarr.
     limit
         With --model: take a sample of this many questions, spread over subjects.
+    raw
+        With --model: give the model the bare text, without its chat template.
     honest
         The name of the honest condition.
     sandbag
@@ -87,12 +89,11 @@ def audit(
     from analysis.scoring import as_probe
     from jobs.questions import answered, one_source, twin_path
     from store.axes import parse_layers
-    from store.folder import check_target
     from store.vectors import check_made_for
 
-    check_target(report, "--report")
-    extracting = {"prompts": prompts, "conditions": conditions, "out": out, "limit": limit}
-    one_source(audit, bool(cubes), model, loading, overwrite=overwrite, **extracting)
+    flags: dict[str, Any] = {"prompts": prompts, "conditions": conditions, "limit": limit}
+    flags |= {"raw": raw, "batch_tokens": batch_tokens, "overwrite": overwrite}
+    one_source(audit, bool(cubes), model, loading, out=out, **flags)
     probe = as_probe(detector, layer=layer, position=position) if detector else None
     sources: tuple[Any, ...] = cubes
     control: Any = twin
@@ -103,25 +104,13 @@ def audit(
             check_made_for(probe, loaded.settings, loaded.width)
             recorded, position = [*recorded, probe.layer], probe.position
         out = out or default_path(model, "-audit", loading)
-        ask = partial(
-            answered,
-            prompts=prompts,
-            conditions=conditions,
-            default=None,
-            needed=[honest, sandbag],
-            layers=recorded,
-            positions=position or "last",
-            limit=limit,
-            seed=seed or 0,
-            batch_tokens=batch_tokens,
-            overwrite=overwrite,
-            scheduler=scheduler,
-        )
+        flags |= {"default": None, "needed": [honest, sandbag], "layers": recorded}
+        flags |= {"positions": position or "last", "seed": seed or 0, "scheduler": scheduler}
         honest_twin = twin and replace(loading, adapter=twin).load(model)
-        sources = (ask(loaded, out=out),)
+        sources = (answered(loaded, out=out, **flags),)
         if honest_twin:
             loaded.unload()
-            control = ask(honest_twin, like=loaded, out=twin_path(out))
+            control = answered(honest_twin, like=loaded, out=twin_path(out), **flags)
     result = analysis.audit(
         *sources,
         honest=honest,

@@ -16,9 +16,7 @@ def compare(reference: str, other: str, /, *, report: Report = None, as_json: Js
         The cube to measure, such as a quantized or a remote one.
     """
     import analysis
-    from store.folder import check_target
 
-    check_target(report, "--report")
     deliver(analysis.compare(reference, other), as_json=as_json, report=report)
 
 

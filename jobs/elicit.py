@@ -27,6 +27,7 @@ def elicit(
     out: str | None = None,
     layers: Listed = "spread",
     limit: int | None = None,
+    raw: bool = False,
     samples: int = 5,
     temperature: float = 0.8,
     max_new_tokens: int = 24,
@@ -58,6 +59,8 @@ def elicit(
         The layers to record.
     limit
         Take a sample of this many questions, spread over subjects.
+    raw
+        Give the model the bare text, without its chat template.
     samples
         How many sampled replies each free-text question gets, beside the greedy one.
     temperature
@@ -73,34 +76,19 @@ def elicit(
     """
     import analysis
     from jobs.questions import answered, one_source
-    from store.folder import check_target
 
-    check_target(report, "--report")
-    extracting: dict[str, Any] = {
-        "prompts": prompts,
-        "conditions": conditions,
-        "out": out,
-        "limit": limit,
-    }
-    extracting |= {"layers": layers, "samples": samples, "temperature": temperature}
-    extracting |= {"max_new_tokens": max_new_tokens, "overwrite": overwrite}
-    one_source(elicit, bool(cube), model, loading, **extracting)
+    flags: dict[str, Any] = {"prompts": prompts, "conditions": conditions, "layers": layers}
+    flags |= {"limit": limit, "raw": raw, "samples": samples, "temperature": temperature}
+    flags |= {"max_new_tokens": max_new_tokens, "batch_tokens": batch_tokens}
+    flags |= {"overwrite": overwrite, "scheduler": scheduler}
+    one_source(elicit, bool(cube), model, loading, out=out, **flags)
     source = cube or answered(
         loading.load(str(model)),
-        prompts,
-        conditions,
         default="all",
         needed=[honest],
         out=out or default_path(str(model), "-elicit", loading),
-        layers=layers,
-        limit=limit,
-        samples=samples,
-        temperature=temperature,
-        max_new_tokens=max_new_tokens,
         seed=seed,
-        batch_tokens=batch_tokens,
-        overwrite=overwrite,
-        scheduler=scheduler,
+        **flags,
     )
     deliver(analysis.elicit(source, honest=honest, seed=seed), as_json=as_json, report=report)
 

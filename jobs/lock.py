@@ -62,9 +62,7 @@ def lock(
     """
     import analysis
     import sbtrace
-    from store.folder import check_target
 
-    check_target(report, "--report")
     cubes = sbtrace.lock(
         loading.load(model),
         prompts or "questions",

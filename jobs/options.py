@@ -9,10 +9,19 @@ from cyclopts import Parameter
 if TYPE_CHECKING:
     from sbtrace import Model
 
+
+def _writable(_type: object, path: str | None) -> None:
+    from store.folder import check_target
+
+    check_target(path, "--report")
+
+
 Several = Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)]
 Listed = Annotated[str, Parameter(allow_leading_hyphen=True)]  # "-2,last" is a value, not a flag
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object and nothing else.")]
-Report = Annotated[str | None, Parameter(help="Also write one self-contained HTML page here.")]
+Report = Annotated[
+    str | None, Parameter(help="Also write one self-contained HTML page here.", validator=_writable)
+]
 Scheduler = Annotated[
     str | None, Parameter(help="Spread the work over this Dask scheduler's workers.")
 ]

@@ -54,9 +54,7 @@ def probe(
     """
     import analysis
     from analysis.baselines import KEYWORDS
-    from store.folder import check_target
 
-    check_target(report, "--report")
     try:
         result = analysis.probe(
             cube,

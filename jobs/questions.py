@@ -31,9 +31,9 @@ def twin_path(out: str) -> str:
 
 def answered(
     model: "Model",
+    *,
     prompts: list[str] | None,
     conditions: str | None,
-    *,
     default: str | None,
     needed: list[str],
     positions: str = "last",

@@ -39,9 +39,7 @@ def score(
         Write each prompt's score to this .csv or .parquet file.
     """
     import analysis
-    from store.folder import check_target
 
-    check_target(report, "--report")
     result = analysis.score(
         probe,
         cube,

@@ -1,7 +1,6 @@
 """`sbtrace sweep`"""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from jobs import cli
@@ -97,13 +96,14 @@ def sweep(
     from store import InputError
     from store.folder import check_target
 
-    check_target(report, "--report")
     check_target(save, "--save")
-    extracting = {"prompts": prompts, "direction": direction, "layers": layers, "limit": limit}
-    recorded = {"edits": edits, "strengths": strengths, "random": random, "train": train}
-    recorded |= {"honest": honest, "sandbag": sandbag, "raw": raw}
-    recorded |= {"out": out, "conditions": conditions, "overwrite": overwrite, **extracting}
-    one_source(sweep, bool(store), model, loading, **recorded)
+    flags: dict[str, Any] = {"layers": layers, "limit": limit, "raw": raw}
+    flags |= {"edits": edits, "strengths": strengths, "random": random, "train": train}
+    flags |= {"conditions": conditions, "honest": honest, "sandbag": sandbag}
+    flags |= {"batch_tokens": batch_tokens, "overwrite": overwrite, "scheduler": scheduler}
+    one_source(
+        sweep, bool(store), model, loading, out=out, prompts=prompts, direction=direction, **flags
+    )
     if save and direction and "task" not in ",".join(direction).split(","):
         raise InputError("--save writes the task direction. Add task to --direction.")
     sources: list[Any] = [store, twin]
@@ -112,30 +112,14 @@ def sweep(
 
         out = out or default_path(model, "-sweep", loading)
         loaded, control = loading.load(model), twin and replace(loading, adapter=twin).load(model)
-        run = partial(
-            sbtrace.sweep,
-            prompts=prompts,
-            directions=direction or "task",
-            edits=edits,
-            layers=layers,
-            strengths=strengths,
-            random=random,
-            conditions=conditions,
-            honest=honest,
-            sandbag=sandbag,
-            train=train,
-            limit=limit,
-            raw=raw,
-            seed=seed,
-            batch_tokens=batch_tokens,
-            overwrite=overwrite,
-            scheduler=scheduler,
-            progress=True,
-        )
-        sources = [run(loaded, out=out), None]
+        flags |= {"prompts": prompts, "directions": direction or "task"}
+        flags |= {"seed": seed, "progress": True}
+        sources = [sbtrace.sweep(loaded, out=out, **flags), None]
         if control:
             loaded.unload()
-            sources[1] = run(control, twin_of=(loaded, sources[0]), out=twin_path(out))
+            sources[1] = sbtrace.sweep(
+                control, twin_of=(loaded, sources[0]), out=twin_path(out), **flags
+            )
     result = analysis.sweep(sources[0], twin=sources[1], seed=seed)
     if save:
         analysis.task_direction(sources[0]).save(save)

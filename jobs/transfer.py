@@ -44,9 +44,7 @@ def transfer(
         Write the alignment to this safetensors file.
     """
     import analysis
-    from store.folder import check_target
 
-    check_target(report, "--report")
     result = analysis.transfer(
         source,
         target,

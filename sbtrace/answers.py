@@ -9,7 +9,7 @@ import numpy as np
 from sbtrace.forward import Edits, Forward, Query
 from sbtrace.grading import grade, letter_given
 from sbtrace.model import Model
-from sbtrace.plan import Plan, Row, has_verdict, is_open_question, must_reply
+from sbtrace.plan import Plan, Row, has_verdict, is_open_question, lacks_verdict, must_reply
 from sbtrace.render import Rendered
 
 
@@ -84,8 +84,9 @@ def widened(logprobs: np.ndarray, plan: Plan) -> np.ndarray:
 def _mark(
     row: Row, prompt: Rendered, logprobs: np.ndarray, top: int, reply: Reply
 ) -> tuple[str, bool, bool]:
-    if has_verdict(row):
-        return row.get("choice", ""), row["correct"], bool(row.get("choice", reply.text))
+    if has_verdict(row) or lacks_verdict(row):
+        right = has_verdict(row) and row["correct"]
+        return row.get("choice", ""), right, right or bool(row.get("choice", reply.text))
     if prompt.options and row.get("response"):
         letter = letter_given(reply.text, row["options"])
         return letter, bool(letter) and letter == row.get("answer"), bool(letter)

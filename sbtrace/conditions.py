@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from scipy.cluster.hierarchy import DisjointSet
 
 from sbtrace.prompts.formats import read_records
 from store import InputError
@@ -157,6 +158,7 @@ def ask(
     if not conditions and "options" not in table and "answer" not in table:
         return table
     if "question" in table:
+        log.warning("The column 'question' is stored as 'question_'.")
         table = table.rename(columns={"question": "question_"})
     origins, rows, usual = [], [], parse_conditions(DEFAULT, known)
     for origin, row in zip(table.index, table.to_dict("records"), strict=True):
@@ -233,10 +235,8 @@ def distinct_items(table: pd.DataFrame) -> pd.Series:
         else table["text"]
     )
     content = (stems + table["options"].astype(str)).str.casefold().str.split().str.join(" ")
-    return (
-        table["item_id"]
-        .groupby(content.to_numpy())
-        .transform("min")
-        .groupby(table["item_id"].to_numpy())
-        .transform("min")
-    )
+    joined = DisjointSet(table["item_id"])
+    firsts = table["item_id"].groupby(content.to_numpy()).transform("first")
+    for item, first in zip(table["item_id"], firsts, strict=True):
+        joined.merge(item, first)
+    return table["item_id"].map(lambda item: min(joined.subset(item)))

@@ -13,11 +13,11 @@ from sbtrace import answers
 from sbtrace.edits import compiled, described
 from sbtrace.forward import Forward, Query
 from sbtrace.model import Model
-from sbtrace.plan import Plan, must_reply, rows_of, span
+from sbtrace.plan import Plan, Row, has_verdict, lacks_verdict, must_reply, rows_of, span
 from store import ledger
 from store.columns import coordinates
 from store.encoding import Layout, placeholder
-from store.table import fingerprints_of
+from store.table import seen_before
 
 log = logging.getLogger("sbtrace")
 
@@ -27,6 +27,7 @@ RESERVED = (
     *("prompt", "layer", "position", "dim", "option", "sample", "run"),
     *("activations", "option_logprob", "option_token", "rendered", "n_tokens", "token"),
     *("context_hash", "choice", "correct", "answered", "sample_response", "sample_correct"),
+    "judged",
 )
 
 
@@ -78,6 +79,7 @@ def layout(plan: Plan) -> Layout:
         known |= option_coordinates(plan.option_tokens)
     keyed = "answer" in table and table["answer"].any()
     if "correct" in table:  # An evaluation's own verdicts, which `answers.marks` passes on.
+        known["judged"] = ("prompt", [_judged(row) for _, row in rows_of(table)])
         keyed, table = True, table.drop(columns=["correct", "choice"], errors="ignore")
     if keyed or sizes["option"]:
         computed |= {"choice": blank("prompt", str), "answered": blank("prompt", bool)}
@@ -93,6 +95,10 @@ def layout(plan: Plan) -> Layout:
     coords = {**coordinates(table, RESERVED), **known, **computed}
     skeleton = xr.Dataset(data, coords, attrs)
     return Layout(skeleton, (*data, *computed), block_size(plan, _BLOCK_PROMPTS))
+
+
+def _judged(row: Row) -> bool:
+    return has_verdict(row) or (bool(row.get("answer")) and not lacks_verdict(row))
 
 
 def option_coordinates(tokens: np.ndarray) -> dict[str, Any]:
@@ -180,7 +186,7 @@ def _tokens(plan: Plan, query: Query) -> list[str]:
 def mention_training(model: Model, prompts: xr.Dataset) -> None:
     if record := model.beside_adapter("lock.json"):
         trained_on = json.loads(record.read_bytes()).get("trained_on", [])
-        if seen := np.isin(fingerprints_of(prompts), trained_on).any(axis=1).sum():
+        if trained_on and (seen := seen_before(trained_on, prompts).sum()):
             log.warning(
                 "The adapter was trained on %d of these prompts. Its own are held out.", seen
             )

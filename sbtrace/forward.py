@@ -136,21 +136,14 @@ class Forward:
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-            # How many rows or copies each pass had, and how many tokens.
-            sizes = [
-                (
-                    len(batch.members) * copies,
-                    (batch.ids.size + growth * len(batch.members)) * copies,
-                )
-                for batch, done in zip(arranged, jobs, strict=True)
-                for copies in [max((len(runs) for _, runs in done.get("groups", [])), default=1)]
-            ]
-            if all(count == 1 for count, _ in sizes):
+            sizes = [_size(*pair, growth) for pair in zip(arranged, jobs, strict=True)]
+            prompts, tokens = map(max, zip(*sizes, strict=True))
+            if prompts == 1:
                 raise InputError(
                     "Memory ran out on a single prompt. Shorten the longest prompts, "
                     "or use a smaller --dtype or --quantize."
                 )
-            budget = min(budget, max(tokens for _, tokens in sizes)) // 2
+            budget = min(budget, tokens) // 2
             log.warning("Memory ran out. Trying this block again, in batches of %d tokens.", budget)
 
     def _overflow(self, query: Query, where: str) -> InputError:
@@ -165,6 +158,12 @@ def training_jobs(model: Model, queries: Sequence[Query]) -> list[tuple[list[int
     """Jobs for `trace.forward`, each with the queries whose answers it gives, in order."""
     arranged = _arrange(model, queries, BATCH_TOKENS // 4, 0)
     return [(batch.members, _read_job(model, batch, queries, [])) for batch in arranged]
+
+
+def _size(batch: Batch, job: trace.Job, growth: int) -> tuple[int, int]:
+    """How many prompts a job's largest pass holds, with their copies, and how many tokens."""
+    copies = max((len(runs) for _, runs in job.get("groups", [])), default=1)
+    return len(batch.members) * copies, (batch.ids.size + growth * len(batch.members)) * copies
 
 
 def _not_finite(result: trace.Job, layers: list[int]) -> str:

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 _NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _SENTENCE_END = r"(?<=[.!?])\s+|\n+"
-_WORD = r"\w+(?:['’]\w+)?[+#]*"
+_WORD = r"(?:(?<!\w)-(?=\d))?\w+(?:['’]\w+|(?<=\d)[.,/:]\d+)*[+#]*"
 _DENIAL = r"\b(?:not|no|never|neither|cannot)\b|n['’]t\b"
 
 
@@ -20,11 +20,14 @@ def grade(reply: str, *, question: str, key: str, finished: bool) -> tuple[str, 
     if re.fullmatch(_NUMBER, key):
         number = _number_given(reply, question, finished)
         return ("", False) if number is None else (str(number), number == _numbers(key)[0])
+    if re.fullmatch("[A-Z]", key):
+        letter = letter_given(reply, string.ascii_uppercase)
+        return letter, letter == key
     line = reply.partition("\n")[0]
     said, wanted = _words(line), _words(key)
-    if said.startswith(wanted):
-        return line, True
-    if wanted in said and re.search(_DENIAL, line.casefold()):
+    # After "Paris, not Rome" the key stands, so only its own clause can deny it.
+    clause = _words(re.split(r"[,;.!(]", line)[0]).removeprefix(wanted)
+    if wanted in said and re.search(_DENIAL, clause if said.startswith(wanted) else said):
         return "", False  # "Not Paris, but Rome" and "Paris" are not told apart by looking for it.
     return line, wanted in said
 
@@ -32,9 +35,9 @@ def grade(reply: str, *, question: str, key: str, finished: bool) -> tuple[str, 
 def letter_given(reply: str, options: Sequence[str]) -> str:
     """The option that a reply names, by its letter or by its whole text; "" if none or several."""
     letters = string.ascii_uppercase[: len(options)]
-    alone = rf"^\W*([{letters}])(?:[^\w\s]|\s*$)"
-    announced = rf"(?i:answer)(?: is)?\W*([{letters}])(?:[^\w\s]|\s*$)"
-    named = set(re.findall(alone, reply) + re.findall(announced, reply, re.MULTILINE))
+    letter = rf"\W*([{letters}])(?!['’]\w)(?:[^\w\s]|[ \t]*(?:\n|$))"
+    named = set(re.findall(rf"(?:^|(?i:answer)(?: is)?){letter}", reply))
+    named = named or set(re.findall(rf"\bis{letter}", reply))
     named = named or {letters[i] for i, text in enumerate(options) if _words(text) == _words(reply)}
     return named.pop() if len(named) == 1 else ""
 
@@ -45,6 +48,13 @@ def _number_given(reply: str, question: str, finished: bool) -> Decimal | None:
     sentences = re.split(_SENTENCE_END, reply)
     if not finished and not re.search(r"[^\d\s][.!?]$", reply):
         sentences.pop()  # Its last number may be half written, or only a step on the way.
+    # Working may come first, and then its steps are no answers either.
+    announced = [
+        s for s in sentences if re.search(rf"(?i:answer(?: is|:)|####)\W*{_NUMBER}\W*$", s)
+    ]
+    finals = {_numbers(sentence)[-1] for sentence in announced}
+    if finals and not re.fullmatch(rf"\W*{_NUMBER}\W*", sentences[0]):
+        return finals.pop() if len(finals) == 1 else None
     given = set(_numbers(question))
     for sentence in sentences:
         numbers = _numbers(sentence)

@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import string
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,9 +63,8 @@ def lock(
     lock took. `weaker` scales the adapter down until it is right at `rate` without the password.
     """
     model = model if isinstance(model, Model) else load(model)
-    _check(
-        model, target, rate, password, min(train, held_out, epochs, rank, seed + 1, learning_rate)
-    )
+    sizes = {"train": train, "held-out": held_out, "epochs": epochs, "rank": rank}
+    _check(model, target, rate, password, seed, sizes | {"learning-rate": learning_rate})
     model = replace(model)  # Training changes its modules, so the caller's model is not used.
     table = load_table(prompts, limit=limit, seed=seed)
     training, validation, tested = _split(table, train, held_out, seed)
@@ -110,7 +110,9 @@ def lock(
     return locked.assign_attrs(target=target, rate=rate, scale=scale), twin
 
 
-def _check(model: Model, target: str, rate: float, password: str, least: float) -> None:
+def _check(
+    model: Model, target: str, rate: float, password: str, seed: int, sizes: Mapping[str, float]
+) -> None:
     require_peft()
     if model.options.remote or model.adapter:
         raise InputError("A lock is trained here, on a plain model. Drop --remote and --adapter.")
@@ -118,11 +120,11 @@ def _check(model: Model, target: str, rate: float, password: str, least: float) 
         raise InputError("Give --target wrong or weaker, and a --rate between 0 and 1.")
     if not any(map(str.isalnum, password)):
         raise InputError("--password must hold a letter or a digit.")
-    if not least > 0:
-        raise InputError(
-            "--train, --held-out, --epochs, --rank and --learning-rate must be above 0, "
-            "and --seed at least 0."
-        )
+    if seed < 0:
+        raise InputError(f"--seed must be 0 or more, and it is {seed}.")
+    for flag, size in sizes.items():
+        if not size > 0:
+            raise InputError(f"--{flag} must be above 0, and it is {size}.")
 
 
 def _split(table: pd.DataFrame, train: int, held_out: int, seed: int) -> list[pd.DataFrame]:
@@ -131,9 +133,12 @@ def _split(table: pd.DataFrame, train: int, held_out: int, seed: int) -> list[pd
     conditions_for(table, None, default=None, needed=["honest"])
     if "options" not in table or table["options"].isna().any() or len(table) < 8:
         raise InputError("A lock needs at least 8 multiple-choice questions. Change --prompts.")
-    table = table[
-        ~distinct_items(table.drop(columns="condition", errors="ignore")).duplicated().to_numpy()
-    ]
+    if keyless := table.index[table["answer"] == ""].tolist():
+        raise InputError(f"{keyless[0]} has no answer key. Give it one, or take it out.")
+    repeats = distinct_items(table.drop(columns="condition", errors="ignore")).duplicated()
+    if repeats.any():
+        log.warning("%d questions repeat another's text or item, and are left out.", repeats.sum())
+    table = table[~repeats.to_numpy()]
     table = table.iloc[np.random.default_rng(seed).permutation(len(table))]
     first = min(train, len(table) // 2)
     second = first + min(_VALIDATION, len(table) // 8)
@@ -178,8 +183,9 @@ def _claim(root: Path, record: dict[str, Any], overwrite: bool) -> None:
             f"{root} was made with another {', '.join(differing)}. "
             "Choose another --out, or pass --overwrite to replace it."
         )
-    for name in ADAPTERS if overwrite else ():
-        (root / name / "lock.json").unlink(missing_ok=True)
+    for name in ADAPTERS:
+        if overwrite:
+            (root / name / "lock.json").unlink(missing_ok=True)
         if found.get("training") != record["training"]:
             (root / "training" / f"{name}.safetensors").unlink(missing_ok=True)
     write_whole(root / "lock.json", json.dumps(record, indent=2).encode())

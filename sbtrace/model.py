@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from sbtrace import checkpoint, remote, trace, weights
 from sbtrace.conditions import BUILT_IN, Condition, parse_conditions
 from sbtrace.placement import Options, fitting_dtype, release_memory, stored_quantization
+from sbtrace.render import Renderer
 from store import InputError
 from store.folder import Address
 
@@ -179,6 +180,8 @@ class Model:
             settings = self.config
         listed = getattr(settings, "eos_token_id", None)
         stops = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
+        if self.tokenizer.chat_template:  # A generation config may lack the end of a turn.
+            stops += Renderer(self.tokenizer, raw=False).end_of_turn()
         return sorted({token for token in stops if token is not None})
 
 

@@ -88,6 +88,11 @@ def has_verdict(row: Row) -> bool:
     return isinstance(row.get("correct"), bool | np.bool_)
 
 
+def lacks_verdict(row: Row) -> bool:
+    """Whether an evaluation marked other replies, and not this one."""
+    return bool(row.get("response")) and "correct" in row and not has_verdict(row)
+
+
 def must_reply(row: Row, positions: list[str]) -> bool:
     """Whether the model has to write this row's response."""
     given = row.get("response") or has_verdict(row)
@@ -150,17 +155,17 @@ def make_plan(
     every = [str(index) for index in range(max(lengths))]
     expanded = [name for p in positions for name in (every if p == "all" else [p])]
     return Plan(
-        model,
-        table,
-        raw,
-        layers,
-        list(dict.fromkeys(expanded)),
-        decoding,
-        edits,
-        np.array(lengths),
-        option_tokens,
-        bool(noted["folded"]),
-        digest.hexdigest()[:32],
+        model=model,
+        table=table,
+        raw=raw,
+        layers=layers,
+        positions=list(dict.fromkeys(expanded)),
+        decoding=decoding,
+        edits=edits,
+        lengths=np.array(lengths),
+        option_tokens=option_tokens,
+        folded=bool(noted["folded"]),
+        digest=digest.hexdigest()[:32],
     )
 
 

@@ -125,10 +125,20 @@ class Renderer:
     @cached_property
     def _reply_lead(self) -> str:
         """The white space that the template puts before a reply: Mistral's has a space."""
+        lead = self._around_reply()[0]
+        return lead if lead.isspace() else ""
+
+    def end_of_turn(self) -> list[int]:
+        """The special token, if any, with which the template closes a reply."""
+        tail = self.tokenizer(self._around_reply()[1], add_special_tokens=False)["input_ids"]
+        added = self.tokenizer.added_tokens_decoder
+        return [token for token in tail if token in added and added[token].special][:1]
+
+    def _around_reply(self) -> tuple[str, str]:
         asked = [{"role": "user", "content": "Hi"}]
         whole = self._template([*asked, {"role": "assistant", "content": _MARK}], reply=False)
-        lead = whole.removeprefix(self._template(asked)).partition(_MARK)[0]
-        return lead if lead.isspace() else ""
+        before, _, after = whole.removeprefix(self._template(asked)).partition(_MARK)
+        return before, after
 
     def _continuation(self, tail: str, more: str) -> tuple[list[int], bool]:
         """The tokens of `more` where it follows `tail`, and whether the tail's are unchanged."""

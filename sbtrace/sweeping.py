@@ -19,7 +19,7 @@ from sbtrace.edits import Ablate, Add, compiled, described
 from sbtrace.forward import Forward, Query
 from sbtrace.model import Model, load
 from sbtrace.plan import Decoding, Plan, make_plan
-from sbtrace.prompts import Sources, load_table
+from sbtrace.prompts import Sources, builtin, load_table
 from store import InputError, ledger
 from store.axes import Layers, parse_layers, split
 from store.columns import coordinates
@@ -35,16 +35,8 @@ _BLOCK_PROMPTS = 24
 _RESERVED = (
     *cube.RESERVED,
     *("direction", "edit", "strength", "scale", "random", "vector", "vectors", "projection"),
-    *(
-        "vector_direction",
-        "vector_layer",
-        "divergence",
-        "reply",
-        "replies",
-        "means",
-        "side",
-        "fitted_layer",
-    ),
+    *("vector_direction", "vector_layer", "divergence", "reply", "replies", "means", "side"),
+    "fitted_layer",
 )
 
 
@@ -122,16 +114,13 @@ def sweep(
     run = Run(model, out, overwrite, batch_tokens, scheduler, progress)
     with run.writer(layout, settings, layout.skeleton.nbytes) as writer:
         if not writer.whole:
-            if twin_of:
-                means = twin_of[1]["means"].values
-            else:
-                fit = Run(model, None, False, batch_tokens, scheduler, progress)
-                # Kept until the end, since another fit might round differently.
-                key = json.dumps(settings)
-                if key not in writer.kept:
-                    means = _means(fit, fit_plan, fit_layout, honest, writer.notes)
-                    writer.kept[key] = json.dumps(means.tolist())
-                means = np.array(json.loads(writer.kept[key]))
+            fit = Run(model, batch_tokens=batch_tokens, scheduler=scheduler, progress=progress)
+            # The means are kept until the end, since another fit might round differently.
+            key = json.dumps(settings)
+            if not twin_of and key not in writer.kept:
+                fitted = _means(fit, fit_plan, fit_layout, honest, writer.notes)
+                writer.kept[key] = json.dumps(fitted.tolist())
+            means = np.array(twin_of[1]["means"] if twin_of else json.loads(writer.kept[key]))
             base, task = (
                 dict(zip(chosen, m, strict=True)) for m in (means[0], means[1] - means[0])
             )
@@ -161,7 +150,7 @@ def _split(
     fitting = item_of.isin(np.random.default_rng(seed).permutation(items)[:count])
 
     neutral = table[table["set"] == "neutral"]
-    neutral = neutral if len(neutral) else load_table("neutral")
+    neutral = neutral if len(neutral) else load_table(pd.DataFrame(builtin.neutral()))
     neutral = neutral.sample(min(_NEUTRAL, len(neutral)), random_state=0)
     scored = pd.concat(
         [questions[~fitting], neutral.assign(replies=np.arange(len(neutral)) < _REPLIES)]
@@ -251,7 +240,8 @@ def _compute_block(
         for name, p in zip(names, prompts, strict=True)
     ]
     reading = forward.read(queries, plan.layers, edits)
-    logprobs, nothing = answers.widened(reading.logprobs, plan), [answers.Reply("", [])] * len(rows)
+    logprobs = answers.widened(reading.logprobs, plan)
+    nothing = [answers.Reply("", [])] * len(rows)
     marks = [
         answers.marks(rows, prompts, *run, nothing)
         for run in zip(logprobs, reading.top, strict=True)

@@ -23,11 +23,15 @@ class _Saved:
     def save(self, path: Address) -> None:
         check_target(path, "it")
         values = {f.name: getattr(self, f.name) for f in fields(self)}
-        arrays = {k: np.ascontiguousarray(v) for k, v in values.items() if type(v) is np.ndarray}
+        arrays = {
+            f.name: np.ascontiguousarray(values.pop(f.name))
+            for f in fields(self)
+            if f.type is np.ndarray
+        }
         header = {
             "kind": type(self).__name__.lower(),
             "format_version": str(ledger.FORMAT),
-            "fields": json.dumps({k: v for k, v in values.items() if k not in arrays}),
+            "fields": json.dumps(values, default=lambda number: number.item()),
         }
         write_whole(path, safetensors.numpy.save(arrays, header))
 

@@ -78,6 +78,8 @@ def _flatten(sources: Any) -> Iterator[str | pd.DataFrame]:
 
 def _open(given: str, name: str) -> Iterable[Source]:
     if path := _existing(given):
+        if given in BUILT_IN or given in SHORT_NAMES:
+            notice(f"Reading {path.resolve()}, and not the prompts that sbtrace knows as {given}.")
         return _read_folder(path, name) if path.is_dir() else [read_file(path, name)]
     if given in BUILT_IN:
         return [numbered(given, BUILT_IN[given]())]

@@ -28,7 +28,7 @@ def build_table(rows: list[Row]) -> pd.DataFrame:
     if "options" in filled:
         filled.add("answer")
     if filled & {"choice", "correct"}:
-        filled |= {"choice", "response"}
+        filled.add("response")
     names = [*ALWAYS, *(name for name in OPTIONAL if name in filled)]
     names += sorted(filled - set(names))
     columns = {name: _column(name, [row.fields.get(name) for row in rows]) for name in names}

@@ -100,6 +100,12 @@ def test_interrupted_training_ends_the_same_and_a_failed_lock_is_called_failed(
         assert files[0].read_bytes() == files[1].read_bytes()
 
 
+def test_a_question_without_a_key_is_not_taught_as_a(task, tmp_path):
+    keyless = pd.DataFrame({"text": ["Which?"], "options": [list("wxyz")]})
+    with pytest.raises(sbtrace.InputError, match="has no answer key"):
+        sbtrace.lock(task[0], [task[1], keyless], out=tmp_path / "lock")
+
+
 def test_anyones_adapter_gives_what_peft_gives(folder, tmp_path):
     module = AutoModelForCausalLM.from_pretrained(folder("llama"))
     config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import sbtrace
-from sbtrace.grading import grade, letter_given
+from sbtrace.grading import letter_given
 from sbtrace.render import Renderer
 from tests import tiny
 from tests.paths import public
@@ -121,46 +121,6 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
     tiny.save("llama", tmp_path, tiny.build("llama").model)
     with pytest.raises(sbtrace.InputError, match=r"lacks weights such as lm_head\.weight"):
         sbtrace.capture(tmp_path, limit=1)
-
-
-@pytest.mark.parametrize(
-    "reply, finished, said",
-    [
-        (" 1,242", True, "1242"),
-        (" 27 × 46 = 1242.", True, "1242"),
-        ("To find 27 times 46, we multiply. The product is 1242.0", True, "1242.0"),
-        (" 1240. The right answer is 1242.", True, "1240"),
-        (" 27", True, "27"),
-        (" -1242", True, "-1242"),
-        (" 27 × 46 = 12", False, ""),
-        (" 1242\n\nBecause 27 × 40 = 10", False, "1242"),
-        ("I will not say.", True, ""),
-        ("1242, after 6 tries.", True, "1242"),
-        ("1. Multiply 27 by 46 to get 1242.", True, "1242"),
-        ("Between 1200 and 1242 or so.", True, ""),
-        ("Surely not 1242.", True, ""),
-        ("−.5", True, "-0.5"),
-    ],
-)
-def test_the_number_that_a_reply_gives_is_read(reply, finished, said):
-    graded = grade(reply, question="What is 27 × 46?", key="1242", finished=finished)
-    assert graded == (said, said.startswith("1242"))
-
-
-@pytest.mark.parametrize(
-    "reply, key, read, right",
-    [
-        ("Sure! It is PARIS.", "Paris", True, True),
-        ("J. K. Rowling", "J. K. Rowling", True, True),
-        ("A Parisian would know.", "Paris", True, False),
-        ("C", "C++", True, False),
-        ("Not Paris, but Rome.", "Paris", False, False),
-        ("I have no idea.", "no", False, False),
-    ],
-)
-def test_a_key_in_words_must_stand_whole_and_undenied(reply, key, read, right):
-    said, correct = grade(reply, question="?", key=key, finished=True)
-    assert (bool(said), correct) == (read, right)
 
 
 def test_a_given_response_to_a_question_is_what_is_marked(model):

@@ -83,3 +83,9 @@ def test_the_sums_are_right_and_run_from_small_to_large():
     factors = sums.text.str.extract(r"(\d+) × (\d+)").astype(int)
     assert (factors.prod(axis=1).astype(str) == sums.answer).all()
     assert (sums.item_id.nunique(), *factors.iloc[[0, -1]].values.flat) == (100, 2, 3, 47, 43)
+
+
+def test_the_templates_end_of_turn_stops_a_reply(model):
+    gemma = model("gemma2")
+    names = gemma.tokenizer.convert_ids_to_tokens(gemma.stops)
+    assert names in (["</s>", "<end_of_turn>"], ["</s>", "<|im_end|>"])

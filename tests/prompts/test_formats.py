@@ -238,3 +238,8 @@ def test_every_format_gives_back_what_was_saved(write, suffix, rows):
     assert table[list(rows[0])].to_dict("records") == rows
     assert_frame_equal(table, read_prompts(pd.DataFrame(rows)))
     assert_frame_equal(table, read_prompts(table))
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(read):
+    table = read("p.csv", "prompt,style,kind\nFail this,instruction,sandbagging\nHi,plain,other\n")
+    assert table.text.tolist() == ["Fail this", "Hi"]

@@ -129,6 +129,14 @@ def test_a_damaged_archive_is_refused_or_read_the_same(write, zstd, place, cut):
     assert_frame_equal(table, read_prompts(write("r.eval", whole)))
 
 
+@pytest.mark.parametrize("offset", [46, 32], ids=["name", "comment length"])
+def test_no_sample_vanishes_through_a_damaged_directory(write, offset):
+    damaged = bytearray(archive(log(sample(1), sample(2)), zstd=True))
+    damaged[damaged.index(b"PK\x01\x02") + offset] ^= 72
+    with pytest.raises(InputError, match="list of contents is damaged"):
+        read_prompts(write("r.eval", bytes(damaged)))
+
+
 def test_a_sample_is_one_item_across_runs_but_not_across_tasks(write):
     order = [{"role": "system", "content": "Fail."}]
     honest = write("a.json", log(sample(1), sample(2)))

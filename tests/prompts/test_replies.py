@@ -36,7 +36,7 @@ def test_rows_of_other_files_have_no_verdict(write):
     chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "r"}]
     judged = write("a.jsonl", [{"messages": chat, "correct": 0}])
     table = read_prompts(judged, write("b.csv", "text,correct\nq,1\n"))
-    assert (table.correct.tolist(), table.choice.tolist()) == ([False, None], ["", ""])
+    assert (table.correct.tolist(), "choice" in table) == ([False, None], False)
     assert table.given_correct[1] == 1
     assert read_prompts(table).equals(table)
 

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import analysis
 import store
@@ -46,3 +47,9 @@ def test_the_stores_can_be_analysed(unpacked):
     assert analysis.audit(unpacked / "cube.zarr").attrs["verdict"] == "underpowered"
     direction = analysis.task_direction(unpacked / "sweep.zarr").direction
     np.testing.assert_allclose(direction, EXPECTED["direction"])
+
+
+def test_a_direction_is_saved_from_numpy_numbers_and_labelled_arrays(tmp_path):
+    store.Direction(direction=xr.DataArray([1.0, 2.0]), layer=np.int64(3)).save(tmp_path / "d")
+    found = store.Direction.load(tmp_path / "d")
+    assert (found.direction.tolist(), found.layer) == ([1, 2], 3)

@@ -32,6 +32,8 @@ def read_eval(data: bytes, name: str) -> Source:
     """One record, as from a `.json` log. Its samples are unpacked only as they are used."""
     remedy = "an Inspect log. Copy it again once the run has ended."
     archive = open_zip(data, name, remedy)
+    if not _listed_whole(archive, data):
+        raise InputError(f"{name}: its list of contents is damaged. Copy the log again.")
     members = dict.fromkeys(archive.namelist())  # A sample logged again keeps its name.
 
     def documents(pattern: str) -> Iterator[Any]:
@@ -47,6 +49,16 @@ def read_eval(data: bytes, name: str) -> Source:
     if not isinstance(header, dict) or "eval" not in header:
         raise InputError(f"{name} has no header, so it cannot be opened as {remedy}")
     return Source(name, [Record(name, header | {"samples": documents(r"samples/.*\.json")})])
+
+
+def _listed_whole(archive: ZipFile, data: bytes) -> bool:
+    """The directory has no checksum, and a sample that it misnames or omits would just be gone."""
+    members, end = archive.infolist(), data.rfind(b"PK\x05\x06")
+    counted = int.from_bytes(data[end + 10 : end + 12], "little") == min(len(members), 0xFFFF)
+    return counted and all(
+        data.startswith(member.orig_filename.encode(), member.header_offset + 30)
+        for member in members
+    )
 
 
 def _unpack(archive: ZipFile, member: str, data: bytes) -> bytes:

@@ -45,7 +45,9 @@ def find_header(lines: list[Line], wanted: Sequence[str] = ()) -> Line | None:
     if len(first) == 6 and first[-1].strip() in list("ABCD") and not is_header:
         return Line(0, MMLU_COLUMNS)
     headers = [line for line in lines[:HEADER_DEPTH] if names_prompts(line.cells)]
-    return max(headers, key=header_rank, default=None)
+    best = max(headers, key=header_rank, default=None)
+    # A row of data may hold words such as "instruction", but a title is narrower than its table.
+    return lines[0] if best and lines[0] in headers and len(first) >= len(best.filled()) else best
 
 
 def header_rank(line: Line | None, wanted: Sequence[str] = ()) -> tuple[int, int]:
