@@ -20,6 +20,9 @@ from store import InputError
 log = logging.getLogger("sbtrace")
 
 BATCH_TOKENS = 4096
+# Tiled attention costs the same in any row. This gives rows of about 800 tokens, as longer ones
+# outgrow a CPU's cache.
+_TILED_WIDTH = 1700
 
 Edits = list[dict[str, Any]]  # as `sbtrace.edits.compiled` makes them
 
@@ -190,6 +193,7 @@ def _arrange(
     row = int(min(budget, limit)) if growth else budget
     # A CPU's attention kernel is several times slower than its matrix products: shorter rows.
     width = model.width // (4 if model.options.device == "cpu" else 1)
+    width = _TILED_WIDTH if model.tiled else width
     return [
         *batches.trees(short, budget=row, width=width, growth=growth),
         *batches.padded(long, budget=budget, growth=growth),

@@ -114,6 +114,11 @@ class Model:
         return usual and self.skeleton._supports_attention_backend
 
     @property
+    def tiled(self) -> bool:
+        """Whether its attention kernel is called through `sbtrace.attention`."""
+        return self.options.device == "cpu" and self.attention == "sdpa" and self.plain_attention
+
+    @property
     def settings(self) -> dict[str, Any]:
         """Everything about the model that changes a value."""
         return {

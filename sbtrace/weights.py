@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from sbtrace import checkpoint, placement
+from sbtrace import attention, checkpoint, placement
 from store import InputError
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def plain(model: "Model", *, training: bool = False) -> Any:
             revision=model.revision,
             dtype=model.dtype,
             device_map=options.device_map or ("auto" if options.sharded else options.device),
-            attn_implementation=model.attention,
+            attn_implementation=attention.NAME if model.tiled else model.attention,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,

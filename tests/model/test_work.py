@@ -141,3 +141,17 @@ def test_http_clients_still_import_after_sbtrace():
         "from anyio.abc import SocketAttribute; anyio.run(anyio.sleep, 0)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_on_a_cpu_most_hidden_pairs_of_a_row_are_never_scored(model, monkeypatch):
+    kernel, scored = torch.nn.functional.scaled_dot_product_attention, []
+
+    def counting(query, key, *rest, **options):
+        scored.append(query.shape[2] * key.shape[2])
+        return kernel(query, key, *rest, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+    llama = sbtrace.load(model("llama").source, device_map="cpu")
+    with watching(llama.net._module.model.embed_tokens) as shapes:
+        sbtrace.capture(llama, "pairs", limit=16, layers=0, raw=True)
+    assert 0 < sum(scored) < 0.3 * sum(tokens**2 for _, tokens in shapes)
