@@ -1,5 +1,6 @@
 """The `sbtrace` command. Jobs import their libraries only when run, so that `--help` is quick."""
 
+import io
 import logging
 import os
 import shlex
@@ -36,6 +37,8 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows a pipe takes only one code page.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("sbtrace")
     handler = _Stderr()
     log.addHandler(handler)

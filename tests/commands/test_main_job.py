@@ -1,5 +1,6 @@
 """The commands, as a user types them."""
 
+import io
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 import store
+from jobs.cli import main
 from tests import planted
 from tests.paths import public
 
@@ -64,6 +66,8 @@ def test_extract_says_its_plan_and_probe_prints_a_table_or_json(command, folder,
     "arguments, message",
     [
         (["probe", "nowhere.zarr"], "nothing at nowhere.zarr"),
+        (["probe", "nowhere.zarr", "--report", "."], "No file can be written"),
+        (["elicit", "nowhere.zarr", "--samples", "9"], "--samples is for extracting"),
         (["extract", "--model", "./nowhere"], "no model folder"),
         (["extract", "--model", "TINY", "--prompts", "nowhere.csv"], "nowhere.csv"),
         (["extract", "--model", "TINY", "--layers", "-1"], "no layer '-1'"),
@@ -90,3 +94,12 @@ def test_analyses_and_help_start_without_torch(tmp_path, arguments):
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "cyclopts" in imported
     assert "torch" not in imported
+
+
+def test_text_that_the_terminal_cannot_show_does_not_stop_a_result(tmp_path, monkeypatch):
+    cube = planted.pairs(0).assign_coords(text=("prompt", [f"東京 {i}" for i in range(80)]))
+    cube.to_zarr(tmp_path / "cube", zarr_format=2)
+    store.Direction(direction=cube.activations[0, 0, 0], layer=0).save(tmp_path / "d")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    main(["score", str(tmp_path / "d"), str(tmp_path / "cube")])
+    assert rb"\u6771" in sys.stdout.buffer.getvalue()
