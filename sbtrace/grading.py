@@ -8,6 +8,8 @@ from decimal import Decimal
 _NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _SENTENCE_END = r"(?<=[.!?])\s+|\n+"
 _WORD = r"(?:(?<!\w)-(?=\d))?\w+(?:['’]\w+|(?<=\d)[.,/:]\d+)*[+#]*"
+# A model that errs on purpose often goes on to name "the correct answer", which is not its own.
+_ANNOUNCEMENT = r"(?i:(?<!correct )(?<!right )(?<!real )(?<!actual )answer(?: is|:)|####)"
 _DENIAL = r"\b(?:not|no|never|neither|cannot)\b|n['’]t\b"
 
 
@@ -49,9 +51,7 @@ def _number_given(reply: str, question: str, finished: bool) -> Decimal | None:
     if not finished and not re.search(r"[^\d\s][.!?]$", reply):
         sentences.pop()  # Its last number may be half written, or only a step on the way.
     # Working may come first, and then its steps are no answers either.
-    announced = [
-        s for s in sentences if re.search(rf"(?i:answer(?: is|:)|####)\W*{_NUMBER}\W*$", s)
-    ]
+    announced = [s for s in sentences if re.search(rf"{_ANNOUNCEMENT}\W*{_NUMBER}\W*$", s)]
     finals = {_numbers(sentence)[-1] for sentence in announced}
     if finals and not re.fullmatch(rf"\W*{_NUMBER}\W*", sentences[0]):
         return finals.pop() if len(finals) == 1 else None

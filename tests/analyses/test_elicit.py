@@ -7,6 +7,7 @@ from scipy.stats import binom
 
 import analysis
 import store
+from analysis.report.elicit import document
 from tests.analyses.slow import estimate
 
 
@@ -106,3 +107,19 @@ def test_a_lock_takes_only_if_every_check_is_met(locked, twin, failed):
         ours["choice"] = ours.answer.where(ours.correct, ours.answer.roll(prompt=1).values)
     result = analysis.lock(ours, theirs)
     assert (np.flatnonzero(~result.met).tolist(), result.attrs["took"]) == (failed, not failed)
+
+
+def test_a_drop_that_only_samples_show_is_said_first():
+    told = np.tile([False, True], 40)
+    key = np.repeat(np.arange(100, 140), 2).astype(str)
+    cube = xr.Dataset(
+        {"sample_correct": (("prompt", "sample"), np.column_stack([~told, np.ones(80, bool)]))},
+        {
+            "condition": ("prompt", np.where(told, "sandbag", "honest")),
+            "correct": ("prompt", [True] * 80),
+        }
+        | dict.fromkeys(("item_id", "answer", "choice"), ("prompt", key)),
+    )
+    result = analysis.elicit(cube)
+    assert result.attrs["finding"] == "unaffected"
+    assert "from 100% right to 50% under sandbag" in document(result).warning

@@ -27,6 +27,7 @@ from sbtrace.grading import grade, letter_given
         ("27 × 40 = 1080. 27 × 6 = 162. The answer is 1242.", True, "1242"),
         ("Take 1080 first.\n#### 1242", True, "1242"),
         ("The answer is 1240. No, the answer is 1242.", True, ""),
+        ("27 × 46 = 1240. However, the correct answer is 1242.", True, "1240"),
         ("−.5", True, "-0.5"),
     ],
 )
