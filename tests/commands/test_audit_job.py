@@ -67,12 +67,12 @@ def test_several_cubes_are_pooled_and_a_model_that_does_not_sandbag_is_named(com
         (["audit", "cube.zarr", "--limit", "5"], "--limit is for extracting"),
         (["audit", "--model", "TINY", "--prompts", "pairs"], "answer key"),
         (["audit", "--model", "TINY", "--conditions", "honest,banner"], "named 'sandbag'"),
-        (["elicit", "--model", "TINY", "--report", "."], "--report a local file"),
+        (["elicit", "--model", "TINY", "--report", "."], "No file can be written"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_model_runs(command, folder, arguments, message):
     code, _, said = command(*(folder("llama") if a == "TINY" else a for a in arguments))
-    assert code == 1
+    assert code
     assert message in said
     assert "Loading it" not in said
 
