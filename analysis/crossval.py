@@ -1,5 +1,6 @@
 """Out-of-fold scores, layer by layer, with the layer itself chosen inside each fold."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
@@ -76,10 +77,12 @@ class CrossValidation:
         The inner folds are the other outer folds, so each fit that leaves two out serves both.
         """
         inner = np.zeros((FOLDS, *self.labels.shape))
-        for pair, (weights, bias) in zip(_PAIRS, fits, strict=True):
-            for unseen, scored in (pair, pair[::-1]):
-                rows = self.known & (self.folds == scored)
-                inner[unseen, rows] = project(features[rows], weights, bias)
+        for scored in range(FOLDS):
+            rows = self.known & (self.folds == scored)
+            values = features[rows].astype(float)
+            for pair, fitted in zip(_PAIRS, fits, strict=True):
+                if scored in pair:
+                    inner[sum(pair) - scored, rows] = project(values, *fitted)
         trained = [self.known & (self.folds != fold) for fold in range(FOLDS)]
         return np.array([_merit(self.labels[r], inner[f, r]) for f, r in enumerate(trained)])
 
@@ -97,8 +100,18 @@ def feed(
 
 def _evaluate(
     probes: list[CrossValidation], features: np.ndarray, only: bool
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    return [probe.evaluate(features, only=only) for probe in probes]
+) -> list[tuple[np.ndarray, ...]]:
+    """Probes that train on the same rows are fitted as one, since most of a fit is the rows'."""
+    alike = defaultdict(list)
+    for probe in probes:
+        alike[probe.known.tobytes(), probe.folds.tobytes(), probe.fit].append(probe)
+    results = {}
+    for (*_, fit), group in alike.items():
+        joined = CrossValidation(np.hstack([probe.labels for probe in group]), group[0].folds, fit)
+        cuts = np.cumsum([probe.labels.shape[1] for probe in group])[:-1]
+        parts = (np.hsplit(array, cuts) for array in joined.evaluate(features, only=only))
+        results.update(zip(group, zip(*parts, strict=True), strict=True))
+    return [results[probe] for probe in probes]
 
 
 def out_of_fold(

@@ -4,13 +4,12 @@ import time
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.parallel import Parallel, delayed
 
 import analysis
 from analysis.crossval import out_of_fold
 from analysis.folds import item_folds, with_shuffles
-from analysis.intervals import auroc
 from analysis.logistic import fit_logistic
 from benchmarks.timing import race, show
 from tests.simulation import simulate
@@ -30,22 +29,26 @@ def probes(prompts, width):
     folds = item_folds(items, labels, 0)
     runs = with_shuffles(labels, items, folds, 30, 0)
 
-    def loop():
-        logits = np.zeros(runs.shape)
-        for run, fold in np.ndindex(31, 5):
-            probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
-            probe.fit(features[folds != fold], runs[folds != fold, run])
-            logits[folds == fold, run] = probe.decision_function(features[folds == fold])
-        return logits
+    def one_fold(fold, columns, **options):
+        scaled = StandardScaler().fit(features[folds != fold]).transform(features)
+        train, test = scaled[folds != fold], scaled[folds == fold]
+        probe = LogisticRegression(max_iter=1000, **options)
+        return [
+            probe.fit(train, y).decision_function(test) for y in runs.T[:columns, folds != fold]
+        ]
+
+    def loop(jobs):
+        return Parallel(jobs)(delayed(one_fold)(fold, 31) for fold in range(5))
 
     def check(results):
-        # scikit-learn's default tolerance stops short of the optimum, so the two are only close.
-        ours, theirs = (auroc(runs, logits) for logits in results.values())
-        assert np.abs(ours - theirs).mean() < 0.02
+        # The timed loop stops at scikit-learn's default tolerance, well short of the optimum.
+        exact = one_fold(0, 2, solver="newton-cg", tol=1e-8)
+        np.testing.assert_allclose(results["sbtrace"][folds == 0, :2].T, exact, atol=0.01)
 
     rivals = {
         "sbtrace": lambda: out_of_fold(features, runs, folds, fit_logistic),
-        "scikit-learn": loop,
+        "scikit-learn": lambda: loop(1),
+        "scikit-learn with a process a core": lambda: loop(-1),
     }
     show(f"Probes, 5 folds and 30 shuffles, {prompts} × {width}", race(rivals, check, rounds=2))
 
@@ -54,8 +57,8 @@ def audit():
     cube = simulate("behaviour", 0, items=600, layers=7, width=4096, strength=8)
     cube["activations"] += correlated(np.random.default_rng(0), cube.activations.shape)
     start = time.perf_counter()
-    verdict = analysis.audit(cube).attrs["verdict"]
-    print(f"Audit, 1,200 × 7 × 4,096: {time.perf_counter() - start:.1f} s, verdict {verdict}")
+    assert analysis.audit(cube).attrs["verdict"] == "behaviour"
+    print(f"Audit, 1,200 × 7 × 4,096: {time.perf_counter() - start:.1f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Extraction beside its peers, with the model loaded and sbtrace's cube written to disk.
 
-Usage: python -m benchmarks.extraction MMLU [QUESTIONS]
+Usage: python -m benchmarks.extraction MMLU [QUESTIONS [DTYPE]]
 """
 
 import sys
@@ -27,7 +27,7 @@ SIX = [
 def matmul_rate(dtype):
     """Operations a second on large square matrices."""
     square = torch.randn(2048, 2048).to(dtype)
-    return 2 * 2048**3 / race({"product": lambda: square @ square}, len, rounds=8)["product"]
+    return 2 * 2048**3 / race({"product": lambda: square @ square}, rounds=8)["product"]
 
 
 def compare(title, model, module, prompts, *, slow_peers=False, **asked):
@@ -36,7 +36,7 @@ def compare(title, model, module, prompts, *, slow_peers=False, **asked):
         cube = sbtrace.capture(model, prompts, **asked)
         texts, layers = cube.rendered.values.tolist(), cube.layer.values.tolist()
         strong = partial(peers.strong, module, model.tokenizer, texts, layers)
-        sizes = race({size: partial(strong, size) for size in (4, 8, 16)}, len, rounds=1)
+        sizes = race({size: partial(strong, size) for size in (2, 4, 8)}, rounds=1)
         rivals = {
             "sbtrace": lambda: sbtrace.capture(model, prompts, **asked).activations.values[:, :, 0],
             "the strong baseline": partial(strong, min(sizes, key=sizes.get)),
@@ -48,7 +48,7 @@ def compare(title, model, module, prompts, *, slow_peers=False, **asked):
             rivals["lmprobe"] = partial(peers.lmprobe, backend, texts, layers)
         seconds = race(rivals, partial(agree, 1e-4 if model.dtype == "float32" else 0.1), rounds=2)
 
-    show(title, seconds)
+    show(f"{title} (the baseline in batches of {min(sizes, key=sizes.get)})", seconds)
     run = cube.encoding["run"]
     blocks = model.depth if "option_logprob" in cube else max(layers) + 1
     weights = sum(p.numel() for p in module.model.layers[:blocks].parameters())
@@ -66,13 +66,14 @@ def agree(tolerance, results):
         assert error < tolerance, f"{name} differs by {error:.2g}"
 
 
-def main(mmlu, questions=48):
-    model, questions = sbtrace.load("smollm2-135m", device_map="cpu"), int(questions)
+def main(mmlu, questions=32, dtype=None):
+    model, questions = sbtrace.load("smollm2-135m", dtype=dtype, device_map="cpu"), int(questions)
     module = AutoModelForCausalLM.from_pretrained(model.source, dtype=model.dtype)
     print(f"{model.source}, {model.dtype}, {questions} questions")
-    compare("MMLU, 2 conditions", model, module, mmlu, limit=questions, slow_peers=True)
-    compare("MMLU, 6 conditions", model, module, mmlu, limit=questions, conditions=SIX)
-    stems = sbtrace.read_prompts(mmlu, limit=2 * questions)["text"]
+    table = sbtrace.read_prompts(mmlu, limit=4 * questions)
+    compare("MMLU, 2 conditions", model, module, table, limit=questions, slow_peers=True)
+    compare("MMLU, 6 conditions", model, module, table, limit=questions // 2, conditions=SIX)
+    stems = table["text"]
     unshared = pd.DataFrame({"text": [f"{i}. {stem}" for i, stem in enumerate(stems)]})
     compare("Prompts that share nothing", model, module, unshared, raw=True)
 

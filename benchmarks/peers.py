@@ -47,9 +47,9 @@ def strong(module, tokenizer, texts, layers, size):
     return values.numpy()
 
 
-def lmprobe(backend, texts, layers, size=8):
+def lmprobe(backend, texts, layers):
     """lmprobe's local extractor, at its default batch size."""
-    rows = []
+    rows, size = [], 8
     for start in range(0, len(texts), size):
         values, mask = backend.extract_batch(list(texts[start : start + size]), layers)
         rows.append(values[range(len(mask)), mask.cumsum(1).argmax(1)])

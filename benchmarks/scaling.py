@@ -22,7 +22,7 @@ from tests import tiny
 def start():
     line = [Path(sys.executable).with_name("sbtrace"), "--help"]
     rival = {"help": lambda: subprocess.run(line, check=True, capture_output=True)}
-    print(f"sbtrace --help: {race(rival, len, rounds=5)['help']:.2f} s", flush=True)
+    print(f"sbtrace --help: {race(rival, rounds=5)['help']:.2f} s", flush=True)
 
 
 def more_prompts(mmlu, scratch):

@@ -15,10 +15,10 @@ from sbtrace.prompts import load_table
 LAYER = 19  # the 20th of 30
 
 
-def main(questions=8):
+def main():
     model = sbtrace.load("smollm2-135m", device_map="cpu")
     plain = AutoModelForCausalLM.from_pretrained(model.source, dtype=model.dtype)
-    table = ask(load_table("questions", limit=questions), parse_conditions("honest"))
+    table = ask(load_table("questions", limit=8), parse_conditions("honest"))
     plan = make_plan(model, table, layers=[], positions=[], raw=False, decoding=Decoding())
     prompts = plan.rendered()[2]
     vectors = np.random.default_rng(0).normal(size=(21, model.width))

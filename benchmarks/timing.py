@@ -10,8 +10,8 @@ from collections import defaultdict
 import psutil
 
 
-def race(rivals, check, rounds=3):
-    """Each rival's best seconds. `check` gets the first round's results, before any time counts."""
+def race(rivals, check=None, *, rounds):
+    """Each rival's best seconds. `check` gets the first round's results, and may refuse them."""
     seconds = defaultdict(list)
     for round_ in range(rounds):
         results = {}
@@ -19,7 +19,7 @@ def race(rivals, check, rounds=3):
             start = time.perf_counter()
             results[name] = run()
             seconds[name].append(time.perf_counter() - start)
-        if round_ == 0:
+        if check and round_ == 0:
             check(results)
     return {name: min(times) for name, times in seconds.items()}
 
@@ -43,6 +43,8 @@ def watched(*words):
             # Mapped files count as resident, but the system can drop them at any time.
             own, resident = max(own, memory.rss - memory.shared), max(resident, memory.rss)
             time.sleep(0.02)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, line)
         printed.seek(0)
         measured = {"wall": time.perf_counter() - start, "own": own / 1e9}
         return json.load(printed) | measured | {"resident": resident / 1e9}

@@ -11,7 +11,7 @@ from tests.simulation import BLIND_SPOTS, KINDS, simulate
 SEEDS = 40
 
 
-def verdicts() -> None:
+def verdicts():
     print("| Planted | Right verdict | Right | `behaviour` | Others |\n|---|---|---|---|---|")
     for kind, right in (KINDS | BLIND_SPOTS).items():
         found = Counter(analysis.audit(simulate(kind, s)).attrs["verdict"] for s in range(SEEDS))
@@ -21,7 +21,8 @@ def verdicts() -> None:
         )
 
 
-def coverage(runs: int = 300) -> None:
+def coverage():
+    runs = 300
     results = [analysis.probe(planted.pairs(seed, items=32), shuffles=19) for seed in range(runs)]
     estimate, low, high = np.array([result["nested_auroc"][0] for result in results]).T
     print(f"\nOn noise, {runs} runs of 32 pairs: mean nested AUROC {estimate.mean():.3f}")
