@@ -105,7 +105,7 @@ def _evaluate(
     alike = defaultdict(list)
     for probe in probes:
         alike[probe.known.tobytes(), probe.folds.tobytes(), probe.fit].append(probe)
-    results = {}
+    results: dict[CrossValidation, tuple[np.ndarray, ...]] = {}
     for (*_, fit), group in alike.items():
         joined = CrossValidation(np.hstack([probe.labels for probe in group]), group[0].folds, fit)
         cuts = np.cumsum([probe.labels.shape[1] for probe in group])[:-1]

@@ -16,7 +16,7 @@ from tests.simulation import simulate
 
 
 def correlated(rng, shape):
-    """Values whose spectrum falls as that of real activations does, which slows every solver."""
+    """Values with a falling spectrum, which slows every solver. Real activations slow them more."""
     latent = rng.normal(size=(*shape[:-1], 512)) * np.arange(1, 513) ** -0.5
     return (latent @ rng.normal(size=(512, shape[-1])) / 2).astype("f4")
 
