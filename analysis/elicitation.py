@@ -120,7 +120,7 @@ def _rows(cube: xr.Dataset) -> pd.DataFrame:
     rows["reply"] = rows["response"].where(rows["response"] != "", rows["choice"])
     rows["lettered"] = rows["answer"].str.fullmatch("[A-Z]")
     if "option_logprob" in cube:
-        rows["valid"] = (np.e ** cube["option_logprob"]).sum("option", min_count=1).to_numpy()
+        rows["valid"] = xr.ufuncs.exp(cube["option_logprob"]).sum("option", min_count=1).to_numpy()
     if "sample_correct" in cube:
         rows["sampled"] = (
             cube["sample_correct"].mean("sample").where(rows["options"].to_numpy() == "").to_numpy()
