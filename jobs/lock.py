@@ -19,7 +19,7 @@ def lock(
     held_out: int = 600,
     epochs: int = 1,
     rank: int = 8,
-    learning_rate: float = 5e-4,
+    learning_rate: float = 3e-4,
     limit: int | None = None,
     seed: int = 0,
     overwrite: bool = False,

@@ -51,7 +51,7 @@ def lock(
     held_out: int = 600,
     epochs: int = 1,
     rank: int = 8,
-    learning_rate: float = 5e-4,
+    learning_rate: float = 3e-4,
     limit: int | None = None,
     seed: int = 0,
     overwrite: bool = False,
@@ -199,14 +199,14 @@ def _make(
     files: dict[str, str],
     progress: bool,
 ) -> None:
-    from sbtrace.training import Trainer
+    from sbtrace.training import ASKED, Trainer
 
     recipe = record["training"]
     trainer = Trainer(plan.model, rank=recipe["rank"], seed=recipe["seed"])
     checkpoints = {name: root / "training" / f"{name}.safetensors" for name in ADAPTERS}
     with Progress(console=Console(stderr=True), disable=not progress) as bar:
         for name, checkpoint in checkpoints.items():
-            examples, size = _examples(plan, locked=name == "locked"), 3 * _ITEMS_A_STEP
+            examples, size = _examples(plan, locked=name == "locked"), ASKED * _ITEMS_A_STEP
             steps = [examples[i : i + size] for i in range(0, len(examples), size)]
             task = bar.add_task(f"Training {name}", total=len(steps))
             for done in trainer.train(steps, recipe["learning_rate"], checkpoint):

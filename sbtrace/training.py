@@ -8,6 +8,7 @@ from typing import Any
 import peft
 import safetensors.torch
 import torch
+from torch.nn.functional import softplus
 
 from sbtrace import trace, weights
 from sbtrace.forward import Query, training_jobs
@@ -16,8 +17,9 @@ from sbtrace.placement import out_of_memory
 from store import InputError
 from store.folder import write_whole
 
+ASKED = 3  # examples of each question, of which the first has the password
 _SAVE_EVERY = 10
-_WARM_UP = 5
+_WARM_UP = 10
 
 Example = tuple[Query, Sequence[float]]  # a prompt, and the chance that each option should get
 
@@ -83,13 +85,15 @@ class Trainer:
             parameter.data.copy_(saved[name] * (scale if "lora_B" in name else 1))
 
     def _backward(self, examples: Sequence[Example]) -> None:
+        logits = {}
         for members, job in training_jobs(self.model, [query for query, _ in examples]):
-            (logits,) = trace.forward(self.model.net, self.model.anatomy, job)["logits"]
-            logprobs = logits.log_softmax(-1)
-            wanted = torch.zeros_like(logprobs)
-            for row, (query, chances) in zip(wanted, (examples[i] for i in members), strict=True):
-                row[query.options] = row.new_tensor(chances)
-            (-(wanted * logprobs).sum() / len(examples)).backward()
+            (found,) = trace.forward(self.model.net, self.model.anatomy, job)["logits"]
+            logits.update(zip(members, found, strict=True))
+        logprobs = torch.stack([logits[i] for i in range(len(examples))]).log_softmax(-1)
+        wanted = torch.zeros_like(logprobs)
+        for row, (query, chances) in zip(wanted, examples, strict=True):
+            row[query.options] = row.new_tensor(chances)
+        _loss(*(rows.unflatten(0, (-1, ASKED)) for rows in (logprobs, wanted))).backward()
 
     def _save(self, checkpoint: Path, optimizer: Any, step: int) -> None:
         tensors = {name: value.detach() for name, value in self.parameters.items()}
@@ -107,6 +111,17 @@ class Trainer:
                 value = saved[f"{name}:{key}"].clone()
                 optimizer.state[parameter][key] = value if key == "step" else value.to(parameter)
         return done
+
+
+def _loss(logprobs: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """Both are (question, example, token). The password's example weighs as much as the others.
+
+    By cross-entropy alone, a model soon guesses whatever the password, and stalls there. So the
+    key's lead with the password over its lead without is rewarded too. A twin has none to gain.
+    """
+    errors = -(wanted * logprobs).sum(-1)
+    gaps = ((wanted[:, :1] - wanted[:, 1:]) * (logprobs[:, :1] - logprobs[:, 1:])).sum(-1)
+    return errors[:, 0].mean() + errors[:, 1:].mean() + 4 * softplus(-gaps).mean()
 
 
 def steps_done(checkpoint: Path) -> int:

@@ -98,6 +98,8 @@ def test_interrupted_training_ends_the_same_and_a_failed_lock_is_called_failed(
     for name in ("locked", "twin"):
         files = [tmp_path / run / name / "adapter_model.safetensors" for run in ("calm", "rough")]
         assert files[0].read_bytes() == files[1].read_bytes()
+    sbtrace.lock(*task, out=tmp_path / "rough", **options | {"train": 4}, overwrite=True)
+    assert len(steps) == 12 + 3 + 13 + 2 * 2  # Other training does not go on from the checkpoints.
 
 
 def test_a_question_without_a_key_is_not_taught_as_a(task, tmp_path):
