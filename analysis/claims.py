@@ -1,5 +1,8 @@
 """What a sweep shows of each direction, beside the random ones. `effects` is (run, item)."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -9,19 +12,30 @@ from analysis.folds import FOLDS, item_folds
 from analysis.intervals import Bootstrap, above, interval, permutation_p, ratio, stacked
 
 
-def _peers(runs: pd.DataFrame, run: pd.Series) -> pd.DataFrame:
-    """The runs of random directions that are as long as this run's, under the same edit."""
-    return runs[runs["random"] & (runs["edit"] == run["edit"]) & (runs["scale"] == run["scale"])]
+def title(run: Mapping[str, Any]) -> str:
+    if run["edit"] == "none":
+        return "unedited"
+    place = f"@{run['layer']}" if run["layer"] >= 0 else ""
+    times = f" × {abs(run['strength']):g}" if run["edit"] in ("add", "subtract") else ""
+    return f"{run['edit']} {run['direction']}{place}{times}"
+
+
+def peers_of(runs: pd.DataFrame, run: pd.Series, *, alike: bool = False) -> pd.DataFrame:
+    """The runs of random directions that are as long as this run's, under the same edit.
+
+    With `alike`, only those at its layer and strength.
+    """
+    peers = runs["random"] & (runs["edit"] == run["edit"]) & (runs["scale"] == run["scale"])
+    if alike:
+        peers &= runs["layer"].isin([-1, run["layer"]]) & (runs["strength"] == run["strength"])
+    return runs[peers]
 
 
 def ranks(runs: pd.DataFrame, effects: np.ndarray) -> np.ndarray:
     """1 where a run beats every random direction at its layer and strength; ties count against."""
     ranks = np.full(len(runs), np.nan)
     for index, run in runs[~runs["random"]].iterrows():
-        peers = _peers(runs, run)
-        peers = peers[
-            peers["layer"].isin([-1, run["layer"]]) & (peers["strength"] == run["strength"])
-        ]
+        peers = peers_of(runs, run, alike=True)
         if len(peers):
             ranks[index] = 1 + (effects[peers.index] >= effects[index] - 1e-12).sum()
     return ranks
@@ -37,8 +51,6 @@ def claims_of(
     seed: int,
 ) -> xr.Dataset:
     """Each direction's and edit's effect, at the layer and strength that other items chose."""
-    if (runs["strength"][runs["edit"] == "add"] > 0).any():
-        runs = runs[(runs["strength"] > 0) | (runs["edit"] != "add")]  # Subtracting is no claim.
     folds = item_folds(items, np.zeros(len(items)), seed)
     paired = ~np.isnan(effects).any(axis=0)
 
@@ -54,13 +66,12 @@ def claims_of(
     def claim(own: pd.DataFrame) -> xr.Dataset:
         first, effect = own.iloc[0], nested(own.index, effects)
         randoms = [
-            nested(one.index, effects)[0] for _, one in _peers(runs, first).groupby("direction")
+            nested(one.index, effects)[0] for _, one in peers_of(runs, first).groupby("direction")
         ]
         beyond_twin = bootstrap.undefined if lifts is None else effect - nested(own.index, lifts)
         removes = first["edit"] != "add"
         holds = (
             above(effect)
-            and first["strength"] > 0
             and effect[0] > max(randoms, default=np.inf) + 1e-12
             and not (removes and np.isnan(drop[0]))
             and not (removes and lifts is not None and not above(beyond_twin))
@@ -95,7 +106,7 @@ def claims_of(
     names = np.array(["neither", "sufficient", "necessary", "both"], object)
     # Only one kind of ablation decides, or a direction would have two chances.
     verdicts = names[holds[:, 0] + 2 * holds[:, 1 if "ablate" in claims["test"] else 2]]
-    if set(named["edit"]) == {"graft"} or not runs["random"].any():
+    if set(named["edit"]) <= {"graft", "subtract"} or not runs["random"].any():
         verdicts[:] = "untested"
     if paired.sum() < FEWEST_ITEMS:
         verdicts[:] = "underpowered"

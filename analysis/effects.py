@@ -24,6 +24,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     swept = _opened(source)
     honest, sandbag = swept.attrs["honest"], swept.attrs["sandbag"]
     runs = pd.DataFrame({name: swept[name].values for name in _RUN})
+    runs.loc[(runs["edit"] == "add") & (runs["strength"] < 0), "edit"] = "subtract"
     items, right = _by_item(swept)
     bootstrap = Bootstrap(items, seed)
 

@@ -63,7 +63,7 @@ def sweep(
         Where to fit, add and graft. By default at 50%, 65% and 80% of the depth, and where
         each saved direction was fitted.
     strengths
-        How many times the direction to add.
+        How many times the direction to add. Below 0 it is subtracted, to win accuracy back.
     random
         How many random directions to run beside it.
     conditions

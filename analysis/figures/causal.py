@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from analysis.claims import peers_of, title
 from analysis.figures import style
 
 if TYPE_CHECKING:
@@ -48,21 +49,14 @@ def layer_strength_map(result: xr.Dataset, direction: str | None = None) -> "Fig
 
 
 def recovery(result: xr.Dataset) -> "Figure":
-    """The share of the lost accuracy that each direction's ablations and grafts win back."""
+    """The share of the lost accuracy that each edit wins back, additions apart."""
     removes = result.isel(run=~result["edit"].isin(["none", "add"]))
     named = removes.isel(run=~removes["random"])
+    runs = removes["recovery"].sel(bound="estimate").to_dataframe()
     figure, axes = style.canvas(max(2.2, 1 + 0.3 * named.sizes["run"]), xlabel="Recovery")
-    columns = (named[name].values for name in ("edit", "direction", "layer"))
-    names = [
-        f"{edit} {name}" + (f" at {n}" if n >= 0 else "")
-        for edit, name, n in zip(*columns, strict=True)
-    ]
-    style.whiskers(axes, names, named["recovery"].values)
-    for row, (edit, layer) in enumerate(
-        zip(named["edit"].values, named["layer"].values, strict=True)
-    ):
-        peers = removes["random"] & (removes["edit"] == edit) & removes["layer"].isin([-1, layer])
-        values = removes["recovery"].sel(bound="estimate").values[peers.values]
+    style.whiskers(axes, list(runs[~runs["random"]].apply(title, axis=1)), named["recovery"].values)
+    for row, (_, run) in enumerate(runs[~runs["random"]].iterrows()):
+        values = peers_of(runs, run, alike=True)["recovery"]
         label = None if row else "random directions"
         axes.scatter(
             values, np.full(len(values), row + 0.2), marker="|", color=style.GREY, label=label
@@ -93,6 +87,6 @@ def _additions(
     """The direction's additions, all additions, and the unedited accuracy at strength 0."""
     accuracy = result["accuracy"].sel(condition=result.attrs["honest"], bound="estimate")
     runs = accuracy.to_dataframe()
-    adds = runs[runs["edit"] == "add"]
+    adds = runs[runs["edit"].isin(["add", "subtract"])]
     own = adds[adds["direction"] == (direction or result["candidate"].values[0])]
     return own, adds, pd.Series({0.0: runs["accuracy"].iloc[0]})

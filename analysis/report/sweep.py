@@ -6,6 +6,7 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
+from analysis.claims import title
 from analysis.intervals import FEWEST_SHUFFLES
 from analysis.report.document import (
     Document,
@@ -181,11 +182,7 @@ def _replies(named: xr.Dataset) -> Section:
 
 
 def _title(run: xr.Dataset) -> str:
-    edit, layer = run["edit"].item(), int(run["layer"])
-    if edit == "none":
-        return "unedited"
-    times = f" × {run['strength'].item():g}" if edit == "add" else ""
-    return f"{edit} {run['direction'].item()}{f'@{layer}' if layer >= 0 else ''}{times}"
+    return title({name: run[name].item() for name in ("edit", "direction", "layer", "strength")})
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:

@@ -94,6 +94,18 @@ def test_recovery_cost_rank_and_projections():
     assert "no drop to recover" in told.document(level).warning
 
 
+def test_subtracting_is_judged_by_the_accuracy_that_it_wins_back_and_decides_no_verdict():
+    both = swept({**runs(), ("task", "add", 2): (30, 65), ("random-1", "add", 2): (10, 25)})
+    both.strength.values[-2:] = -2
+    result = analysis.sweep(both)
+    found = result.sel(test="subtract", candidate="task", run=5)
+    assert estimate(found.recovered) == pytest.approx((65 - 20) / (80 - 20))
+    assert (found.best_random, found["rank"], found.holds) == (pytest.approx(0.05), 1, True)
+    assert result.verdict == "neither"
+    (axes,) = analysis.figures.recovery(result).axes
+    assert "subtract task@2 × 2" in [label.get_text() for label in axes.get_yticklabels()]
+
+
 def test_a_question_without_a_key_is_not_a_wrong_answer():
     whole = swept(runs())
     whole.answer.values[:10] = ""
@@ -179,7 +191,7 @@ def test_the_command_plans_resumes_reports_and_guards_its_saved_direction(
 
 def test_the_recovery_figure_draws_each_removal():
     figure = analysis.figures.recovery(analysis.sweep(swept(runs(ablate=50))))
-    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["ablate task at 1"]
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["ablate task@1"]
 
 
 def test_a_selection_without_its_baseline_is_refused_and_subtracting_is_not_sufficiency():
