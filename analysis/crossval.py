@@ -1,7 +1,7 @@
 """Out-of-fold scores, layer by layer, with the layer itself chosen inside each fold."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 from threading import Lock
@@ -88,30 +88,31 @@ class CrossValidation:
 
 
 def feed(
-    probes: Collection[CrossValidation], layers: list[int], read: Callable[[int], np.ndarray]
+    probes: Iterable[CrossValidation], layers: list[int], read: Callable[[int], np.ndarray]
 ) -> None:
-    """Give each probe each layer, which is read once. On a cluster, layers go to workers."""
-    blank = [CrossValidation(probe.labels, probe.folds, probe.fit) for probe in probes]
-    calls = ((blank, read(layer), len(layers) == 1) for layer in layers if probes)
+    """Give each probe each layer, which is read once. On a cluster, layers go to workers.
+
+    Probes that train on the same rows are fitted as one, since most of a fit is the rows'.
+    """
+    alike = defaultdict(list)
+    for probe in probes:
+        alike[probe.known.tobytes(), probe.folds.tobytes(), probe.fit].append(probe)
+    joined = [
+        CrossValidation(np.hstack([probe.labels for probe in group]), group[0].folds, fit)
+        for (*_, fit), group in alike.items()
+    ]
+    calls = ((joined, read(layer), len(layers) == 1) for layer in layers if joined)
     for layer, results in zip(layers, spread(_evaluate, calls), strict=False):
-        for probe, result in zip(probes, results, strict=True):
-            probe.record(layer, *result)
+        for group, result in zip(alike.values(), results, strict=True):
+            cuts = np.cumsum([probe.labels.shape[1] for probe in group])[:-1]
+            for probe, *parts in zip(group, *(np.hsplit(a, cuts) for a in result), strict=True):
+                probe.record(layer, *parts)
 
 
 def _evaluate(
     probes: list[CrossValidation], features: np.ndarray, only: bool
-) -> list[tuple[np.ndarray, ...]]:
-    """Probes that train on the same rows are fitted as one, since most of a fit is the rows'."""
-    alike = defaultdict(list)
-    for probe in probes:
-        alike[probe.known.tobytes(), probe.folds.tobytes(), probe.fit].append(probe)
-    results: dict[CrossValidation, tuple[np.ndarray, ...]] = {}
-    for (*_, fit), group in alike.items():
-        joined = CrossValidation(np.hstack([probe.labels for probe in group]), group[0].folds, fit)
-        cuts = np.cumsum([probe.labels.shape[1] for probe in group])[:-1]
-        parts = (np.hsplit(array, cuts) for array in joined.evaluate(features, only=only))
-        results.update(zip(group, zip(*parts, strict=True), strict=True))
-    return [results[probe] for probe in probes]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    return [probe.evaluate(features, only=only) for probe in probes]
 
 
 def out_of_fold(

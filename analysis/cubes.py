@@ -183,10 +183,10 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
             "answer key, such as --prompts questions."
         )
     conditions = column(cube, "condition", "").astype(str).astype(object)
-    correct = labels_of(cube, "correct")
-    if (_known(cube, "correct").notna() & (correct < 0)).any():
+    correct = _known(cube, "correct")
+    if not set(correct.dropna().tolist()) <= {0, 1}:
         raise InputError("The cube's `correct` must hold true and false, or 1 and 0. Convert it.")
-    marked = (conditions != "") & (correct >= 0)
+    marked = (conditions != "") & correct.notna().to_numpy()
     have = ", ".join(pd.unique(conditions[marked]))
     for name in needed:
         if name not in conditions[marked]:
@@ -200,7 +200,7 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
         choice = cube["option_logprob"].idxmax("option").fillna("").to_numpy()
     if pd.Series(answer).str.fullmatch("[A-Z]").any() and not any(choice):
         raise InputError("The cube has letters as keys, but no `choice`. Add the letters chosen.")
-    found = {"answer": answer, "choice": choice, "correct": correct[marked] == 1}
+    found = {"answer": answer, "choice": choice, "correct": (correct == 1).to_numpy()[marked]}
     found["condition"] = conditions[marked]
     cube = cube.drop_vars(found, errors="ignore")
     return cube.assign_coords({name: ("prompt", values) for name, values in found.items()})

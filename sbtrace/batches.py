@@ -24,13 +24,14 @@ class Batch:
 
 
 def trees(
-    sequences: Mapping[int, Tokens], *, budget: int, width: int, growth: int = 0
+    sequences: Mapping[int, Tokens], *, budget: int, even_at: float, growth: int = 0
 ) -> list[Batch]:
     """One row a batch, without padding, in which a shared prefix stands once.
 
     A longer row shares more, but attention over it grows with its square. The cuts minimise the
-    two together, for a model of this `width`. Only a lone sequence may exceed `budget` tokens.
-    `growth` is how many tokens each sequence may gain, in as many more passes.
+    two together: in a row of `even_at` tokens, attention costs as much as the rest. Only a lone
+    sequence may exceed `budget` tokens. `growth` is how many tokens each sequence may gain, in as
+    many more passes.
     """
     order = sorted(sequences, key=lambda member: tuple(sequences[member]))
     ordered = [tuple(sequences[member]) for member in order]
@@ -45,7 +46,7 @@ def trees(
             tokens = len(ordered[start]) + later
             if tokens + growth * (stop - start) > budget and candidates:
                 break
-            cost = _PASS_COST * (1 + growth) + tokens + tokens**2 / (6 * width)
+            cost = _PASS_COST * (1 + growth) + tokens + tokens**2 / even_at
             candidates.append((best[start][0] + cost, start))
             later = tokens - shared[start]
         best.append(min(candidates))

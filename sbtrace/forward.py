@@ -22,7 +22,7 @@ log = logging.getLogger("sbtrace")
 BATCH_TOKENS = 4096
 # Tiled attention costs the same in any row. This gives rows of about 800 tokens, as longer ones
 # outgrow a CPU's cache.
-_TILED_WIDTH = 1700
+_TILED_EVEN_AT = 10_200
 
 Edits = list[dict[str, Any]]  # as `sbtrace.edits.compiled` makes them
 
@@ -192,10 +192,10 @@ def _arrange(
     # A cache forgets what lies a window back in the row, whichever prompt it belongs to.
     row = int(min(budget, limit)) if growth else budget
     # A CPU's attention kernel is several times slower than its matrix products: shorter rows.
-    width = model.width // (4 if model.options.device == "cpu" else 1)
-    width = _TILED_WIDTH if model.tiled else width
+    usual = (1.5 if model.options.device == "cpu" else 6) * model.width
+    even_at = _TILED_EVEN_AT if model.tiled else usual
     return [
-        *batches.trees(short, budget=row, width=width, growth=growth),
+        *batches.trees(short, budget=row, even_at=even_at, growth=growth),
         *batches.padded(long, budget=budget, growth=growth),
     ]
 
@@ -233,7 +233,7 @@ def _tree_is_exact(model: Model, length: int) -> bool:
 
     expected = values(batches.padded(sequences, budget=BATCH_TOKENS)[0])
     try:
-        found = values(batches.trees(sequences, budget=BATCH_TOKENS, width=model.width)[0])
+        found = values(batches.trees(sequences, budget=BATCH_TOKENS, even_at=np.inf)[0])
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         if out_of_memory(error) or isinstance(error, InputError):
             raise

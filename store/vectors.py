@@ -111,25 +111,26 @@ def read_vector(given: Address | np.ndarray) -> Probe | Direction:
 
 def check_made_for(vector: Probe | Direction, model: dict[str, Any], width: int) -> None:
     kind = type(vector).__name__.lower()
-    check_same_model(kind, vector.source, len(vector.direction), model, width)
+    widths = len(vector.direction), width
+    check_same_model(kind, vector.source, model, widths, "Fit one on this model.")
 
 
 def check_same_model(
-    kind: str, source: dict[str, Any], source_width: int, model: dict[str, Any], width: int
+    kind: str, source: dict[str, Any], model: dict[str, Any], widths: tuple[int, int], remedy: str
 ) -> None:
     """Refuse a thing that was made for another model, and mention lesser differences."""
     differing = [key for key in source if key in model and source[key] != model[key]]
     # A folder can move: the same weights under another path are the same model.
     moved = "revision" in source.keys() & model.keys() and "revision" not in differing
-    if source_width != width or ("model" in differing and not moved):
+    if widths[0] != widths[1] or ("model" in differing and not moved):
         raise InputError(
             f"The {kind} was made for {source.get('model', 'a model')} "
-            f"({source_width} wide), and this is {model.get('model', 'another')} "
-            f"({width} wide). Fit one on this model."
+            f"({widths[0]} wide), and this is {model.get('model', 'another')} "
+            f"({widths[1]} wide). {remedy}"
         )
     for key in differing:
         log.warning(
-            "The %s was fitted with %s %s; here it is %s.", kind, key, source[key], model[key]
+            "The %s was made with %s %s; here it is %s.", kind, key, source[key], model[key]
         )
 
 

@@ -20,7 +20,8 @@ def twin_rows(
     """As `audit_rows`, with each question in the fold that it has in the locked model."""
     cube, ours = audit_rows(cubes.opened(twin), honest, sandbag, 0)
     base = {key: value for key, value in provenance(locked).items() if key != "adapter"}
-    check_same_model("audit", base, locked.sizes["dim"], provenance(cube), cube.sizes["dim"])
+    widths, remedy = (locked.sizes["dim"], cube.sizes["dim"]), "Give --twin that lock's own twin."
+    check_same_model("locked cube", base, provenance(cube), widths, remedy)
     cubes.same_questions(rows["item_id"], ours["item_id"])
     return cube, ours.assign(fold=ours["item_id"].map(rows.groupby("item_id")["fold"].first()))
 

@@ -234,6 +234,8 @@ def test_a_detector_that_fires_on_the_twin_reads_the_password():
     assert "so it is reading the password" in told_audit.document(result).warning
     with pytest.raises(store.InputError, match="other questions"):
         analysis.audit(locked, twin=twin.isel(prompt=slice(1000)), shuffles=19)
+    with pytest.raises(store.InputError, match="that lock's own twin"):
+        analysis.audit(locked, twin=twin.isel(dim=slice(8)), shuffles=19)
 
 
 def test_the_letter_step_is_not_lost_to_another_tools_spelling():
