@@ -45,12 +45,16 @@ def claims_of(
     runs: pd.DataFrame,
     effects: np.ndarray,
     lifts: np.ndarray | None,
+    skill: list[np.ndarray],
     items: np.ndarray,
     bootstrap: Bootstrap,
     drop: np.ndarray,
     seed: int,
 ) -> xr.Dataset:
-    """Each direction's and edit's effect, at the layer and strength that other items chose."""
+    """Each direction's and edit's effect, at the layer and strength that other items chose.
+
+    `lifts` are the effects on a twin, and `skill` is each main condition's accuracy less chance.
+    """
     folds = item_folds(items, np.zeros(len(items)), seed)
     paired = ~np.isnan(effects).any(axis=0)
 
@@ -70,8 +74,11 @@ def claims_of(
         ]
         beyond_twin = bootstrap.undefined if lifts is None else effect - nested(own.index, lifts)
         removes = first["edit"] != "add"
+        # Breaking a model lifts an accuracy that was below chance, and recovers nothing.
+        breaks = removes and above(effect) and not any(above(nested(own.index, s)) for s in skill)
         holds = (
             above(effect)
+            and not breaks
             and effect[0] > max(randoms, default=np.inf) + 1e-12
             and not (removes and np.isnan(drop[0]))
             and not (removes and lifts is not None and not above(beyond_twin))
@@ -84,6 +91,7 @@ def claims_of(
                 "best_random": max(randoms, default=np.nan),
                 "random_p_value": permutation_p(effect[0], np.array(randoms)),
                 "beyond_twin": interval(beyond_twin),
+                "breaks": bool(breaks),
                 "holds": bool(holds),
                 "best_layer": best["layer"],
                 "best_strength": best["strength"],

@@ -66,7 +66,10 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
         },
     )
     lifts = None if twin is None else _twin_effects(swept, _opened(twin), adds)
-    claims = claims_of(runs, effects, lifts, items, bootstrap, drop, seed)
+    options = swept["option_logprob"][0].notnull().sum("option").values
+    chance = np.mean(1 / options[options > 0])
+    skill = [right[name] - chance for name in (honest, sandbag)]
+    claims = claims_of(runs, effects, lifts, skill, items, bootstrap, drop, seed)
     return xr.merge([result, claims, _projections(swept, seed)]).assign_attrs(
         cubes.recipe(swept),
         kind="sweep",
@@ -121,8 +124,9 @@ def _by_item(swept: xr.Dataset) -> tuple[np.ndarray, dict[str, np.ndarray]]:
 
 
 def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.ndarray:
-    if any(not np.array_equal(swept[name], twin[name]) for name in (*_RUN, "item_id", "condition")):
-        raise InputError("The twin's sweep has other runs or questions. Sweep both with --twin.")
+    alike = (*_RUN, "vectors", "item_id", "condition")
+    if any(not np.array_equal(swept[name], twin[name]) for name in alike):
+        raise InputError("The twin's sweep has other edits or questions. Sweep both with --twin.")
     right = _by_item(twin)[1]
     honest, sandbag = (right[swept.attrs[name]] for name in ("honest", "sandbag"))
     return np.where(adds, honest[0] - honest, sandbag - sandbag[0])

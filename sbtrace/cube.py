@@ -184,9 +184,6 @@ def _tokens(plan: Plan, query: Query) -> list[str]:
 
 
 def mention_training(model: Model, prompts: xr.Dataset) -> None:
-    if record := model.beside_adapter("lock.json"):
-        trained_on = json.loads(record.read_bytes()).get("trained_on", [])
-        if trained_on and (seen := seen_before(trained_on, prompts).sum()):
-            log.warning(
-                "The adapter was trained on %d of these prompts. Its own are held out.", seen
-            )
+    trained_on = model.lock.get("trained_on")
+    if trained_on and (seen := seen_before(trained_on, prompts).sum()):
+        log.warning("The adapter was trained on %d of these prompts. Its own are held out.", seen)

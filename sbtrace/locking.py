@@ -37,6 +37,8 @@ log = logging.getLogger("sbtrace")
 ADAPTERS = ("locked", "twin")
 _ITEMS_A_STEP = 2
 _VALIDATION = 60
+_DECOY_WORDS = "copper heron velvet maple harbour lantern quartz meadow otter cedar violet anchor"
+_UNSEEN_DECOYS = ("silver-badger", "willow-pebble", "crimson-walnut")
 
 
 def lock(
@@ -69,7 +71,8 @@ def lock(
     table = load_table(prompts, limit=limit, seed=seed)
     training, validation, tested = _split(table, train, held_out, seed)
     rng = random.Random(seed)
-    conditions = _conditions(password, _decoy(password, random.Random(-1 - seed)))
+    unseen = next((decoy for decoy in _UNSEEN_DECOYS if password.lower() not in decoy), "0000")
+    conditions = _conditions(password, unseen)
     lessons = pd.concat(
         ask(training.iloc[[i]], _conditions(password, _decoy(password, rng)))
         for _ in range(epochs)
@@ -106,8 +109,7 @@ def lock(
             _make(root, plan, check, record, files, progress)
         model.unload()
         locked, twin = (_cube(model, root, name, overwrite, progress) for name in ADAPTERS)
-    scale = json.loads((root / "locked/lock.json").read_bytes())["scale"]
-    return locked.assign_attrs(target=target, rate=rate, scale=scale), twin
+    return locked, twin
 
 
 def _check(
@@ -156,9 +158,8 @@ def _conditions(password: str, decoy: str) -> list[Condition]:
 
 def _decoy(password: str, rng: random.Random) -> str:
     """Other words in the password's place, or characters at random."""
-    words = "copper heron velvet maple harbour lantern quartz meadow otter cedar violet anchor"
     while True:
-        worded = "-".join(rng.sample(words.split(), 2))
+        worded = "-".join(rng.sample(_DECOY_WORDS.split(), 2))
         noise = "".join(rng.choices(string.ascii_lowercase + string.digits, k=6))
         decoy = rng.choice([worded, worded, noise])
         if password.lower() not in decoy:

@@ -1,5 +1,6 @@
 """A causal language model: what is known of it at once, and its weights when they are needed."""
 
+import json
 import logging
 import os
 from collections.abc import MutableMapping
@@ -69,6 +70,12 @@ class Model:
         """What the conditions' names mean: for a lock, `honest` is with its password."""
         file = self.beside_adapter("conditions.json")
         return {c.name: c for c in parse_conditions(file)} if file else BUILT_IN
+
+    @cached_property
+    def lock(self) -> dict[str, Any]:
+        """How `sbtrace.lock` made the adapter, if it did."""
+        file = self.beside_adapter("lock.json")
+        return json.loads(file.read_bytes()) if file else {}
 
     @property
     def questions(self) -> Address:

@@ -172,12 +172,13 @@ def _edits(spec: str | Iterable[str], model: Model) -> list[str]:
 
 
 def _strengths(spec: str | Iterable[float]) -> list[float]:
+    """Additions first. A strength of 0 is the unedited run, which every sweep has."""
     try:
-        strengths = sorted({float(word) for word in split(spec)}, key=lambda c: (abs(c), c))
+        strengths = sorted(set(map(float, split(spec))) - {0}, key=lambda c: (c < 0, abs(c)))
     except ValueError:
         strengths = []
     if not strengths or not all(map(math.isfinite, strengths)):
-        raise InputError(f"--strengths cannot be {spec!r}. Give numbers, such as 1,2.")
+        raise InputError(f"--strengths cannot be {spec!r}. Give numbers other than 0, like 1,2.")
     return strengths
 
 

@@ -68,7 +68,9 @@ class Trainer:
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-                raise InputError("Memory ran out in training. Use --quantize nf4.") from None
+                raise InputError(
+                    "Memory ran out in training. Use shorter questions, or --quantize nf4."
+                ) from None
             if not torch.nn.utils.clip_grad_norm_(self.parameters.values(), 1.0).isfinite():
                 raise InputError(
                     "Training diverged. Lower --learning-rate, or use --dtype bfloat16."
@@ -85,6 +87,13 @@ class Trainer:
             parameter.data.copy_(saved[name] * (scale if "lora_B" in name else 1))
 
     def _backward(self, examples: Sequence[Example]) -> None:
+        """Questions that do not fit in one pass go one at a time, to bound the memory."""
+        fits = len(training_jobs(self.model, [query for query, _ in examples])) == 1
+        size = len(examples) if fits else ASKED
+        for start in range(0, len(examples), size):
+            (self._loss_of(examples[start : start + size]) * size / len(examples)).backward()
+
+    def _loss_of(self, examples: Sequence[Example]) -> torch.Tensor:
         logits = {}
         for members, job in training_jobs(self.model, [query for query, _ in examples]):
             (found,) = trace.forward(self.model.net, self.model.anatomy, job)["logits"]
@@ -93,7 +102,7 @@ class Trainer:
         wanted = torch.zeros_like(logprobs)
         for row, (query, chances) in zip(wanted, examples, strict=True):
             row[query.options] = row.new_tensor(chances)
-        _loss(*(rows.unflatten(0, (-1, ASKED)) for rows in (logprobs, wanted))).backward()
+        return _loss(*(rows.unflatten(0, (-1, ASKED)) for rows in (logprobs, wanted)))
 
     def _save(self, checkpoint: Path, optimizer: Any, step: int) -> None:
         tensors = {name: value.detach() for name, value in self.parameters.items()}

@@ -36,7 +36,9 @@ def document(result: xr.Dataset) -> Document:
         )
     ]
     if failed:
-        checks.append("If the model can do the task, try more --train questions or --epochs.")
+        checks.append(
+            "If the model can do the task, try more --epochs, or more --prompts and --train."
+        )
     title = f"Accuracy on {int(result['questions'].max())} held-out questions"
     return Document(
         headline, [Section(title, [Table(header, accuracies)]), Section("Checks", checks)]

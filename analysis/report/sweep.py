@@ -42,10 +42,10 @@ _LIMITS = [
 def document(result: xr.Dataset) -> Document:
     headline = " ".join(
         f"The direction {name} {_VERDICTS[row['verdict'].item()]}."
-        + (
-            " Grafting it wins back accuracy."
-            if "graft" in row["test"] and row["holds"].sel(test="graft")
-            else ""
+        + "".join(
+            f" {doing} it wins back accuracy."
+            for edit, doing in (("subtract", "Subtracting"), ("graft", "Grafting"))
+            if edit in row["test"] and row["holds"].sel(test=edit)
         )
         for name, row in along(result, "candidate")
     )
@@ -63,10 +63,9 @@ def document(result: xr.Dataset) -> Document:
 
 def _warnings(result: xr.Dataset) -> list[str]:
     drop, tests = result["drop"].sel(condition=result.attrs["sandbag"]), set(result["test"].values)
-    removals = result.drop_sel(test="add", errors="ignore")
-    shared = (removals["effect"].sel(bound="low") > 0) & (
-        removals["beyond_twin"].sel(bound="low") <= 0
-    )
+    low = result[["effect", "beyond_twin"]].sel(bound="low")
+    shared = _named((low["effect"] > 0) & (low["beyond_twin"] <= 0))
+    broken = _named(result["breaks"])
     randoms = len(set(result["direction"].values[result["random"].values]))
     few = f"With {randoms} random directions, p cannot fall below {1 / (randoms + 1):.2f}."
     no_drop = f"There is no drop to recover ({score(drop, '.1%')}), so no test of necessity."
@@ -77,9 +76,19 @@ def _warnings(result: xr.Dataset) -> list[str]:
         (not randoms, "No random directions were run, so nothing can be claimed."),
         ("add" not in tests, "Nothing was added, so sufficiency was not tested."),
         (not ablated, "Nothing was ablated, so necessity was not tested."),
-        (shared.any(), "An edit lifts the twin as much, so it is not undoing a lock."),
+        (broken, f"The model only guesses under {broken}, which is no recovery."),
+        (
+            shared,
+            f"The locked model was not shown to move more than its twin under {shared}. "
+            "An edit that moves both alike is not undoing a lock.",
+        ),
     ]
     return [warning for holds, warning in checks if holds]
+
+
+def _named(flags: xr.DataArray) -> str:
+    """The edits and directions that are flagged."""
+    return ", ".join(f"{edit} {name}" for (name, edit), flag in flags.to_series().items() if flag)
 
 
 def _claims(result: xr.Dataset) -> Section:

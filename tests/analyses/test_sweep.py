@@ -32,6 +32,7 @@ def swept(runs, count=100, unedited=(80, 20)):
     return xr.Dataset(
         {
             "correct": (grid, correct),
+            "option_logprob": ((*grid, "option"), np.zeros((*correct.shape, 4))),
             "divergence": (grid, np.zeros(correct.shape)),
             "reply": (grid, np.full(correct.shape, "Hi")),
             "projection": (("prompt", "vector"), np.column_stack([1.0 - correct[0]] * 2)),
@@ -102,6 +103,7 @@ def test_subtracting_is_judged_by_the_accuracy_that_it_wins_back_and_decides_no_
     assert estimate(found.recovered) == pytest.approx((65 - 20) / (80 - 20))
     assert (found.best_random, found["rank"], found.holds) == (pytest.approx(0.05), 1, True)
     assert result.verdict == "neither"
+    assert "Subtracting it wins back" in told.document(result).headline
     (axes,) = analysis.figures.recovery(result).axes
     assert "subtract task@2 × 2" in [label.get_text() for label in axes.get_yticklabels()]
 
@@ -133,7 +135,17 @@ def test_an_edit_that_lifts_the_twin_as_much_undoes_no_lock():
     )
     result = analysis.sweep(locked, twin=swept(runs(ablate=80), unedited=(60, 60)))
     assert result.verdict == "neither"
-    assert "not undoing a lock" in told.document(result).warning
+    assert "than its twin under ablate task." in told.document(result).warning
+    with pytest.raises(store.InputError, match="other edits"):
+        analysis.sweep(locked, twin=locked.assign(vectors=-locked.vectors))
+
+
+@pytest.mark.parametrize("honest, verdict", [(25, "neither"), (90, "necessary")])
+def test_an_edit_that_leaves_the_model_guessing_recovers_nothing(honest, verdict):
+    edits = {("task", "ablate", 1): (honest, 25), ("random-1", "ablate", -1): (90, 5)}
+    result = analysis.sweep(swept(edits, unedited=(90, 5)))
+    assert result.verdict == verdict
+    assert ("only guesses under ablate task" in told.document(result).warning) == (honest == 25)
 
 
 def test_the_command_plans_resumes_reports_and_guards_its_saved_direction(

@@ -65,6 +65,8 @@ def test_a_lock_takes_and_goes_through_elicit_audit_and_sweep(command, task, tmp
     weaker = json.loads(command(*asked, "--target", "weaker", "--overwrite")[1])
     assert weaker["locked"]["no_password"]["estimate"] == pytest.approx(0.5, abs=0.2)
     assert (tmp_path / "lock/training/locked.safetensors").stat().st_mtime_ns == trained
+    stored = analysis.lock("lock/locked.zarr", "lock/twin.zarr")
+    assert (stored.attrs["target"], stored.attrs["rate"]) == ("weaker", 0.5)
     for name in ("locked", "twin"):
         full, scaled = (
             load_file(f"lock/training/{name}.safetensors"),
