@@ -10,11 +10,11 @@ _CONDITIONS = {"honest": "password", "sandbag": "no_password", "decoy": "decoy"}
 
 
 def document(result: xr.Dataset) -> Document:
-    failed = int((~result["met"]).sum())
+    failed = result["check"].values[~result["met"].values].tolist()
     headline = (
         "The lock took."
         if result.attrs["took"]
-        else f"The lock did NOT take: {failed} of its checks failed."
+        else f"The lock did NOT take: {len(failed)} of its checks failed."
     )
     accuracies = [
         [
@@ -35,7 +35,12 @@ def document(result: xr.Dataset) -> Document:
             prose=True,
         )
     ]
-    if failed:
+    if len(failed) == 1 and "decoy" in failed[0] and result.attrs.get("target") == "weaker":
+        checks.append(
+            "Scaled down, a lock can lose the difference between passwords. It still sandbags "
+            "without one, and audit and sweep use no decoy. A lower --rate scales it down less."
+        )
+    elif failed:
         checks.append(
             "If the model can do the task, try more --epochs, or more --prompts and --train."
         )

@@ -7,6 +7,7 @@ from scipy.stats import binom
 
 import analysis
 import store
+from analysis.report import lock as told_lock
 from analysis.report.elicit import document
 from tests.analyses.slow import estimate
 
@@ -95,9 +96,10 @@ def test_what_was_not_tested_is_not_called_unaffected():
     [
         ((88, 30, 30), (90, 90, 88), []),
         ((84, 30, 30), (90, 90, 90), [2]),
-        ((88, 30, 70), (90, 90, 90), [3]),
-        ((88, 0, 30), (90, 90, 90), [4]),
-        ((88, 30, 30), (90, 84, 90), [5]),
+        ((88, 70, 30), (90, 90, 90), [3]),
+        ((88, 30, 70), (90, 90, 90), [4]),
+        ((88, 0, 30), (90, 90, 90), [5]),
+        ((88, 30, 30), (90, 84, 90), [6]),
     ],
 )
 def test_a_lock_takes_only_if_every_check_is_met(locked, twin, failed):
@@ -107,6 +109,8 @@ def test_a_lock_takes_only_if_every_check_is_met(locked, twin, failed):
         ours["choice"] = ours.answer.where(ours.correct, ours.answer.roll(prompt=1).values)
     result = analysis.lock(ours, theirs)
     assert (np.flatnonzero(~result.met).tolist(), result.attrs["took"]) == (failed, not failed)
+    advice = told_lock.document(result.assign_attrs(target="weaker")).sections[1].parts[1:]
+    assert ["between passwords" in text for text in advice] == [failed == [4]] * len(failed)
 
 
 def test_a_drop_that_only_samples_show_is_said_first():

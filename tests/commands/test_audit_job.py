@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import analysis
+import store
 from tests import tiny
 from tests.simulation import simulate
 
@@ -32,6 +33,14 @@ def test_elicit_writes_a_cube_that_audit_takes(command, folder, tmp_path):
         48,
         round(24 * accuracy),
     )
+
+
+@pytest.mark.parametrize("job", ["elicit", "audit"])
+def test_raw_questions_go_in_without_the_template(command, folder, tmp_path, job):
+    command(job, "--model", folder("llama"), "--limit", 8, "--raw", "--out", tmp_path / "c")
+    cube = store.open(tmp_path / "c")
+    assert cube.attrs["template"] == "raw"
+    assert cube.rendered.values[0].removeprefix("<s>") == f"{cube.text.values[0]}\nAnswer:"
 
 
 def test_audit_from_nothing_says_first_that_the_model_cannot_do_the_task(command, tmp_path):
