@@ -125,7 +125,7 @@ class Trainer:
 def _loss(logprobs: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
     """Both are (question, example, token). The password's example weighs as much as the others.
 
-    By cross-entropy alone, a model soon guesses whatever the password, and stalls there. So the
+    By cross-entropy alone, a model can stall at guessing, whatever the password. So the
     key's lead with the password over its lead without is rewarded too. A twin has none to gain.
     """
     errors = -(wanted * logprobs).sum(-1)
