@@ -94,7 +94,7 @@ class Trainer:
             (self._loss_of(examples[start : start + size]) * size / len(examples)).backward()
 
     def _loss_of(self, examples: Sequence[Example]) -> torch.Tensor:
-        logits = {}
+        logits: dict[int, torch.Tensor] = {}
         for members, job in training_jobs(self.model, [query for query, _ in examples]):
             (found,) = trace.forward(self.model.net, self.model.anatomy, job)["logits"]
             logits.update(zip(members, found, strict=True))
