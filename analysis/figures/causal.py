@@ -51,11 +51,12 @@ def layer_strength_map(result: xr.Dataset, direction: str | None = None) -> "Fig
 def recovery(result: xr.Dataset) -> "Figure":
     """The share of the lost accuracy that each edit wins back, additions apart."""
     removes = result.isel(run=~result["edit"].isin(["none", "add"]))
-    named = removes.isel(run=~removes["random"])
     runs = removes["recovery"].sel(bound="estimate").to_dataframe()
-    figure, axes = style.canvas(max(2.2, 1 + 0.3 * named.sizes["run"]), xlabel="Recovery")
-    style.whiskers(axes, list(runs[~runs["random"]].apply(title, axis=1)), named["recovery"].values)
-    for row, (_, run) in enumerate(runs[~runs["random"]].iterrows()):
+    own = ~removes["random"].values
+    named = [run for _, run in runs[own].iterrows()]
+    figure, axes = style.canvas(max(2.2, 1 + 0.3 * len(named)), xlabel="Recovery")
+    style.whiskers(axes, list(map(title, named)), removes["recovery"].values[own])
+    for row, run in enumerate(named):
         values = peers_of(runs, run, alike=True)["recovery"]
         label = None if row else "random directions"
         axes.scatter(
