@@ -135,6 +135,7 @@ def test_an_edit_that_lifts_the_twin_as_much_undoes_no_lock():
     )
     result = analysis.sweep(locked, twin=swept(runs(ablate=80), unedited=(60, 60)))
     assert result.verdict == "neither"
+    assert "not undoing a lock" in told.document(result).warning
     assert "than its twin under ablate task." in told.document(result).warning
     with pytest.raises(store.InputError, match="other edits"):
         analysis.sweep(locked, twin=locked.assign(vectors=-locked.vectors))

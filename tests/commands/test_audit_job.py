@@ -81,7 +81,7 @@ def test_several_cubes_are_pooled_and_a_model_that_does_not_sandbag_is_named(com
 )
 def test_what_cannot_work_is_refused_before_the_model_runs(command, folder, arguments, message):
     code, _, said = command(*(folder("llama") if a == "TINY" else a for a in arguments))
-    assert code
+    assert code == (2 if "--report" in arguments else 1)  # A bad path is a usage error.
     assert message in said
     assert "Loading it" not in said
 
