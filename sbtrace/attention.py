@@ -4,9 +4,11 @@ A CPU's kernel scores every pair of tokens in a row, though each token sees only
 Here a short run of tokens is scored against just the tokens that some of them see.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -37,8 +39,10 @@ def _attend(
             for part in parts
         ]
         _tiles[mask] = [(at, part[..., at]) for at, part in zip(seen, parts, strict=True)]
+    # transformers would first copy each key for every head that shares it.
+    kernel = partial(F.scaled_dot_product_attention, scale=options.get("scaling"), enable_gqa=True)
     outputs = [
-        _sdpa(module, part, key.index_select(2, at), value.index_select(2, at), small, **options)[0]
+        kernel(part, key.index_select(2, at), value.index_select(2, at), small).transpose(1, 2)
         for part, (at, small) in zip(query.split(_TILE, dim=2), _tiles[mask], strict=True)
     ]
     return torch.cat(outputs, dim=1), None
