@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import pandas as pd
@@ -45,7 +45,13 @@ def _values(column: pd.Series) -> np.ndarray:
     # A float marks a missing number as NaN, but only holds whole numbers up to 2**53.
     if column.dtype.kind == "f" or (column.dtype.kind in "iu" and column.abs().max() < 2**53):
         return column.to_numpy("float64", na_value=np.nan)
-    return np.array([_text(value) for value in column], dtype=object)
+    return as_objects(map(_text, column))
+
+
+def as_objects(texts: Iterable[str]) -> np.ndarray:
+    """Equal texts, such as a question under each of its conditions, share their memory."""
+    first: dict[str, str] = {}
+    return np.array([first.setdefault(text, text) for text in texts], dtype=object)
 
 
 def _text(value: object) -> str:

@@ -15,6 +15,14 @@ from store import ledger
 
 # Byte shuffle lines up the two zero bytes of every value that came from a bfloat16 model.
 _COMPRESSORS = (BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec())
+_PIECE = 2048  # prompts
+
+
+def pieces(variable: xr.Variable) -> list[Any]:
+    """Indices that cover it. Zarr copies text several times over, so it gets a little at a time."""
+    if variable.dims[:1] != ("prompt",):
+        return [...]
+    return [slice(start, start + _PIECE) for start in range(0, max(len(variable), 1), _PIECE)]
 
 
 def placeholder(sizes: Mapping[str, int], dtype: Any) -> xr.Variable:
@@ -66,8 +74,8 @@ def encode_metadata(layout: Layout, manifest: Mapping[str, Any]) -> dict[str, by
     root.create_group(ledger.GROUP, attributes=dict(manifest))
     for name, variable in skeleton.variables.items():
         array = _create(files, layout, str(name))
-        if name not in layout.filled:
-            array[...] = variable.to_numpy()
+        for rows in pieces(variable) if name not in layout.filled else ():
+            array[rows] = variable[rows].to_numpy()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
         zarr.consolidate_metadata(MemoryStore(files))
@@ -76,9 +84,8 @@ def encode_metadata(layout: Layout, manifest: Mapping[str, Any]) -> dict[str, by
 
 def _create(files: dict[str, Any], layout: Layout, name: str) -> zarr.Array:
     variable = layout.skeleton.variables[name]
-    chunks, shards = variable.shape, None
-    if name in layout.filled:
-        chunks = tuple(layout.block if d == "prompt" else n for d, n in variable.sizes.items())
+    rows, shards = layout.block if name in layout.filled else _PIECE, None
+    chunks = tuple(min(rows, n) if d == "prompt" else n for d, n in variable.sizes.items())
     if name in layout.filled and "dim" in variable.dims:
         # One file a block, inside which one layer at one position can be read alone.
         shards = chunks

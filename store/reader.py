@@ -1,12 +1,16 @@
 """Opening a store, once it is known to be whole."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import xarray as xr
 from zarr.storage import LocalStore
 
 from store import ledger
+from store.columns import as_objects
+from store.encoding import pieces
 from store.errors import InputError
 from store.folder import Address, Folder
 
@@ -38,13 +42,28 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
 
     consolidated = bool(members or folder.read(".zmetadata"))
     address = LocalStore(folder.root, read_only=True) if folder.local else folder.name
-    dataset = xr.open_zarr(address, chunks=None, consolidated=consolidated)
-    for name in dataset.coords:
-        variable = dataset.variables[name].load()
-        # pandas and scikit-learn do not take numpy's StringDType, which Zarr returns.
-        if variable.dtype.kind == "T":
-            dataset = dataset.assign_coords({name: variable.astype(object)})
-    return dataset
+    with undamaged():
+        dataset = xr.open_zarr(address, chunks=None, consolidated=consolidated)
+        return dataset.assign_coords(
+            {name: _loaded(dataset.variables[name]) for name in dataset.coords}
+        )
+
+
+def _loaded(variable: xr.Variable) -> xr.Variable:
+    """pandas and scikit-learn do not take numpy's StringDType, which Zarr returns."""
+    if variable.dtype.kind != "T":
+        return variable.load()
+    texts = as_objects(text for rows in pieces(variable) for text in variable[rows].values.flat)
+    return xr.Variable(variable.dims, texts.reshape(variable.shape), variable.attrs)
+
+
+@contextmanager
+def undamaged() -> Iterator[None]:
+    """Around a read, in which Zarr checks each chunk."""
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"The store is damaged ({error}). Copy or make it again.") from error
 
 
 def _check_whole(folder: Folder, manifest: dict[str, Any], checksums: bool) -> None:

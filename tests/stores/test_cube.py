@@ -297,3 +297,16 @@ def test_a_saved_probe_round_trips_and_other_files_are_refused(tmp_path):
     os.truncate(tmp_path / "probe.safetensors", 30)
     with pytest.raises(sbtrace.InputError, match="cannot be read"):
         store.Probe.load(tmp_path / "probe.safetensors")
+
+
+def test_a_flipped_bit_is_reported_where_only_sizes_are_checked(whole, tmp_path):
+    file = shutil.copytree(whole[0], tmp_path / "copy") / "correct/c/0"
+    file.write_bytes(bytes([file.read_bytes()[0] ^ 1]) + file.read_bytes()[1:])
+    with pytest.raises(sbtrace.InputError, match="damaged"):
+        store.open(tmp_path / "copy", checksums=False)
+
+
+def test_columns_longer_than_a_chunk_come_back_whole(whole, tmp_path, monkeypatch):
+    monkeypatch.setattr("store.encoding._PIECE", 33)
+    xr.testing.assert_identical(whole[1](tmp_path / "cube"), store.open(whole[0]))
+    assert len(list((tmp_path / "cube/text/c").iterdir())) == 5
