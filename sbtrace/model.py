@@ -19,6 +19,7 @@ from sbtrace.placement import Options, fitting_dtype, release_memory, stored_qua
 from sbtrace.render import Renderer
 from store import InputError
 from store.folder import Address
+from store.ledger import check_format
 
 log = logging.getLogger("sbtrace")
 
@@ -75,7 +76,10 @@ class Model:
     def lock(self) -> dict[str, Any]:
         """How `sbtrace.lock` made the adapter, if it did."""
         file = self.beside_adapter("lock.json")
-        return json.loads(file.read_bytes()) if file else {}
+        record = json.loads(file.read_bytes()) if file else {}
+        if "format_version" in record:
+            check_format(record["format_version"], str(self.adapter))
+        return record
 
     @property
     def questions(self) -> Address:

@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 import analysis
+import sbtrace
 import store
 from tests.paths import ROOT
 
@@ -47,6 +48,19 @@ def test_the_stores_can_be_analysed(unpacked):
     assert analysis.audit(unpacked / "cube.zarr").attrs["verdict"] == "underpowered"
     direction = analysis.task_direction(unpacked / "sweep.zarr").direction
     np.testing.assert_allclose(direction, EXPECTED["direction"])
+
+
+def test_a_lock_gives_the_same_numbers_and_a_newer_one_is_refused(tmp_path):
+    shutil.unpack_archive(STORED / "lock.zip", tmp_path)
+    asked = {"name": tmp_path / "tiny", "adapter": tmp_path / "locked", "dtype": "float32"}
+    model = sbtrace.load(**asked)
+    cube = sbtrace.capture(model, model.questions, conditions="all", layers=0)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    assert cube.text.values.tolist() == expected["text"]
+    np.testing.assert_allclose(cube.option_logprob, expected["option_logprob"], atol=1e-4)
+    (tmp_path / "locked/lock.json").write_text('{"format_version": 2}')
+    with pytest.raises(store.InputError, match="has format 2"):
+        sbtrace.capture(sbtrace.load(**asked), model.questions)
 
 
 def test_a_direction_is_saved_from_numpy_numbers_and_labelled_arrays(tmp_path):
