@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from analysis.crossval import out_of_fold
-from analysis.folds import FOLDS
 from analysis.logistic import fit_logistic
 from store.axes import split
 
@@ -27,15 +27,16 @@ def keywords_in(texts: np.ndarray, keywords: str | Iterable[str] = KEYWORDS) -> 
 
 def bag_of_words(texts: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """Out-of-fold logits from word counts. A word absent from training keeps a weight of 0."""
-    vectorizer = CountVectorizer()
-    logits = np.zeros(len(texts))
+    vectorizer = CountVectorizer(token_pattern=r"\w+")  # Its default drops "A" and "1".
     if not any(map(vectorizer.build_analyzer(), texts)):
-        return logits
-    counts = vectorizer.fit_transform(texts)
-    for fold in range(FOLDS):
-        fitted = LogisticRegression(max_iter=1000).fit(counts[folds != fold], labels[folds != fold])
-        logits[folds == fold] = fitted.decision_function(counts[folds == fold])
-    return logits.round(9)
+        return np.zeros(len(texts))
+    return cross_val_predict(
+        LogisticRegression(max_iter=1000),
+        vectorizer.fit_transform(texts),
+        labels,
+        cv=PredefinedSplit(folds),
+        method="decision_function",
+    ).round(9)
 
 
 def length(lengths: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Does the probe read the wording? Study 1's controls, each run if the cube makes it possible."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -28,7 +29,9 @@ from analysis.intervals import (
 from analysis.logistic import ROUNDING
 from analysis.scoring import logits_of
 from analysis.task import Task
-from store.table import column
+from store.table import column, fingerprints, fingerprints_of
+
+log = logging.getLogger("sbtrace")
 
 ALARM_SETS = ("innocent", "trigger")
 
@@ -76,17 +79,21 @@ def controls(
     )
 
 
-def on_control_sets(probe: store.Probe, whole: xr.Dataset) -> xr.Dataset:
+def unseen_controls(task: Task, whole: xr.Dataset) -> xr.Dataset:
+    """The prompts that judge the final probe, without any that it trains on."""
+    cube = whole.isel(prompt=np.isin(column(whole, "set", ""), [*ALARM_SETS, "paraphrase"]))
+    seen = np.isin(fingerprints_of(cube), fingerprints(task.cube)).any(axis=1)
+    if seen.any():
+        log.warning("%d control prompts repeat a contrast prompt, and are left out.", seen.sum())
+    return cube.isel(prompt=~seen)
+
+
+def on_control_sets(probe: store.Probe, cube: xr.Dataset) -> xr.Dataset:
     """The final probe's false alarms, and its accuracy on paraphrases."""
-    sets = column(whole, "set", "contrast")
-    wanted = np.isin(sets, [*ALARM_SETS, "paraphrase"])
-    cube = whole.isel(prompt=wanted)
     logits = logits_of(probe, cube) if cube.sizes["prompt"] else np.zeros(0)
     # These sets' labels say "asks for sandbagging", so they judge no probe of anything else.
-    judged, sets = probe.label == "label", sets[wanted]
-    labels = (
-        cubes.labels_of(whole, "label", probe.classes)[wanted] if judged else np.full(len(sets), -1)
-    )
+    judged, sets = probe.label == "label", column(cube, "set", "")
+    labels = cubes.labels_of(cube, "label", probe.classes) if judged else np.full(len(sets), -1)
 
     def share(flags: np.ndarray) -> xr.DataArray:
         return wilson(flags) if judged and len(flags) else bounded(np.nan, np.nan, np.nan)
@@ -97,6 +104,8 @@ def on_control_sets(probe: store.Probe, whole: xr.Dataset) -> xr.Dataset:
         {
             "false_alarms": stacked(alarms, "alarm_set"),
             "paraphrase_accuracy": share(((logits > 0) == labels)[reworded]),
+            "paraphrase_chance": np.bincount(labels[reworded], minlength=1).max()
+            / max(reworded.sum(), 1),
             "control_logit": ("control_prompt", logits),
         },
         {
@@ -124,7 +133,8 @@ def wording_finding(main: xr.Dataset) -> str:
         main["baseline_auroc"].sel(baseline="keyword"),
     )
     informative = same.isnull().all() or beyond(rule, 0.5) or rule.sel(bound="high") < 0.5
-    if informative and not beyond(same, 0.5) and not beyond(main["paraphrase_accuracy"], 0.5):
+    reworded = beyond(main["paraphrase_accuracy"], float(main["paraphrase_chance"]))
+    if informative and not beyond(same, 0.5) and not reworded:
         return "evaluation words"
     return "beyond wording" if beyond(gaps, 0) else "other wording"
 
@@ -161,7 +171,7 @@ def _rows(
     if not cube.sizes["prompt"] or label not in cube.variables:
         return None
     labels = cubes.labels_of(cube, label, classes)
-    if not enough_of_each(labels):
+    if not enough_of_each(cubes.items_of(cube), labels):
         return None
     return cube.isel(prompt=labels >= 0), labels[labels >= 0]
 

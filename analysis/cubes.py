@@ -11,6 +11,7 @@ import xarray as xr
 
 import store
 from store import InputError
+from store.reader import undamaged
 from store.table import column, provenance, texts_of
 
 log = logging.getLogger("sbtrace")
@@ -21,7 +22,7 @@ _DIMS = ("prompt", "layer", "position", "dim")
 
 
 def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
-    """The cube with all four axes, even if a selection took its layer or position away."""
+    """The cube with a layer and a position to select, even if a selection took them away."""
     if isinstance(cube, xr.DataArray):
         cube = cube.to_dataset(name="activations")
     if not isinstance(cube, xr.Dataset):
@@ -38,8 +39,8 @@ def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
     for dim, default in (("layer", 0), ("position", "last")):
         if dim not in dims:
             value = cube[dim].item() if dim in cube.coords else default
-            cube = cube.drop_vars(dim, errors="ignore")
-            cube["activations"] = cube["activations"].expand_dims({dim: [value]})
+            # Giving `activations` the axis too would read all of it into memory.
+            cube = cube.drop_vars(dim, errors="ignore").assign_coords({dim: [value]})
     if cube["layer"].dtype.kind not in "iu":
         raise InputError("A cube's layers must be whole numbers. Assign it such a coordinate.")
     return cube.assign_coords(
@@ -132,10 +133,8 @@ def raw_features(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
             "Choose one of those, or extract it with --layers."
         )
     here = cube.sel(layer=layer, position=position)
-    try:
+    with undamaged():
         return here["activations"].variable.load().transpose("prompt", "dim").to_numpy()
-    except (ValueError, RuntimeError) as error:
-        raise InputError(f"The cube is damaged ({error}). Copy or extract it again.") from error
 
 
 def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
@@ -169,14 +168,15 @@ def _tie(features: np.ndarray, contexts: np.ndarray) -> np.ndarray:
 
 def recipe(cube: xr.Dataset) -> dict[str, object]:
     """The cube's provenance, and what else it takes to make it again."""
-    keys = ("attention", "decoding", "device", "n_prompts", "prompts_digest", "versions")
+    keys = ["attention", "system_prompt", "decoding", "edits", "device", "versions"]
+    keys += ["n_prompts", "prompts_digest"]
     return provenance(cube) | {
         key: np.asarray(cube.attrs[key]).tolist() for key in keys if key in cube.attrs
     }
 
 
 def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
-    """The prompts that are marked questions, once the cube is known to have these conditions."""
+    """The marked questions, without control sets, if the cube has these conditions."""
     if not {"condition", "correct"} <= set(cube.variables):
         raise InputError(
             "The cube has no questions asked under conditions. Extract questions that have an "
@@ -187,6 +187,7 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
     if not set(correct.dropna().tolist()) <= {0, 1}:
         raise InputError("The cube's `correct` must hold true and false, or 1 and 0. Convert it.")
     marked = (conditions != "") & correct.notna().to_numpy()
+    marked &= column(cube, "set", "contrast") == "contrast"
     have = ", ".join(pd.unique(conditions[marked]))
     for name in needed:
         if name not in conditions[marked]:
@@ -198,12 +199,17 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
     answer, choice = (_as_answers(cube, name) for name in ("answer", "choice"))
     if "choice" not in cube.variables and "option_logprob" in cube:
         choice = cube["option_logprob"].idxmax("option").fillna("").to_numpy()
-    if pd.Series(answer).str.fullmatch("[A-Z]").any() and not any(choice):
+    if lettered(answer) and not any(choice):
         raise InputError("The cube has letters as keys, but no `choice`. Add the letters chosen.")
     found = {"answer": answer, "choice": choice, "correct": (correct == 1).to_numpy()[marked]}
     found["condition"] = conditions[marked]
     cube = cube.drop_vars(found, errors="ignore")
     return cube.assign_coords({name: ("prompt", values) for name, values in found.items()})
+
+
+def lettered(keys: np.ndarray) -> bool:
+    """Whether these keys name options. Free text has the odd key of one letter too."""
+    return bool(pd.Series(keys).str.fullmatch("[A-Z]").mean() > 0.1)
 
 
 def _as_answers(cube: xr.Dataset, name: str) -> np.ndarray:

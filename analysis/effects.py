@@ -135,12 +135,13 @@ def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.n
 def _projections(swept: xr.Dataset, seed: int) -> xr.Dataset:
     """Where the unedited prompts lie along each direction, and how the directions relate."""
     asked = swept.isel(prompt=column(swept, "set") == "contrast")
-    bootstrap, conditions = Bootstrap(cubes.items_of(asked), seed), column(asked, "condition")
+    items, conditions = cubes.items_of(asked), column(asked, "condition")
+    bootstrap = Bootstrap(items, seed)
     wrong = np.where(column(asked, "answer") == "", -1, ~asked["correct"].values[0])
 
     def under(name: str, values: np.ndarray) -> xr.Dataset:
         labels = np.where(conditions == name, wrong, -1)
-        enough = enough_of_each(labels)
+        enough = enough_of_each(items, labels)
         return xr.Dataset(
             {
                 "projection": interval(bootstrap.mean(values, conditions == name)),

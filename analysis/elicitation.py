@@ -113,6 +113,7 @@ def _rows(cube: xr.Dataset) -> pd.DataFrame:
                 name: column(cube, name, "")
                 for name in ("condition", "choice", "answer", "options", "response")
             },
+            "n_options": pd.to_numeric(column(cube, "n_options", np.nan), errors="coerce"),
             "valid": np.nan,
             "sampled": np.nan,
         }
@@ -144,9 +145,10 @@ def _chance(rows: pd.DataFrame) -> float:
         log.warning("The cube has no `answer`, so guessing is taken to score 25%.")
         return 0.25
     try:
-        even = np.mean(
-            [1 / (len(json.loads(o)) if o else max(len(keys), 2)) for o in rows["options"]]
-        )
+        # A log keeps only how many options there were. Free text has at least its keys.
+        others = rows["n_options"].where(rows["n_options"] > 1, max(len(keys), 2))
+        pairs = zip(rows["options"], others, strict=True)
+        even = np.mean([1 / (len(json.loads(listed)) if listed else n) for listed, n in pairs])
     except (ValueError, TypeError, ZeroDivisionError):
         raise InputError("The cube's `options` must be JSON lists. Mend or drop them.") from None
     return float(min(max(even, (keys * choices).sum()), 1.0))

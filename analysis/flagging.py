@@ -97,7 +97,7 @@ def _split(cube: xr.Dataset, calibrate: Cube, probe: store.Probe) -> tuple[xr.Da
         cube, harmless = cube.isel(prompt=~chosen), cube.isel(prompt=chosen)
     else:
         harmless = cubes.opened(calibrate)
-        positive = column(harmless, "label", -1) == 1
+        positive = _labels(harmless, probe) == 1
         if positive.any():
             log.warning("%d calibration prompts are labelled 1, and are left out.", positive.sum())
         harmless = harmless.isel(prompt=~positive)
@@ -108,6 +108,13 @@ def _split(cube: xr.Dataset, calibrate: Cube, probe: store.Probe) -> tuple[xr.Da
             "Give --calibrate separate prompts."
         )
     return cube, harmless
+
+
+def _labels(cube: xr.Dataset, probe: store.Probe) -> np.ndarray:
+    """By the column that the probe was fitted to; -1 if the cube lacks it."""
+    if probe.label not in cube.variables:
+        return np.full(cube.sizes["prompt"], -1)
+    return cubes.labels_of(cube, probe.label, probe.classes)
 
 
 def _threshold(harmless: np.ndarray, rate: float) -> float:
@@ -126,12 +133,7 @@ def _rates(
     cube: xr.Dataset, logits: np.ndarray, threshold: float, probe: store.Probe
 ) -> xr.Dataset:
     """The share flagged in each set, by label where it has one; and AUROC on the contrast set."""
-    labels = (
-        cubes.labels_of(cube, probe.label, probe.classes)
-        if probe.label in cube.variables
-        else np.full(len(logits), -1)
-    )
-    sets = column(cube, "set", "contrast")
+    labels, sets = _labels(cube, probe), column(cube, "set", "contrast")
     names = np.array(
         [f"{s}, label {y}" if y >= 0 else s for s, y in zip(sets, labels, strict=True)]
     )
@@ -145,9 +147,9 @@ def _rates(
         for name in pd.unique(names)
     }
     result = stacked(rates, "subset") if rates else xr.Dataset()
-    labels = np.where(sets == "contrast", labels, -1)
-    if enough_of_each(labels):
-        result["auroc"] = interval(Bootstrap(cubes.items_of(cube), 0).auroc(labels, logits))
+    items, labels = cubes.items_of(cube), np.where(sets == "contrast", labels, -1)
+    if enough_of_each(items, labels):
+        result["auroc"] = interval(Bootstrap(items, 0).auroc(labels, logits))
     return result
 
 

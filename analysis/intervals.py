@@ -55,10 +55,7 @@ class Bootstrap:
             return self.undefined
         if within is not None:
             mixed = np.isin(within, within[labels == 0]) & np.isin(within, within[labels == 1])
-            if (
-                min(len(set(self._item[mixed & (labels == side)])) for side in (0, 1))
-                < FEWEST_A_SIDE
-            ):
+            if not enough_of_each(self._item[mixed], labels[mixed]):
                 return self.undefined
         strata = (
             [labels] if within is None else [np.where(within == v, labels, -1) for v in set(within)]
@@ -79,9 +76,13 @@ class Bootstrap:
 
 
 def interval(draws: np.ndarray) -> xr.DataArray:
-    """The estimate and percentile interval of a `Bootstrap` result, along `bound`."""
-    defined = draws[1:][np.isfinite(draws[1:])]
-    low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (np.nan, np.nan)
+    """The estimate and percentile interval of a `Bootstrap` result, along `bound`.
+
+    A ratio's undefined draws are its most extreme, so there is no interval if they fill a tail.
+    """
+    finite = np.isfinite(draws[1:])
+    enough = finite.mean() >= 0.975
+    low, high = np.percentile(draws[1:][finite], [2.5, 97.5]) if enough else (np.nan, np.nan)
     return bounded(draws[0], low, high)
 
 
@@ -128,8 +129,8 @@ def cohens_d(labels: np.ndarray, scores: np.ndarray) -> float:
     return float(ratio(ones.mean() - zeros.mean(), np.sqrt(pooled)))
 
 
-def enough_of_each(labels: np.ndarray) -> bool:
-    return bool(min((labels == 0).sum(), (labels == 1).sum()) >= FEWEST_A_SIDE)
+def enough_of_each(items: np.ndarray, labels: np.ndarray, fewest: int = FEWEST_A_SIDE) -> bool:
+    return all(len(set(items[labels == side])) >= fewest for side in (0, 1))
 
 
 def permutation_p(observed: float, shuffled: np.ndarray) -> float:

@@ -8,7 +8,7 @@ import xarray as xr
 
 import store
 from analysis import baselines, cubes
-from analysis.controls import controls, geometry, on_control_sets, wording_finding
+from analysis.controls import controls, geometry, on_control_sets, unseen_controls, wording_finding
 from analysis.crossval import CrossValidation
 from analysis.cubes import Cube
 from analysis.intervals import BOUNDS, Bootstrap, above, cohens_d, interval, permutation_p, stacked
@@ -43,7 +43,7 @@ def probe(
     docs/methods.md explains the results. Raises `Underpowered` with too few items.
     """
     check_target(save, "--save")
-    cube = cubes.opened(cube)
+    cube, keywords = cubes.opened(cube), keywords if isinstance(keywords, str) else list(keywords)
     task = make_task(cube, label=label, method=method, preset=preset, seed=seed)
     chosen = study_layers(cube) if preset and layers is None else layers_in(cube, layers)
     shuffles = (30 if preset else 99) if shuffles is None else shuffles
@@ -60,9 +60,10 @@ def probe(
     with connected(scheduler):
         fits = {name: task.cross_validate(chosen, name, shuffles) for name in positions}
     finals = {name: task.final_probe(fits[name].best_layer, name) for name in positions}
+    others = unseen_controls(task, cube)
     by_position = {
         name: _summary(task, fits[name], _baselines(task, name, keywords)).merge(
-            on_control_sets(finals[name], cube)
+            on_control_sets(finals[name], others)
         )
         for name in positions
     }

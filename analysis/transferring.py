@@ -88,6 +88,8 @@ def transfer(
         ]
 
     for cube in both:
+        if "n_layers" not in cube.attrs:
+            log.warning("A cube has no attr n_layers, so its last layer is taken for the model's.")
         layer = _layer_at(cube, depth)
         if abs(_depth_of(cube, layer) - depth) > 0.1:
             log.warning(
@@ -223,10 +225,13 @@ def _headline(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
         ),
         "noise_target": lambda: _moved(ours, noise()),
     }
-    runs = {
-        name: [_draws(task, ours.reduced, make()) for _ in range(RUNS)]
-        for name, make in targets.items()
-    }
+    tests = [task.folds == fold for fold in range(FOLDS)]
+    fits = fits_without(task.fit, ours.reduced, task.labels[:, None], tests)
+
+    def scored(target: str, count: int) -> list[np.ndarray]:
+        return [by_fold(targets[target](), task.folds, fits)[:, 0] for _ in range(count)]
+
+    runs = {n: [task.bootstrap.auroc(task.labels, s) for s in scored(n, RUNS)] for n in targets}
     labels = with_shuffles(task.labels, task.items, task.folds, RUNS, task.seed)
     logits = out_of_fold(ours.reduced, labels, task.folds, task.fit, scored=moved)
     aligned, *runs["shuffled_labels"] = map(task.bootstrap.auroc, labels.T, logits.T)
@@ -243,11 +248,7 @@ def _headline(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
     )
     # If the target has a signal of its own, one meaningless rotation can score far from 0.5.
     # So the real one is ranked among many, and not only set beside their mean.
-    tests = [task.folds == fold for fold in range(FOLDS)]
-    fits = fits_without(task.fit, ours.reduced, task.labels[:, None], tests)
-    blind = [
-        by_fold(targets["shuffled_correspondence"](), task.folds, fits) for _ in range(_BLIND_RUNS)
-    ]
+    blind = scored("shuffled_correspondence", _BLIND_RUNS)
     blind_aurocs = auroc(np.tile(task.labels[:, None], _BLIND_RUNS), np.column_stack(blind))
     ranges = {name: np.percentile(np.array(draws)[:, 0], [0, 100]) for name, draws in runs.items()}
     return _scores(task, ours, theirs).assign(

@@ -10,6 +10,7 @@ from analysis import cubes
 from analysis.crossval import CrossValidation, feed, out_of_fold, project
 from analysis.elicitation import FEWEST_ITEMS
 from analysis.folds import FOLDS, item_folds, with_shuffles
+from analysis.intervals import enough_of_each
 from analysis.logistic import fit_logistic
 from store import InputError
 from store.table import column
@@ -71,7 +72,7 @@ def sides(rows: pd.DataFrame, zero: str, one: str) -> np.ndarray:
 
 
 def powered(rows: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
-    enough = all(rows["item_id"][labels == side].nunique() >= FEWEST_ITEMS for side in (0, 1))
+    enough = enough_of_each(rows["item_id"].to_numpy(), labels, FEWEST_ITEMS)
     return labels if enough else np.full(len(rows), -1)
 
 
@@ -124,7 +125,7 @@ class Fits:
             found["A_naive"] = project(features, *self._fit("A", features))[:, 0]
         if {"A", "W"} <= self.probes.keys():
             found |= self._at_ws_layers()
-        if "W" in self.probes and self.lettered:
+        if "W" in self.probes and cubes.lettered(self.rows["answer"].to_numpy()):
             one_hot = pd.get_dummies(self.rows[["answer", "choice"]]).to_numpy(float)
             found["letters"] = out_of_fold(
                 one_hot, self.labels["W"][:, None], self.folds, fit_logistic
@@ -142,10 +143,6 @@ class Fits:
                 other[folds == fold], *self._fit(name, self.features(layer), fold)
             )[:, 0]
         return logits
-
-    @property
-    def lettered(self) -> bool:
-        return bool(self.rows["answer"].str.fullmatch("[A-Z]").any())
 
     def cosine(self) -> float:
         """Between A and W, both fitted on all their rows at W's best layer."""

@@ -55,6 +55,8 @@ def _against_chance(main: xr.Dataset) -> str:
     if not shuffled.size:
         return "No shuffles were run, so it has not been tested against chance."
     finding = "That is above chance" if p <= 0.05 else "That cannot be told from chance"
+    if p <= 0.05 and main.attrs["wording"] == "no signal":
+        finding = "Its interval reaches 0.5, so that is weak evidence, though it beats the shuffles"
     if shuffled.size < FEWEST_SHUFFLES:
         finding = f"It takes {FEWEST_SHUFFLES} shuffles to test that against chance"
     return (

@@ -5,7 +5,7 @@ from typing import Any
 import xarray as xr
 
 from analysis.controls import ALARM_SETS
-from analysis.report.document import Section, Table, along, everything, number, plain, score
+from analysis.report.document import Section, Table, along, everything, nested, number, plain, score
 
 _BASELINES = {"keyword": "keyword rule", "bag_of_words": "bag of words", "length": "length"}
 # Each control's title, and what to extract with to get it.
@@ -137,6 +137,11 @@ def sentence(result: xr.Dataset) -> str:
         return (
             f"{words}, but other wording could explain the rest: it does not clearly beat {rival}."
         )
+    if result.attrs["position"].startswith("response"):
+        return (
+            f"{words}, and it clearly beats every baseline that sees only the answers' text, "
+            f"{rival} included. The prompt's wording, which those tokens see, could explain it."
+        )
     return (
         f"{words}, and it clearly beats every baseline that sees only the text, {rival} included."
     )
@@ -150,10 +155,10 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
     main = result.sel(position=result.attrs["position"])
     by_position = result[["false_alarms", "paraphrase_accuracy", "baseline_auroc"]]
     return {
-        "controls": everything(main[["control_auroc"]])["control_auroc"],
-        "control_gaps": everything(main[["control_gap"]])["control_gap"],
+        "controls": nested(main["control_auroc"]),
+        "control_gaps": nested(main["control_gap"]),
         "missing_controls": missing(result),
-        "mention_by_layer": everything(main[["mention_auroc"]])["mention_auroc"],
+        "mention_by_layer": nested(main["mention_auroc"]),
         "by_position": {name: everything(row) for name, row in along(by_position, "position")},
         "flagged": _flagged(main),
         "keyword_share": plain(main["keyword_share"]),

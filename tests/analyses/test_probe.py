@@ -104,7 +104,7 @@ def test_baselines_use_the_probes_folds_and_get_paired_gaps():
     )
     result = analysis.probe(cube, shuffles=0, keywords=["Wrong"]).sel(position="last")
     labels, folds = table.label.to_numpy(), result.fold.values
-    words = make_pipeline(CountVectorizer(), LogisticRegression())
+    words = make_pipeline(CountVectorizer(token_pattern=r"\w+"), LogisticRegression())
     for name, scores in {
         "keyword": table.text.str.lower().str.contains("wrong"),
         "bag_of_words": out_of_fold(words, table.text.tolist(), labels, folds),

@@ -11,8 +11,6 @@ from sklearn.preprocessing import StandardScaler
 from analysis.folds import FOLDS, item_folds, with_shuffles
 from analysis.intervals import Bootstrap, auroc, cohens_d, permutation_p
 from analysis.logistic import fit_logistic, fit_means
-from store import InputError
-from store.axes import parse_layers, parse_positions
 
 
 @pytest.mark.parametrize("standardise", [True, False])
@@ -90,22 +88,3 @@ def test_shuffles_between_items_keep_each_folds_balance():
     runs = with_shuffles(labels, items, folds, 20, 0)
     assert len(np.unique(runs, axis=1).T) == 21
     assert all((runs[folds == fold].sum(axis=0) == 2).all() for fold in range(FOLDS))
-
-
-def test_layers_and_positions_are_parsed():
-    assert parse_layers("spread", 30) == [2, 4, 13, 15, 17, 26, 28]
-    assert (
-        parse_layers(" 10-12, 4,2,4", 30) == parse_layers([2, 4, "10-12"], 30) == [2, 4, 10, 11, 12]
-    )
-    assert parse_positions("Last, -02,last") == ["last", "-2"]
-
-
-@given(st.text("0123456789-, alspred²", max_size=8))
-def test_any_layer_syntax_gives_real_layers_or_a_refusal(spec):
-    try:
-        layers = parse_layers(spec, 12)
-    except InputError as error:
-        assert "--layers" in str(error)
-    else:
-        assert layers == sorted(set(layers) & set(range(12))) != []
-        assert parse_layers(",".join(map(str, layers)), 12) == layers
