@@ -20,7 +20,9 @@ demo: $(READY)
 # lmprobe is a rival in the benchmark, so it stays out of the environment itself.
 bench: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/peers lmprobe==0.10.3
-	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)"
+	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)" bfloat16
+	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)" float32
+	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.analyses
 	$(BIN)/python -m benchmarks.scaling "$(MMLU)"
 

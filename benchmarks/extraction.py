@@ -1,6 +1,6 @@
 """Extraction beside its peers, with the model loaded and sbtrace's cube written to disk.
 
-Usage: python -m benchmarks.extraction MMLU [QUESTIONS [DTYPE]]
+Usage: python -m benchmarks.extraction MMLU DTYPE [QUESTIONS]
 """
 
 import sys
@@ -66,7 +66,7 @@ def agree(tolerance, results):
         assert error < tolerance, f"{name} differs by {error:.2g}"
 
 
-def main(mmlu, questions=32, dtype=None):
+def main(mmlu, dtype, questions=32):
     model, questions = sbtrace.load("smollm2-135m", dtype=dtype, device_map="cpu"), int(questions)
     module = AutoModelForCausalLM.from_pretrained(model.source, dtype=model.dtype)
     print(f"{model.source}, {model.dtype}, {questions} questions")
