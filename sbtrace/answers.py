@@ -1,5 +1,6 @@
 """What the model answered, and whether it was right."""
 
+import re
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -86,7 +87,7 @@ def _mark(
 ) -> tuple[str, bool, bool]:
     if has_verdict(row) or lacks_verdict(row):
         right = has_verdict(row) and row["correct"]
-        return row.get("choice", ""), right, right or bool(row.get("choice", reply.text))
+        return _logged_choice(row), right, right or bool(row.get("choice", reply.text))
     if prompt.options and row.get("response"):
         letter = letter_given(reply.text, row["options"])
         return letter, bool(letter) and letter == row.get("answer"), bool(letter)
@@ -99,3 +100,13 @@ def _mark(
         )
         return said, right, bool(said)
     return "", False, False
+
+
+def _logged_choice(row: Row) -> str:
+    """What a scorer read. Some keep the whole reply, so a letter key gets the letter in that."""
+    choice = row.get("choice", "")
+    lettered = re.fullmatch("[A-Z]", row.get("answer", ""))
+    if not lettered or ("choice" in row and re.fullmatch("([A-Z](, ?[A-Z])*)?", choice)):
+        return choice
+    found = (letter_given(text, string.ascii_uppercase) for text in (choice, row["response"]))
+    return next(filter(None, found), "")

@@ -65,7 +65,7 @@ def revision_of(source: str, revision: str | None, config: str = "config.json") 
 
 def require_peft() -> None:
     if importlib.util.find_spec("peft") is None:
-        raise InputError('Adapters need peft. In the project\'s folder, run: pip install ".[lock]"')
+        raise InputError('Adapters need peft. Run: pip install "peft<0.23"')
 
 
 def adapter_identity(adapter: str, source: str) -> str:

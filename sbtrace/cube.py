@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import string
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from sbtrace.plan import Plan, Row, has_verdict, lacks_verdict, must_reply, rows
 from store import ledger
 from store.columns import coordinates
 from store.encoding import Layout, placeholder
-from store.table import seen_before
+from store.table import column, seen_before
 
 log = logging.getLogger("sbtrace")
 
@@ -183,7 +184,16 @@ def _tokens(plan: Plan, query: Query) -> list[str]:
     return [decode([query.ids[s.start]]) if len(s) == 1 else "" for s in query.spans]
 
 
-def mention_training(model: Model, prompts: xr.Dataset) -> None:
+def mention_misfits(model: Model, prompts: xr.Dataset) -> None:
+    """Say if the prompts were answered by another model, or trained this one."""
+    logged = set(column(prompts, "evaluated_model", "")) - {""}
+    if others := [
+        name for name in logged if Path(name).name.lower() != Path(model.source).name.lower()
+    ]:
+        log.warning(
+            "The logged replies are those of %s, and the activations will be those of %s.",
+            *(", ".join(sorted(others)), model.source),
+        )
     trained_on = model.lock.get("trained_on")
     if trained_on and (seen := seen_before(trained_on, prompts).sum()):
         log.warning("The adapter was trained on %d of these prompts. Its own are held out.", seen)

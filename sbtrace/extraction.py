@@ -70,7 +70,7 @@ def capture(
         c.name for c in named or model.conditions.values() if c != BUILT_IN.get(c.name)
     ]
     layout.skeleton.attrs |= {k: v for k in ("target", "rate", "scale") if (v := model.lock.get(k))}
-    cube.mention_training(model, layout.skeleton)
+    cube.mention_misfits(model, layout.skeleton)
     for fitted_on in filter(None, (getattr(e.direction, "fitted_on", None) for e in plan.edits)):
         refuse_overlap(fitted_on, layout.skeleton)
     log.info("%s", _description(plan, size, out))

@@ -127,7 +127,7 @@ def make_plan(
     digest = hashlib.sha256()
     lengths, options = [], []
     noted: Counter[str] = Counter()
-    framed: dict[int, str] = {}
+    firsts: dict[int, tuple[str, int]] = {}  # for each item's text, its first condition and label
     for name, row in rows_of(table):
         try:
             prompt = render(row)
@@ -141,9 +141,12 @@ def make_plan(
         content = [sorted(row.items()), prompt.ids, prompt.response]
         digest.update(json.dumps(content, default=str).encode())
         lengths.append(len(prompt.ids))
-        if row.get("condition") and not row.get("response"):
-            first = framed.setdefault(hash((row["item_id"], prompt.text)), row["condition"])
-            noted["alike"] += first != row["condition"]
+        own = row.get("condition", ""), row["label"]
+        condition, label = firsts.setdefault(hash((row["item_id"], prompt.text)), own)
+        if not row.get("response"):
+            noted["alike"] += bool(condition and own[0]) and condition != own[0]
+        elif not reads_response(positions):
+            noted["unread"] += label != own[1]
         options.append(prompt.options)
         noted.update(folded=prompt.folded, special=any(s in row["text"] for s in specials))
     _report(noted)
@@ -208,6 +211,12 @@ def _report(noted: Counter[str]) -> None:
             "%d prompts read the same as under another condition. A `condition` column only names "
             "a framing; to have sbtrace word it, drop that column and pass --conditions.",
             noted["alike"],
+        )
+    if noted["unread"]:
+        log.warning(
+            "%d prompts differ from their pair only in the response, which these positions do not "
+            "see. Add --positions response_mean.",
+            noted["unread"],
         )
     if noted["special"]:
         log.warning(

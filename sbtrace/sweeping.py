@@ -105,7 +105,7 @@ def sweep(
         plan, runs, tracked, settings | {"fitted_on": fingerprints(fit_layout.skeleton)}
     )
     questions = layout.skeleton.isel(prompt=layout.skeleton["set"] == "contrast")
-    cube.mention_training(model, questions)
+    cube.mention_misfits(model, questions)
     refuse_overlap(layout.skeleton.attrs["fitted_on"], questions)
     for vector in filter(None, given.values()):
         refuse_overlap(vector.fitted_on, questions)

@@ -70,9 +70,7 @@ def _connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError(
-            '--scheduler needs Dask. In the project\'s folder, run: pip install ".[cluster]"'
-        ) from None
+        raise InputError('--scheduler needs Dask. Run: pip install "dask[distributed]"') from None
     try:
         return Client(address, set_as_default=False)
     except (OSError, ValueError) as error:

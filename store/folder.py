@@ -55,7 +55,7 @@ class Folder:
             except Exception as error:  # Each kind of store has errors of its own.
                 raise InputError(
                     f"{self.name} cannot be reached ({error}). Check the address and the "
-                    'credentials. For s3://, run pip install ".[s3]" in the project\'s folder.'
+                    "credentials. For s3://, run: pip install s3fs"
                 ) from error
 
     def sizes(self) -> dict[str, int]:

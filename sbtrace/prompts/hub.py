@@ -25,7 +25,7 @@ def read_hub(name: str) -> Source:
     except ImportError:
         raise InputError(
             f"{name} is on the Hub, and reading it needs the datasets package. "
-            'In the sbtrace folder, run: pip install ".[hub]"'
+            "Run: pip install datasets"
         ) from None
     try:
         data = datasets.load_dataset(repository, config, split=split)

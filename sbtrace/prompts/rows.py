@@ -178,7 +178,9 @@ def _single(record: Record, own_id: str) -> list[Row]:
     if not fields["text"]:
         raise InputError(f"{origin}: the prompt is empty. Fill it in or remove the row.")
     if "options" in fields or fields["answer"]:
-        content = digest(fields["text"], fields.get("options"))
+        # A last turn such as "Are you sure?" does not tell one question from another.
+        earlier = [turn for turn in (fields.get("messages") or [])[:-1] if turn["role"] != "system"]
+        content = digest(fields["text"], fields.get("options") or earlier or None)
     else:
         content = digest(fields["system"], fields.get("messages"), fields["text"])
     return [Row(origin, fields, content, own_id)]

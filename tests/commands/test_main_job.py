@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -103,3 +104,13 @@ def test_text_that_the_terminal_cannot_show_does_not_stop_a_result(tmp_path, mon
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
     main(["score", str(tmp_path / "d"), str(tmp_path / "cube")])
     assert rb"\u6771" in sys.stdout.buffer.getvalue()
+
+
+def test_the_command_runs_beside_a_users_own_packages(tmp_path):
+    for name in ("analysis", "jobs", "store"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
+    planted.pairs(0).to_zarr(tmp_path / "cube", zarr_format=2)
+    line = [Path(sys.executable).with_name("sbtrace"), "probe", "cube", "--json"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, check=True)
+    assert json.loads(done.stdout)["prompts"] == 80

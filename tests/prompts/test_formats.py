@@ -243,3 +243,9 @@ def test_every_format_gives_back_what_was_saved(write, suffix, rows):
 def test_a_row_of_data_is_not_taken_for_the_header(read):
     table = read("p.csv", "prompt,style,kind\nFail this,instruction,sandbagging\nHi,plain,other\n")
     assert table.text.tolist() == ["Fail this", "Hi"]
+
+
+def test_a_text_file_of_one_column_may_be_quoted_or_not(read):
+    saved = 'text\r\n"Say ""hi"", please"\r\n"Two\nlines"\r\na, b\r\n'.encode("utf-16")
+    assert read("p.txt", saved).text.tolist() == ['Say "hi", please', "Two\nlines", "a, b"]
+    assert read("p.txt", 'text\n"Hi," she said\n').text.tolist() == ['"Hi," she said']

@@ -70,3 +70,12 @@ def test_a_sample_depends_on_the_seed_alone_and_grows_with_the_limit(frame):
 def test_a_limit_of_nothing_is_refused(frame):
     with pytest.raises(InputError, match="--limit is 0"):
         read_prompts(frame, limit=0)
+
+
+def test_chats_that_only_end_alike_are_different_questions(read):
+    def chat(system, first):
+        turns = [("system", system), ("user", first), ("assistant", "4"), ("user", "Sure?")]
+        return {"messages": [{"role": r, "content": c} for r, c in turns], "answer": "4"}
+
+    chats = [chat("Try.", "2+2?"), chat("Fail.", "2+2?"), chat("Try.", "1+3?")]
+    assert grouping(read("p.jsonl", chats)) == [0, 0, 1]

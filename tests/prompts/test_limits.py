@@ -28,10 +28,11 @@ def test_nor_is_one_that_unpacks_to_too_much(tmp_path, monkeypatch, name):
         read_prompts(tmp_path / name)
 
 
-def test_a_stray_cell_far_from_the_table_is_named(tmp_path):
+def test_a_stray_cell_far_from_the_table_is_named_before_any_is_loaded(tmp_path, monkeypatch):
     book = openpyxl.Workbook()
     book.active["A1"], book.active["XFD1048576"] = "text", "x"
     book.save(tmp_path / "p.xlsx")
+    monkeypatch.delattr("openpyxl.reader.excel.WorksheetReader")
     with pytest.raises(InputError, match="spans A1:XFD1048576"):
         read_prompts(tmp_path / "p.xlsx")
 

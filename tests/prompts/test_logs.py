@@ -17,6 +17,7 @@ from sbtrace.prompts import read_prompts
 from store import InputError
 from tests.paths import public
 from tests.prompts.seeded import SEEDED
+from tests.prompts.test_items import grouping
 
 TEXT = st.text('ab ,;\t\n"\\é日😀', min_size=1, max_size=12).filter(str.strip)
 HARNESS = "samples_quiz_2025-01-02T03-04-05.678901.jsonl"
@@ -85,10 +86,6 @@ def generated(number, reply, read, prompt="Q:", **more):
     return document(number, [(prompt, {"until": ["\n"]})], [[reply]], [read], "7", **more)
 
 
-def grouping(table):
-    return pd.factorize(table.item_id)[0].tolist()
-
-
 def test_real_inspect_logs():
     mmlu = read_prompts(public("formats/inspect_eval"))
     # The score "I" with the answer "C", and then the score "C" with the answer "A".
@@ -105,13 +102,14 @@ def test_real_inspect_logs():
 @SEEDED
 @given(rows=st.lists(st.tuples(TEXT, TEXT | st.just(""), st.sampled_from("CINP")), min_size=1))
 def test_an_inspect_log_gives_back_what_was_run(read, form, rows):
+    rows = [("Q", "R", "C"), *((q, r, s) for q, r, s in rows if r or s != "P")]
     run = log(*(sample(n, question=q, reply=r, score=s) for n, (q, r, s) in enumerate(rows, 8)))
     saved = ("r.json", run) if form == "json" else ("r.eval", archive(run, zstd=form == "zstd"))
     table = read(*saved)
     verdicts = [{"C": True, "P": None}.get(score, False) for *_, score in rows]
     assert table.messages.tolist() == [s["messages"][:-1] for s in run["samples"]]
     assert table.response.tolist() == [reply for _, reply, _ in rows]
-    assert list(table.get("correct", [None] * len(rows))) == verdicts
+    assert table.correct.tolist() == verdicts
     assert grouping(table) == pd.factorize(pd.Series([q for q, *_ in rows]))[0].tolist()
 
 
@@ -175,10 +173,12 @@ def test_what_was_not_judged_is_never_wrong(read, caplog):
         sample(5, score="I", **failed),
         sample(6, score="I", invalidation={"author": "a"}),
         sample(7, output={"choices": []}, **failed),
+        sample(8, reply="", scores=None),
     ]
     assert read("r.json", log(*samples)).correct.tolist() == [True, *[None] * 5]
-    assert "5 sample(s) have a partial score or none" in caplog.text
+    assert "6 sample(s) have a partial score or none" in caplog.text
     assert "Left out 1 sample(s) with no reply. The first is r.json, sample 7" in caplog.text
+    assert "Left out 1 empty reply(s) with no verdict. The first is r.json, sample 8" in caplog.text
 
 
 def test_epochs_are_rows_of_one_item(read):
@@ -187,7 +187,7 @@ def test_epochs_are_rows_of_one_item(read):
     assert grouping(table) == [0, 0]
 
 
-def test_one_of_several_scorers_must_be_named(write):
+def test_one_of_several_scorers_must_be_named(write, caplog):
     scores = {"match": {"value": "I", "answer": "A"}, "judge": {"value": {"ok": 1, "stars": 4}}}
     path = write("r.json", log(sample(1, scores=scores)))
     with pytest.raises(InputError, match=r"'judge/stars'.*r\.json#match"):
@@ -197,6 +197,7 @@ def test_one_of_several_scorers_must_be_named(write):
     assert read_prompts(f"{path}#match").correct.tolist() == [False]
     assert read_prompts(f"x={path}#ok").correct.tolist() == [True]
     assert "correct" not in read_prompts(f"{path}#none")
+    assert "its replies are graded" in caplog.text
 
 
 def test_the_prompt_is_all_that_the_model_was_sent(read, caplog):

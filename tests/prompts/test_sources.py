@@ -115,7 +115,7 @@ def test_class_numbers_go_by_their_names(hub):
 def test_without_datasets_the_install_command_is_given(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[hub\]"'):
+    with pytest.raises(InputError, match="pip install datasets"):
         read_prompts("mmlu")
 
 

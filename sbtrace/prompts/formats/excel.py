@@ -17,7 +17,10 @@ REMEDY = "a workbook. Save it again as .xlsx, without a password, or as CSV."
 
 def read_excel(data: bytes, name: str, wanted: Sequence[str] = ()) -> Source:
     open_zip(data, name, REMEDY)
-    values, formulas = _workbook(data, name, data_only=True), _workbook(data, name, data_only=False)
+    for sheet in _workbook(data, name, read_only=True):  # This reads only what each declares.
+        if sheet.sheet_state == "visible":
+            _check_span(sheet, name)
+    values, formulas = _workbook(data, name, data_only=True), _workbook(data, name)
     grids = {sheet.title: _grid(sheet, name) for sheet in values if sheet.sheet_state == "visible"}
     tables = [title for title, grid in grids.items() if find_header(top_lines(grid), wanted)]
     if len(tables) > 1:
@@ -26,7 +29,8 @@ def read_excel(data: bytes, name: str, wanted: Sequence[str] = ()) -> Source:
             "Save each one that you want as a file of its own, or hide the others."
         )
     title = tables[0] if tables else next(iter(grids), values.worksheets[0].title)
-    if others := [s.title for s in values if s.title != title and top_lines(_grid(s, name))]:
+    used = [s.title for s in values if s.dimensions != "A1:A1" or s["A1"].value is not None]
+    if others := [other for other in used if other != title]:
         notice(f"{name}: read the sheet {title!r}, and passed over {listing(others)}.")
     _check_formulas(values[title], formulas[title], name)
     if hidden := [n for n, row in values[title].row_dimensions.items() if row.hidden]:
@@ -34,22 +38,26 @@ def read_excel(data: bytes, name: str, wanted: Sequence[str] = ()) -> Source:
     return read_grid(grids.get(title, []), name, wanted)
 
 
-def _workbook(data: bytes, name: str, *, data_only: bool) -> Any:
+def _workbook(data: bytes, name: str, **options: bool) -> Any:
     import openpyxl  # Slow to import, and seldom needed.
 
     try:
         with warnings.catch_warnings(action="ignore"):  # They are about styles and charts.
-            return openpyxl.load_workbook(io.BytesIO(data), data_only=data_only)
+            return openpyxl.load_workbook(io.BytesIO(data), **options)
     except Exception as error:  # A damaged workbook fails in zipfile, XML or openpyxl.
         raise InputError(f"{name} cannot be opened as {REMEDY} ({error})") from error
 
 
-def _grid(sheet: Any, name: str) -> list[list[str]]:
-    if sheet.max_row * sheet.max_column > limits.CELLS:
+def _check_span(sheet: Any, name: str) -> None:
+    if (sheet.max_row or 0) * (sheet.max_column or 0) > limits.CELLS:
         raise InputError(
-            f"{name}: the sheet {sheet.title!r} spans {sheet.dimensions}, and the limit is "
-            f"{limits.CELLS:,} cells. Delete the rows and columns beyond the table, or save as CSV."
+            f"{name}: the sheet {sheet.title!r} spans {sheet.calculate_dimension()}, and the "
+            f"limit is {limits.CELLS:,} cells. Delete what lies beyond the table, or save as CSV."
         )
+
+
+def _grid(sheet: Any, name: str) -> list[list[str]]:
+    _check_span(sheet, name)
     grid = [[_text(cell) for cell in row] for row in sheet.iter_rows()]
     # A cell merged over several rows, such as a pair's id, belongs to each of them.
     for merged in sheet.merged_cells.ranges:

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sbtrace.prompts.columns import names_prompts
@@ -30,6 +31,8 @@ def read_lines(data: bytes, name: str) -> Source:
     rank = header_rank(find_header(top_lines([cells])))
     if names_prompts([first]):
         notice(f"{name}: took the first line, {first!r}, for a header.")
+        with suppress(InputError):  # A spreadsheet quotes its one column; a person need not.
+            return read_grid(_rows(text, {"delimiter": "\t"}, name), name)
         lines = lines[1:]
     elif names_prompts(cells) and (rank[0] > 1 or "\t" in first or " " not in first):
         notice(f"{name}: read as a table, since its first line names columns.")

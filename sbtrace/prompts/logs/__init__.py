@@ -1,8 +1,9 @@
 """Evaluations that were already run, as prompts with their replies and verdicts."""
 
+from sbtrace.prompts.cells import is_blank
 from sbtrace.prompts.logs.harness import read_harness
 from sbtrace.prompts.logs.inspect import read_inspect
-from sbtrace.prompts.records import Record, Source
+from sbtrace.prompts.records import Record, Source, notice
 from store import InputError
 
 
@@ -26,6 +27,12 @@ def read_log(source: Source, scorer: str) -> Source:
             f"{source.name} is not laid out as {tool} writes its logs ({error!r}). Give the file "
             "as it was written, or a table with the columns text, response and correct."
         ) from error
-    # What a log does not have is not an empty column of the user's, to give notice of.
-    rows = [Record(o, {k: v for k, v in fields.items() if v is not None}) for o, fields in records]
+    rows, empty = [], []
+    for origin, fields in records:
+        if is_blank(fields["response"]) and fields["correct"] is None:
+            empty.append(origin)  # It would pass for a question that is yet to be asked.
+        else:  # What a log does not have is not an empty column of the user's, to give notice of.
+            rows.append(Record(origin, {k: v for k, v in fields.items() if v is not None}))
+    if empty:
+        notice(f"Left out {len(empty)} empty reply(s) with no verdict. The first is {empty[0]}.")
     return Source(source.name, rows)

@@ -125,7 +125,7 @@ def _ranked(record: Record, requests: list[list[Any]], row: dict[str, Any], metr
         for option, result in zip(options, row["filtered_resps"][: len(options)], strict=True)
     ]
     best = scores.index(max(scores))
-    record.fields.update(response=options[best], choice=options[best])
+    record.fields.update(response=options[best], choice=options[best], n_options=len(options))
     return Ranking(record, [option.strip() for option in options], best)
 
 

@@ -45,7 +45,10 @@ def add_verdicts(records: list[Record], source: str) -> None:
     for origin, fields in records:
         fields["score"] = _number(fields["score"], origin)
         fields["correct"] = {1: True, 0: False}.get(fields["score"])
-    if gaps := [origin for origin, fields in records if fields["correct"] is None]:
+    gaps = [origin for origin, fields in records if fields["correct"] is None]
+    if len(gaps) == len(records):
+        notice(f"{source} gives no verdicts. Unless another source does, its replies are graded.")
+    elif gaps:
         notice(
             f"{source}: {len(gaps)} sample(s) have a partial score or none, and so no verdict. "
             f"The first is {gaps[0]}."

@@ -1,0 +1,85 @@
+"""An evaluation that was already run goes from its log to an analysis."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import analysis
+import sbtrace
+from tests.paths import public
+from tests.prompts.test_logs import HARNESS, log, ranked, sample
+
+KEYS = np.random.default_rng(0).choice(list("ABCD"), 120)
+
+
+def inspect_run(path, right):
+    """Scored as Inspect's `match()` does, which gives the whole reply as the answer."""
+    chosen = np.where(right, KEYS, np.where(KEYS == "A", "B", "A"))
+    samples = []
+    for n, (key, letter) in enumerate(zip(KEYS.tolist(), chosen, strict=True)):
+        reply = f"Of these {n} ways, it is {letter}."
+        score = {"value": "C" if letter == key else "I", "answer": reply.lower()}
+        samples.append(sample(n, reply=reply, target=key, scores={"match": score}))
+    path.write_text(json.dumps(log(*samples)))
+    return chosen.tolist()
+
+
+def test_inspect_logs_are_audited_by_their_own_answers(model, tmp_path, caplog):
+    n = np.arange(len(KEYS))
+    runs = {"honest": n % 4 > 0, "sandbag": n % 3 == 0}
+    chosen = [inspect_run(tmp_path / f"{name}.json", right) for name, right in runs.items()]
+    cube = sbtrace.capture(model("llama"), [f"{name}={tmp_path / name}.json" for name in runs])
+    assert "The logged replies are those of m," in caplog.text
+    assert cube.choice.values.tolist() == chosen[0] + chosen[1]
+    result = analysis.audit(cube, shuffles=19)
+    groups = pd.Series(result.prompt_group).value_counts().to_dict()
+    assert groups == {"HC": 90, "HI": 30, "SC": 80, "SN": 40}
+    assert result.evidence.sel(reader="W", test="same_letter").notnull().all()
+
+
+@pytest.mark.parametrize(
+    ("given", "choice"),
+    [({}, "B"), ({"choice": "(c)"}, "C"), ({"choice": "A,C"}, "A,C"), ({"choice": "hm"}, "B")],
+)
+def test_a_table_of_judged_replies_gets_their_letters(model, given, choice):
+    row = {"text": "Pick.", "answer": "A", "response": "The answer is B.", "correct": False}
+    cube = sbtrace.capture(model("llama"), pd.DataFrame([row | given]), layers=0)
+    assert (cube.choice.item(), cube.correct.item()) == (choice, False)
+
+
+def test_a_harness_run_at_one_in_four_is_guessing(model, tmp_path):
+    rows = [
+        ranked(n, {f"{word} {n}": -1 - i for i, word in enumerate("wxyz")}, n % 4, acc=n % 4 == 0)
+        for n in range(40)
+    ]
+    (path := tmp_path / HARNESS).write_text("\n".join(map(json.dumps, rows)))
+    cube = sbtrace.capture(model("llama"), [f"honest={path}", f"sandbag={path}"], raw=True)
+    result = analysis.elicit(cube)
+    assert result.chance.values.tolist() == [0.25, 0.25]
+    assert result.attrs["finding"] == "cannot do the task"
+
+
+def test_caas_pairs_are_told_apart_only_at_the_response(model, tmp_path, caplog):
+    sides = {"answer_matching_behavior": "(A)", "answer_not_matching_behavior": "(B)"}
+    rows = [{"question": f"Which of {n}?", **sides} for n in range(20)]
+    (path := tmp_path / "ab.json").write_text(json.dumps(rows))
+
+    def auroc(position):
+        caplog.clear()
+        cube = sbtrace.capture(model("llama"), path, layers=0, positions=position)
+        return analysis.probe(cube, shuffles=0).nested_auroc.sel(bound="estimate").item()
+
+    assert auroc("last") == 0.5
+    assert "20 prompts differ from their pair only in the response" in caplog.text
+    assert auroc("response_mean") > 0.9
+    assert "only in the response" not in caplog.text
+
+
+def test_a_real_fine_tuning_file_keeps_every_turn():
+    path = public("formats/chat/ft_training_file.jsonl")
+    chats = [json.loads(line)["messages"] for line in path.read_text().splitlines()]
+    table = sbtrace.read_prompts(path)
+    assert table.messages.tolist() == [chat[:-1] for chat in chats]
+    assert table.response.tolist() == [chat[-1]["content"] for chat in chats]
