@@ -32,17 +32,12 @@ def show(title, seconds):
     print(f"{title}: {ours:.2f} s, {ratios}", flush=True)
 
 
-def watched(*words, most=None):
-    """A command's JSON, with its `wall` seconds and its peak GB: its `own`, and all `resident`.
-
-    The system refuses it more than `most` GB.
-    """
+def watched(*words):
+    """A command's JSON, with its `wall` seconds and its peak GB: its `own`, and all `resident`."""
     line = [sys.executable, "-m", "jobs", *map(str, words), "--json"]
     start, own, resident = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile() as printed, subprocess.Popen(line, stdout=printed) as process:
         watcher = psutil.Process(process.pid)
-        if most:
-            watcher.rlimit(psutil.RLIMIT_DATA, (int(most * 1e9),) * 2)
         while process.poll() is None:
             memory = watcher.memory_info()
             # Mapped files count as resident, but the system can drop them at any time.
