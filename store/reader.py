@@ -13,6 +13,7 @@ from store.columns import as_objects
 from store.encoding import pieces
 from store.errors import InputError
 from store.folder import Address, Folder
+from store.spans import read_in_spans
 
 log = logging.getLogger("sbtrace")
 
@@ -44,6 +45,8 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
     address = LocalStore(folder.root, read_only=True) if folder.local else folder.name
     with undamaged():
         dataset = xr.open_zarr(address, chunks=None, consolidated=consolidated)
+        if manifest and "activations" in dataset:
+            dataset["activations"] = read_in_spans(dataset.variables["activations"])
         return dataset.assign_coords(
             {name: _loaded(dataset.variables[name]) for name in dataset.coords}
         )

@@ -310,3 +310,11 @@ def test_columns_longer_than_a_chunk_come_back_whole(whole, tmp_path, monkeypatc
     monkeypatch.setattr("store.encoding._PIECE", 33)
     xr.testing.assert_identical(whole[1](tmp_path / "cube"), store.open(whole[0]))
     assert len(list((tmp_path / "cube/text/c").iterdir())) == 5
+
+
+@pytest.mark.parametrize("layer", [1, [1, 0], slice(None)])
+@pytest.mark.parametrize("prompts", [[130, 3, 70, 3], [], 5, slice(9, 2, -2)])
+def test_any_selection_reads_what_numpy_would(whole, prompts, layer):
+    found = store.open(whole[0]).activations.isel(prompt=prompts, layer=layer, position=1)
+    everything = xr.open_zarr(whole[0]).activations.values
+    np.testing.assert_array_equal(found, everything[:, :, 1][:, layer][prompts])
