@@ -29,5 +29,6 @@ class _Spans(BackendArray):
 
 def read_in_spans(activations: xr.Variable) -> xr.Variable:
     """The same (prompt, layer, position, dim) values, still read only as they are indexed."""
-    lazy = indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(_Spans(activations)))
-    return xr.Variable(activations.dims, lazy, activations.attrs, activations.encoding)
+    lazy: Any = indexing.LazilyIndexedArray(_Spans(activations))
+    writable = indexing.CopyOnWriteArray(lazy)
+    return xr.Variable(activations.dims, writable, activations.attrs, activations.encoding)
