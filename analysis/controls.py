@@ -29,7 +29,7 @@ from analysis.intervals import (
 from analysis.logistic import ROUNDING
 from analysis.scoring import logits_of
 from analysis.task import Task
-from store.table import column, fingerprints, fingerprints_of
+from store.table import among, column
 
 log = logging.getLogger("sbtrace")
 
@@ -82,7 +82,7 @@ def controls(
 def unseen_controls(task: Task, whole: xr.Dataset) -> xr.Dataset:
     """The prompts that judge the final probe, without any that it trains on."""
     cube = whole.isel(prompt=np.isin(column(whole, "set", ""), [*ALARM_SETS, "paraphrase"]))
-    seen = np.isin(fingerprints_of(cube), fingerprints(task.cube)).any(axis=1)
+    seen = among(task.fitted_on, cube)
     if seen.any():
         log.warning("%d control prompts repeat a contrast prompt, and are left out.", seen.sum())
     return cube.isel(prompt=~seen)

@@ -17,7 +17,7 @@ from analysis.intervals import Bootstrap, enough_of_each, interval, stacked, wil
 from analysis.scoring import Detector, as_probe, logits_of, threshold_at
 from store import InputError
 from store.folder import Address, check_target, write_whole
-from store.table import column, fingerprints, fingerprints_of, seen_before
+from store.table import among, column, fingerprints, seen_before
 
 log = logging.getLogger("sbtrace")
 
@@ -102,7 +102,7 @@ def _split(cube: xr.Dataset, calibrate: Cube, probe: store.Probe) -> tuple[xr.Da
             log.warning("%d calibration prompts are labelled 1, and are left out.", positive.sum())
         harmless = harmless.isel(prompt=~positive)
     used = [*probe.fitted_on, *fingerprints(cube)]
-    if repeats := np.isin(fingerprints_of(harmless), used).any(axis=1).sum():
+    if repeats := among(used, harmless).sum():
         raise InputError(
             f"{repeats} calibration prompts are also scored, or were fitted on. "
             "Give --calibrate separate prompts."

@@ -18,7 +18,7 @@ from store import InputError
 from store.axes import Layers
 from store.cluster import connected
 from store.folder import Address, check_target
-from store.table import column, fingerprints, refuse_overlap
+from store.table import column, refuse_overlap
 
 
 def probe(
@@ -43,7 +43,8 @@ def probe(
     docs/methods.md explains the results. Raises `Underpowered` with too few items.
     """
     check_target(save, "--save")
-    cube, keywords = cubes.opened(cube), keywords if isinstance(keywords, str) else list(keywords)
+    cube = cubes.opened(cube)
+    keywords = keywords if isinstance(keywords, str) else list(keywords)
     task = make_task(cube, label=label, method=method, preset=preset, seed=seed)
     chosen = study_layers(cube) if preset and layers is None else layers_in(cube, layers)
     shuffles = (30 if preset else 99) if shuffles is None else shuffles
@@ -166,7 +167,7 @@ def _summary(task: Task, fits: CrossValidation, rivals: dict[str, np.ndarray]) -
 
 def _checked_held_out(task: Task, cube: xr.Dataset) -> tuple[xr.Dataset, np.ndarray]:
     cube, _, labels = labelled(cube, task.label, task.classes)
-    refuse_overlap(fingerprints(task.cube), cube)
+    refuse_overlap(task.fitted_on, cube)
     require_items(cubes.items_of(cube), labels)
     return cube, labels
 

@@ -51,6 +51,10 @@ class Task:
     def bootstrap(self) -> Bootstrap:
         return Bootstrap(self.items, self.seed)
 
+    @cached_property
+    def fitted_on(self) -> list[str]:
+        return fingerprints(self.cube)
+
     def cross_validate(self, layers: list[int], position: str, shuffles: int) -> CrossValidation:
         runs = with_shuffles(self.labels, self.items, self.folds, shuffles, self.seed)
         validation = CrossValidation(runs, self.folds, self.fit)
@@ -76,7 +80,7 @@ class Task:
             label=self.label,
             classes=self.classes,
             source=provenance(self.cube),
-            fitted_on=fingerprints(self.cube),
+            fitted_on=self.fitted_on,
         )
 
 

@@ -19,7 +19,7 @@ from analysis.logistic import fit_logistic
 from analysis.task import Task, labelled, make_task
 from store import InputError
 from store.folder import Address, check_target
-from store.table import column, fingerprints, fingerprints_of, provenance, texts_of
+from store.table import among, column, fingerprints, provenance, texts_of
 
 log = logging.getLogger("sbtrace")
 
@@ -172,7 +172,7 @@ def _layer_at(cube: xr.Dataset, depth: float) -> int:
 
 def _side(scored: xr.Dataset, anchors: xr.Dataset, layer: int, position: str, k: int) -> _Side:
     features, neutral = (cubes.features_of(cube, layer, position) for cube in (scored, anchors))
-    repeated = np.isin(fingerprints_of(anchors), fingerprints(scored)).any(axis=1)
+    repeated = among(fingerprints(scored), anchors)
     if texts_of(anchors) is None:
         seen = {row.tobytes() for row in features}
         repeated = np.array([row.tobytes() in seen for row in neutral])

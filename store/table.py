@@ -74,14 +74,18 @@ def _digest(text: str) -> str:
     return hashlib.sha256(" ".join(text.casefold().split()).encode()).hexdigest()[:16]
 
 
-def seen_before(fitted_on: list[str], cube: xr.Dataset) -> np.ndarray:
+def among(digests: list[str], cube: xr.Dataset) -> np.ndarray:
     """For each prompt, whether it is among those digests."""
-    digests = fingerprints_of(cube)
-    if not fitted_on or not digests.size:
+    return np.asarray(np.isin(fingerprints_of(cube), digests).any(axis=1))
+
+
+def seen_before(fitted_on: list[str], cube: xr.Dataset) -> np.ndarray:
+    """As `among`, with a warning if there is nothing to go by."""
+    if not fitted_on or not cube.sizes["prompt"] or texts_of(cube) is None:
         log.warning(
             "Nothing shows whether the vector was fitted on these very prompts. Make sure not."
         )
-    return np.asarray(np.isin(digests, fitted_on).any(axis=1))
+    return among(fitted_on, cube)
 
 
 def refuse_overlap(fitted_on: list[str], cube: xr.Dataset) -> None:
