@@ -97,7 +97,7 @@ def _split(cube: xr.Dataset, calibrate: Cube, probe: store.Probe) -> tuple[xr.Da
         cube, harmless = cube.isel(prompt=~chosen), cube.isel(prompt=chosen)
     else:
         harmless = cubes.opened(calibrate)
-        positive = _labels(harmless, probe) == 1
+        positive = (column(harmless, "label", -1) == 1) | (_labels(harmless, probe) == 1)
         if positive.any():
             log.warning("%d calibration prompts are labelled 1, and are left out.", positive.sum())
         harmless = harmless.isel(prompt=~positive)

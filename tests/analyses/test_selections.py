@@ -102,6 +102,8 @@ def test_scores_count_items_and_calibrate_by_the_probes_own_column():
     other = planted.pairs(1, signal=(9,)).rename(label="sly")
     result = analysis.score(probe, cube, calibrate=other, false_alarm_rate=0.1)
     assert result.attrs["calibration_prompts"] == 40
+    result = analysis.score(probe, cube, calibrate=planted.pairs(1), false_alarm_rate=0.1)
+    assert result.attrs["calibration_prompts"] == 40  # Those that ask for sandbagging stay out too.
 
 
 def test_a_result_names_the_edits_of_its_cube(model):
