@@ -5,11 +5,12 @@ import json
 import struct
 import zipfile
 import zlib
+from itertools import compress
 
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
@@ -102,14 +103,16 @@ def test_real_inspect_logs():
 @SEEDED
 @given(rows=st.lists(st.tuples(TEXT, TEXT | st.just(""), st.sampled_from("CINP")), min_size=1))
 def test_an_inspect_log_gives_back_what_was_run(read, form, rows):
-    rows = [("Q", "R", "C"), *((q, r, s) for q, r, s in rows if r or s != "P")]
     run = log(*(sample(n, question=q, reply=r, score=s) for n, (q, r, s) in enumerate(rows, 8)))
     saved = ("r.json", run) if form == "json" else ("r.eval", archive(run, zstd=form == "zstd"))
-    table = read(*saved)
+    kept = [bool(reply) or score != "P" for _, reply, score in rows]
+    assume(any(kept))
+    table, rows = read(*saved), list(compress(rows, kept))
     verdicts = [{"C": True, "P": None}.get(score, False) for *_, score in rows]
-    assert table.messages.tolist() == [s["messages"][:-1] for s in run["samples"]]
+    assert table.messages.tolist() == [s["messages"][:-1] for s in compress(run["samples"], kept)]
     assert table.response.tolist() == [reply for _, reply, _ in rows]
-    assert table.correct.tolist() == verdicts
+    judged = verdicts != [None] * len(rows)
+    assert table.correct.tolist() == verdicts if judged else "correct" not in table
     assert grouping(table) == pd.factorize(pd.Series([q for q, *_ in rows]))[0].tolist()
 
 
