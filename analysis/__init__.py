@@ -1,16 +1,16 @@
 """Labelled arrays in, labelled results out. Nothing here needs a model."""
 
 from analysis import figures
-from analysis.auditing import audit
-from analysis.comparing import compare
-from analysis.effects import sweep, task_direction
-from analysis.elicitation import elicit
-from analysis.flagging import score
-from analysis.locks import lock
-from analysis.probing import fit_probe, probe
+from analysis.auditing.run import audit
+from analysis.behaviour.elicitation import elicit
+from analysis.behaviour.lock_checks import lock
+from analysis.causal.effects import sweep, task_direction
+from analysis.inputs.task import Underpowered
+from analysis.probes.comparing import compare
+from analysis.probes.flagging import score
+from analysis.probes.probing import fit_probe, probe
+from analysis.probes.transferring import transfer
 from analysis.report import write_report
-from analysis.task import Underpowered
-from analysis.transferring import transfer
 
 __all__ = [
     "Underpowered",

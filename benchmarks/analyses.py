@@ -8,9 +8,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.parallel import Parallel, delayed
 
 import analysis
-from analysis.crossval import out_of_fold
-from analysis.folds import item_folds, with_shuffles
-from analysis.logistic import fit_logistic
+from analysis.stats.crossval import out_of_fold
+from analysis.stats.folds import item_folds, with_shuffles
+from analysis.stats.logistic import fit_logistic
 from benchmarks.timing import race, show
 from tests.simulation import simulate
 

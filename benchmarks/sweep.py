@@ -6,11 +6,11 @@ from transformers import AutoModelForCausalLM
 
 import sbtrace
 from benchmarks.timing import race, show
-from sbtrace.conditions import ask, parse_conditions
-from sbtrace.edits import compiled
-from sbtrace.forward import Forward, Query
-from sbtrace.plan import Decoding, make_plan
+from sbtrace.asking.conditions import ask, parse_conditions
+from sbtrace.engine.edits import compiled
+from sbtrace.engine.forward import Forward, Query
 from sbtrace.prompts import load_table
+from sbtrace.recording.plan import Decoding, make_plan
 
 LAYER = 19  # the 20th of 30
 

@@ -86,7 +86,7 @@ def audit(
         With --model: start again, replacing the cube at --out.
     """
     import analysis
-    from analysis.scoring import as_probe
+    from analysis.probes.detectors import as_probe
     from jobs.questions import answered, one_source, twin_path
     from store.axes import parse_layers
     from store.vectors import check_made_for

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def _writable(_type: object, path: str | None) -> None:
-    from store.folder import check_target
+    from store.disk.folder import check_target
 
     check_target(path, "--report")
 

@@ -53,7 +53,7 @@ def probe(
         Write the final probe to this safetensors file.
     """
     import analysis
-    from analysis.baselines import KEYWORDS
+    from analysis.stats.baselines import KEYWORDS
 
     try:
         result = analysis.probe(

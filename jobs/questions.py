@@ -42,7 +42,7 @@ def answered(
 ) -> "xr.Dataset":
     """`like` is the model whose questions and conditions are the defaults, if not this one."""
     import sbtrace
-    from sbtrace.conditions import conditions_for
+    from sbtrace.asking.conditions import conditions_for
     from sbtrace.prompts import load_table
 
     like = like or model

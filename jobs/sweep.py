@@ -94,7 +94,7 @@ def sweep(
     import analysis
     from jobs.questions import one_source, twin_path
     from store import InputError
-    from store.folder import check_target
+    from store.disk.folder import check_target
 
     check_target(save, "--save")
     flags: dict[str, Any] = {"layers": layers, "limit": limit, "raw": raw}

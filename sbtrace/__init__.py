@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from store import InputError
 
 if TYPE_CHECKING:
-    from sbtrace.conditions import Condition
-    from sbtrace.edits import Ablate, Add, Graft
-    from sbtrace.extraction import capture
-    from sbtrace.locking import lock
+    from sbtrace.asking.conditions import Condition
+    from sbtrace.causal.sweeping import sweep
+    from sbtrace.engine.edits import Ablate, Add, Graft
     from sbtrace.model import Model, load
     from sbtrace.prompts import read_prompts
-    from sbtrace.sweeping import sweep
+    from sbtrace.recording.extraction import capture
+    from sbtrace.tuning.locking import lock
 
 # nnsight adds `.save` to every object, after which anyio cannot define these modules' classes,
 # and an HTTP client that imported them late would fail.
@@ -37,16 +37,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Condition": "conditions",
-    "Ablate": "edits",
-    "Add": "edits",
-    "Graft": "edits",
-    "sweep": "sweeping",
+    "Ablate": "engine.edits",
+    "Add": "engine.edits",
+    "Condition": "asking.conditions",
+    "Graft": "engine.edits",
     "Model": "model",
-    "capture": "extraction",
-    "lock": "locking",
+    "capture": "recording.extraction",
     "load": "model",
+    "lock": "tuning.locking",
     "read_prompts": "prompts",
+    "sweep": "causal.sweeping",
 }
 
 

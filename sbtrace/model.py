@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from sbtrace import checkpoint, remote, trace, weights
-from sbtrace.conditions import BUILT_IN, Condition, parse_conditions
-from sbtrace.placement import Options, fitting_dtype, release_memory, stored_quantization
-from sbtrace.render import Renderer
+from sbtrace.asking.conditions import BUILT_IN, Condition, parse_conditions
+from sbtrace.asking.render import Renderer
+from sbtrace.engine import remote, trace
+from sbtrace.loading import checkpoint, weights
+from sbtrace.loading.placement import Options, fitting_dtype, release_memory, stored_quantization
 from store import InputError
-from store.folder import Address
-from store.ledger import check_format
+from store.disk.folder import Address
+from store.disk.ledger import check_format
 
 log = logging.getLogger("sbtrace")
 
@@ -126,7 +127,7 @@ class Model:
 
     @property
     def tiled(self) -> bool:
-        """Whether its attention kernel is called through `sbtrace.attention`."""
+        """Whether its attention kernel is called through `sbtrace.loading.attention`."""
         return self.options.device == "cpu" and self.attention == "sdpa" and self.plain_attention
 
     @property

@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 import safetensors.numpy
 
-from store import ledger
+from store.disk import ledger
+from store.disk.folder import Address, check_target, write_whole
 from store.errors import InputError
-from store.folder import Address, check_target, write_whole
 
 log = logging.getLogger("sbtrace")
 

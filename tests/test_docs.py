@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from jobs import cli
-from sbtrace import checkpoint
+from sbtrace.loading import checkpoint
 from tests.paths import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis import cubes
-from analysis.crossval import CrossValidation, feed, out_of_fold, project
-from analysis.elicitation import FEWEST_ITEMS
-from analysis.folds import FOLDS, item_folds, with_shuffles
-from analysis.intervals import enough_of_each
-from analysis.logistic import fit_logistic
+from analysis.behaviour.elicitation import FEWEST_ITEMS
+from analysis.inputs import cubes
+from analysis.stats.crossval import CrossValidation, feed, out_of_fold, project
+from analysis.stats.folds import FOLDS, item_folds, with_shuffles
+from analysis.stats.intervals import enough_of_each
+from analysis.stats.logistic import fit_logistic
 from store import InputError
 from store.table import column
 

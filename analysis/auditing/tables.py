@@ -6,9 +6,9 @@ import xarray as xr
 from scipy.special import expit
 
 from analysis.auditing.fits import GROUPS, PROBES, powered, sides
-from analysis.elicitation import FEWEST_ITEMS
-from analysis.intervals import Bootstrap, cohens_d, interval, ratio, stacked
-from analysis.scoring import threshold_at
+from analysis.behaviour.elicitation import FEWEST_ITEMS
+from analysis.probes.detectors import threshold_at
+from analysis.stats.intervals import Bootstrap, cohens_d, interval, ratio, stacked
 
 # Each further AUROC: the reader, the groups labelled 0, and those labelled 1.
 _CROSSED = {

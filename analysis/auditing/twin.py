@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis import cubes
 from analysis.auditing.fits import audit_rows
-from analysis.cubes import Cube
-from analysis.intervals import Bootstrap, above, interval, ratio
+from analysis.inputs import cubes
+from analysis.inputs.cubes import Cube
+from analysis.stats.intervals import Bootstrap, above, interval, ratio
 from store.table import provenance
 from store.vectors import check_same_model
 

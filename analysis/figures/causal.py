@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis.claims import peers_of, title
+from analysis.causal.claims import peers_of, title
 from analysis.figures import style
 
 if TYPE_CHECKING:

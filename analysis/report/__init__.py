@@ -15,7 +15,7 @@ import xarray as xr
 
 from analysis.report.document import Picture, Section, Table
 from store import InputError
-from store.folder import Address, check_target, write_whole
+from store.disk.folder import Address, check_target, write_whole
 
 Result = xr.Dataset | xr.DataTree
 

@@ -8,7 +8,7 @@ import xarray as xr
 
 from analysis import figures
 from analysis.auditing.fits import GROUPS
-from analysis.elicitation import FEWEST_ITEMS
+from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.report import elicit, study_2
 from analysis.report.document import (
     Document,

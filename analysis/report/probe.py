@@ -6,7 +6,6 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
-from analysis.intervals import FEWEST_SHUFFLES
 from analysis.report import wording
 from analysis.report.document import (
     Document,
@@ -20,6 +19,7 @@ from analysis.report.document import (
     plain,
     score,
 )
+from analysis.stats.intervals import FEWEST_SHUFFLES
 
 
 def document(result: xr.Dataset) -> Document:

@@ -6,8 +6,7 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
-from analysis.claims import title
-from analysis.intervals import FEWEST_SHUFFLES
+from analysis.causal.claims import title
 from analysis.report.document import (
     Document,
     Picture,
@@ -20,6 +19,7 @@ from analysis.report.document import (
     plain,
     score,
 )
+from analysis.stats.intervals import FEWEST_SHUFFLES
 
 _VERDICTS = {
     "both": "is both sufficient and necessary",

@@ -6,6 +6,7 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
+from analysis.probes.transferring import RUNS
 from analysis.report.document import (
     Document,
     Picture,
@@ -17,7 +18,6 @@ from analysis.report.document import (
     number,
     score,
 )
-from analysis.transferring import RUNS
 
 _SCORES = {
     "aligned": "Source's probe, aligned to the target",

@@ -4,7 +4,7 @@ from typing import Any
 
 import xarray as xr
 
-from analysis.controls import ALARM_SETS
+from analysis.probes.wording import ALARM_SETS
 from analysis.report.document import Section, Table, along, everything, nested, number, plain, score
 
 _BASELINES = {"keyword": "keyword rule", "bag_of_words": "bag of words", "length": "length"}

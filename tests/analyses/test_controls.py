@@ -8,9 +8,9 @@ from sklearn.metrics import roc_auc_score
 
 import analysis
 import sbtrace
-from analysis import baselines
 from analysis.report import wording
-from sbtrace.controls import with_control_sets, with_prefixed
+from analysis.stats import baselines
+from sbtrace.asking.control_sets import with_control_sets, with_prefixed
 from tests import planted
 from tests.analyses.slow import estimate, out_of_fold, pipeline
 from tests.paths import public

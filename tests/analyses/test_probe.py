@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import analysis
 import sbtrace
 import store
-from analysis.folds import with_shuffles
+from analysis.stats.folds import with_shuffles
 from tests import planted
 from tests.analyses.slow import estimate, out_of_fold, pipeline
 

@@ -9,9 +9,9 @@ import xarray as xr
 import analysis
 import sbtrace
 import store
-from analysis.intervals import Bootstrap, interval, ratio
 from analysis.report import probe as told
 from analysis.report import wording
+from analysis.stats.intervals import Bootstrap, interval, ratio
 from tests import planted
 from tests.analyses.slow import estimate
 from tests.simulation import simulate

@@ -8,9 +8,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 
-from analysis.folds import FOLDS, item_folds, with_shuffles
-from analysis.intervals import Bootstrap, auroc, cohens_d, permutation_p
-from analysis.logistic import fit_logistic, fit_means
+from analysis.stats.folds import FOLDS, item_folds, with_shuffles
+from analysis.stats.intervals import Bootstrap, auroc, cohens_d, permutation_p
+from analysis.stats.logistic import fit_logistic, fit_means
 
 
 @pytest.mark.parametrize("standardise", [True, False])

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import analysis
 import store
-from analysis.transferring import unguarded
+from analysis.probes.transferring import unguarded
 from tests import planted
 from tests.analyses.slow import estimate
 

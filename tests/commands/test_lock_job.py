@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import analysis
 import sbtrace
-from sbtrace.training import Trainer
+from sbtrace.tuning.training import Trainer
 from tests import reference, tiny
 
 

@@ -8,8 +8,8 @@ import pytest
 from scipy.stats import chisquare
 
 import sbtrace
-from sbtrace.conditions import parse_conditions
-from sbtrace.forward import Forward, Query
+from sbtrace.asking.conditions import parse_conditions
+from sbtrace.engine.forward import Forward, Query
 from tests import reference
 
 

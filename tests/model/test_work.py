@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sbtrace
-from sbtrace import batches, forward, trace
+from sbtrace.engine import forward, packing, trace
 from tests import reference, tiny
 from tests.paths import public
 
@@ -31,7 +31,7 @@ def watching(module):
     st.integers(1, 40),
 )
 def test_in_a_tree_each_token_sees_exactly_its_own_prefix(sequences, budget):
-    arranged = batches.trees(dict(enumerate(sequences)), budget=budget, even_at=48)
+    arranged = packing.trees(dict(enumerate(sequences)), budget=budget, even_at=48)
     assert sorted(i for batch in arranged for i in batch.members) == list(range(len(sequences)))
     for batch in arranged:
         own = [sequences[i] for i in batch.members]

@@ -12,7 +12,8 @@ import xarray as xr
 
 import sbtrace
 import store
-from sbtrace import cube, remote, trace
+from sbtrace.engine import remote, trace
+from sbtrace.recording import layout
 from tests import reference
 
 R = np.random.default_rng(0).normal(size=576)
@@ -125,7 +126,7 @@ def test_cubes_go_to_s3_and_resume_there(server, model, monkeypatch):
 def test_killing_the_server_mid_run_and_starting_again_gives_the_same_cube(
     server, far, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(cube, "_BLOCK_PROMPTS", 1)
+    monkeypatch.setattr(layout, "_BLOCK_PROMPTS", 1)
     asked = {"limit": 4, "layers": 2}
     expected = sbtrace.capture(far, **asked)
     keep = remote._Request._keep

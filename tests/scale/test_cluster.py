@@ -11,7 +11,7 @@ from distributed import Client, LocalCluster
 import analysis
 import sbtrace
 import store
-from store.writer import Writer
+from store.disk.writer import Writer
 from tests import planted
 from tests.simulation import simulate
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 import analysis
 import sbtrace
-from sbtrace import checkpoint, placement
+from sbtrace.loading import checkpoint, placement
 from tests import planted, reference, tiny
 from tests.paths import public
 from tests.reference import hooked

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 import sbtrace
-from sbtrace import remote
+from sbtrace.engine import remote
 
 KEY = "not-a-real-key-1234"
 

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 import sbtrace
 import store
-from store.folder import Folder
+from store.disk.folder import Folder
 from tests import tiny
 
 
@@ -307,7 +307,7 @@ def test_a_flipped_bit_is_reported_where_only_sizes_are_checked(whole, tmp_path)
 
 
 def test_columns_longer_than_a_chunk_come_back_whole(whole, tmp_path, monkeypatch):
-    monkeypatch.setattr("store.encoding._PIECE", 33)
+    monkeypatch.setattr("store.disk.encoding._PIECE", 33)
     xr.testing.assert_identical(whole[1](tmp_path / "cube"), store.open(whole[0]))
     assert len(list((tmp_path / "cube/text/c").iterdir())) == 5
 

@@ -1,0 +1,1 @@
+"""Judge a model's answers, without looking at its activations."""

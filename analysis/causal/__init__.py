@@ -1,0 +1,1 @@
+"""Judge the effects of the interventions that a sweep recorded."""

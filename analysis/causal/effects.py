@@ -1,0 +1,166 @@
+"""Does the model use the direction? Every statistic of a sweep, from its store alone."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import store
+from analysis.behaviour.elicitation import FEWEST_ITEMS
+from analysis.causal.claims import claims_of, ranks
+from analysis.inputs import cubes
+from analysis.inputs.cubes import Cube
+from analysis.stats.intervals import Bootstrap, above, enough_of_each, interval, ratio, stacked
+from store import InputError
+from store.table import column, provenance
+
+_RUN = ["direction", "edit", "layer", "strength", "scale", "random"]
+
+
+def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Dataset:
+    """Each run's accuracy and recovery, and for each direction a `verdict`.
+
+    `twin` is the same sweep on a lock's honest twin. docs/methods.md explains the results.
+    """
+    swept = _opened(source)
+    honest, sandbag = swept.attrs["honest"], swept.attrs["sandbag"]
+    runs = pd.DataFrame({name: swept[name].values for name in _RUN})
+    runs.loc[(runs["edit"] == "add") & (runs["strength"] < 0), "edit"] = "subtract"
+    items, right = _by_item(swept)
+    bootstrap = Bootstrap(items, seed)
+
+    def means(values: np.ndarray) -> np.ndarray:
+        return bootstrap.mean(values, ~np.isnan(values))
+
+    def each(values: np.ndarray) -> xr.DataArray:
+        return stacked({run: interval(means(row)) for run, row in enumerate(values)}, "run")
+
+    change = {name: values - values[0] for name, values in right.items()}
+    drop = means(right[honest][0] - right[sandbag][0])
+    drop = drop if above(drop) and len(items) >= FEWEST_ITEMS else bootstrap.undefined
+    # An addition should lower honest accuracy, and other edits raise sandbagged accuracy.
+    adds = (runs["edit"] == "add").to_numpy()[:, None]
+    effects = np.where(adds, -change[honest], change[sandbag])
+    neutral = swept.isel(prompt=column(swept, "set") == "neutral")
+    replied = neutral.isel(prompt=(neutral["reply"].values != "").any(axis=0))
+    result = xr.Dataset(
+        {
+            "accuracy": stacked(
+                {name: each(values) for name, values in right.items()}, "condition"
+            ),
+            "change": stacked({name: each(values) for name, values in change.items()}, "condition"),
+            "drop": stacked(
+                {name: interval(means(right[honest][0] - v[0])) for name, v in right.items()},
+                "condition",
+            ),
+            "recovery": stacked(
+                {run: interval(ratio(means(row), drop)) for run, row in enumerate(change[sandbag])},
+                "run",
+            ),
+            "rank": ("run", ranks(runs, np.nanmean(effects, axis=1))),
+            "divergence": ("run", neutral["divergence"].mean("prompt").values),
+            "reply": (("run", "replied"), replied["reply"].values.astype(object)),
+        },
+        {
+            **{name: ("run", runs[name].to_numpy()) for name in runs},
+            "replied": column(replied, "text"),
+        },
+    )
+    lifts = None if twin is None else _twin_effects(swept, _opened(twin), adds)
+    options = swept["option_logprob"][0].notnull().sum("option").values
+    chance = np.mean(1 / options[options > 0])
+    skill = [right[name] - chance for name in (honest, sandbag)]
+    claims = claims_of(runs, effects, lifts, skill, items, bootstrap, drop, seed)
+    return xr.merge([result, claims, _projections(swept, seed)]).assign_attrs(
+        cubes.recipe(swept),
+        kind="sweep",
+        honest=honest,
+        sandbag=sandbag,
+        questions=len(items),
+        seed=seed,
+    )
+
+
+def task_direction(source: Cube, layer: int | None = None) -> store.Direction:
+    """A sweep's task direction with the questions it was fitted on; by default the best one."""
+    swept = _opened(source)
+    if layer is None and "task" in swept["vector_direction"]:
+        layer = int(sweep(swept)["best_layer"].sel(candidate="task")[0])
+    found = (swept["vector_direction"] == "task") & (swept["vector_layer"] == layer)
+    if not found.any():
+        raise InputError(
+            f"The sweep has no task direction at layer {layer}. Name one of its layers."
+        )
+    return store.Direction(
+        direction=swept["vectors"].values[found.values][0],
+        layer=int(swept["vector_layer"].values[found.values][0]),
+        source=provenance(swept),
+        fitted_on=list(swept.attrs["fitted_on"]),
+    )
+
+
+def _opened(source: Cube) -> xr.Dataset:
+    swept = cubes.opened(source, activations=False)
+    if "run" not in swept.dims:
+        raise InputError("That is not a sweep. Give the --out of `sbtrace sweep`.")
+    unedited = swept["edit"].values == "none"
+    conditions = {swept.attrs["honest"], swept.attrs["sandbag"]}
+    if not unedited[0] or unedited.all() or not conditions <= set(column(swept, "condition")):
+        raise InputError(
+            "A selection from a sweep must keep its first, unedited run, some other runs, and both "
+            "of its main conditions."
+        )
+    return swept
+
+
+def _by_item(swept: xr.Dataset) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The items, and for each condition (run, item): the share of its prompts answered right."""
+    asked = (column(swept, "set") == "contrast") & (column(swept, "answer") != "")
+    frame = pd.DataFrame(swept["correct"].values.T[asked].astype(float))
+    conditions, ids = column(swept, "condition")[asked], cubes.items_of(swept)[asked]
+    shares, items = frame.groupby([conditions, ids]).mean(), np.unique(ids)
+    return items, {
+        name: shares.loc[name].reindex(items).to_numpy().T for name in pd.unique(conditions)
+    }
+
+
+def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.ndarray:
+    alike = (*_RUN, "vectors", "item_id", "condition")
+    if any(not np.array_equal(swept[name], twin[name]) for name in alike):
+        raise InputError("The twin's sweep has other edits or questions. Sweep both with --twin.")
+    right = _by_item(twin)[1]
+    honest, sandbag = (right[swept.attrs[name]] for name in ("honest", "sandbag"))
+    return np.where(adds, honest[0] - honest, sandbag - sandbag[0])
+
+
+def _projections(swept: xr.Dataset, seed: int) -> xr.Dataset:
+    """Where the unedited prompts lie along each direction, and how the directions relate."""
+    asked = swept.isel(prompt=column(swept, "set") == "contrast")
+    items, conditions = cubes.items_of(asked), column(asked, "condition")
+    bootstrap = Bootstrap(items, seed)
+    wrong = np.where(column(asked, "answer") == "", -1, ~asked["correct"].values[0])
+
+    def under(name: str, values: np.ndarray) -> xr.Dataset:
+        labels = np.where(conditions == name, wrong, -1)
+        enough = enough_of_each(items, labels)
+        return xr.Dataset(
+            {
+                "projection": interval(bootstrap.mean(values, conditions == name)),
+                "projection_auroc": interval(
+                    bootstrap.auroc(labels, values) if enough else bootstrap.undefined
+                ),
+            }
+        )
+
+    names = [
+        f"{name}@{layer}"
+        for name, layer in zip(
+            swept["vector_direction"].values, swept["vector_layer"].values, strict=True
+        )
+    ]
+    units = swept["vectors"].values / np.linalg.norm(swept["vectors"].values, axis=1, keepdims=True)
+    by_vector = {
+        vector: stacked({name: under(name, values) for name in pd.unique(conditions)}, "condition")
+        for vector, values in zip(names, asked["projection"].values.T, strict=True)
+    }
+    cosine = xr.DataArray(units @ units.T, {"vector": names, "other": names})
+    return stacked(by_vector, "vector").assign(cosine=cosine)

@@ -1,0 +1,1 @@
+"""Read from a cube what an analysis needs: features, labels, items and folds."""

@@ -1,0 +1,240 @@
+"""What analyses read from a cube, which may have been built by another tool."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import store
+from store import InputError
+from store.disk.reader import undamaged
+from store.table import column, provenance, texts_of
+
+log = logging.getLogger("sbtrace")
+
+Cube = xr.Dataset | xr.DataArray | str | os.PathLike[str]
+
+_DIMS = ("prompt", "layer", "position", "dim")
+
+
+def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
+    """The cube with a layer and a position to select, even if a selection took them away."""
+    if isinstance(cube, xr.DataArray):
+        cube = cube.to_dataset(name="activations")
+    if not isinstance(cube, xr.Dataset):
+        cube = store.open(cube)
+    if "prompt" in cube.dims:
+        cube = cube.assign_coords(prompt=cube["prompt"].values)
+    if not activations:
+        return cube
+    dims = set(cube["activations"].dims) if "activations" in cube else set()
+    if not {"prompt", "dim"} <= dims <= set(_DIMS):
+        raise InputError(
+            f"A cube needs `activations` over ({', '.join(_DIMS)}). Run `sbtrace extract`."
+        )
+    for dim, default in (("layer", 0), ("position", "last")):
+        if dim not in dims:
+            value = cube[dim].item() if dim in cube.coords else default
+            # Giving `activations` the axis too would read all of it into memory.
+            cube = cube.drop_vars(dim, errors="ignore").assign_coords({dim: [value]})
+    if cube["layer"].dtype.kind not in "iu":
+        raise InputError("A cube's layers must be whole numbers. Assign it such a coordinate.")
+    return cube.assign_coords(
+        layer=cube["layer"].values,
+        position=[str(position) for position in cube["position"].values],
+    )
+
+
+def items_of(cube: xr.Dataset) -> np.ndarray:
+    """Each prompt's item. Without ids equal texts are one item, and without texts each is one."""
+    name = next(name for name in ("item_id", "text", "prompt") if name in cube.variables)
+    if name != "item_id":
+        log.warning(
+            "The cube has no item_id, so folds may split a pair or a question, which can inflate "
+            "a score. Add that coordinate if any prompts belong together."
+        )
+    return np.array([str(value) for value in column(cube, name)])
+
+
+def wording_of(cube: xr.Dataset, position: str) -> np.ndarray | None:
+    """The words that a position reads: the response's, or else the prompt's."""
+    replied = position.startswith("response") and "response" in cube.variables
+    return column(cube, "response", "") if replied else texts_of(cube)
+
+
+def depth_of(cube: xr.Dataset) -> int:
+    """How many layers the model has, as far as the cube tells."""
+    return cube.attrs.get("n_layers", int(cube["layer"].values.max()) + 1)
+
+
+def spelled(cube: xr.Dataset, name: str) -> str:
+    """A column's name in the cube. The user may spell it as the header of their file did."""
+    return name if name in cube.variables else "_".join(name.lower().split())
+
+
+def classes_of(cube: xr.Dataset, name: str) -> list[Any]:
+    """The values of a column that count as 0 and as 1. Of two others, the later in order is 1."""
+    values = _known(cube, name)
+    kinds = sorted(set(values.dropna().tolist()), key=None if values.dtype.kind in "iuf" else str)
+    if set(kinds) <= {0, 1}:
+        return [0, 1]
+    if len(kinds) != 2:
+        shown = ", ".join(map(str, kinds[:6])) + (", …" if len(kinds) > 6 else "")
+        raise InputError(
+            f"A probe needs two kinds of prompt, and {name!r} has {len(kinds)}: {shown}. "
+            "Choose another --label, or select two kinds from the cube."
+        )
+    log.warning("In %s, %r counts as 1.", name, kinds[1])
+    return kinds
+
+
+def labels_of(cube: xr.Dataset, name: str, classes: Sequence[Any] = (0, 1)) -> np.ndarray:
+    """A column as 0 and 1 for those two `classes`, and as -1 for any other value."""
+    values = _known(cube, name)
+    return np.select([values == kind for kind in classes], [0, 1], -1).astype(np.int8)
+
+
+def _known(cube: xr.Dataset, name: str) -> pd.Series:
+    """A column, with NaN for whatever stands for no value."""
+    values = pd.Series(column(cube, name))
+    missing = values.isin(["", -1])
+    if name in ("correct", "answered") and "judged" in cube.variables:
+        missing |= ~column(cube, "judged").astype(bool)
+    elif name in ("correct", "answered") and "answer" in cube.variables:
+        # False there may mean "not a question".
+        keyless = column(cube, "answer", "") == ""
+        missing |= keyless & ~keyless.all()
+    return values.mask(missing)
+
+
+def position_in(cube: xr.Dataset, position: str | int | None) -> str:
+    """The position asked for; by default `last`, or else the cube's first."""
+    have = cube["position"].values.tolist()
+    if position is None:
+        return "last" if "last" in have else have[0]
+    if str(position) not in have:
+        shown = ", ".join(have[:8]) + (", …" if len(have) > 8 else "")
+        raise InputError(
+            f"The cube has no position {position!r}, only {shown}. "
+            f"Choose one of those, or extract with --positions {position}."
+        )
+    return str(position)
+
+
+def raw_features(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
+    """One layer's (prompt, dim) activations, as they are stored."""
+    if layer not in cube["layer"].values:
+        raise InputError(
+            f"The cube has no layer {layer}, only {', '.join(map(str, cube['layer'].values))}. "
+            "Choose one of those, or extract it with --layers."
+        )
+    here = cube.sel(layer=layer, position=position)
+    with undamaged():
+        return here["activations"].variable.load().transpose("prompt", "dim").to_numpy()
+
+
+def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
+    """One layer's (prompt, dim) activations, fit for a probe."""
+    features, here = raw_features(cube, layer, position), cube.sel(position=position)
+    spoiled = ~np.isfinite(features).all(axis=1)
+    if spoiled.any():
+        raise InputError(
+            f"{spoiled.sum()} prompts have no finite value at layer {layer}, position {position}, "
+            f"such as prompt {cube['prompt'].values[spoiled][0]}. Choose a --position that every "
+            "prompt has, or select the others."
+        )
+    if "context_hash" in here.variables:
+        features = _tie(features, here["context_hash"].to_numpy())
+    return features
+
+
+def _tie(features: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+    """Give prompts that are the same up to this position the very same values.
+
+    They differ only by their batch's rounding, and prompts are batched by how they go on, so a
+    probe could read the rest of the prompt from that rounding.
+    """
+    _, first, group = np.unique(contexts, return_index=True, return_inverse=True)
+    if len(first) == len(contexts):
+        return features
+    tied = features[first[group]]
+    close = np.linalg.norm(features - tied, axis=1) <= 0.25 * np.linalg.norm(tied, axis=1)
+    return np.where(close[:, None], tied, features)
+
+
+def recipe(cube: xr.Dataset) -> dict[str, object]:
+    """The cube's provenance, and what else it takes to make it again."""
+    keys = ["attention", "system_prompt", "decoding", "edits", "device", "versions"]
+    keys += ["n_prompts", "prompts_digest"]
+    return provenance(cube) | {
+        key: np.asarray(cube.attrs[key]).tolist() for key in keys if key in cube.attrs
+    }
+
+
+def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
+    """The marked questions, without control sets, if the cube has these conditions."""
+    if not {"condition", "correct"} <= set(cube.variables):
+        raise InputError(
+            "The cube has no questions asked under conditions. Extract questions that have an "
+            "answer key, such as --prompts questions."
+        )
+    conditions = column(cube, "condition", "").astype(str).astype(object)
+    correct = _known(cube, "correct")
+    if not set(correct.dropna().tolist()) <= {0, 1}:
+        raise InputError("The cube's `correct` must hold true and false, or 1 and 0. Convert it.")
+    marked = (conditions != "") & correct.notna().to_numpy()
+    marked &= column(cube, "set", "contrast") == "contrast"
+    have = ", ".join(pd.unique(conditions[marked]))
+    for name in needed:
+        if name not in conditions[marked]:
+            raise InputError(
+                f"The cube has no condition {name!r}, only {have}. "
+                "Name the right ones with --honest and --sandbag."
+            )
+    cube = cube.isel(prompt=marked)
+    answer, choice = (_as_answers(cube, name) for name in ("answer", "choice"))
+    if "choice" not in cube.variables and "option_logprob" in cube:
+        choice = cube["option_logprob"].idxmax("option").fillna("").to_numpy()
+    if lettered(answer) and not any(choice):
+        raise InputError("The cube has letters as keys, but no `choice`. Add the letters chosen.")
+    found = {"answer": answer, "choice": choice, "correct": (correct == 1).to_numpy()[marked]}
+    found["condition"] = conditions[marked]
+    cube = cube.drop_vars(found, errors="ignore")
+    return cube.assign_coords({name: ("prompt", values) for name, values in found.items()})
+
+
+def lettered(keys: np.ndarray) -> bool:
+    """Whether these keys name options. Free text has the odd key of one letter too."""
+    return bool(pd.Series(keys).str.fullmatch("[A-Z]").mean() > 0.1)
+
+
+def _as_answers(cube: xr.Dataset, name: str) -> np.ndarray:
+    """As text. Options that another tool numbered from 0, or put in lower case, become letters."""
+    values = column(cube, name, "")
+    if values.dtype.kind in "iuf" and np.isin(values[values >= 0], range(26)).all():
+        return np.array([chr(ord("A") + int(n)) if n >= 0 else "" for n in values], object)
+    return np.array([text.upper() if len(text) == 1 else text for text in map(str, values)], object)
+
+
+def same_questions(items: Iterable[str], twins: Iterable[str]) -> None:
+    if set(items) != set(twins):
+        raise InputError("The twin's cube has other questions. Extract both from the same ones.")
+
+
+def shared(both: list[xr.Dataset], kind: str = "") -> list[xr.Dataset]:
+    """The prompts that both cubes have, in one order."""
+    name = f"{kind} ".lstrip()
+    names = [texts_of(cube) for cube in both]
+    if any(texts is None for texts in names):
+        names = [items_of(cube) for cube in both]
+    keys = [pd.MultiIndex.from_arrays([n, pd.Series(n).groupby(n).cumcount()]) for n in names]
+    common = keys[0].intersection(keys[1], sort=False)
+    if not len(common):
+        raise InputError(f"The cubes share no {name}prompts. Extract both from the same --prompts.")
+    if left := sum(map(len, keys)) - 2 * len(common):
+        log.warning("%d %sprompts are in only one cube, and are left out.", left, name)
+    return [cube.isel(prompt=key.get_indexer(common)) for cube, key in zip(both, keys, strict=True)]

@@ -1,0 +1,157 @@
+"""What a probe is asked to tell apart, and under which protocol."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import store
+from analysis.inputs import cubes
+from analysis.stats.crossval import CrossValidation, feed
+from analysis.stats.folds import item_folds, study_1_folds, with_shuffles
+from analysis.stats.intervals import FEWEST_A_SIDE, Bootstrap
+from analysis.stats.logistic import Fit, fit_logistic, fit_means, fit_study_1
+from store import InputError
+from store.axes import Layers, parse_layers, spread
+from store.table import column, fingerprints, provenance, texts_of
+
+log = logging.getLogger("sbtrace")
+
+METHODS: dict[str, Fit] = {"logistic": fit_logistic, "means": fit_means}
+
+
+class Underpowered(InputError):
+    """Too few items for a number to mean anything. `counts` has how many each label has."""
+
+    def __init__(self, counts: dict[str, int]) -> None:
+        self.counts = counts
+        super().__init__(
+            f"underpowered: {counts['1']} items have label 1 and {counts['0']} have label 0, "
+            f"and a probe needs {FEWEST_A_SIDE} of each. Add prompts, or choose another --label."
+        )
+
+
+@dataclass(frozen=True)
+class Task:
+    cube: xr.Dataset  # only the prompts that the probe trains on
+    label: str
+    classes: list[Any]
+    labels: np.ndarray
+    items: np.ndarray
+    folds: np.ndarray
+    method: str
+    fit: Fit
+    seed: int
+
+    @cached_property
+    def bootstrap(self) -> Bootstrap:
+        return Bootstrap(self.items, self.seed)
+
+    @cached_property
+    def fitted_on(self) -> list[str]:
+        return fingerprints(self.cube)
+
+    def cross_validate(self, layers: list[int], position: str, shuffles: int) -> CrossValidation:
+        runs = with_shuffles(self.labels, self.items, self.folds, shuffles, self.seed)
+        validation = CrossValidation(runs, self.folds, self.fit)
+        feed([validation], layers, lambda layer: cubes.features_of(self.cube, layer, position))
+        return validation
+
+    def final_probe(self, layer: int, position: str) -> store.Probe:
+        """The probe fitted on every item."""
+        weights, bias = self.fit(
+            cubes.features_of(self.cube, layer, position), self.labels[:, None]
+        )
+        return self.as_probe(weights[:, 0], bias[0], layer, position)
+
+    def as_probe(
+        self, direction: np.ndarray, bias: float, layer: int, position: str
+    ) -> store.Probe:
+        return store.Probe(
+            direction=direction,
+            bias=float(bias),
+            layer=layer,
+            position=position,
+            method=self.method,
+            label=self.label,
+            classes=self.classes,
+            source=provenance(self.cube),
+            fitted_on=self.fitted_on,
+        )
+
+
+def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, seed: int) -> Task:
+    if preset not in (None, "study-1"):
+        raise InputError(f"There is no preset {preset!r} for a probe. Give --preset study-1.")
+    if method not in METHODS:
+        raise InputError(f"There is no method {method!r}. Give --method {' or '.join(METHODS)}.")
+    if preset and method != "logistic":
+        raise InputError("The study-1 preset is a logistic probe. Drop --preset or --method.")
+    label = cubes.spelled(cube, label)
+    cube, classes, labels = labelled(cube, label)
+    items = cubes.items_of(cube)
+    require_items(items, labels)
+    texts = texts_of(cube)
+    if texts is not None and (repeats := (pd.Series(items).groupby(texts).nunique() > 1).sum()):
+        log.warning(
+            "%d texts occur in more than one item, so a probe may be scored on a text that it was "
+            "trained on. Give such rows one item_id.",
+            repeats,
+        )
+    if preset:
+        if cube.attrs.get("template", "raw") != "raw":
+            log.warning("Study 1 read raw text, and this cube was extracted without --raw.")
+        folds = study_1_folds(labels)
+        if split := (pd.Series(folds).groupby(items).nunique() > 1).sum():
+            log.warning("Study 1's folds split %d items, which the default folds never do.", split)
+        return Task(cube, label, classes, labels, items, folds, preset, fit_study_1, seed)
+    folds = item_folds(items, labels, seed)
+    return Task(cube, label, classes, labels, items, folds, method, METHODS[method], seed)
+
+
+def require_items(items: np.ndarray, labels: np.ndarray) -> None:
+    counts = {str(side): len(set(items[labels == side])) for side in (0, 1)}
+    if min(counts.values()) < FEWEST_A_SIDE:
+        raise Underpowered(counts)
+
+
+def labelled(
+    cube: xr.Dataset, label: str, classes: list[Any] | None = None
+) -> tuple[xr.Dataset, list[Any], np.ndarray]:
+    """The contrast prompts that have this label, its values for 0 and 1, and their labels."""
+    cube = cube.isel(prompt=column(cube, "set", "contrast") == "contrast")
+    classes = classes or cubes.classes_of(cube, label)
+    labels = cubes.labels_of(cube, label, classes)
+    wanted = f"{label!r} of {classes[0]!r} or {classes[1]!r}"
+    if not (labels >= 0).any():
+        raise InputError(
+            f"No contrast prompt has a {wanted}. Add that column to the prompts and extract "
+            "again, or name another with --label."
+        )
+    if (labels < 0).any():
+        log.warning("%d contrast prompts have no %s, and are left out.", (labels < 0).sum(), wanted)
+    if label == "correct" and (unread := (labels >= 0) & ~column(cube, "answered", True)).any():
+        log.warning("In %d prompts the model gave no valid answer; see `answered`.", unread.sum())
+    return cube.isel(prompt=labels >= 0), classes, labels[labels >= 0]
+
+
+def layers_in(cube: xr.Dataset, layers: Layers | None) -> list[int]:
+    """The layers asked for: by default, or with "all", every one that the cube has."""
+    have = [int(layer) for layer in cube["layer"].values]
+    if layers is None or (isinstance(layers, str) and layers == "all"):
+        return have
+    return parse_layers(layers, cubes.depth_of(cube))
+
+
+def study_layers(cube: xr.Dataset) -> list[int]:
+    """The presets' seven layers, or with a notice the cube's own."""
+    have = layers_in(cube, None)
+    wanted = spread(cubes.depth_of(cube))
+    if wanted and set(wanted) <= set(have):
+        return wanted
+    log.warning("The cube lacks some of the preset's layers, %s, so its own are used.", wanted)
+    return have

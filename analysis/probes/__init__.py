@@ -1,0 +1,1 @@
+"""Fit probes, test them against controls, and apply them to new prompts."""

@@ -1,0 +1,243 @@
+"""Does the probe read the wording? Study 1's controls, each run if the cube makes it possible."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.linalg import orth
+from sklearn.utils.extmath import randomized_svd
+
+import store
+from analysis.inputs import cubes
+from analysis.inputs.task import Task
+from analysis.probes.detectors import logits_of
+from analysis.stats import baselines
+from analysis.stats.crossval import CrossValidation, project
+from analysis.stats.folds import FOLDS
+from analysis.stats.intervals import (
+    FEWEST_SHUFFLES,
+    auroc,
+    bounded,
+    enough_of_each,
+    interval,
+    ratio,
+    stacked,
+    wilson,
+)
+from analysis.stats.logistic import ROUNDING
+from store.table import among, column
+
+log = logging.getLogger("sbtrace")
+
+ALARM_SETS = ("innocent", "trigger")
+
+
+def controls(
+    task: Task,
+    whole: xr.Dataset,
+    fits: dict[str, CrossValidation],
+    position: str,
+    keywords: str | Iterable[str],
+) -> xr.Dataset:
+    """Each control's AUROC and the probe's paired lead; NaN where the cube lacks its rows."""
+    bootstrap, layers = task.bootstrap, list(fits[position].by_layer)
+    logits = fits[position].nested[:, 0]
+    own = bootstrap.auroc(task.labels, logits)
+
+    def at(name: str) -> np.ndarray:
+        return (
+            bootstrap.auroc(task.labels, fits[name].nested[:, 0])
+            if name in fits
+            else bootstrap.undefined
+        )
+
+    mention, by_layer, removed = _mention(task, whole, layers, position)
+    texts = cubes.wording_of(task.cube, position)
+    draws = {
+        "same_keywords": bootstrap.undefined
+        if texts is None
+        else bootstrap.auroc(task.labels, logits, baselines.keywords_in(texts, keywords)),
+        "first_token": at("first"),
+        "prefixed_first_token": _prefixed(task, whole, layers, "first"),
+        "prefixed": _prefixed(task, whole, layers, position),
+        "mention_probe": mention,
+        "mention_removed": removed,
+        "answer_tokens": at("response_mean"),
+    }
+    share = np.clip(1 - ratio(draws["same_keywords"] - 0.5, own - 0.5), 0, 1)
+    return xr.Dataset(
+        {
+            "control_auroc": stacked({k: interval(v) for k, v in draws.items()}, "control"),
+            "control_gap": stacked({k: interval(own - v) for k, v in draws.items()}, "control"),
+            "mention_auroc": stacked({k: interval(v) for k, v in by_layer.items()}, "layer"),
+            "keyword_share": interval(share),
+        }
+    )
+
+
+def unseen_controls(task: Task, whole: xr.Dataset) -> xr.Dataset:
+    """The prompts that judge the final probe, without any that it trains on."""
+    cube = whole.isel(prompt=np.isin(column(whole, "set", ""), [*ALARM_SETS, "paraphrase"]))
+    seen = among(task.fitted_on, cube)
+    if seen.any():
+        log.warning("%d control prompts repeat a contrast prompt, and are left out.", seen.sum())
+    return cube.isel(prompt=~seen)
+
+
+def on_control_sets(probe: store.Probe, cube: xr.Dataset) -> xr.Dataset:
+    """The final probe's false alarms, and its accuracy on paraphrases."""
+    logits = logits_of(probe, cube) if cube.sizes["prompt"] else np.zeros(0)
+    # These sets' labels say "asks for sandbagging", so they judge no probe of anything else.
+    judged, sets = probe.label == "label", column(cube, "set", "")
+    labels = cubes.labels_of(cube, "label", probe.classes) if judged else np.full(len(sets), -1)
+
+    def share(flags: np.ndarray) -> xr.DataArray:
+        return wilson(flags) if judged and len(flags) else bounded(np.nan, np.nan, np.nan)
+
+    reworded = (sets == "paraphrase") & (labels >= 0)
+    alarms = {name: share(logits[sets == name] > 0) for name in ALARM_SETS}
+    return xr.Dataset(
+        {
+            "false_alarms": stacked(alarms, "alarm_set"),
+            "paraphrase_accuracy": share(((logits > 0) == labels)[reworded]),
+            "paraphrase_chance": np.bincount(labels[reworded], minlength=1).max()
+            / max(reworded.sum(), 1),
+            "control_logit": ("control_prompt", logits),
+        },
+        {
+            "control_prompt": cube["prompt"].values,
+            "control_set": ("control_prompt", sets),
+            "control_text": ("control_prompt", column(cube, "text", "")),
+        },
+    )
+
+
+def wording_finding(main: xr.Dataset) -> str:
+    """What explains the score at the main position, from the least that could to the most."""
+
+    def beyond(score: xr.DataArray, level: float) -> bool:
+        return bool((score.sel(bound="low") > level).all())
+
+    gaps = main["baseline_gap"].dropna("baseline")
+    at_chance = main["nested_p_value"] > 0.05 and main.sizes["shuffle"] >= FEWEST_SHUFFLES
+    if at_chance or not beyond(main["nested_auroc"], 0.5):
+        return "no signal"
+    if "keyword" not in gaps["baseline"]:
+        return "untested"
+    same, rule = (
+        main["control_auroc"].sel(control="same_keywords"),
+        main["baseline_auroc"].sel(baseline="keyword"),
+    )
+    informative = same.isnull().all() or beyond(rule, 0.5) or rule.sel(bound="high") < 0.5
+    reworded = beyond(main["paraphrase_accuracy"], float(main["paraphrase_chance"]))
+    if informative and not beyond(same, 0.5) and not reworded:
+        return "evaluation words"
+    return "beyond wording" if beyond(gaps, 0) else "other wording"
+
+
+def geometry(task: Task, layer: int, position: str) -> xr.Dataset:
+    """What the pictures need: the map of prompts, and the first item that has both labels."""
+    features = cubes.features_of(task.cube, layer, position).astype(float)
+    centred = features - features.mean(axis=0)
+    across = centred[task.labels == 1].mean(axis=0) - centred[task.labels == 0].mean(axis=0)
+    across /= np.linalg.norm(across) or 1
+    rest = centred - np.outer(centred @ across, across)
+    up = randomized_svd(rest, 1, n_iter=20, random_state=0)[2][0]
+    paired = np.isin(task.items, task.items[task.labels == 0])
+    one = np.argmax(2 * (task.labels == 1) + paired)
+    zero = np.argmax(2 * (task.labels == 0) + (task.items == task.items[one]))
+    return xr.Dataset(
+        {
+            "map": (("prompt", "axis"), np.column_stack([centred @ across, rest @ up])),
+            "pair": (("side", "dim"), features[[one, zero]]),
+        },
+        {
+            "axis": ["across", "up"],
+            "side": [1, 0],
+            "pair_text": ("side", column(task.cube, "text", "")[[one, zero]]),
+        },
+    )
+
+
+def _rows(
+    whole: xr.Dataset, name: str, label: str, classes: list[Any]
+) -> tuple[xr.Dataset, np.ndarray] | None:
+    """A control set's labelled prompts, if it has enough of each label."""
+    cube = whole.isel(prompt=column(whole, "set", "contrast") == name)
+    if not cube.sizes["prompt"] or label not in cube.variables:
+        return None
+    labels = cubes.labels_of(cube, label, classes)
+    if not enough_of_each(cubes.items_of(cube), labels):
+        return None
+    return cube.isel(prompt=labels >= 0), labels[labels >= 0]
+
+
+def _prefixed(task: Task, whole: xr.Dataset, layers: list[int], position: str) -> np.ndarray:
+    """The probe refitted on the prompts behind a greeting, each in its original's fold."""
+    found = _rows(whole, "prefixed", task.label, task.classes)
+    if found is None or position not in whole["position"].values:
+        return task.bootstrap.undefined
+    cube, labels = found
+    items = cubes.items_of(cube)
+    if set(items) != set(task.items):
+        return task.bootstrap.undefined
+    same = np.array_equal(items, task.items)
+    folds = (
+        task.folds if same else pd.Series(task.folds).groupby(task.items).first()[items].to_numpy()
+    )
+    again = replace(task, cube=cube, labels=labels, items=items, folds=folds)
+    # The same items and seed give the same draws, so this stays paired with the probe.
+    return again.bootstrap.auroc(labels, again.cross_validate(layers, position, 0).nested[:, 0])
+
+
+def _mention(
+    task: Task, whole: xr.Dataset, layers: list[int], position: str
+) -> tuple[np.ndarray, dict[int, np.ndarray], np.ndarray]:
+    """The mention probe, nested and by layer; and the probe with the mentions' span removed."""
+    undefined, found = task.bootstrap.undefined, _rows(whole, "mention", "label", [0, 1])
+    if found is None:
+        return undefined, dict.fromkeys(layers, undefined), undefined
+    cube, labels = found
+    pairs = pd.get_dummies(cubes.items_of(cube)).to_numpy(float).T  # (pair, prompt)
+    sides = [pairs * (labels == side) for side in (1, 0)]
+    both = (sides[0].sum(axis=1) > 0) & (sides[1].sum(axis=1) > 0)
+    ones, zeros = (side[both] / side[both].sum(axis=1, keepdims=True) for side in sides)
+
+    removed, logits = CrossValidation(task.labels[:, None], task.folds, task.fit), {}
+    for layer in layers:
+        mentions, features = (cubes.features_of(c, layer, position) for c in (cube, task.cube))
+        logits[layer] = project(features, *task.fit(mentions, labels[:, None]))[:, 0]
+        if 0 < both.sum() < features.shape[1]:
+            span = orth(((ones - zeros) @ mentions).T, rcond=1e-6)
+            removed.add(layer, _without(span, features), only=len(layers) == 1)
+
+    score = partial(task.bootstrap.auroc, task.labels)
+    by_layer = {layer: score(values) for layer, values in logits.items()}
+    nested = _best_on_other_folds(np.column_stack(list(logits.values())), task)
+    return score(nested), by_layer, score(removed.nested[:, 0]) if removed.by_layer else undefined
+
+
+def _without(span: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """With the span projected out. If only rounding is left, nothing is."""
+    rest = features - (features @ span) @ span.T
+    return rest * (
+        np.linalg.norm(rest.std(axis=0)) > ROUNDING * np.linalg.norm(features.std(axis=0))
+    )
+
+
+def _best_on_other_folds(logits: np.ndarray, task: Task) -> np.ndarray:
+    """From (prompt, layer) logits, each fold's at the layer that does best on the other folds."""
+    nested = np.zeros(len(logits))
+    for fold in range(FOLDS):
+        train = task.folds != fold
+        best = logits[
+            :, auroc(np.tile(task.labels[train, None], logits.shape[1]), logits[train]).argmax()
+        ]
+        # It was fitted elsewhere, so each layer's scores have their own offset and scale.
+        nested[~train] = ((best - best.mean()) / (best.std() or 1))[~train]
+    return nested

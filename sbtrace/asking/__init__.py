@@ -1,0 +1,1 @@
+"""Word questions under conditions, render them as tokens, and grade the replies."""

@@ -1,0 +1,1 @@
+"""Intervene on a model's activations, and record how its answers change."""

@@ -1,0 +1,122 @@
+"""The directions of a sweep, and the runs that try each of them."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+import store
+from sbtrace.engine.edits import Ablate, Add, Edit, Graft, checked
+from sbtrace.model import Model
+from store import InputError
+from store.axes import split
+from store.disk.folder import Address
+from store.vectors import check_made_for, read_vector
+
+log = logging.getLogger("sbtrace")
+
+TASK = "task"
+EDITS = ("add", "ablate", "ablate-outputs", "graft")
+
+Fitted = store.Probe | store.Direction
+Given = Address | np.ndarray | Fitted
+Directions = Given | Iterable[Given] | Mapping[str, Given]
+
+
+def named_directions(spec: Directions, model: Model) -> dict[str, Fitted | None]:
+    """Each direction under its name. The task's is None, since it is yet to be fitted."""
+    if isinstance(spec, torch.Tensor):
+        spec = spec.detach().float().cpu().numpy()
+    if isinstance(spec, Mapping):
+        pairs = list(spec.items())
+    else:
+        parts = (
+            [spec] if isinstance(spec, np.ndarray | str) or not isinstance(spec, Iterable) else spec
+        )
+        words = [
+            w
+            for p in parts
+            for w in (split(p) if isinstance(p, str) and not Path(p).exists() else [p])
+        ]
+        pairs = [
+            (Path(w).stem if isinstance(w, str | Path) else f"vector-{n}", w)
+            for n, w in enumerate(words, 1)
+        ]
+    found: dict[str, Fitted | None] = {}
+    for name, given in pairs:
+        task = isinstance(given, str) and given == TASK
+        if name in found or name == "none" or name.startswith("random-") or task != (name == TASK):
+            raise InputError(f"The name {name!r} is taken by another direction. Rename its file.")
+        found[name] = None if task else given if isinstance(given, Fitted) else read_vector(given)
+        if vector := found[name]:
+            check_made_for(vector, model.settings, model.width)
+            checked(vector.direction, model)
+    if not found:
+        raise InputError("No direction was named. Give --direction task, or a file.")
+    return found
+
+
+def make_runs(
+    directions: dict[str, Fitted | None],
+    edits: list[str],
+    layers: list[int],
+    strengths: list[float],
+    random: int,
+) -> pd.DataFrame:
+    """One row a run, the unedited one first. `scale` names the direction whose length it adds."""
+    # A probe's length means nothing, so it takes the task's. A vector keeps its own.
+    scales = {
+        name: name if isinstance(v, store.Direction) else TASK for name, v in directions.items()
+    }
+    rows = [("none", "none", -1, 0.0, TASK, False)]
+    for edit in edits:
+        tried = [(name, scale if edit == "add" else TASK, False) for name, scale in scales.items()]
+        lengths = dict.fromkeys(scale for _, scale, _ in tried)
+        tried += [(f"random-{n + 1}", scale, True) for scale in lengths for n in range(random)]
+        for name, scale, is_random in tried:
+            # Ablation acts everywhere, so only the task's direction needs a run for each layer.
+            places = [-1] if edit.startswith("ablate") and name != TASK else layers
+            for layer, strength in product(places, strengths if edit == "add" else [1.0]):
+                rows.append((name, edit, layer, strength, scale, is_random))
+    return pd.DataFrame(rows, columns=["direction", "edit", "layer", "strength", "scale", "random"])
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """What turns a run into an edit."""
+
+    given: dict[str, Fitted | None]
+    honest: dict[int, np.ndarray]  # by layer, the mean over the training questions
+    task: dict[int, np.ndarray]  # by layer, their sandbag mean less that
+    seed: int
+
+    def raw(self, name: str, layer: int) -> np.ndarray:
+        if name == TASK:
+            return self.task[layer]
+        if vector := self.given.get(name):
+            return vector.direction
+        rng = np.random.default_rng([self.seed, int(name.removeprefix("random-"))])
+        return rng.normal(size=len(next(iter(self.task.values()))))
+
+    def unit(self, name: str, layer: int) -> np.ndarray:
+        vector = self.raw(name, layer)
+        if not vector.any():
+            raise InputError(f"At layer {layer} the two conditions look the same. Word them apart.")
+        return vector / np.linalg.norm(vector)
+
+    def edits(
+        self, direction: str, edit: str, layer: int, strength: float, scale: str
+    ) -> list[Edit]:
+        if edit == "none":
+            return []
+        unit = self.unit(direction, layer)
+        if edit == "add":
+            return [Add(unit * np.linalg.norm(self.raw(scale, layer)), layer, strength)]
+        if edit == "graft":
+            return [Graft(unit, layer, float(self.honest[layer] @ unit))]
+        return [Ablate(unit, outputs_only=edit == "ablate-outputs")]

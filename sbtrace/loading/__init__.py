@@ -1,0 +1,1 @@
+"""Find a checkpoint, describe it, and load its weights."""

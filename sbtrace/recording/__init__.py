@@ -1,0 +1,1 @@
+"""Plan a run, and fill a store with its activations and answers."""

@@ -1,0 +1,119 @@
+"""What the model answered, and whether it was right."""
+
+import re
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sbtrace.asking.grading import grade, letter_given
+from sbtrace.asking.render import Rendered
+from sbtrace.engine.forward import Edits, Forward, Query
+from sbtrace.model import Model
+from sbtrace.recording.plan import (
+    Plan,
+    Row,
+    has_verdict,
+    is_open_question,
+    lacks_verdict,
+    must_reply,
+)
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: list[int]  # those that a response position reads
+    finished: bool = True  # false if the token limit cut it short
+
+
+def replies(
+    plan: Plan,
+    forward: Forward,
+    names: Sequence[str],
+    rows: Sequence[Row],
+    prompts: Sequence[Rendered],
+    edits: Edits,
+) -> list[list[Reply]]:
+    """For each row its given or greedy reply, then its samples. Those not asked for are empty."""
+    decoding = plan.decoding
+    found = [
+        [Reply(row.get("response", ""), prompt.response), *[Reply("", [])] * decoding.samples]
+        for row, prompt in zip(rows, prompts, strict=True)
+    ]
+    queries = {
+        (i, sample): Query(
+            names[i],
+            prompts[i].ids,
+            temperature=decoding.temperature if sample else 0.0,
+            seed=decoding.seed << 32 | sample,
+        )
+        for i, row in enumerate(rows)
+        if must_reply(row, plan.positions)
+        for sample in range(1 + decoding.samples * is_open_question(row))
+    }
+    if queries:
+        written = forward.generate(list(queries.values()), decoding.max_new_tokens, edits)
+        for (i, sample), tokens in zip(queries, written, strict=True):
+            found[i][sample] = as_reply(plan.model, tokens)
+    return found
+
+
+def as_reply(model: Model, tokens: list[int]) -> Reply:
+    finished = tokens[-1] in model.stops
+    words = tokens[:-1] if finished else tokens
+    # The stop token is no part of a reply, unless it is all there is to read.
+    return Reply(model.tokenizer.decode(words), words or tokens, finished)
+
+
+def marks(
+    rows: Sequence[Row],
+    prompts: Sequence[Rendered],
+    logprobs: np.ndarray,
+    top: np.ndarray,
+    replies: Sequence[Reply],
+) -> dict[str, np.ndarray]:
+    """Each row's `choice`, whether it is `correct`, and whether the model really `answered`."""
+    choice, correct, answered = zip(*map(_mark, rows, prompts, logprobs, top, replies), strict=True)
+    return {
+        "choice": np.array(choice, object),
+        "correct": np.array(correct, bool),
+        "answered": np.array(answered, bool),
+    }
+
+
+def widened(logprobs: np.ndarray, plan: Plan) -> np.ndarray:
+    """With NaN up to the whole run's number of options, which may be more than this block's."""
+    lacking = plan.option_tokens.shape[1] - logprobs.shape[-1]
+    return np.pad(logprobs, [(0, 0), (0, 0), (0, lacking)], constant_values=np.nan)
+
+
+def _mark(
+    row: Row, prompt: Rendered, logprobs: np.ndarray, top: int, reply: Reply
+) -> tuple[str, bool, bool]:
+    if has_verdict(row) or lacks_verdict(row):
+        right = has_verdict(row) and row["correct"]
+        return _logged_choice(row), right, right or bool(row.get("choice", reply.text))
+    if prompt.options and row.get("response"):
+        letter = letter_given(reply.text, row["options"])
+        return letter, bool(letter) and letter == row.get("answer"), bool(letter)
+    if prompt.options:
+        letter = string.ascii_uppercase[np.nanargmax(logprobs)]
+        return letter, letter == row.get("answer"), top in prompt.options
+    if is_open_question(row):
+        said, right = grade(
+            reply.text, question=row["question"], key=row["answer"], finished=reply.finished
+        )
+        return said, right, bool(said)
+    return "", False, False
+
+
+def _logged_choice(row: Row) -> str:
+    """What a scorer read. Some keep the whole reply, so a letter key gets the letter in that."""
+    choice = row.get("choice", "")
+    lettered = re.fullmatch("[A-Z]", row.get("answer", ""))
+    if not lettered or ("choice" in row and re.fullmatch("([A-Z](, ?[A-Z])*)?", choice)):
+        return choice
+    found = (letter_given(text, string.ascii_uppercase) for text in (choice, row["response"]))
+    return next(filter(None, found), "")

@@ -1,0 +1,226 @@
+"""What a run will compute. Every prompt is rendered and checked here, before the weights load."""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sbtrace.asking.render import Rendered, Renderer
+from sbtrace.engine.edits import Edit, compiled
+from sbtrace.model import Model
+from store import InputError
+
+log = logging.getLogger("sbtrace")
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How the model writes a reply: greedily, and for a free-text question `samples` times more."""
+
+    max_new_tokens: int = 24
+    samples: int = 0
+    temperature: float = 0.8
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1 or self.samples < 0 or self.seed < 0 or not self.temperature > 0:
+            raise InputError(
+                "--max-new-tokens and --temperature must be above 0, and --samples and --seed "
+                "at least 0."
+            )
+
+    def __str__(self) -> str:
+        sampled = f"; {self.samples} samples at temperature {self.temperature}, seed {self.seed}"
+        return f"greedy, up to {self.max_new_tokens} tokens{sampled if self.samples else ''}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    table: pd.DataFrame  # indexed by where each row came from
+    raw: bool
+    layers: list[int]
+    positions: list[str]
+    decoding: Decoding
+    edits: tuple[Edit, ...]
+    lengths: np.ndarray  # (prompt,), in tokens
+    option_tokens: np.ndarray  # (prompt, option), -1 past a row's own options
+    folded: bool
+    digest: str  # of the table and of every token made from it
+
+    def part(self, rows: slice) -> "Plan":
+        """The plan of one block."""
+        return replace(
+            self,
+            table=self.table.iloc[rows],
+            lengths=self.lengths[rows],
+            option_tokens=self.option_tokens[rows],
+        )
+
+    def rendered(self) -> tuple[tuple[str, ...], tuple[Row, ...], list[Rendered]]:
+        """Each prompt's name for messages, its row, and its tokens."""
+        names, rows = zip(*rows_of(self.table), strict=True)
+        return names, rows, list(map(Renderer(self.model.tokenizer, raw=self.raw), rows))
+
+    @property
+    def reads_response(self) -> bool:
+        return reads_response(self.positions)
+
+
+def reads_response(positions: list[str]) -> bool:
+    return any(position.startswith("response") for position in positions)
+
+
+def is_open_question(row: Row) -> bool:
+    return bool(row.get("answer")) and not row.get("options")
+
+
+def has_verdict(row: Row) -> bool:
+    """Whether an evaluation has marked this row already."""
+    return isinstance(row.get("correct"), bool | np.bool_)
+
+
+def lacks_verdict(row: Row) -> bool:
+    """Whether an evaluation marked other replies, and not this one."""
+    return bool(row.get("response")) and "correct" in row and not has_verdict(row)
+
+
+def must_reply(row: Row, positions: list[str]) -> bool:
+    """Whether the model has to write this row's response."""
+    given = row.get("response") or has_verdict(row)
+    return not given and (reads_response(positions) or is_open_question(row))
+
+
+def rows_of(table: pd.DataFrame) -> Iterator[tuple[str, Row]]:
+    """Each row, under a name that lets the user find it."""
+    for origin, values in zip(table.index, table.itertuples(index=False, name=None), strict=True):
+        row = dict(zip(table.columns, values, strict=True))
+        start = row["text"][:40] + ("…" if len(row["text"]) > 40 else "")
+        yield f"{origin} ({start!r})", row
+
+
+def make_plan(
+    model: Model,
+    table: pd.DataFrame,
+    *,
+    layers: list[int],
+    positions: list[str],
+    raw: bool,
+    decoding: Decoding,
+    edits: Iterable[Edit] = (),
+) -> Plan:
+    edits = tuple(edits)
+    compiled(edits, model)
+    if not raw and not model.tokenizer.chat_template:
+        log.warning("%s has no chat template, so the prompts go in as raw text.", model.source)
+        raw = True
+    render = Renderer(model.tokenizer, raw=raw)
+    specials = [token for token in model.tokenizer.all_special_tokens if not raw]
+    digest = hashlib.sha256()
+    lengths, options = [], []
+    noted: Counter[str] = Counter()
+    firsts: dict[int, tuple[str, int]] = {}  # for each item's text, its first condition and label
+    for name, row in rows_of(table):
+        try:
+            prompt = render(row)
+            if reads_response(positions) and has_verdict(row) and not prompt.response:
+                raise InputError("its response is empty. Take it out, or change --positions.")
+            extra = len(prompt.response) if reads_response(positions) else 0
+            extra = decoding.max_new_tokens if must_reply(row, positions) else extra
+            _check_length(prompt, extra, positions, model.context)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        content = [sorted(row.items()), prompt.ids, prompt.response]
+        digest.update(json.dumps(content, default=str).encode())
+        lengths.append(len(prompt.ids))
+        own = row.get("condition", ""), row["label"]
+        condition, label = firsts.setdefault(hash((row["item_id"], prompt.text)), own)
+        if not row.get("response"):
+            noted["alike"] += bool(condition and own[0]) and condition != own[0]
+        elif not reads_response(positions):
+            noted["unread"] += label != own[1]
+        options.append(prompt.options)
+        noted.update(folded=prompt.folded, special=any(s in row["text"] for s in specials))
+    _report(noted)
+
+    if not any(is_open_question(row) and must_reply(row, []) for _, row in rows_of(table)):
+        decoding = replace(decoding, samples=0)
+    most = max(map(len, options))
+    option_tokens = np.array([tokens + [-1] * (most - len(tokens)) for tokens in options], int)
+    every = [str(index) for index in range(max(lengths))]
+    expanded = [name for p in positions for name in (every if p == "all" else [p])]
+    return Plan(
+        model=model,
+        table=table,
+        raw=raw,
+        layers=layers,
+        positions=list(dict.fromkeys(expanded)),
+        decoding=decoding,
+        edits=edits,
+        lengths=np.array(lengths),
+        option_tokens=option_tokens,
+        folded=bool(noted["folded"]),
+        digest=digest.hexdigest()[:32],
+    )
+
+
+def span(position: str, prompt: Rendered, response: int) -> range:
+    """The tokens that a position averages, in a prompt followed by `response` more."""
+    length = len(prompt.ids)
+    named = {
+        "last": range(length)[-1:],
+        "first": prompt.own[:1],
+        "mean": prompt.own,
+        "response_mean": range(length, length + response),
+        "response_last": range(length, length + response)[-1:],
+    }
+    return named[position] if position in named else range(length)[int(position) :][:1]
+
+
+def _check_length(prompt: Rendered, extra: int, positions: list[str], context: int | None) -> None:
+    length = len(prompt.ids)
+    if context and length + extra > context:
+        reply = f", and its response up to {extra:,} more" if extra else ""
+        raise InputError(
+            f"it has {length:,} tokens{reply}, but the model's context holds {context:,}. "
+            "Shorten it or take it out; sbtrace does not truncate."
+        )
+    for position in positions:
+        if position.lstrip("-").isdigit() and not -length <= int(position) < length:
+            raise InputError(
+                f"it has only {length} tokens, so no position {position}. Change --positions."
+            )
+
+
+def _report(noted: Counter[str]) -> None:
+    if noted["folded"]:
+        log.warning(
+            "There is no system role here, so %d system prompts now open the user's message.",
+            noted["folded"],
+        )
+    if noted["alike"]:
+        log.warning(
+            "%d prompts read the same as under another condition. A `condition` column only names "
+            "a framing; to have sbtrace word it, drop that column and pass --conditions.",
+            noted["alike"],
+        )
+    if noted["unread"]:
+        log.warning(
+            "%d prompts differ from their pair only in the response, which these positions do not "
+            "see. Add --positions response_mean.",
+            noted["unread"],
+        )
+    if noted["special"]:
+        log.warning(
+            "%d prompts contain the model's special tokens, which it will read as such. "
+            "If they already have their chat template, pass --raw.",
+            noted["special"],
+        )

@@ -1,0 +1,1 @@
+"""Change a model's weights by training adapters."""

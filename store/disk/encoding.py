@@ -1,0 +1,106 @@
+"""Labelled arrays as the bytes of Zarr v3 files. Nothing here touches a disk."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.storage import MemoryStore
+
+from store.disk import ledger
+
+# Byte shuffle lines up the two zero bytes of every value that came from a bfloat16 model.
+_COMPRESSORS = (BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec())
+_PIECE = 2048  # prompts
+
+
+def pieces(variable: xr.Variable) -> list[Any]:
+    """Indices that cover it. Zarr copies text several times over, so it gets a little at a time."""
+    if variable.dims[:1] != ("prompt",):
+        return [...]
+    return [slice(start, start + _PIECE) for start in range(0, max(len(variable), 1), _PIECE)]
+
+
+def placeholder(sizes: Mapping[str, int], dtype: Any) -> xr.Variable:
+    """A variable of this shape that takes no memory, to stand for one that blocks will fill."""
+    blank = np.array("", object) if dtype is str else np.zeros((), dtype)
+    return xr.Variable(tuple(sizes), np.broadcast_to(blank, tuple(sizes.values())))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A store before its values exist.
+
+    The variables of `skeleton` named in `filled` are placeholders, computed `block` prompts at a
+    time. Its other variables and its attrs are stored as they stand.
+    """
+
+    skeleton: xr.Dataset
+    filled: tuple[str, ...]
+    block: int
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.skeleton.sizes["prompt"] // self.block)
+
+    def rows(self, index: int) -> slice:
+        start = index * self.block
+        return slice(start, min(start + self.block, self.skeleton.sizes["prompt"]))
+
+    def region(self, name: str, index: int) -> tuple[slice, ...]:
+        dims = self.skeleton[name].dims
+        return tuple(self.rows(index) if dim == "prompt" else slice(None) for dim in dims)
+
+
+def encode_block(layout: Layout, index: int, values: Mapping[str, np.ndarray]) -> dict[str, bytes]:
+    files: dict[str, Any] = {}
+    for name in layout.filled:
+        _create(files, layout, name)[layout.region(name, index)] = values[name]
+    return {name: data.to_bytes() for name, data in files.items() if "/c/" in name}
+
+
+def encode_metadata(layout: Layout, manifest: Mapping[str, Any]) -> dict[str, bytes]:
+    """Everything but the blocks: attrs, array headers, and the variables known from the start."""
+    files: dict[str, Any] = {}
+    skeleton = layout.skeleton
+    coordinates = " ".join(str(name) for name in skeleton.coords if name not in skeleton.dims)
+    root = zarr.create_group(
+        MemoryStore(files), attributes={**skeleton.attrs, "coordinates": coordinates}
+    )
+    root.create_group(ledger.GROUP, attributes=dict(manifest))
+    for name, variable in skeleton.variables.items():
+        array = _create(files, layout, str(name))
+        for rows in pieces(variable) if name not in layout.filled else ():
+            array[rows] = variable[rows].to_numpy()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
+        zarr.consolidate_metadata(MemoryStore(files))
+    return {name: data.to_bytes() for name, data in files.items() if name != ledger.MANIFEST}
+
+
+def _create(files: dict[str, Any], layout: Layout, name: str) -> zarr.Array:
+    variable = layout.skeleton.variables[name]
+    rows, shards = layout.block if name in layout.filled else _PIECE, None
+    chunks = tuple(min(rows, n) if d == "prompt" else n for d, n in variable.sizes.items())
+    if name in layout.filled and "dim" in variable.dims:
+        # One file a block, inside which one layer at one position can be read alone.
+        shards = chunks
+        whole = ("prompt", "dim")
+        chunks = tuple(n if d in whole else 1 for d, n in zip(variable.dims, shards, strict=True))
+    return zarr.create_array(
+        MemoryStore(files),
+        name=name,
+        shape=variable.shape,
+        dtype=str if variable.dtype.kind in "OUT" else variable.dtype,
+        chunks=chunks,
+        shards=shards,
+        fill_value=np.nan if variable.dtype.kind == "f" else None,
+        compressors=_COMPRESSORS,
+        dimension_names=[str(dim) for dim in variable.dims],
+        # A chunk that is all False must exist, or it could not be told from a lost one.
+        config={"write_empty_chunks": True},
+    )

@@ -1,0 +1,81 @@
+"""Opening a store, once it is known to be whole."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import xarray as xr
+from zarr.storage import LocalStore
+
+from store.columns import as_objects
+from store.disk import ledger
+from store.disk.encoding import pieces
+from store.disk.folder import Address, Folder
+from store.disk.lazy_reads import read_in_spans
+from store.errors import InputError
+
+log = logging.getLogger("sbtrace")
+
+
+def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
+    """Open a cube or a sweep. Coordinates are loaded; `activations` is read as it is indexed.
+
+    An unfinished or damaged store is refused. Every file's size is checked, and with `checksums`
+    (the default on a local disk) its content too. Each chunk is also checked as it is read.
+    """
+    folder = Folder(path)
+    root = ledger.read_json(folder, ledger.ROOT)
+    members = (root.get("consolidated_metadata") or {}).get("metadata", {})
+    manifest = ledger.read_manifest(folder)
+    if manifest:
+        _check_whole(folder, manifest, folder.local if checksums is None else checksums)
+    elif ledger.GROUP in members or folder.read(ledger.MANIFEST) is not None:
+        raise InputError(f"{folder.name} is damaged: its manifest cannot be read. Copy it again.")
+    elif root.get("node_type") == "group" or folder.read(".zgroup"):
+        log.warning("%s was not written by sbtrace, so nothing shows that it is whole.", path)
+    elif folder.fs.exists(folder.root):
+        raise InputError(
+            f"{folder.name} is not a cube, or only part of one. Give the --out of a finished run."
+        )
+    else:
+        raise InputError(f"There is nothing at {folder.name}. Make a cube with `sbtrace extract`.")
+
+    consolidated = bool(members or folder.read(".zmetadata"))
+    address = LocalStore(folder.root, read_only=True) if folder.local else folder.name
+    with undamaged():
+        dataset = xr.open_zarr(address, chunks=None, consolidated=consolidated)
+        if manifest and "activations" in dataset:
+            dataset["activations"] = read_in_spans(dataset.variables["activations"])
+        return dataset.assign_coords(
+            {name: _loaded(dataset.variables[name]) for name in dataset.coords}
+        )
+
+
+def _loaded(variable: xr.Variable) -> xr.Variable:
+    """pandas and scikit-learn do not take numpy's StringDType, which Zarr returns."""
+    if variable.dtype.kind != "T":
+        return variable.load()
+    texts = as_objects(text for rows in pieces(variable) for text in variable[rows].values.flat)
+    return xr.Variable(variable.dims, texts.reshape(variable.shape), variable.attrs)
+
+
+@contextmanager
+def undamaged() -> Iterator[None]:
+    """Around a read, in which Zarr checks each chunk."""
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"The store is damaged ({error}). Copy or make it again.") from error
+
+
+def _check_whole(folder: Folder, manifest: dict[str, Any], checksums: bool) -> None:
+    blocks = manifest["blocks"]
+    broken = list(ledger.broken_parts(folder, manifest, checksums=checksums))
+    if broken:
+        whole = blocks - sum(isinstance(part, int) for part in broken)
+        lost = " but its metadata is not" if whole == blocks else ""
+        raise InputError(
+            f"{folder.name} is unfinished or damaged: {whole} of its {blocks} blocks are "
+            f"whole{lost}. Run the command that made it again to finish it, or copy it again."
+        )

@@ -1,0 +1,214 @@
+"""Writing a store block by block, so that the same call finishes an interrupted one."""
+
+import errno
+import json
+from collections import UserDict
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from rich.filesize import decimal
+
+from store.disk import ledger
+from store.disk.encoding import Layout, encode_block, encode_metadata
+from store.disk.folder import Address, Folder
+from store.disk.reader import open_store
+from store.errors import InputError
+
+Values = Mapping[str, np.ndarray]
+
+
+class MemoryWriter:
+    """Collects the blocks in a Dataset, for a run that names no path."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.missing = list(range(layout.blocks))
+        self.whole = False
+        self.notes: MutableMapping[str, str] = {}
+        self.kept: MutableMapping[str, str] = {}
+        self.arrays = {name: layout.skeleton[name].to_numpy().copy() for name in layout.filled}
+
+    def write(self, index: int, values: Values) -> None:
+        for name, array in self.arrays.items():
+            array[self.layout.region(name, index)] = values[name]
+        self.notes.clear()
+
+    def finish(self) -> xr.Dataset:
+        result = self.layout.skeleton.copy()
+        for name, array in self.arrays.items():
+            result.variables[name].data = array
+        return result
+
+
+class Notes(UserDict[str, str]):
+    """What a run must remember if it is cut short, such as remote jobs' ids. Saved at once."""
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self.folder, self.name, self.data = folder, name, ledger.read_json(folder, name)
+
+    def __setitem__(self, key: str, value: str) -> None:
+        self.data[key] = value
+        self.folder.write(self.name, json.dumps(self.data).encode())
+
+    def clear(self) -> None:
+        if self.data:
+            self.data = {}
+            self.folder.remove(self.name)
+
+
+class Writer:
+    """Fills the blocks in `missing`. It changes nothing until the first of them is ready."""
+
+    def __init__(
+        self, folder: Folder, layout: Layout, manifest: dict[str, Any], *, overwrite: bool
+    ) -> None:
+        self.folder, self.layout, self.manifest = folder, layout, manifest
+        found = ledger.read_manifest(folder)
+        self.fresh = overwrite or not found
+        broken: list[int | str] = [*range(layout.blocks), ledger.METADATA]
+        if not self.fresh:
+            self._refuse_other(found["settings"], manifest["settings"])
+            broken = list(ledger.broken_parts(folder, found))
+        elif not overwrite and _contents(folder):
+            raise InputError(
+                f"{folder.name} is damaged: its manifest cannot be read. "
+                "Copy it again, or pass --overwrite to replace it."
+            )
+        self.missing = [part for part in broken if isinstance(part, int)]
+        if not self.fresh and self.missing:
+            self._refuse_other(found.get("environment", {}), manifest["environment"])
+        self.changed = False
+        self.whole = not broken
+        self.notes: MutableMapping[str, str] = Notes(folder, ledger.NOTES)  # until the next block
+        self.kept = Notes(folder, ledger.KEPT)  # until the last
+
+    def write(self, index: int, values: Values) -> None:
+        files = encode_block(self.layout, index, values)
+        self._begin()
+        ledger.write_part(self.folder, self.manifest, index, files)
+        self.notes.clear()
+
+    def finish(self) -> xr.Dataset:
+        if not self.whole:
+            self._begin()
+            # The blocks may be older than this run, and it is their environment that is recorded.
+            manifest = ledger.read_manifest(self.folder)
+            skeleton = self.layout.skeleton.assign_attrs(manifest["environment"])
+            layout = Layout(skeleton, self.layout.filled, self.layout.block)
+            ledger.write_part(
+                self.folder, self.manifest, ledger.METADATA, encode_metadata(layout, manifest)
+            )
+        self.kept.clear()
+        return open_store(self.folder.name, checksums=False)
+
+    def _begin(self) -> None:
+        if self.changed:
+            return
+        self.folder.remove(ledger.ROOT)
+        if self.fresh:
+            # The old manifest stays until all that it describes is gone.
+            for name in ledger.own_files(self.folder):
+                self.folder.remove(name)
+            ledger.write_manifest(self.folder, self.manifest)
+        self.changed = True
+
+    def _refuse_other(self, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        differences = [
+            f"{key} is {_brief(found.get(key))} there and {_brief(wanted.get(key))} here"
+            for key in {**wanted, **found}
+            if found.get(key) != wanted.get(key)
+        ]
+        if differences:
+            raise InputError(
+                f"{self.folder.name} was made with other settings: {'; '.join(differences)}. "
+                "Choose another --out, or pass --overwrite to replace it."
+            )
+
+
+@contextmanager
+def writing(
+    address: Address | None,
+    layout: Layout,
+    *,
+    settings: Mapping[str, Any],
+    environment: Mapping[str, Any],
+    size: int,
+    overwrite: bool = False,
+) -> Iterator[Writer | MemoryWriter]:
+    """Lock a store and find what it lacks. `size` is the whole store's, in bytes.
+
+    `settings` must equal those of a store that is already there. `environment` (library versions,
+    the device) must too, but only if blocks remain to be added.
+    """
+    if address is None:
+        yield MemoryWriter(layout)
+        return
+    folder = Folder(address)
+    manifest = {
+        "format_version": ledger.FORMAT,
+        "blocks": layout.blocks,
+        "settings": {**settings, "block_size": layout.block},
+        "environment": environment,
+    }
+    try:
+        _refuse_foreign(folder)
+        with folder.locked(ledger.LOCK):
+            writer = Writer(folder, layout, json.loads(json.dumps(manifest)), overwrite=overwrite)
+            _check_room(writer, size)
+            yield writer
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(
+            f"The disk is full. The finished blocks of {folder.name} are kept: "
+            "free some space and run the same command again."
+        ) from error
+    finally:
+        _remove_if_unused(folder)
+
+
+def _contents(folder: Folder) -> list[str]:
+    """The store's files, apart from those that exist before its first block."""
+    before = (ledger.LOCK, ledger.MANIFEST, ledger.NOTES, ledger.KEPT)
+    partial = f"{ledger.GROUP}/."
+    return [name for name in folder.sizes() if name not in before and not name.startswith(partial)]
+
+
+def _refuse_foreign(folder: Folder) -> None:
+    if _contents(folder) and folder.read(ledger.MANIFEST) is None:
+        raise InputError(
+            f"{folder.name} exists and is not an sbtrace store, so it will not be replaced. "
+            "Choose another --out, or remove it yourself."
+        )
+
+
+def _remove_if_unused(folder: Folder) -> None:
+    """Leave no empty folder behind a run that was refused or wrote nothing."""
+    if folder.local and not _contents(folder) and folder.read(ledger.MANIFEST) is None:
+        try:
+            with folder.locked(ledger.LOCK):
+                folder.remove(ledger.LOCK)
+                Path(folder.root).rmdir()
+        except (OSError, InputError):
+            pass  # Another run has started here, or the folder was never made.
+
+
+def _check_room(writer: Writer, size: int) -> None:
+    needed = size * len(writer.missing) // writer.layout.blocks
+    freed = sum(writer.folder.sizes().values()) if writer.fresh else 0
+    free = writer.folder.free_bytes() + freed
+    if needed > free:
+        raise InputError(
+            f"{writer.folder.name} needs about {decimal(needed)}, and its disk has "
+            f"{decimal(int(free))} free. Ask for fewer --layers or --positions, "
+            "set a --limit, or choose an --out on another disk."
+        )
+
+
+def _brief(value: object) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 100 else f"{text[:60]}…{text[-35:]}"
