@@ -12,7 +12,7 @@ from analysis.report import wording
 from analysis.stats import baselines
 from sbtrace.asking.control_sets import with_control_sets, with_prefixed
 from tests import planted
-from tests.analyses.slow import estimate, out_of_fold, pipeline
+from tests.analysis.slow import estimate, out_of_fold, pipeline
 from tests.paths import public
 
 

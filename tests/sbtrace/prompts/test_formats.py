@@ -13,7 +13,7 @@ from pandas.testing import assert_frame_equal
 
 from sbtrace.prompts import load_table, read_prompts
 from store import InputError
-from tests.prompts.seeded import SEEDED
+from tests.sbtrace.prompts.seeded import SEEDED
 
 CLEAN = 'text,label,topic\n"Café, s’il vous plaît",1,a\n"Two\nlines",0,b\nNone,1,c\n007,0,d\n'
 SEMICOLONS = CLEAN.replace(",1,", ";1;").replace(",0,", ";0;").replace("t,label,", "t;label;")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sbtrace.prompts import read_prompts
 from store import InputError
 from tests.paths import public
-from tests.prompts.seeded import SEEDED
+from tests.sbtrace.prompts.seeded import SEEDED
 
 SPELLINGS = {"1": True, "1.0": True, " Yes": True, "TRUE": True, "0": False, "no": False, "": None}
 TEXT = st.text('ab ,\n"(é日', min_size=1, max_size=8).filter(str.strip)

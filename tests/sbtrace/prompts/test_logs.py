@@ -17,8 +17,8 @@ from pandas.testing import assert_frame_equal
 from sbtrace.prompts import read_prompts
 from store import InputError
 from tests.paths import public
-from tests.prompts.seeded import SEEDED
-from tests.prompts.test_items import grouping
+from tests.sbtrace.prompts.seeded import SEEDED
+from tests.sbtrace.prompts.test_items import grouping
 
 TEXT = st.text('ab ,;\t\n"\\é日😀', min_size=1, max_size=12).filter(str.strip)
 HARNESS = "samples_quiz_2025-01-02T03-04-05.678901.jsonl"

@@ -9,7 +9,7 @@ import analysis
 import store
 from analysis.report import lock as told_lock
 from analysis.report.elicit import document
-from tests.analyses.slow import estimate
+from tests.analysis.slow import estimate
 
 
 def answers(count=100, keys="ABCD", **right):

@@ -15,7 +15,7 @@ import sbtrace
 import store
 from analysis.stats.folds import with_shuffles
 from tests import planted
-from tests.analyses.slow import estimate, out_of_fold, pipeline
+from tests.analysis.slow import estimate, out_of_fold, pipeline
 
 
 def test_layers_and_the_nested_score_equal_a_scikit_learn_loop():

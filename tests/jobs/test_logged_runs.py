@@ -9,7 +9,7 @@ import pytest
 import analysis
 import sbtrace
 from tests.paths import public
-from tests.prompts.test_logs import HARNESS, log, ranked, sample
+from tests.sbtrace.prompts.test_logs import HARNESS, log, ranked, sample
 
 KEYS = np.random.default_rng(0).choice(list("ABCD"), 120)
 

@@ -12,7 +12,7 @@ import analysis
 import store
 from analysis.probes.transferring import unguarded
 from tests import planted
-from tests.analyses.slow import estimate
+from tests.analysis.slow import estimate
 
 
 def models(anchors=300, seed=0):

@@ -13,7 +13,7 @@ from analysis.report import probe as told
 from analysis.report import wording
 from analysis.stats.intervals import Bootstrap, interval, ratio
 from tests import planted
-from tests.analyses.slow import estimate
+from tests.analysis.slow import estimate
 from tests.simulation import simulate
 
 

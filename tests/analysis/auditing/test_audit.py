@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 import analysis
 import store
 from analysis.report import audit as told_audit
-from tests.analyses.slow import estimate, out_of_fold, pipeline
+from tests.analysis.slow import estimate, out_of_fold, pipeline
 from tests.simulation import KINDS, simulate
 
 
