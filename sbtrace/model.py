@@ -20,7 +20,7 @@ from sbtrace.loading import checkpoint, weights
 from sbtrace.loading.placement import Options, fitting_dtype, release_memory, stored_quantization
 from store import InputError
 from store.disk.folder import Address
-from store.disk.ledger import check_format
+from store.formats import check_version
 
 log = logging.getLogger("sbtrace")
 
@@ -79,7 +79,7 @@ class Model:
         file = self.beside_adapter("lock.json")
         record = json.loads(file.read_bytes()) if file else {}
         if "format_version" in record:
-            check_format(record["format_version"], str(self.adapter))
+            check_version("lock", record["format_version"], str(self.adapter))
         return record
 
     @property

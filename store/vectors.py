@@ -4,14 +4,14 @@ import json
 import logging
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import safetensors.numpy
 
-from store.disk import ledger
 from store.disk.folder import Address, check_target, write_whole
 from store.errors import InputError
+from store.formats import check_version, current_version
 
 log = logging.getLogger("sbtrace")
 
@@ -19,6 +19,8 @@ log = logging.getLogger("sbtrace")
 @dataclass(frozen=True, eq=False)
 class _Saved:
     """Arrays become tensors, and every other field JSON in the header."""
+
+    kind: ClassVar[str]
 
     def save(self, path: Address) -> None:
         check_target(path, "it")
@@ -29,20 +31,19 @@ class _Saved:
             if f.type is np.ndarray
         }
         header = {
-            "kind": type(self).__name__.lower(),
-            "format_version": str(ledger.FORMAT),
+            "kind": self.kind,
+            "format_version": str(current_version(self.kind)),
             "fields": json.dumps(values, default=lambda number: number.item()),
         }
         write_whole(path, safetensors.numpy.save(arrays, header))
 
     @classmethod
     def load(cls, path: Address) -> Self:
-        kind = cls.__name__.lower()
         header, arrays = read_safetensors(path)
-        if header.get("kind") != kind:
-            raise InputError(f"{path} is not a saved {kind}. Give a file that --save wrote.")
+        if header.get("kind") != cls.kind:
+            raise InputError(f"{path} is not a saved {cls.kind}. Give a file that --save wrote.")
         try:
-            ledger.check_format(int(header["format_version"]), str(path))
+            check_version(cls.kind, int(header["format_version"]), str(path))
             return cls(**arrays, **json.loads(header["fields"]))
         except (KeyError, TypeError, json.JSONDecodeError) as error:
             raise InputError(f"{path} is damaged ({error}). Save it again.") from error
@@ -64,6 +65,8 @@ def read_safetensors(path: Address) -> tuple[dict[str, str], dict[str, np.ndarra
 class Probe(_Saved):
     """A linear read-out of one layer at one position. A positive score means label 1."""
 
+    kind: ClassVar[str] = "probe"
+
     direction: np.ndarray  # (dim,), in activation space: any standardising is undone
     bias: float
     layer: int
@@ -82,6 +85,8 @@ class Probe(_Saved):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Direction(_Saved):
     """A vector in the residual stream. Its length is the step of a strength of 1."""
+
+    kind: ClassVar[str] = "direction"
 
     direction: np.ndarray  # (dim,)
     layer: int | None = None  # where it was found
@@ -110,9 +115,8 @@ def read_vector(given: Address | np.ndarray) -> Probe | Direction:
 
 
 def check_made_for(vector: Probe | Direction, model: dict[str, Any], width: int) -> None:
-    kind = type(vector).__name__.lower()
     widths = len(vector.direction), width
-    check_same_model(kind, vector.source, model, widths, "Fit one on this model.")
+    check_same_model(vector.kind, vector.source, model, widths, "Fit one on this model.")
 
 
 def check_same_model(
@@ -137,6 +141,8 @@ def check_same_model(
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Alignment(_Saved):
     """A map from one layer of a target model to one layer of a source model."""
+
+    kind: ClassVar[str] = "alignment"
 
     source_mean: np.ndarray  # (source dim,)
     source_axes: np.ndarray  # (source dim, k)

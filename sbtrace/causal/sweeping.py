@@ -24,9 +24,9 @@ from sbtrace.recording.plan import Decoding, Plan, make_plan
 from store import InputError
 from store.axes import Layers, parse_layers, split
 from store.columns import coordinates
-from store.disk import ledger
 from store.disk.encoding import Layout, placeholder
 from store.disk.folder import Address
+from store.formats import current_version
 from store.table import fingerprints, refuse_overlap
 
 log = logging.getLogger("sbtrace")
@@ -223,7 +223,7 @@ def _layout(
     vectors = ("vector", "dim"), np.zeros((len(tracked), plan.model.width))
     means = ("side", "fitted_layer", "dim"), np.zeros((2, len(plan.layers), plan.model.width))
     coords["fitted_layer"] = plan.layers
-    attrs = {"format_version": ledger.FORMAT, "kind": "sweep", **attrs}
+    attrs = {"format_version": current_version("sweep"), "kind": "sweep", **attrs}
     skeleton = xr.Dataset({**filled, "vectors": vectors, "means": means}, coords, attrs)
     return Layout(skeleton, (*filled, "rendered"), cube.block_size(plan, _BLOCK_PROMPTS))
 

@@ -16,8 +16,8 @@ from sbtrace.model import Model
 from sbtrace.recording import answers
 from sbtrace.recording.plan import Plan, Row, has_verdict, lacks_verdict, must_reply, rows_of, span
 from store.columns import coordinates
-from store.disk import ledger
 from store.disk.encoding import Layout, placeholder
+from store.formats import current_version
 from store.table import column, seen_before
 
 log = logging.getLogger("sbtrace")
@@ -86,7 +86,7 @@ def layout(plan: Plan) -> Layout:
         computed |= {"choice": blank("prompt", str), "answered": blank("prompt", bool)}
     if keyed:
         computed["correct"] = blank("prompt", bool)
-    attrs = {"format_version": ledger.FORMAT, "kind": "cube", **settings(plan)}
+    attrs = {"format_version": current_version("cube"), "kind": "cube", **settings(plan)}
     if attrs["decoding"] != "none":
         computed["response"] = blank("prompt", str)
     if sizes["sample"]:

@@ -28,6 +28,7 @@ from store import InputError
 from store.columns import coordinates
 from store.disk import ledger
 from store.disk.folder import Address, Folder, check_target, write_whole
+from store.formats import check_version, current_version
 from store.table import fingerprints
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def lock(
         **{"lessons": plan.digest, "rank": rank, "learning_rate": learning_rate, "seed": seed},
     }
     record = {
-        "format_version": ledger.FORMAT,
+        "format_version": current_version("lock"),
         "training": recipe,
         "target": target,
         "rate": rate if target == "weaker" else None,
@@ -177,7 +178,7 @@ def _claim(root: Path, record: dict[str, Any], overwrite: bool) -> None:
     if not found and any((root / name).exists() for name in ADAPTERS):
         raise InputError(f"{root} holds adapters that sbtrace did not train. Choose another --out.")
     if found:
-        ledger.check_format(found.get("format_version"), str(root))
+        check_version("lock", found.get("format_version"), str(root))
     flat = [{**one.get("training", {}), **one, "training": None} for one in (found, record)]
     differing = [key for key in flat[1] if flat[0].get(key) != flat[1][key]] if found else []
     if differing and not overwrite:

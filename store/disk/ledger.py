@@ -13,9 +13,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from store.disk.folder import Folder
-from store.errors import InputError
+from store.formats import check_version
 
-FORMAT = 1
 GROUP = "ledger"
 MANIFEST = f"{GROUP}/zarr.json"
 LOCK = f"{GROUP}/lock"
@@ -23,13 +22,6 @@ NOTES = f"{GROUP}/pending.json"
 KEPT = f"{GROUP}/kept.json"
 ROOT = "zarr.json"
 METADATA = "metadata"
-
-
-def check_format(version: object, name: str) -> None:
-    if version != FORMAT:
-        raise InputError(
-            f"{name} has format {version}, and this sbtrace reads format {FORMAT}. Upgrade sbtrace."
-        )
 
 
 def read_json(folder: Folder, name: str) -> dict[str, Any]:
@@ -45,7 +37,7 @@ def read_manifest(folder: Folder) -> dict[str, Any]:
     manifest = read_json(folder, MANIFEST).get("attributes", {})
     if not {"format_version", "blocks", "settings"} <= manifest.keys():
         return {}
-    check_format(manifest["format_version"], folder.name)
+    check_version("ledger", manifest["format_version"], folder.name)
     return manifest
 
 

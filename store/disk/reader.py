@@ -14,6 +14,7 @@ from store.disk.encoding import pieces
 from store.disk.folder import Address, Folder
 from store.disk.lazy_reads import read_in_spans
 from store.errors import InputError
+from store.formats import check_version
 
 log = logging.getLogger("sbtrace")
 
@@ -40,6 +41,10 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
         )
     else:
         raise InputError(f"There is nothing at {folder.name}. Make a cube with `sbtrace extract`.")
+
+    attrs = root.get("attributes") or {}
+    if attrs.get("kind") in ("cube", "sweep") and "format_version" in attrs:
+        check_version(attrs["kind"], attrs["format_version"], folder.name)
 
     consolidated = bool(members or folder.read(".zmetadata"))
     address = LocalStore(folder.root, read_only=True) if folder.local else folder.name

@@ -17,6 +17,7 @@ from store.disk.encoding import Layout, encode_block, encode_metadata
 from store.disk.folder import Address, Folder
 from store.disk.reader import open_store
 from store.errors import InputError
+from store.formats import current_version
 
 Values = Mapping[str, np.ndarray]
 
@@ -79,6 +80,12 @@ class Writer:
                 "Copy it again, or pass --overwrite to replace it."
             )
         self.missing = [part for part in broken if isinstance(part, int)]
+        if not self.fresh and broken:
+            # The first release did not record the version of an unfinished store's content.
+            self._refuse_other(
+                {"the format": found.get("content_version", 1)},
+                {"the format": manifest["content_version"]},
+            )
         if not self.fresh and self.missing:
             self._refuse_other(found.get("environment", {}), manifest["environment"])
         self.changed = False
@@ -149,7 +156,8 @@ def writing(
         return
     folder = Folder(address)
     manifest = {
-        "format_version": ledger.FORMAT,
+        "format_version": current_version("ledger"),
+        "content_version": layout.skeleton.attrs["format_version"],
         "blocks": layout.blocks,
         "settings": {**settings, "block_size": layout.block},
         "environment": environment,

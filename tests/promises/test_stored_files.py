@@ -10,6 +10,7 @@ import xarray as xr
 import analysis
 import sbtrace
 import store
+from store.formats import FORMATS, Format
 from tests.paths import ROOT
 
 STORED = ROOT / "tests/stored/1"
@@ -61,6 +62,26 @@ def test_a_lock_gives_the_same_numbers_and_a_newer_one_is_refused(tmp_path):
     (tmp_path / "locked/lock.json").write_text('{"format_version": 2}')
     with pytest.raises(store.InputError, match="has format 2"):
         sbtrace.capture(sbtrace.load(**asked), model.questions)
+
+
+def open_each(unpacked):
+    store.open(unpacked / "cube.zarr")
+    store.open(unpacked / "sweep.zarr")
+    for kind in (store.Probe, store.Direction, store.Alignment):
+        kind.load(STORED / f"{kind.kind}.safetensors")
+
+
+@pytest.mark.parametrize("kind", sorted(FORMATS.keys() - {"lock"}))
+def test_each_kind_of_file_has_a_version_of_its_own(kind, unpacked, monkeypatch):
+    monkeypatch.setitem(FORMATS, kind, Format(writes=2, reads=(1, 2)))
+    open_each(unpacked)
+    monkeypatch.setitem(FORMATS, kind, Format(writes=2, reads=(2,)))
+    with pytest.raises(store.InputError, match=f"has format 1, and this sbtrace reads a {kind}"):
+        open_each(unpacked)
+
+
+def test_no_released_version_is_ever_dropped():
+    assert all({1, format.writes} <= set(format.reads) for format in FORMATS.values())
 
 
 def test_a_direction_is_saved_from_numpy_numbers_and_labelled_arrays(tmp_path):

@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 import sbtrace
 import store
 from store.disk.folder import Folder
+from store.formats import FORMATS, Format
 from tests import tiny
 
 
@@ -272,6 +273,16 @@ def test_a_newer_format_is_refused(whole, tmp_path):
     manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
     with pytest.raises(sbtrace.InputError, match="Upgrade"):
         store.open(tmp_path / "copy")
+
+
+def test_blocks_of_two_formats_are_never_mixed(whole, tmp_path, monkeypatch):
+    path, capture = whole
+    copy = shutil.copytree(path, tmp_path / "copy")
+    monkeypatch.setitem(FORMATS, "cube", Format(writes=2, reads=(1, 2)))
+    assert capture(copy).attrs["format_version"] == 1
+    (copy / "correct/c/0").unlink()
+    with pytest.raises(sbtrace.InputError, match="the format is 1 there and 2 here"):
+        capture(copy)
 
 
 def test_memory_does_not_grow_with_the_cube(tmp_path):

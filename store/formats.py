@@ -1,0 +1,41 @@
+"""The version of each kind of file that sbtrace stores.
+
+To change a format, raise its `writes`, add the new number to its `reads`, and teach its reader the
+difference. No number ever leaves `reads`: what users stored with a release must keep opening.
+"""
+
+from dataclasses import dataclass
+
+from store.errors import InputError
+
+
+@dataclass(frozen=True)
+class Format:
+    writes: int
+    reads: tuple[int, ...]
+
+
+FORMATS = {
+    "ledger": Format(writes=1, reads=(1,)),  # the manifest and receipts of a cube or a sweep
+    "cube": Format(writes=1, reads=(1,)),
+    "sweep": Format(writes=1, reads=(1,)),
+    "probe": Format(writes=1, reads=(1,)),
+    "direction": Format(writes=1, reads=(1,)),
+    "alignment": Format(writes=1, reads=(1,)),
+    "lock": Format(writes=1, reads=(1,)),
+}
+
+
+def current_version(kind: str) -> int:
+    """Return the version in which files of this kind are written."""
+    return FORMATS[kind].writes
+
+
+def check_version(kind: str, version: object, name: str) -> None:
+    """Refuse the file `name` unless this release can read its version."""
+    readable = FORMATS[kind].reads
+    if version not in readable:
+        raise InputError(
+            f"{name} has format {version}, and this sbtrace reads a {kind} of format "
+            f"{' or '.join(map(str, readable))}. Upgrade sbtrace."
+        )
