@@ -1,36 +1,78 @@
-"""How layers and positions are named along a cube's axes, and how a user asks for them."""
+"""Parse the layers and positions that a user asks for, and say what each position means."""
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
 from store.errors import InputError
 
 Layers = str | int | Iterable[int | str]
 Positions = str | int | Iterable[int | str]
 
-NAMED_POSITIONS = ("last", "first", "mean", "response_mean", "response_last")
+
+@dataclass(frozen=True)
+class Position:
+    """What a label on the `position` axis means. Use `position_of` to get one.
+
+    Attributes:
+        part: The tokens to read from: the whole rendered prompt, the user's own text inside it,
+            or the response.
+        index: Which of those tokens to read, counted from the end if negative. None means that
+            they are averaged.
+        numbered: Whether the label is a token's number from the start of the prompt, as those
+            of `--positions all` are. Shorter prompts have no value there.
+    """
+
+    part: Literal["prompt", "user", "response"]
+    index: int | None
+    numbered: bool = False
+
+    @property
+    def reads_response(self) -> bool:
+        return self.part == "response"
+
+
+NAMED_POSITIONS = {
+    "last": Position("prompt", -1),
+    "first": Position("user", 0),
+    "mean": Position("user", None),
+    "response_mean": Position("response", None),
+    "response_last": Position("response", -1),
+}
+_INDEX = re.compile(r"-?[0-9]{1,9}")
+
+
+def position_of(label: str) -> Position:
+    """Return the meaning of a position's label. This is the only place that reads its spelling."""
+    if label in NAMED_POSITIONS:
+        return NAMED_POSITIONS[label]
+    if _INDEX.fullmatch(label):
+        return Position("prompt", int(label), numbered=not label.startswith("-"))
+    # A cube from another tool may have labels of its own, of which only the part can be told.
+    return Position("response" if label.startswith("response") else "prompt", None)
 
 
 def split(spec: str | int | Iterable[object]) -> list[str]:
-    """The words of "a, b", of ["a", "b"] or of ["a,b"]."""
+    """Split a flag's value into words. It may be given as "a, b", ["a", "b"] or ["a,b"]."""
     parts = spec if isinstance(spec, Iterable) and not isinstance(spec, str) else [spec]
     return [word.strip() for part in parts for word in str(part).split(",") if word.strip()]
 
 
-def spread(depth: int) -> list[int]:
-    """Study 1's seven layers: two early, three in the middle and two late."""
+def spread_layers(depth: int) -> list[int]:
+    """Return the layers of `--layers spread`: two early, three middle and two late ones."""
     middle = depth // 2
     layers = {2, 4, middle - 2, middle, middle + 2, depth - 4, depth - 2}
     return sorted(layer for layer in layers if 0 <= layer < depth)
 
 
 def parse_layers(spec: Layers, depth: int) -> list[int]:
-    """The layers, in order, that "all", "spread" or "2,4,10-12" names among `depth` blocks."""
+    """Return the sorted layers that "all", "spread" or "2,4,10-12" names in `depth` blocks."""
     remedy = f"Give --layers all, spread, or numbers and ranges from 0 to {depth - 1}, like 0,2-3."
     layers: set[int] = set()
     for word in split(spec):
         if word.lower() in ("all", "spread"):
-            layers.update(range(depth) if word.lower() == "all" else spread(depth))
+            layers.update(range(depth) if word.lower() == "all" else spread_layers(depth))
             continue
         match = re.fullmatch(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?", word)
         if not match or not int(match[1]) <= int(match[2] or match[1]) < depth:
@@ -42,11 +84,11 @@ def parse_layers(spec: Layers, depth: int) -> list[int]:
 
 
 def parse_positions(spec: Positions) -> list[str]:
-    """Position names, in the order given and without repeats. "all" is left to be expanded."""
+    """Return position labels in the order given, without repeats. "all" is not yet expanded."""
     remedy = f"Give --positions {', '.join(NAMED_POSITIONS)}, all, or a token's index, like -2."
     positions = []
     for word in split(spec):
-        if re.fullmatch(r"-?[0-9]{1,9}", word):
+        if _INDEX.fullmatch(word):
             positions.append(str(int(word)))
         elif word.lower() in (*NAMED_POSITIONS, "all"):
             positions.append(word.lower())

@@ -15,7 +15,7 @@ _client: ContextVar[Any] = ContextVar("client", default=None)
 
 @contextmanager
 def connected(scheduler: Any) -> Iterator[None]:
-    """Within this, `spread` uses a scheduler's address or a Dask client, if one is given."""
+    """Within this, `map_calls` uses a scheduler's address or a Dask client, if one is given."""
     if scheduler is None:
         yield
         return
@@ -29,7 +29,7 @@ def connected(scheduler: Any) -> Iterator[None]:
             client.close()
 
 
-def spread(function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+def map_calls(function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:
     """Each call's result, in order. Only a few are under way at once, so memory stays flat.
 
     Dask gives a dead worker's calls to another.

@@ -11,6 +11,7 @@ import xarray as xr
 
 import store
 from store import InputError
+from store.axes import position_of
 from store.disk.reader import undamaged
 from store.table import column, provenance, texts_of
 
@@ -62,7 +63,7 @@ def items_of(cube: xr.Dataset) -> np.ndarray:
 
 def wording_of(cube: xr.Dataset, position: str) -> np.ndarray | None:
     """The words that a position reads: the response's, or else the prompt's."""
-    replied = position.startswith("response") and "response" in cube.variables
+    replied = position_of(position).reads_response and "response" in cube.variables
     return column(cube, "response", "") if replied else texts_of(cube)
 
 

@@ -16,7 +16,7 @@ from analysis.stats.folds import item_folds, study_1_folds, with_shuffles
 from analysis.stats.intervals import FEWEST_A_SIDE, Bootstrap
 from analysis.stats.logistic import Fit, fit_logistic, fit_means, fit_study_1
 from store import InputError
-from store.axes import Layers, parse_layers, spread
+from store.axes import Layers, parse_layers, spread_layers
 from store.table import column, fingerprints, provenance, texts_of
 
 log = logging.getLogger("sbtrace")
@@ -150,7 +150,7 @@ def layers_in(cube: xr.Dataset, layers: Layers | None) -> list[int]:
 def study_layers(cube: xr.Dataset) -> list[int]:
     """The presets' seven layers, or with a notice the cube's own."""
     have = layers_in(cube, None)
-    wanted = spread(cubes.depth_of(cube))
+    wanted = spread_layers(cubes.depth_of(cube))
     if wanted and set(wanted) <= set(have):
         return wanted
     log.warning("The cube lacks some of the preset's layers, %s, so its own are used.", wanted)

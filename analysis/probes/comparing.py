@@ -7,6 +7,7 @@ from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.stats.intervals import Bootstrap, interval, stacked
 from store import InputError
+from store.axes import position_of
 from store.table import column
 
 
@@ -31,7 +32,7 @@ def compare(reference: Cube, other: Cube) -> xr.Dataset:
         a, b = (cubes.raw_features(cube, layer, position).astype(float) for cube in (first, second))
         # `--positions all` pads short prompts with NaN.
         there, also = (np.isfinite(values).all(axis=1) for values in (a, b))
-        if not position.isdigit() and (there != also).any():
+        if not position_of(position).numbered and (there != also).any():
             raise InputError(
                 f"At layer {layer}, {(there != also).sum()} prompts are finite in only one cube, "
                 "which may have overflowed. Extract it again in a wider dtype."

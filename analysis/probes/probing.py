@@ -30,7 +30,7 @@ from analysis.stats.intervals import (
     stacked,
 )
 from store import InputError
-from store.axes import Layers
+from store.axes import Layers, position_of
 from store.cluster import connected
 from store.disk.folder import Address, check_target
 from store.table import column, refuse_overlap
@@ -71,7 +71,8 @@ def probe(
     positions = [
         name
         for name in dict.fromkeys([main, *cube["position"].values.tolist()])
-        if name in (main, "first", "response_mean") or (position is None and not name.isdigit())
+        if name in (main, "first", "response_mean")
+        or (position is None and not position_of(name).numbered)
     ]
     with connected(scheduler):
         fits = {name: task.cross_validate(chosen, name, shuffles) for name in positions}
@@ -129,7 +130,7 @@ def _baselines(task: Task, position: str, keywords: str | Iterable[str]) -> dict
     """
     texts = cubes.wording_of(task.cube, position)
     lengths = column(task.cube, "n_tokens") if "n_tokens" in task.cube.variables else None
-    if position.startswith("response") and texts is not None:
+    if position_of(position).reads_response and texts is not None:
         lengths = np.array([len(text) for text in texts])
     draws = dict.fromkeys(("keyword", "bag_of_words", "length"), task.bootstrap.undefined)
     scores = {}

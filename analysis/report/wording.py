@@ -6,6 +6,7 @@ import xarray as xr
 
 from analysis.probes.wording import ALARM_SETS
 from analysis.report.document import Section, Table, along, everything, nested, number, plain, score
+from store.axes import position_of
 
 _BASELINES = {"keyword": "keyword rule", "bag_of_words": "bag of words", "length": "length"}
 # Each control's title, and what to extract with to get it.
@@ -137,7 +138,7 @@ def sentence(result: xr.Dataset) -> str:
         return (
             f"{words}, but other wording could explain the rest: it does not clearly beat {rival}."
         )
-    if result.attrs["position"].startswith("response"):
+    if position_of(result.attrs["position"]).reads_response:
         return (
             f"{words}, and it clearly beats every baseline that sees only the answers' text, "
             f"{rival} included. The prompt's wording, which those tokens see, could explain it."

@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 from analysis.stats.folds import FOLDS
 from analysis.stats.intervals import auroc
 from analysis.stats.logistic import Fit
-from store.cluster import spread
+from store.cluster import map_calls
 
 Fitted = tuple[np.ndarray, np.ndarray]  # weights (dim, run) and biases (run,)
 
@@ -102,7 +102,7 @@ def feed(
         for (*_, fit), group in alike.items()
     ]
     calls = ((joined, read(layer), len(layers) == 1) for layer in layers if joined)
-    for layer, results in zip(layers, spread(_evaluate, calls), strict=False):
+    for layer, results in zip(layers, map_calls(_evaluate, calls), strict=False):
         for group, result in zip(alike.values(), results, strict=True):
             cuts = np.cumsum([probe.labels.shape[1] for probe in group])[:-1]
             for probe, *parts in zip(group, *(np.hsplit(a, cuts) for a in result), strict=True):

@@ -16,7 +16,7 @@ from sbtrace.engine.forward import BATCH_TOKENS, Forward
 from sbtrace.model import Model
 from sbtrace.recording.plan import Plan
 from store import InputError
-from store.cluster import connected, spread
+from store.cluster import connected, map_calls
 from store.disk.encoding import Layout
 from store.disk.folder import Address
 from store.disk.writer import MemoryWriter, Writer, writing
@@ -53,7 +53,7 @@ class Run:
         self, layout: Layout, settings: dict[str, Any], size: int
     ) -> Iterator[Writer | MemoryWriter]:
         with connected(self.scheduler):
-            (environment,) = spread(_environment, [(self.model, self.batch_tokens)])
+            (environment,) = map_calls(_environment, [(self.model, self.batch_tokens)])
             layout.skeleton.attrs.update(environment)
             with writing(
                 self.out,
@@ -84,7 +84,7 @@ class Run:
             for i in writer.missing
         )
         results = track(
-            spread(_block, calls),
+            map_calls(_block, calls),
             title,
             total=len(writer.missing),
             console=Console(stderr=True),

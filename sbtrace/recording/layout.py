@@ -15,6 +15,7 @@ from sbtrace.engine.forward import Forward, Query
 from sbtrace.model import Model
 from sbtrace.recording import answers
 from sbtrace.recording.plan import Plan, Row, has_verdict, lacks_verdict, must_reply, rows_of, span
+from store.axes import position_of
 from store.columns import coordinates
 from store.disk.encoding import Layout, placeholder
 from store.formats import current_version
@@ -73,7 +74,7 @@ def layout(plan: Plan) -> Layout:
         "position": np.array(plan.positions, object),
         "n_tokens": ("prompt", plan.lengths),
     }
-    if any(position.isdigit() for position in plan.positions):
+    if any(position_of(position).numbered for position in plan.positions):
         computed["token"] = blank("prompt position", str)
     if sizes["option"]:
         data["option_logprob"] = blank("prompt option", np.float32)
@@ -124,12 +125,10 @@ def block_size(plan: Plan, prompts: int) -> int:
 def stored_bytes(plan: Plan) -> int:
     """The cube's size on disk, a little overstated. Padding and 16-bit values compress away."""
     token = 2 if plan.model.dtype == "bfloat16" else 4
-    per_dim = sum(
-        token * int((plan.lengths > int(position)).sum())
-        if position.isdigit()
-        else (4 if position.endswith("mean") else token) * len(plan.table)
-        for position in plan.positions
-    )
+    per_dim = 0
+    for position in map(position_of, plan.positions):
+        prompts = (plan.lengths > position.index).sum() if position.numbered else len(plan.table)
+        per_dim += (4 if position.index is None else token) * int(prompts)
     return per_dim * len(plan.layers) * plan.model.width + 8 * int(plan.lengths.sum())
 
 

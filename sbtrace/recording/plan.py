@@ -15,6 +15,7 @@ from sbtrace.asking.render import Rendered, Renderer
 from sbtrace.engine.edits import Edit, compiled
 from sbtrace.model import Model
 from store import InputError
+from store.axes import position_of
 
 log = logging.getLogger("sbtrace")
 
@@ -76,7 +77,7 @@ class Plan:
 
 
 def reads_response(positions: list[str]) -> bool:
-    return any(position.startswith("response") for position in positions)
+    return any(position_of(position).reads_response for position in positions)
 
 
 def is_open_question(row: Row) -> bool:
@@ -174,15 +175,14 @@ def make_plan(
 
 def span(position: str, prompt: Rendered, response: int) -> range:
     """The tokens that a position averages, in a prompt followed by `response` more."""
-    length = len(prompt.ids)
-    named = {
-        "last": range(length)[-1:],
-        "first": prompt.own[:1],
-        "mean": prompt.own,
-        "response_mean": range(length, length + response),
-        "response_last": range(length, length + response)[-1:],
+    length, meaning = len(prompt.ids), position_of(position)
+    parts = {
+        "prompt": range(length),
+        "user": prompt.own,
+        "response": range(length, length + response),
     }
-    return named[position] if position in named else range(length)[int(position) :][:1]
+    tokens = parts[meaning.part]
+    return tokens if meaning.index is None else tokens[meaning.index :][:1]
 
 
 def _check_length(prompt: Rendered, extra: int, positions: list[str], context: int | None) -> None:
@@ -194,7 +194,8 @@ def _check_length(prompt: Rendered, extra: int, positions: list[str], context: i
             "Shorten it or take it out; sbtrace does not truncate."
         )
     for position in positions:
-        if position.lstrip("-").isdigit() and not -length <= int(position) < length:
+        index = position_of(position).index
+        if index is not None and not -length <= index < length:
             raise InputError(
                 f"it has only {length} tokens, so no position {position}. Change --positions."
             )

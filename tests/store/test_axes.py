@@ -41,7 +41,7 @@ def test_any_layer_syntax_gives_real_layers_or_a_refusal(spec):
 
 
 @given(
-    st.lists(st.integers(-99, 99) | st.sampled_from(NAMED_POSITIONS), min_size=1, unique=True),
+    st.lists(st.integers(-99, 99) | st.sampled_from([*NAMED_POSITIONS]), min_size=1, unique=True),
     COMMAS,
     st.sampled_from(["1-2", "1.5", "--1", "²", "lasts", "last first"]),
 )
