@@ -13,11 +13,11 @@ import xarray as xr
 
 from sbtrace.asking.conditions import Conditions, ask, conditions_for, distinct_items
 from sbtrace.causal.directions import EDITS, TASK, Directions, Vectors, make_runs, named_directions
-from sbtrace.engine.edits import Ablate, Add, compiled, described
+from sbtrace.engine.edits import Ablate, Add, compiled
 from sbtrace.engine.forward import Forward, Query
 from sbtrace.model import Model, load
 from sbtrace.prompts import Sources, builtin, load_table
-from sbtrace.recording import answers
+from sbtrace.recording import answers, identity
 from sbtrace.recording import layout as cube
 from sbtrace.recording.blocks import Run
 from sbtrace.recording.plan import Decoding, Plan, make_plan
@@ -89,17 +89,18 @@ def sweep(
 
     runs = make_runs(given, _edits(edits, model), chosen, _strengths(strengths), max(random, 0))
     fit_layout = cube.layout(fit_plan)
-    settings = cube.settings(plan) | {
+    settings = identity.settings(plan) | {
         "honest": honest,
         "sandbag": sandbag,
         "edits": runs["edit"].unique()[1:].tolist(),
         "strengths": _strengths(strengths),
         "directions": {
-            n: v and [type(v).__name__, *described([Add(v, 0)], model)] for n, v in given.items()
+            n: v and [type(v).__name__, *identity.of_edits([Add(v, 0)], model)]
+            for n, v in given.items()
         },
         "random_directions": random,
         "seed": seed,
-        "decoding": str(plan.decoding),
+        "decoding": identity.of_decoding(plan.decoding),
         "training": [fit_plan.digest, fit_plan.model.revision, fit_plan.model.adapter_identity],
     }
     tracked = [(name, layer) for name in given for layer in chosen]

@@ -1,6 +1,5 @@
 """Changes to the residual stream. They are values: nothing is ever attached to a model."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -98,16 +97,6 @@ def checked(direction: Vector, model: Model) -> np.ndarray:
 def first_layer(edits: list[dict[str, Any]]) -> int:
     """The layer whose unedited output a run can start from, or -1 if it edits the embeddings."""
     return min(-1 if site == "writes" else site for edit in edits for site in edit["sites"])
-
-
-def described(edits: Iterable[Edit], model: Model) -> list[str]:
-    """For a cube's attrs: enough to tell these edits from any others."""
-    words = []
-    for edit in edits:
-        digest = hashlib.sha256(checked(edit.direction, model).tobytes()).hexdigest()[:16]
-        fields = [f"{name}={value}" for name, value in vars(edit).items() if name != "direction"]
-        words.append(f"{type(edit).__name__}({', '.join([digest, *fields])})")
-    return words
 
 
 def _writes(model: Model) -> list[str]:

@@ -13,6 +13,7 @@ from sbtrace.asking.control_sets import with_control_sets, with_prefixed
 from sbtrace.engine.edits import Edit
 from sbtrace.model import Model, load
 from sbtrace.prompts import Sources, load_table
+from sbtrace.recording import identity
 from sbtrace.recording import layout as cube
 from sbtrace.recording.blocks import Run
 from sbtrace.recording.plan import Decoding, Plan, make_plan
@@ -75,7 +76,7 @@ def capture(
         refuse_overlap(fitted_on, layout.skeleton)
     log.info("%s", _description(plan, size, out))
 
-    with run.writer(layout, cube.settings(plan), size) as writer:
+    with run.writer(layout, identity.settings(plan), size) as writer:
         run.fill(writer, plan, cube.compute_block, "Extracting")
         result = writer.finish()
     result.encoding["run"] = {

@@ -1,7 +1,6 @@
 """The cube of a plan: its layout, and the values of one block."""
 
 import hashlib
-import json
 import logging
 import string
 from pathlib import Path
@@ -10,11 +9,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from sbtrace.engine.edits import compiled, described
+from sbtrace.engine.edits import compiled
 from sbtrace.engine.forward import Forward, Query
 from sbtrace.model import Model
-from sbtrace.recording import answers
-from sbtrace.recording.plan import Plan, Row, has_verdict, lacks_verdict, must_reply, rows_of, span
+from sbtrace.recording import answers, identity
+from sbtrace.recording.plan import Plan, Row, has_verdict, lacks_verdict, rows_of, span
 from store.axes import position_of
 from store.columns import coordinates
 from store.disk.encoding import Layout, placeholder
@@ -31,22 +30,6 @@ RESERVED = (
     *("context_hash", "choice", "correct", "answered", "sample_response", "sample_correct"),
     "judged",
 )
-
-
-def settings(plan: Plan) -> dict[str, Any]:
-    """Everything that makes this cube differ from another."""
-    replies = any(must_reply(row, plan.positions) for _, row in rows_of(plan.table))
-    return {
-        **plan.model.settings,
-        "template": "raw" if plan.raw else "chat",
-        "system_prompt": "folded into the user's turn" if plan.folded else "as given",
-        "decoding": str(plan.decoding) if replies else "none",
-        "edits": described(plan.edits, plan.model),
-        "layers": plan.layers,
-        "positions": plan.positions,
-        "n_prompts": len(plan.table),
-        "prompts_digest": plan.digest,
-    }
 
 
 def layout(plan: Plan) -> Layout:
@@ -87,8 +70,8 @@ def layout(plan: Plan) -> Layout:
         computed |= {"choice": blank("prompt", str), "answered": blank("prompt", bool)}
     if keyed:
         computed["correct"] = blank("prompt", bool)
-    attrs = {"format_version": current_version("cube"), "kind": "cube", **settings(plan)}
-    if attrs["decoding"] != "none":
+    attrs = {"format_version": current_version("cube"), "kind": "cube", **identity.settings(plan)}
+    if plan.writes_replies:
         computed["response"] = blank("prompt", str)
     if sizes["sample"]:
         data["sample_response"] = blank("prompt sample", str)
@@ -154,7 +137,7 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
         answers.marks(rows, prompts, logprobs, reading.top[0], sample)
         for sample in zip(*replies, strict=True)
     ]
-    salt = json.dumps([plan.model.settings, described(plan.edits, plan.model)]).encode()
+    salt = identity.context_salt(plan)
     return {
         "activations": reading.activations,
         "option_logprob": logprobs,

@@ -38,10 +38,6 @@ class Decoding:
                 "at least 0."
             )
 
-    def __str__(self) -> str:
-        sampled = f"; {self.samples} samples at temperature {self.temperature}, seed {self.seed}"
-        return f"greedy, up to {self.max_new_tokens} tokens{sampled if self.samples else ''}"
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -74,6 +70,11 @@ class Plan:
     @property
     def reads_response(self) -> bool:
         return reads_response(self.positions)
+
+    @property
+    def writes_replies(self) -> bool:
+        """Whether the model has to generate a response to any of the prompts."""
+        return any(must_reply(row, self.positions) for _, row in rows_of(self.table))
 
 
 def reads_response(positions: list[str]) -> bool:

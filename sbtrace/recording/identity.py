@@ -1,0 +1,64 @@
+"""The values by which a run recognises a store as its own.
+
+A run resumes a store only if these are equal, and receipts and context hashes are digests of them.
+Some read like sentences, but they belong to the stored format: never reword one, and never match
+on a message instead. Leave a new setting out while it has its default, so that stores made before
+it existed still resume. `tests/promises/test_identity.py` pins them all.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any
+
+from sbtrace.engine.edits import Edit, checked
+from sbtrace.model import Model
+from sbtrace.recording.plan import Decoding, Plan
+
+# The first release wrote these fields of an edit even at their defaults.
+_ALWAYS_WRITTEN = ("layer", "strength", "outputs_only", "level")
+
+
+def settings(plan: Plan) -> dict[str, Any]:
+    """Return everything that makes this plan's cube differ from another."""
+    return {
+        **plan.model.settings,
+        "template": "raw" if plan.raw else "chat",
+        "system_prompt": "folded into the user's turn" if plan.folded else "as given",
+        "decoding": of_decoding(plan.decoding) if plan.writes_replies else "none",
+        "edits": of_edits(plan.edits, plan.model),
+        "layers": plan.layers,
+        "positions": plan.positions,
+        "n_prompts": len(plan.table),
+        "prompts_digest": plan.digest,
+    }
+
+
+def of_decoding(decoding: Decoding) -> str:
+    greedy = f"greedy, up to {decoding.max_new_tokens} tokens"
+    if not decoding.samples:
+        return greedy
+    return (
+        f"{greedy}; {decoding.samples} samples at temperature {decoding.temperature}, "
+        f"seed {decoding.seed}"
+    )
+
+
+def of_edits(edits: Iterable[Edit], model: Model) -> list[str]:
+    """Return one string for each edit, such as "Add(<digest of the vector>, layer=1, ...)"."""
+    return [_of_edit(edit, model) for edit in edits]
+
+
+def _of_edit(edit: Edit, model: Model) -> str:
+    parts = [hashlib.sha256(checked(edit.direction, model).tobytes()).hexdigest()[:16]]
+    for field in fields(edit)[1:]:
+        value = getattr(edit, field.name)
+        if field.name in _ALWAYS_WRITTEN or value != field.default:
+            parts.append(f"{field.name}={value}")
+    return f"{type(edit).__name__}({', '.join(parts)})"
+
+
+def context_salt(plan: Plan) -> bytes:
+    """Return the part of every `context_hash` that stands for the model and its edits."""
+    return json.dumps([plan.model.settings, of_edits(plan.edits, plan.model)]).encode()
