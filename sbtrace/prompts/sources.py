@@ -15,6 +15,7 @@ from sbtrace.prompts.formats import READERS, read_file
 from sbtrace.prompts.hub import SHORT_NAMES, is_hub_name, read_hub
 from sbtrace.prompts.limits import check_count
 from sbtrace.prompts.logs import read_log
+from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Record, Source, listing, notice, numbered
 from store import InputError
 
@@ -30,7 +31,7 @@ PAPERWORK = re.compile(
 )
 
 
-def open_sources(sources: Sources) -> Iterator[Source]:
+def open_sources(sources: Sources, options: ReadOptions) -> Iterator[Source]:
     given = list(_flatten(sources))
     if not given:
         raise InputError("No prompts were given. Name a file, a folder or a built-in set.")
@@ -40,9 +41,8 @@ def open_sources(sources: Sources) -> Iterator[Source]:
             yield _read_frame(one)
             continue
         condition, place, scorer = _parts(one)
-        for source in _open(
-            place, place if names.count(Path(place).name) > 1 else Path(place).name
-        ):
+        name = place if names.count(Path(place).name) > 1 else Path(place).name
+        for source in _open(place, name, options):
             yield replace(read_log(source, scorer), condition=condition)
 
 
@@ -76,11 +76,13 @@ def _flatten(sources: Any) -> Iterator[str | pd.DataFrame]:
         raise InputError(f"Cannot read prompts from a {kind}. Give a path, a name or a DataFrame.")
 
 
-def _open(given: str, name: str) -> Iterable[Source]:
+def _open(given: str, name: str, options: ReadOptions) -> Iterable[Source]:
     if path := _existing(given):
         if given in BUILT_IN or given in SHORT_NAMES:
             notice(f"Reading {path.resolve()}, and not the prompts that sbtrace knows as {given}.")
-        return _read_folder(path, name) if path.is_dir() else [read_file(path, name)]
+        if path.is_dir():
+            return _read_folder(path, name, options)
+        return [read_file(path, name, options)]
     if given in BUILT_IN:
         return [numbered(given, BUILT_IN[given]())]
     if is_hub_name(given):
@@ -91,14 +93,14 @@ def _open(given: str, name: str) -> Iterable[Source]:
     )
 
 
-def _read_folder(folder: Path, name: str) -> Iterator[Source]:
+def _read_folder(folder: Path, name: str, options: ReadOptions) -> Iterator[Source]:
     files = sorted(_walk(folder, Path()))
     wanted = [file for file in files if _holds_prompts(file)]
     if others := [file.as_posix() for file in files if not _holds_prompts(file)]:
         notice(f"{folder}: passed over {listing(others, most=20)}.")
     if not wanted:
         raise InputError(f"{folder} has no prompt files. They end in {', '.join(READERS)}.")
-    return (read_file(folder / file, (name / file).as_posix()) for file in wanted)
+    return (read_file(folder / file, (name / file).as_posix(), options) for file in wanted)
 
 
 def _walk(root: Path, inner: Path) -> Iterator[Path]:

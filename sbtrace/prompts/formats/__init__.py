@@ -13,12 +13,13 @@ from sbtrace.prompts.formats.excel import read_excel
 from sbtrace.prompts.formats.parquet import read_parquet
 from sbtrace.prompts.formats.text import read_delimited, read_lines
 from sbtrace.prompts.limits import check_size
+from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Record, Source, listing
 from store import InputError
 
 Reader = TypeVar("Reader")
 
-READERS: dict[str, Callable[[bytes, str], Source]] = {
+READERS: dict[str, Callable[[bytes, str, ReadOptions], Source]] = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
     ".json": read_json,
@@ -29,7 +30,7 @@ READERS: dict[str, Callable[[bytes, str], Source]] = {
     ".txt": read_lines,
     ".eval": read_eval,
 }
-TABLE_READERS: dict[str, Callable[[bytes, str, Sequence[str]], Source]] = {
+TABLE_READERS: dict[str, Callable[[bytes, str, ReadOptions, Sequence[str]], Source]] = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
     ".json": read_objects,
@@ -38,19 +39,30 @@ TABLE_READERS: dict[str, Callable[[bytes, str, Sequence[str]], Source]] = {
 }
 
 
-def read_file(path: Path, name: str) -> Source:
-    return _reader(READERS, path, name)(_read_bytes(path, name), name)
+def read_file(path: Path, name: str, options: ReadOptions) -> Source:
+    return _reader(READERS, path, name)(_read_bytes(path, name), name, options)
 
 
-def read_records(path: str | os.PathLike[str], columns: Sequence[str]) -> list[Record]:
-    """A side table whose header names some of `columns`. Blank cells are left out.
+def read_records(
+    path: str | os.PathLike[str], columns: Sequence[str], encoding: str | None = None
+) -> list[Record]:
+    """Read a small table that does not hold prompts, such as a file of conditions.
 
-    Those columns come back spelled as they are given here, and any others in lower case.
+    Args:
+        path: A `.csv`, `.tsv`, `.json`, `.jsonl` or `.xlsx` file.
+        columns: The names that the table may use. Its header must have at least one of them.
+        encoding: The encoding of a text file, as in `read_prompts`.
+
+    Returns:
+        One record for each row, without its blank cells. The names in `columns` come back spelled
+        as they are given there, and any other names come back in lower case.
+
+    Raises:
+        InputError: The file cannot be read or decoded, has no rows, or has none of `columns`.
     """
-    path = Path(path)
-    source = _reader(TABLE_READERS, path, path.name)(
-        _read_bytes(path, path.name), path.name, columns
-    )
+    path, options = Path(path), ReadOptions(encoding=encoding)
+    read = _reader(TABLE_READERS, path, path.name)
+    source = read(_read_bytes(path, path.name), path.name, options, columns)
     spellings = {squash(column): column for column in columns}
     records = []
     for origin, fields in source.records:

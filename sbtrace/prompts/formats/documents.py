@@ -9,6 +9,7 @@ from typing import Any
 from sbtrace.prompts.columns import roles_among, squash
 from sbtrace.prompts.formats.decoding import decode
 from sbtrace.prompts.limits import NESTING, counted, too_deep
+from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Record, Source, listing, notice, numbered
 from store import InputError
 
@@ -18,18 +19,18 @@ NOTES = {"metadata", "usage_notes"}
 NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
-def read_json(data: bytes, name: str) -> Source:
+def read_json(data: bytes, name: str, options: ReadOptions) -> Source:
     """One reader takes both, since files of either kind are often named as the other."""
-    values = parse_json(data, name)
+    values = parse_json(decode(data, name, options.encoding), name)
     if len(values) == 1 and (rows := _document_rows(values[0][1], name)) is not None:
         return numbered(name, (fields for row in rows for fields in _ungroup(row, name)))
     origins = [(f"{name}, row {line}", value) for line, value in values]
     return Source(name, [Record(o, f) for o, value in origins for f in _ungroup(value, o)])
 
 
-def read_objects(data: bytes, name: str, wanted: Sequence[str]) -> Source:
+def read_objects(data: bytes, name: str, options: ReadOptions, wanted: Sequence[str]) -> Source:
     """Objects in a list or one a line, under "conditions", or each under its own name."""
-    values = parse_json(data, name)
+    values = parse_json(decode(data, name, options.encoding), name)
     rows = [(f"{name}, row {line}", value) for line, value in values]
     document = values[0][1] if len(values) == 1 else None
     if isinstance(document, dict) and [*map(squash, document)] == ["conditions"]:
@@ -53,9 +54,9 @@ def _named(key: str, value: Any, name: str) -> Any:
     return value
 
 
-def parse_json(data: bytes, name: str) -> list[tuple[int, Any]]:
+def parse_json(text: str, name: str) -> list[tuple[int, Any]]:
     try:
-        return counted(_values(decode(data, name), name), name)
+        return counted(_values(text, name), name)
     except RecursionError:
         raise too_deep(name) from None
 

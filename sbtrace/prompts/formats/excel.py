@@ -9,13 +9,14 @@ from sbtrace.prompts import limits
 from sbtrace.prompts.cells import Converted, plain
 from sbtrace.prompts.formats.archive import open_zip
 from sbtrace.prompts.formats.grid import find_header, read_grid, top_lines
+from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Source, listing, notice
 from store import InputError
 
 REMEDY = "a workbook. Save it again as .xlsx, without a password, or as CSV."
 
 
-def read_excel(data: bytes, name: str, wanted: Sequence[str] = ()) -> Source:
+def read_excel(data: bytes, name: str, options: ReadOptions, wanted: Sequence[str] = ()) -> Source:
     open_zip(data, name, REMEDY)
     for sheet in _workbook(data, name, read_only=True):  # This reads only what each declares.
         if sheet.sheet_state == "visible":

@@ -8,11 +8,12 @@ import pyarrow.parquet as pq
 
 from sbtrace.prompts.columns import tidy_names
 from sbtrace.prompts.limits import check_count, check_size
+from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Source, numbered
 from store import InputError
 
 
-def read_parquet(data: bytes, name: str) -> Source:
+def read_parquet(data: bytes, name: str, options: ReadOptions) -> Source:
     try:
         table = _unpack(pq.ParquetFile(pa.BufferReader(data)), name)
         table = table.drop_columns([n for n in table.column_names if n.startswith("__index_level")])

@@ -11,19 +11,22 @@ from sbtrace.prompts.columns import names_prompts
 from sbtrace.prompts.formats.decoding import decode
 from sbtrace.prompts.formats.grid import Line, find_header, header_rank, read_grid, top_lines
 from sbtrace.prompts.limits import counted
+from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Record, Source, notice
 from store import InputError
 
 SEPARATORS = ",;\t|"
 
 
-def read_delimited(data: bytes, name: str, wanted: Sequence[str] = ()) -> Source:
-    return _read_table(decode(data, name), name, wanted)
+def read_delimited(
+    data: bytes, name: str, options: ReadOptions, wanted: Sequence[str] = ()
+) -> Source:
+    return _read_table(decode(data, name, options.encoding), name, wanted)
 
 
-def read_lines(data: bytes, name: str) -> Source:
+def read_lines(data: bytes, name: str, options: ReadOptions) -> Source:
     """One prompt a line, unless it starts with a header: Excel saves tables as .txt too."""
-    text = decode(data, name)
+    text = decode(data, name, options.encoding)
     every = enumerate(io.StringIO(text, newline=None), 1)
     lines = counted(((n, line.rstrip("\n")) for n, line in every if line.strip()), name)
     first = lines[0][1] if lines else ""

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import struct
 import zipfile
 import zlib
@@ -45,19 +46,22 @@ def log(*samples, task="quiz", **more):
     return header | {"samples": list(samples)} | more
 
 
-def archive(log, *, zstd=False, header="header.json"):
+def archive(log, *, zstd=False, header="header.json", header_first=False):
     members = [(f"samples/{s['id']}_epoch_{s['epoch']}.json", s) for s in log["samples"][::-1]]
-    members.append((header, {key: value for key, value in log.items() if key != "samples"}))
+    about = {key: value for key, value in log.items() if key != "samples"}
+    members.insert(0 if header_first else len(members), (header, about))
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_STORED if zstd else zipfile.ZIP_DEFLATED) as file:
         for name, document in members:
-            text = json.dumps(document).encode()
+            text = json.dumps(document, ensure_ascii=False).encode()
             frames = [pa.compress(part, "zstd", asbytes=True) for part in (text[:9], text[9:])]
             info = zipfile.ZipInfo(name)
             info.extra = struct.pack("<HH", 0xCAFE, 0)
             file.writestr(info, b"".join(frames) if zstd else text, file.compression)
-            if zstd:  # The directory is written last, from these.
+            if zstd:  # Inspect splits a large member into frames, which zipfile cannot write.
                 info.compress_type, info.file_size, info.CRC = 93, len(text), zlib.crc32(text)
+                stream.seek(info.header_offset)
+                stream.write(info.FileHeader())
     return stream.getvalue()
 
 
@@ -136,6 +140,27 @@ def test_no_sample_vanishes_through_a_damaged_directory(write, offset):
     damaged[damaged.index(b"PK\x01\x02") + offset] ^= 72
     with pytest.raises(InputError, match="list of contents is damaged"):
         read_prompts(write("r.eval", bytes(damaged)))
+
+
+@pytest.mark.parametrize("zstd", [False, True])
+@pytest.mark.parametrize("field", [28, 30, 32], ids=["name", "extra", "comment"])
+def test_no_sample_vanishes_inside_the_entry_before_it(write, zstd, field):
+    # The journal's header comes first, so the entry that is swallowed is a sample's.
+    run = log(sample(1), sample(2))
+    whole = archive(run, zstd=zstd, header="_journal/start.json", header_first=True)
+    assert len(read_prompts(write("r.eval", whole))) == 2
+    *_, before, last = (found.start() for found in re.finditer(b"PK\x01\x02", whole))
+    for more in (whole.rindex(b"PK\x05\x06") - last, 0x100, 0x8000):
+        damaged = bytearray(whole)
+        (length,) = struct.unpack_from("<H", whole, before + field)
+        struct.pack_into("<H", damaged, before + field, length + more)
+        with pytest.raises(InputError, match=r"damaged|cannot be opened"):
+            read_prompts(write("r.eval", bytes(damaged)))
+
+
+def test_a_named_encoding_does_not_touch_an_archive(write):
+    path = write("r.eval", archive(log(sample(1, reply="Größe"))))
+    assert read_prompts(path, encoding="utf-16").response.tolist() == ["Größe"]
 
 
 def test_a_sample_is_one_item_across_runs_but_not_across_tasks(write):
