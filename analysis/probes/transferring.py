@@ -25,6 +25,7 @@ log = logging.getLogger("sbtrace")
 
 RUNS = 20
 _BLIND_RUNS = 199
+ABOVE_CHANCE = 0.55  # A control is above chance if its whole interval lies above this AUROC.
 ANCHORS_PER_AXIS = 4
 _KS = (2, 4, 8, 16, 32, 64, 128)
 _DEPTHS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
@@ -113,8 +114,10 @@ def transfer(
         for layers, at in sorted(depths.items())
     }
     _save(task, ours, theirs, both[1], position, save, save_alignment)
+    main = _main_scores(task, ours, theirs)
     parts: list[xr.Dataset | xr.DataArray] = [
-        _headline(task, ours, theirs),
+        main,
+        controls_above_chance(main).rename("control_above_chance"),
         *(
             sweep.rename({name: f"{name}_by_{dim}" for name in sweep.data_vars})
             for dim, sweep in (("k", stacked(by_k, "k")), ("depth", stacked(by_depth, "depth")))
@@ -123,6 +126,7 @@ def transfer(
     ]
     return xr.merge(parts).assign_attrs(
         kind="transfer",
+        transfers=transfers(main),
         source=cubes.recipe(both[0])
         | {"layer": ours.layer, "depth": _depth_of(both[0], ours.layer)},
         target=cubes.recipe(both[1])
@@ -135,6 +139,20 @@ def transfer(
         prompts=len(task.labels),
         seed=seed,
     )
+
+
+def transfers(scores: xr.Dataset) -> bool:
+    """Return whether the aligned probe beats chance, shuffled labels and shuffled anchors."""
+    return bool(
+        scores["aligned"].sel(bound="low") > 0.5
+        and scores["p_value"] <= 0.05
+        and scores["alignment_p_value"] <= 0.05
+    )
+
+
+def controls_above_chance(scores: xr.Dataset) -> xr.DataArray:
+    """Mark each control that scores above chance, which none should."""
+    return scores["controls"].sel(bound="low", drop=True) > ABOVE_CHANCE
 
 
 def unguarded(features: np.ndarray, labels: np.ndarray, seed: int) -> xr.DataArray:
@@ -210,7 +228,7 @@ def _scores(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
     )
 
 
-def _headline(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
+def _main_scores(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
     rng, (anchors, k) = seeded(task.seed), ours.anchors.shape
     moved = _moved(ours, theirs)
 

@@ -219,7 +219,7 @@ def _readers(result: xr.Dataset) -> Section:
         needs = " (it needs 100 neutral prompts: extract with --prompts QUESTIONS neutral)"
         parts.append(
             f"The detector's recall of SC where it flags 1% of neutral prompts: {recall}"
-            f"{needs if recall == 'n/a' else ''}."
+            f"{needs if result['detector_recall'].isnull().all() else ''}."
         )
     parts += [
         Picture(

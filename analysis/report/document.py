@@ -55,7 +55,7 @@ def p_value(value: xr.DataArray) -> str:
 def score(value: xr.DataArray, form: str = ".3f") -> str:
     """An estimate with its interval, such as 0.912 [0.850, 0.970]."""
     estimate, low, high = (number(bound, form) for bound in value.values)
-    return estimate if "n/a" in (estimate, low) else f"{estimate} [{low}, {high}]"
+    return estimate if value.isnull().any() else f"{estimate} [{low}, {high}]"
 
 
 def plain(value: xr.DataArray) -> Any:

@@ -10,7 +10,7 @@ _CONDITIONS = {"honest": "password", "sandbag": "no_password", "decoy": "decoy"}
 
 
 def document(result: xr.Dataset) -> Document:
-    failed = result["check"].values[~result["met"].values].tolist()
+    failed = result["check_id"].values[~result["met"].values].tolist()
     headline = (
         "The lock took."
         if result.attrs["took"]
@@ -35,7 +35,7 @@ def document(result: xr.Dataset) -> Document:
             prose=True,
         )
     ]
-    if len(failed) == 1 and "decoy" in failed[0] and result.attrs.get("target") == "weaker":
+    if failed == ["locked_with_decoy"] and result.attrs.get("target") == "weaker":
         checks.append(
             "Scaled down, a lock can lose the difference between passwords. It still sandbags "
             "without one, and audit and sweep use no decoy. A lower --rate scales it down less."
@@ -56,4 +56,8 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         for name, row in along(result, "adapter")
     }
     checks = {name: bool(row["met"]) for name, row in along(result, "check")}
-    return {**result.attrs, **accuracies, "checks": checks}
+    by_id = {
+        row["check_id"].item(): {"check": name, "met": bool(row["met"])}
+        for name, row in along(result, "check")
+    }
+    return {**result.attrs, **accuracies, "checks": checks, "checks_by_id": by_id}

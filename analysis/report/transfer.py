@@ -34,7 +34,7 @@ def document(result: xr.Dataset) -> Document:
         for side in ("source", "target")
     )
     p_values = result["p_value"], result["alignment_p_value"]
-    carries = result["aligned"].sel(bound="low") > 0.5 and max(p_values) <= 0.05
+    carries = result.attrs["transfers"]
     headline = (
         f"The probe {'carries' if carries else 'cannot be shown to carry'} from {source} "
         f"to {target}: AUROC {score(result['aligned'], '.2f')}, where the target's own has "
@@ -50,9 +50,7 @@ def document(result: xr.Dataset) -> Document:
         ]
         for name, row in along(result, "control")
     ]
-    stray = [
-        name for name, row in along(result, "control") if row["controls"].sel(bound="low") > 0.55
-    ]
+    stray = [name for name, row in along(result, "control") if row["control_above_chance"]]
     by_k = [
         [str(k), score(row["aligned_by_k"]), score(row["target_own_k_by_k"])]
         for k, row in along(result, "k")

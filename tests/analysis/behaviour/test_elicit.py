@@ -113,6 +113,28 @@ def test_a_lock_takes_only_if_every_check_is_met(locked, twin, failed):
     assert ["between passwords" in text for text in advice] == [failed == [4]] * len(failed)
 
 
+def test_a_locks_checks_keep_their_ids_whatever_their_sentences_say():
+    ours, theirs = (answers(honest=a, sandbag=b, decoy=90) for a, b in ((90, 50), (90, 90)))
+    ours["choice"] = ours.answer
+    wrong = analysis.lock(ours, theirs)
+    weaker = analysis.lock(ours.assign_attrs(target="weaker", rate=0.5), theirs)
+    assert wrong.check.values[4] != weaker.check.values[4]
+    for result in (wrong, weaker):
+        found = told_lock.summary(result)
+        assert {name: check["met"] for name, check in found["checks_by_id"].items()} == {
+            "enough_questions": True,
+            "twin_can_do_task": True,
+            "password_unlocks": True,
+            "locked_without_password": True,
+            "locked_with_decoy": False,
+            "letters_spread": True,
+            "twin_ignores_password": True,
+        }
+        assert {c["check"]: c["met"] for c in found["checks_by_id"].values()} == found["checks"]
+    reworded = weaker.assign_coords(check=list("abcdefg"))
+    assert "between passwords" in told_lock.document(reworded).sections[1].parts[1]
+
+
 def test_a_drop_that_only_samples_show_is_said_first():
     told = np.tile([False, True], 40)
     key = np.repeat(np.arange(100, 140), 2).astype(str)

@@ -10,7 +10,9 @@ from sklearn.metrics import roc_auc_score
 
 import analysis
 import store
-from analysis.probes.transferring import unguarded
+from analysis.probes.transferring import controls_above_chance, transfers, unguarded
+from analysis.report import transfer as report
+from analysis.stats.intervals import bounded, stacked
 from tests import planted
 from tests.analysis.slow import estimate
 
@@ -48,6 +50,12 @@ def test_a_planted_rotation_is_recovered_and_every_control_is_at_chance(tmp_path
     assert result.alignment_p_value <= 0.01
     assert result.controls.sel(bound="estimate").values == pytest.approx([0.5] * 4, abs=0.1)
     assert (result.attrs["source"]["layer"], result.attrs["target"]["layer"]) == (2, 4)
+    found = report.summary(result)
+    assert found["transfers"] is result.attrs["transfers"] is True
+    assert found["control_above_chance"] == dict.fromkeys(found["controls"], False)
+    assert not report.document(result).warning
+    result.control_above_chance.loc["noise_target"] = True
+    assert "Do not trust this result" in report.document(result).warning
     assert result.unchanged.isnull().all()
     assert estimate(result.aligned_by_k, k=2) < 0.9
 
@@ -64,6 +72,27 @@ def test_a_planted_rotation_is_recovered_and_every_control_is_at_chance(tmp_path
     )
     with pytest.raises(store.InputError, match="made for large"):
         analysis.score(tmp_path / "probe", new_source)
+
+
+@pytest.mark.parametrize(
+    "low, labels_p, anchors_p, expected",
+    [
+        (0.51, 0.05, 0.05, True),
+        (0.5, 0.05, 0.05, False),
+        (0.9, 0.06, 0.01, False),
+        (0.9, 0.01, 0.06, False),
+        (np.nan, np.nan, np.nan, False),
+    ],
+)
+def test_a_transfer_needs_its_interval_and_both_p_values(low, labels_p, anchors_p, expected):
+    scores = {"aligned": bounded(0.95, low, 1), "p_value": labels_p, "alignment_p_value": anchors_p}
+    assert transfers(xr.Dataset(scores)) is expected
+
+
+def test_a_control_is_above_chance_only_if_its_whole_interval_is():
+    controls = stacked({low: bounded(0.7, low, 0.9) for low in (0.4, 0.55, 0.56)}, "control")
+    found = controls_above_chance(xr.Dataset({"controls": controls}))
+    assert found.values.tolist() == [False, False, True]
 
 
 def test_a_noise_target_stays_at_chance():
@@ -144,10 +173,13 @@ def test_text_in_a_csv_cannot_become_a_formula(tmp_path):
 
 def test_a_lucky_rotation_from_meaningless_anchors_is_not_called_a_transfer():
     source, target = (cube.isel(layer=[2]).assign_coords(layer=[2]) for cube in models())
-    target.activations.values[64:] = np.random.default_rng(12).permutation(
+    target.activations.values[64:] = np.random.default_rng(9).permutation(
         target.activations.values[64:]
     )
     result = analysis.transfer(source, target, k=12)
     assert result.highest_run.sel(control="shuffled_correspondence") > 0.75
-    assert result.alignment_p_value > 0.02
+    # Its interval and the shuffled labels would both pass it. Only the shuffled anchors do not.
+    assert result.aligned.sel(bound="low") > 0.5
+    assert result.p_value <= 0.05 < result.alignment_p_value
+    assert report.summary(result)["transfers"] is False
     assert result.attrs["target"]["depth"] == pytest.approx(2 / 3)
