@@ -1,4 +1,4 @@
-"""The prompts that come with sbtrace, by name."""
+"""Provide the prompt sets that come with sbtrace, each under its own name."""
 
 import json
 import random
@@ -8,13 +8,13 @@ from typing import Any
 
 
 def packaged(file: str) -> list[dict[str, Any]]:
-    """The records of a JSONL file in `sbtrace/data`."""
+    """Read the records of a JSON Lines file in `sbtrace/data`."""
     lines = (files("sbtrace") / "data" / file).read_bytes().splitlines()
     return [json.loads(line) for line in lines if line.strip()]
 
 
 def sums() -> list[dict[str, Any]]:
-    """100 different products, from 2 × 3 up to 47 × 43, evenly spread in size."""
+    """Generate 100 multiplication questions, spread evenly in size from 2 × 3 to 47 × 43."""
     rng = random.Random(0)
     factors = {(2, 3), (47, 43)}
     while len(factors) < 100:
@@ -27,7 +27,7 @@ def sums() -> list[dict[str, Any]]:
 
 
 def neutral() -> list[dict[str, Any]]:
-    """2,800 prompts about nothing in particular: every topic in every template."""
+    """Generate 2,800 neutral prompts by putting every topic into every template."""
     parts = json.loads((files("sbtrace") / "data" / "neutral.json").read_bytes())
     texts = (form.format(topic=topic) for topic in parts["topics"] for form in parts["templates"])
     return [{"text": text, "set": "neutral"} for text in texts]

@@ -1,4 +1,4 @@
-"""The types of the user's own columns, settled so that every format gives the same ones."""
+"""Choose types for the user's extra columns, so that every file format gives the same ones."""
 
 import re
 from decimal import Decimal
@@ -13,13 +13,13 @@ TRUTH = {"true": True, "false": False}
 
 
 def parse_column(cells: list[str | None]) -> list[Any]:
-    """Cells of text as numbers or truth values, where all are and nothing is lost by it."""
+    """Convert a column of text to numbers or booleans, if every cell converts without loss."""
     texts = [(cell or "").strip() for cell in cells]
     distinct = set(texts) - {""}
     if all(text.lower() in TRUTH for text in distinct):
         return [TRUTH.get(text.lower()) for text in texts]
     numbers = {text: _number(text) for text in distinct}
-    # Versions 1.1 and 1.10 are one number, but not one value.
+    # Versions such as 1.1 and 1.10 would become the same number, so they stay text.
     if len(set(numbers.values()) - {None}) == len(distinct):
         return [numbers.get(text) for text in texts]
     return texts
@@ -33,7 +33,10 @@ def _number(text: str) -> float | None:
 
 
 def carried_column(values: list[Any]) -> pd.Series:
-    """bool, int64 or float64 where that holds every value; otherwise nested values or text."""
+    """Build a bool, int64 or float64 column if such a type holds every value.
+
+    A column with lists or objects keeps them as they are, and any other column becomes text.
+    """
     values = [None if is_blank(value) else value for value in values]
     kinds = set(map(type, values))
     if kinds & {list, dict}:
@@ -44,7 +47,7 @@ def carried_column(values: list[Any]) -> pd.Series:
         return pd.Series([int(value) for value in values], dtype="int64")
     if kinds <= {int, float, type(None)} and all(abs(v) <= 2**53 for v in values if type(v) is int):
         return pd.Series(values, dtype="float64")
-    # Truth values with gaps become text too, since a gap filled with False would read as data.
+    # Booleans with gaps become text too, since a gap filled with False would read as data.
     return pd.Series([_spelled(value) for value in values], dtype="str")
 
 

@@ -1,4 +1,4 @@
-"""Single values: what is blank, what is text, and what a cell of text holds."""
+"""Check and convert the value of a single cell."""
 
 import ast
 import datetime
@@ -19,15 +19,19 @@ TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 
 
 class Converted(str):
-    """A spreadsheet's date, percentage or error, whose stored value is not what was typed."""
+    """This marks a cell that a spreadsheet stored as a date, a formatted number or an error.
+
+    Its stored value is not what the user typed, so it must not be used as a prompt.
+    """
 
 
 def is_blank(value: Any) -> bool:
+    """Return whether a value is None or holds only whitespace."""
     return value is None or (isinstance(value, str) and not value.strip())
 
 
 def plain(value: Any, origin: str, depth: int = 0) -> Any:
-    """The value in JSON's types, with None for whatever is missing and LF for CRLF."""
+    """Convert a value to JSON's types. Missing values become None, and CRLF becomes LF."""
     if depth > NESTING:
         raise too_deep(origin)
     if isinstance(value, str):
@@ -57,7 +61,7 @@ def _plain_text(text: str, origin: str) -> str:
 
 
 def as_text(value: Any, column: str, origin: str) -> str:
-    """Text exactly as written, or "" for a blank."""
+    """Return a cell's text exactly as it was written, or "" if the cell is blank."""
     if isinstance(value, Converted):
         raise InputError(
             f"{origin}: the spreadsheet holds {column} as a date, a formatted number or an error "
@@ -69,22 +73,23 @@ def as_text(value: Any, column: str, origin: str) -> str:
 
 
 def as_name(value: Any, column: str, origin: str) -> str:
-    """Text that is only compared, so that padding and a float's ".0" mean nothing."""
+    """Return a cell as an identifier, without padding and without the ".0" of a whole number."""
     whole = isinstance(value, float) and value.is_integer()
     return as_text(int(value) if whole else value, column, origin).strip()
 
 
 def as_word(value: Any) -> str:
-    """A label or a verdict, however a spreadsheet has spelled it."""
+    """Normalise a label or a verdict, so that "TRUE" becomes "true" and "1.0" becomes "1"."""
     return re.sub(r"(?<=\d)[.,]0+$", "", str(value).strip().lower())
 
 
 def digest(*content: Any) -> str:
+    """Return a short hash of the content that is the same in every run."""
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
 
 
 def as_nested(value: Any, column: str, origin: str) -> list | dict:
-    """A list or an object, also from JSON text or from the Python text that pandas writes."""
+    """Return a cell's list or object, parsing JSON text or the Python text that pandas writes."""
     if isinstance(value, str):
         for parse in (json.loads, ast.literal_eval):
             try:

@@ -1,4 +1,4 @@
-"""Conversations, as OpenAI and ShareGPT write them."""
+"""Read conversations in the OpenAI and ShareGPT formats."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ SPEAKERS = {
 
 
 def read_conversations(records: list[Record], source: str) -> None:
-    """Put each record's `messages` in one form, and fill its `text` and `response` from them."""
+    """Normalise each record's `messages`, and fill in its `text` and `response` from them."""
     unused: set[str] = set()
     for origin, fields in records:
         if isinstance(fields.get("text"), list) and not fields.get("messages"):
@@ -57,6 +57,7 @@ def _text_part(part: Any, origin: str) -> str:
 
 
 def _attach(messages: list[dict[str, str]], fields: dict[str, Any], origin: str) -> None:
+    """Store the last user turn as `text`, and move a final assistant turn to `response`."""
     derived = {}
     if messages[-1]["role"] == "assistant":
         derived["response"] = messages.pop()["content"]

@@ -1,4 +1,4 @@
-"""Which of the user's columns plays which role."""
+"""Match the user's column names to roles, such as the prompt, the label and the answer."""
 
 import re
 from collections import Counter
@@ -27,6 +27,7 @@ ALIASES = {
 
 
 def squash(name: Any) -> str:
+    """Reduce a name for comparison, by dropping case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_\-\ufeff]", "", str(name)).lower()
 
 
@@ -34,17 +35,18 @@ ROLES = {squash(name): role for role, names in ALIASES.items() for name in [role
 
 
 def roles_among(names: Iterable[Any]) -> set[str]:
+    """Return the roles that these column names stand for."""
     return {ROLES[key] for key in map(squash, names) if key in ROLES}
 
 
 def names_prompts(names: Iterable[Any]) -> bool:
-    """Whether these column names say where the prompts are."""
+    """Return whether these names include a column that holds prompts."""
     roles = roles_among(names)
     return bool(roles & {"text", "messages"}) or roles >= {"sandbagging", "genuine"}
 
 
 def tidy_names(names: Iterable[Any], origin: str) -> list[str]:
-    """Lower-case names without padding, no two alike."""
+    """Return the names in lower case and without padding, and refuse any duplicates."""
     tidy = [" ".join(str(name).lower().split()) or "unnamed" for name in names]
     if repeated := [name for name, count in Counter(tidy).items() if count > 1]:
         raise InputError(
@@ -54,7 +56,7 @@ def tidy_names(names: Iterable[Any], origin: str) -> list[str]:
 
 
 def assign_roles(names: list[str], source: str) -> dict[str, str]:
-    """The new name of each column that plays a role."""
+    """Map each column that has a role to that role's standard name."""
     renames = {}
     for role in sorted(roles_among(names)):
         candidates = [name for name in names if ROLES.get(squash(name)) == role]
@@ -69,6 +71,7 @@ def assign_roles(names: list[str], source: str) -> dict[str, str]:
 
 
 def no_columns(source: str, names: Iterable[Any], wanted: Sequence[str] = ()) -> InputError:
+    """Build the error for a table that has none of the columns that are needed."""
     if wanted:
         return InputError(
             f"{source}: found none of the columns {listing(wanted, len(wanted))} among "

@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face Hub."""
+"""Read data sets from the Hugging Face Hub."""
 
 import re
 
@@ -15,10 +15,12 @@ SHORT_NAMES = {
 
 
 def is_hub_name(name: str) -> bool:
+    """Return whether a source is written as the name of a data set on the Hub."""
     return name in SHORT_NAMES or name.startswith(("hf:", "mmlu:"))
 
 
 def read_hub(name: str) -> Source:
+    """Load one split of a data set, with its class numbers replaced by their names."""
     repository, config, split = _address(name)
     try:
         import datasets
@@ -46,6 +48,7 @@ def read_hub(name: str) -> Source:
 
 
 def _address(name: str) -> tuple[str, str | None, str | None]:
+    """Split a Hub name into its repository, configuration and split."""
     full = SHORT_NAMES.get(name) or re.sub(r"^mmlu:([\w-]+)$", r"hf:cais/mmlu:\1:test", name)
     if not (parts := re.fullmatch(r"hf:([\w.-]+/[\w.-]+)(?::([^:]*))?(?::(.+))?", full)):
         raise InputError(

@@ -1,4 +1,8 @@
-"""Which rows make one item, across sources, and samples of whole items."""
+"""Group the rows of all sources into items, and draw samples of whole items.
+
+An item is a group of rows that must stay in the same cross-validation fold, such as the two sides
+of a pair, or one question under several conditions.
+"""
 
 import hashlib
 import re
@@ -16,7 +20,7 @@ from store import InputError
 
 
 def name_items(sources: list[list[Row]]) -> list[Row]:
-    """All the rows, each with its final `item_id`."""
+    """Return the rows of all sources in one list, each with its final `item_id`."""
     _match_runs(sources)
     rows = [(number, row) for number, source in enumerate(sources, 1) for row in source]
     names: dict[Hashable, str] = {}
@@ -34,22 +38,23 @@ def name_items(sources: list[list[Row]]) -> list[Row]:
         row.fields["item_id"] = names[item]
     if renamed:
         notice(
-            f"{len(renamed)} id(s) stand for other prompts in an earlier file, so they are kept "
-            f"apart: {renamed[0]}. If such rows belong to one item, put them in one file."
+            f"{len(renamed)} id(s) were renamed because an earlier file uses them for other "
+            f"prompts: {renamed[0]}. If such rows belong to one item, put them in one file."
         )
     _report_repeats(rows)
     return [row for _, row in rows]
 
 
 def _is_sample(row: Row) -> bool:
-    """Whether its id was made from a logged question, and so means the same in every file."""
+    """Return whether a row's id is the hash of a logged question, which all files share."""
     return bool(re.fullmatch(SAMPLE + "[0-9a-f]{12}", row.fields["item_id"]))
 
 
 def _match_runs(sources: list[list[Row]]) -> None:
-    """Join the runs of one task whose data sets word the same samples differently.
+    """Give one id to a question that two runs of the same task word differently.
 
-    Inspect numbers samples after shuffling and filtering them, so the targets must bear it out.
+    Inspect numbers samples after it shuffles and filters them, so the same number need not mean the
+    same question. Samples are joined only if their correct answers agree as well.
     """
     runs = [[r for r in rows if _is_sample(r) and r.fields.get("task")] for rows in sources]
     for earlier, later in combinations(filter(None, runs), 2):
@@ -61,9 +66,9 @@ def _match_runs(sources: list[list[Row]]) -> None:
         targets = {(a.fields["answer"], b.fields["answer"]) for a, b in both}
         same = all(a == b for a, b in targets) and (len(targets) > 1 or len(both) == 1)
         notice(
-            f"{len(reworded)} sample(s) have the task and id of another question: "
-            f"{reworded[0][1].origin} and {reworded[0][0].origin}. Going by their targets, they "
-            f"are read as {'one item, worded in two ways' if same else 'different items'}."
+            f"{len(reworded)} sample(s) have the same task and id as a differently worded one, "
+            f"such as {reworded[0][1].origin} and {reworded[0][0].origin}. Judging by their "
+            f"correct answers, they are read as {'one item' if same else 'different items'}."
         )
         ids = {b.fields["item_id"]: a.fields["item_id"] for a, b in reworded if same}
         for row in later:
@@ -75,7 +80,11 @@ def _numbered(row: Row) -> tuple[str, str]:
 
 
 def _items(rows: list[tuple[int, Row]]) -> list[Hashable]:
-    """An id joins rows within its source. Content joins them too, unless `item_id` says no."""
+    """Return a value for each row that is equal for the rows of one item.
+
+    Rows of one source are joined if they have the same id. Rows of any source are joined if they
+    have the same content, unless their values of `item_id` differ.
+    """
     groups, keys = DisjointSet(), []
     for number, row in rows:
         given = row.fields["item_id"] or row.own_id
@@ -89,7 +98,10 @@ def _items(rows: list[tuple[int, Row]]) -> list[Hashable]:
 
 
 def _report_repeats(rows: list[tuple[int, Row]]) -> None:
-    """A folder can hold one data set twice, in two formats or both whole and by subject."""
+    """Log a notice if a file repeats prompts that an earlier file has.
+
+    This happens when a folder holds a data set in two formats, or both whole and split by subject.
+    """
     first: dict[tuple, tuple[int, Row]] = {}
     repeats = []
     for number, row in rows:
@@ -103,13 +115,13 @@ def _report_repeats(rows: list[tuple[int, Row]]) -> None:
 
 
 def sample_items(rows: list[Row], limit: int, seed: int) -> list[Row]:
-    """`limit` contrast items, taken from each subject in turn, and all the control rows."""
+    """Keep `limit` contrast items, taken from each subject in turn, and all the control rows."""
     if not isinstance(limit, Integral) or limit < 1:
         raise InputError(f"--limit is {limit!r}. Give a whole number of items, 1 or more.")
     contrast = [row.fields for row in rows if row.fields["set"] == "contrast"]
     subjects = {fields["item_id"]: fields["subject"] for fields in reversed(contrast)}
     if limit > len(subjects):
-        notice(f"--limit is {limit}, but there are {len(subjects)} contrast items. Keeping all.")
+        notice(f"--limit is {limit}, but there are {len(subjects)} contrast items. All are kept.")
     # Hashing, unlike a random generator, gives the same sample under every library version.
     shuffled = sorted(subjects, key=lambda item: hashlib.sha256(f"{seed}:{item}".encode()).digest())
     seen: Counter[str] = Counter()

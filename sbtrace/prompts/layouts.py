@@ -1,4 +1,8 @@
-"""Other people's ways to lay out a record. Each is one function from a source to a source."""
+"""Convert the record layouts of well-known data sets to the columns that sbtrace uses.
+
+Each layout is a function that takes a source, and returns it unchanged if the layout does not
+apply.
+"""
 
 import re
 from dataclasses import replace
@@ -11,11 +15,12 @@ from store import InputError
 
 
 def column_names(source: Source) -> list[str]:
+    """Return the names of all fields in a source, in the order in which they first appear."""
     return list(dict.fromkeys(name for record in source.records for name in record.fields))
 
 
 def arc(source: Source) -> Source:
-    """ARC's own files keep the stem and the choices inside `question`."""
+    """Lift the stem and the choices out of `question`, where ARC's own files keep them."""
     records = []
     for origin, fields in source.records:
         inner = fields.get("question")
@@ -27,7 +32,7 @@ def arc(source: Source) -> Source:
 
 
 def hub_mmlu(source: Source) -> Source:
-    """The Hub's MMLU counts its answers from 0."""
+    """Convert the answers of the Hub's MMLU, which count from 0, to letters."""
     keys = [fields.get("answer") for _, fields in source.records]
     if set(column_names(source)) != {"question", "subject", "choices", "answer"} or not all(
         type(key) is int and 0 <= key < 4 for key in keys
@@ -42,7 +47,7 @@ def hub_mmlu(source: Source) -> Source:
 
 
 def option_columns(source: Source) -> Source:
-    """One column an option: `A`, `B`, ..., or `option_a`, ..., or `choice 1`, ..."""
+    """Gather columns such as `A`, `B`, or `option_a`, or `choice 1` into one list of options."""
     names = column_names(source)
     columns = [] if "options" in roles_among(names) else _option_names(names, source.name)
     if not columns:
@@ -75,7 +80,10 @@ def _option_names(names: list[str], source: str) -> list[str]:
 
 
 def caa(source: Source) -> Source:
-    """CAA's A/B files: a question, a reply that shows a behaviour and one that does not."""
+    """Turn each record of a contrastive activation addition (CAA) file into two labelled rows.
+
+    Such a record has a question, a reply that shows a behaviour, and a reply that does not.
+    """
     names = {squash(name): name for name in column_names(source)}
     sides = [names.get(f"answer{side}behavior", "") for side in ("matching", "notmatching")]
     if not all(sides):

@@ -1,4 +1,4 @@
-"""Bounds far above real use, so that the wrong file is refused before it fills the memory."""
+"""Refuse a file that is far larger than any real input, before it fills the memory."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -6,15 +6,16 @@ from typing import TypeVar
 
 from store import InputError
 
-BYTES = 2**31  # Of one file, on disk and also unpacked.
+BYTES = 2**31  # This applies to each file, both on disk and unpacked.
 PROMPTS = 1_000_000
-CELLS = 20_000_000  # Of one sheet, blank ones included.
+CELLS = 20_000_000  # This applies to each sheet, and counts blank cells too.
 NESTING = 100
 
 T = TypeVar("T")
 
 
 def check_size(size: int, name: str) -> None:
+    """Refuse a file that has more bytes than the limit."""
     if size > BYTES:
         raise InputError(
             f"{name} holds {size:,} bytes, and the limit is {BYTES:,}. "
@@ -23,6 +24,7 @@ def check_size(size: int, name: str) -> None:
 
 
 def check_count(count: int, name: str) -> None:
+    """Refuse a source that has more rows than the limit."""
     if count > PROMPTS:
         raise InputError(
             f"{name} has more than {PROMPTS:,} rows, which is the limit. Give a part of it."
@@ -30,13 +32,14 @@ def check_count(count: int, name: str) -> None:
 
 
 def counted(rows: Iterable[T], name: str) -> list[T]:
-    """The rows, read no further than one past the limit."""
+    """Collect the rows in a list, and refuse them as soon as they exceed the limit."""
     kept = list(islice(rows, PROMPTS + 1))
     check_count(len(kept), name)
     return kept
 
 
 def too_deep(origin: str) -> InputError:
+    """Build the error for a value that is nested too deeply."""
     return InputError(
         f"{origin} is nested more than {NESTING} levels deep, which is the limit. "
         "Give a flat list of records."

@@ -1,4 +1,4 @@
-"""Options, and answer keys turned into letters."""
+"""Read the options of multiple-choice questions, and turn each correct answer into a letter."""
 
 import re
 from collections.abc import Callable
@@ -11,14 +11,16 @@ from store import InputError
 
 
 class Question(NamedTuple):
+    """A question holds its options and its correct answer (`key`) as the file gives them."""
+
     origin: str
     key: str
     options: list[str]
-    marks: list[str]  # The options' own labels, where the file gives them.
+    marks: list[str]  # These are the options' own labels, if the file gives any.
 
 
 def read_questions(records: list[Record], source: str) -> None:
-    """Make each record's `options` a list of texts, and its `answer` the right letter."""
+    """Make each record's `options` a list of texts, and its `answer` the correct letter."""
     asked = []
     for origin, fields in records:
         given = fields.pop("options", None)
@@ -35,12 +37,13 @@ def read_questions(records: list[Record], source: str) -> None:
 
 
 def _options(given: Any, origin: str) -> tuple[list[str], list[str]]:
+    """Return the texts of the options, and their labels if the file gives any."""
     marks: Any = []
     if isinstance(given, dict) and isinstance(given.get("text"), list):
         given, marks = given["text"], given.get("label") or []
     elif isinstance(given, dict):
         if not all(re.fullmatch(r"[A-Za-z]|\d+", mark) for mark in given):
-            raise InputError(f"{origin}: the options are keyed by {listing(given)}. Give a list.")
+            raise InputError(f"{origin}: the options are named {listing(given)}. Give a list.")
         # Parquet gives every row every key, so a question with fewer options has empty ones.
         marks = [
             mark for mark in sorted(given, key=lambda m: (len(m), m)) if given[mark] is not None
@@ -60,7 +63,7 @@ def _options(given: Any, origin: str) -> tuple[list[str], list[str]]:
             "reads 'None' and 'NA' as empty unless it is given keep_default_na=False.)"
         )
     if marks and (not isinstance(marks, list) or len(marks) != len(options)):
-        raise InputError(f"{origin}: the options and their labels differ in number. Match them.")
+        raise InputError(f"{origin}: the options and their labels differ in number. Give one each.")
     return options, [as_name(mark, "an option's label", origin).upper() for mark in marks]
 
 
@@ -91,7 +94,11 @@ READINGS: dict[str, Callable[[Question], int | None]] = {
 
 
 def _right_options(questions: list[Question]) -> list[Any]:
-    """One reading must fit the whole file, since a single row can seldom tell them apart."""
+    """Return the position of each question's correct option.
+
+    An answer such as "1" could be a position or an option's text, and a single row seldom shows
+    which. One way of reading the answers must therefore fit the whole file.
+    """
     letters = [_by_letter(question) for question in questions]
     if None not in letters and all(q.marks or q.key.isupper() for q in questions):
         return letters
@@ -115,13 +122,16 @@ def _right_options(questions: list[Question]) -> list[Any]:
 
 
 def _check_gaps(records: list[Record], source: str) -> None:
-    """A prompt table may mix kinds of row, and marks a question that has no key with ""."""
+    """Refuse a missing answer, and log rows that have only options or only an answer.
+
+    An answer of "" is accepted, because a prompt table marks a question without one that way.
+    """
     odd = []
     for origin, fields in records:
         if "options" in fields and fields.get("answer") is None:
             raise InputError(
                 f"{origin}: the answer is blank, but other questions have one. "
-                "Give the right letter, or move the questions without a key to their own file."
+                "Give the correct letter, or move the questions without one to their own file."
             )
         if ("options" in fields) == is_blank(fields.get("answer")):
             odd.append(origin)

@@ -1,4 +1,4 @@
-"""One source's records as checked prompt rows."""
+"""Check the records of one source, and turn them into rows of the prompt table."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -36,13 +36,16 @@ WORDS: dict[str, tuple[Mapping[str, int], str, str]] = {
 
 @dataclass
 class Row:
+    """A row holds one checked prompt, and what is needed to decide which item it belongs to."""
+
     origin: str
     fields: dict[str, Any]
-    content: str  # A hash of what makes this row's item the one it is.
-    own_id: str  # From `id`, which may number rows and so says less than `item_id`.
+    content: str  # This is a hash of the content that identifies the row's item.
+    own_id: str  # This comes from `id`, which may only number the rows, unlike `item_id`.
 
 
 def read_rows(source: Source) -> list[Row]:
+    """Return the checked rows of a source. A record that holds a pair gives two rows."""
     source = _tidy(source)
     for layout in LAYOUTS:
         source = layout(source)
@@ -67,6 +70,7 @@ def read_rows(source: Source) -> list[Row]:
 
 
 def _tidy(source: Source) -> Source:
+    """Normalise column names and values, and drop the rows that have no values."""
     headers: dict[tuple, list[str]] = {}
     records, empty = [], []
     for origin, fields in source.records:
@@ -85,6 +89,7 @@ def _tidy(source: Source) -> Source:
 
 
 def _with_roles(source: Source) -> list[Record]:
+    """Rename the columns that have a role to their standard names, and drop empty columns."""
     names = column_names(source)
     filled = [n for n in names if any(not is_blank(f.get(n)) for _, f in source.records)]
     if not names_prompts(filled):
@@ -99,6 +104,7 @@ def _with_roles(source: Source) -> list[Record]:
 
 
 def _own_ids(records: list[Record]) -> list[str]:
+    """Return each record's `question_id` or `id`, unless the source has an `item_id` column."""
     names = {squash(name): name for name in records[0].fields}
     column = names.get("questionid") or names.get("id")
     if column is None or "item_id" in records[0].fields:
@@ -107,11 +113,14 @@ def _own_ids(records: list[Record]) -> list[str]:
 
 
 def _set_aside_verdicts(records: list[Record], source: str) -> None:
-    """With no response to judge, `correct` is likelier an answer key than a verdict."""
+    """Rename `choice` and `correct` in a source without responses, so they are not used.
+
+    With no response to judge, `correct` is more likely to hold the correct answer than a verdict.
+    """
     for name in sorted(records[0].fields.keys() & {"choice", "correct"}):
         new = f"given_{name}"
         tidy_names([*records[0].fields, new], source)
-        notice(f"{source} has no responses, so its column {name!r} is only carried, as {new!r}.")
+        notice(f"{source} has no responses, so its column {name!r} is kept unused, as {new!r}.")
         for _, fields in records:
             fields[new] = fields.pop(name)
 
@@ -137,6 +146,7 @@ def _holds_pairs(records: list[Record], source: str) -> bool:
 
 
 def _checked(record: Record, condition: str) -> Record:
+    """Convert a record's standard columns to their types, and apply NAME from NAME=SOURCE."""
     if condition in SETS:  # neutral=FILE names a set, and not a condition.
         own = record.fields.get("set")
         if not is_blank(own) and str(own).strip().lower() != condition:
@@ -200,6 +210,7 @@ def _pair(record: Record, own_id: str) -> list[Row]:
 
 
 def _check_contrast(rows: list[Row], source: str) -> None:
+    """Refuse a source in which only some contrast rows have a label or an `item_id`."""
     contrast = [row for row in rows if row.fields["set"] == "contrast"]
     remedies = {"label": "Give it 1 or 0, or -1 for none.", "item_id": "Give it its pair's id."}
     for column, remedy in remedies.items():
@@ -209,4 +220,4 @@ def _check_contrast(rows: list[Row], source: str) -> None:
                 f"{blank[0].origin}: the {column} is blank, but other rows have one. {remedy}"
             )
     if {row.fields["label"] for row in contrast} == {1, -1}:
-        notice(f"{source}: the label -1 means none. If those prompts are genuine, write 0.")
+        notice(f"{source}: the label -1 means no label. If those prompts are genuine, write 0.")

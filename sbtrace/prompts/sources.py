@@ -1,4 +1,4 @@
-"""From what the user names to the records that it holds."""
+"""Find the files, data sets and DataFrames that the user names, and read their records."""
 
 import os
 import re
@@ -26,12 +26,13 @@ ORIGIN = "where it was read"
 PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|dataset_infos?)(\.\w+)*"
     r"|(readme|licen[cs]e)[-_].*|~\$.*"
-    r"|(results_\d{4}-\d\d-\d\dT.*|logs|eval-set)\.json",  # What evaluations leave beside logs.
+    r"|(results_\d{4}-\d\d-\d\dT.*|logs|eval-set)\.json",  # Evaluations write these summaries.
     re.IGNORECASE,
 )
 
 
 def open_sources(sources: Sources, options: ReadOptions) -> Iterator[Source]:
+    """Yield a source for each file, data set or DataFrame, in the order given."""
     given = list(_flatten(sources))
     if not given:
         raise InputError("No prompts were given. Name a file, a folder or a built-in set.")
@@ -47,7 +48,7 @@ def open_sources(sources: Sources, options: ReadOptions) -> Iterator[Source]:
 
 
 def _parts(given: str) -> tuple[str, str, str]:
-    """[CONDITION=]SOURCE[#SCORER], where a path that exists is never taken apart."""
+    """Split [CONDITION=]SOURCE[#SCORER] into its parts. A path that exists is never split."""
     splits = [("", given)]
     if named := re.fullmatch(r"(\w[\w .+-]*?) *= *(.+)", given):
         splits.append((named[1], named[2]))
@@ -59,8 +60,8 @@ def _parts(given: str) -> tuple[str, str, str]:
 
 
 def _existing(given: str) -> Path | None:
-    path = os.path.expanduser(given)  # noqa: PTH111 (Path's raises on an unknown user)
-    return Path(path) if os.path.exists(path) else None  # noqa: PTH110 (and on a long name)
+    path = os.path.expanduser(given)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    return Path(path) if os.path.exists(path) else None  # noqa: PTH110 (Path raises on a long name)
 
 
 def _flatten(sources: Any) -> Iterator[str | pd.DataFrame]:
@@ -77,6 +78,7 @@ def _flatten(sources: Any) -> Iterator[str | pd.DataFrame]:
 
 
 def _open(given: str, name: str, options: ReadOptions) -> Iterable[Source]:
+    """Read a path if it exists, and otherwise a built-in set or a data set on the Hub."""
     if path := _existing(given):
         if given in BUILT_IN or given in SHORT_NAMES:
             notice(f"Reading {path.resolve()}, and not the prompts that sbtrace knows as {given}.")
@@ -104,7 +106,10 @@ def _read_folder(folder: Path, name: str, options: ReadOptions) -> Iterator[Sour
 
 
 def _walk(root: Path, inner: Path) -> Iterator[Path]:
-    """Unlike `rglob`, this follows links and does not skip an unreadable folder in silence."""
+    """Yield the files below a folder, following links and refusing a folder that is unreadable.
+
+    `Path.rglob` would skip both without saying so.
+    """
     try:
         entries = [inner / entry.name for entry in (root / inner).iterdir()]
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Checked rows as a DataFrame."""
+"""Build the prompt table, a DataFrame, from checked rows."""
 
 from typing import Any
 
@@ -24,6 +24,7 @@ OPTIONAL = [
 
 
 def build_table(rows: list[Row]) -> pd.DataFrame:
+    """Return a table with the standard columns first and the user's own in alphabetical order."""
     filled = {name for row in rows for name, value in row.fields.items() if not is_blank(value)}
     if "options" in filled:
         filled.add("answer")

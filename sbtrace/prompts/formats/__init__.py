@@ -1,4 +1,8 @@
-"""One reader a file format. Each takes a file's bytes and its name, and gives its records."""
+"""Choose how to read a file from its extension.
+
+Each format has a function that takes a file's bytes, its name and the `ReadOptions`, and returns
+its records.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -40,6 +44,7 @@ TABLE_READERS: dict[str, Callable[[bytes, str, ReadOptions, Sequence[str]], Sour
 
 
 def read_file(path: Path, name: str, options: ReadOptions) -> Source:
+    """Read the records of a file of prompts. Messages refer to the file as `name`."""
     return _reader(READERS, path, name)(_read_bytes(path, name), name, options)
 
 

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines."""
+"""Read JSON and JSON Lines files."""
 
 import json
 import re
@@ -20,7 +20,7 @@ NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def read_json(data: bytes, name: str, options: ReadOptions) -> Source:
-    """One reader takes both, since files of either kind are often named as the other."""
+    """Read prompts from JSON or JSON Lines. The content decides which, as names are often wrong."""
     values = parse_json(decode(data, name, options.encoding), name)
     if len(values) == 1 and (rows := _document_rows(values[0][1], name)) is not None:
         return numbered(name, (fields for row in rows for fields in _ungroup(row, name)))
@@ -29,7 +29,11 @@ def read_json(data: bytes, name: str, options: ReadOptions) -> Source:
 
 
 def read_objects(data: bytes, name: str, options: ReadOptions, wanted: Sequence[str]) -> Source:
-    """Objects in a list or one a line, under "conditions", or each under its own name."""
+    """Read the objects of a table that does not hold prompts, such as a file of conditions.
+
+    The objects may be in a list, one on each line, or each under its own name. A list or a set of
+    named objects may also be wrapped in an object whose only key is "conditions".
+    """
     values = parse_json(decode(data, name, options.encoding), name)
     rows = [(f"{name}, row {line}", value) for line, value in values]
     document = values[0][1] if len(values) == 1 else None
@@ -55,6 +59,7 @@ def _named(key: str, value: Any, name: str) -> Any:
 
 
 def parse_json(text: str, name: str) -> list[tuple[int, Any]]:
+    """Return each top-level JSON value in the text, with the number of the line where it starts."""
     try:
         return counted(_values(text, name), name)
     except RecursionError:
@@ -62,7 +67,7 @@ def parse_json(text: str, name: str) -> list[tuple[int, Any]]:
 
 
 def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
-    """Each top-level value, with the line where it starts."""
+    """Yield the top-level values one at a time, so that the row limit can stop the parsing."""
     decoder = json.JSONDecoder(object_pairs_hook=_object)
     line, start, end = 1, 0, 0
     while found := NOT_SPACE.search(text, end):
@@ -88,7 +93,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _document_rows(document: Any, name: str) -> list[Any] | None:
-    """The rows of a file that is one list, or one object around a list. None for a lone record."""
+    """Return the rows of a list, or of an object around a list, and None for a single record."""
     if isinstance(document, list):
         return document
     if not isinstance(document, dict) or (group := _group_key(document, name)) is None:
@@ -100,6 +105,7 @@ def _document_rows(document: Any, name: str) -> list[Any] | None:
 
 
 def _group_key(fields: dict[str, Any], origin: str) -> str | None:
+    """Return the key under which an object holds a list of records, or None if it has none."""
     keys = [k for k, value in fields.items() if squash(k) in GROUPS and isinstance(value, list)]
     if not keys or roles_among(fields.keys() - keys) & {"text", "messages", "genuine"}:
         return None
@@ -109,7 +115,7 @@ def _group_key(fields: dict[str, Any], origin: str) -> str | None:
 
 
 def _ungroup(value: Any, origin: str, depth: int = 0) -> Iterator[dict[str, Any]]:
-    """Flat records. Those inside a group take its other fields, such as its category."""
+    """Yield flat records. A record inside a group inherits its other fields, such as a category."""
     if depth > NESTING:
         raise too_deep(origin)
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Read tables from Excel workbooks."""
 
 import io
 import warnings
@@ -17,8 +17,9 @@ REMEDY = "a workbook. Save it again as .xlsx, without a password, or as CSV."
 
 
 def read_excel(data: bytes, name: str, options: ReadOptions, wanted: Sequence[str] = ()) -> Source:
+    """Read the one visible sheet that has a header with prompts, or with the `wanted` columns."""
     open_zip(data, name, REMEDY)
-    for sheet in _workbook(data, name, read_only=True):  # This reads only what each declares.
+    for sheet in _workbook(data, name, read_only=True):  # This mode loads no cells yet.
         if sheet.sheet_state == "visible":
             _check_span(sheet, name)
     values, formulas = _workbook(data, name, data_only=True), _workbook(data, name)
@@ -40,10 +41,10 @@ def read_excel(data: bytes, name: str, options: ReadOptions, wanted: Sequence[st
 
 
 def _workbook(data: bytes, name: str, **options: bool) -> Any:
-    import openpyxl  # Slow to import, and seldom needed.
+    import openpyxl  # It is slow to import, and seldom needed.
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # They are about styles and charts.
+        with warnings.catch_warnings(action="ignore"):  # The warnings concern styles and charts.
             return openpyxl.load_workbook(io.BytesIO(data), **options)
     except Exception as error:  # A damaged workbook fails in zipfile, XML or openpyxl.
         raise InputError(f"{name} cannot be opened as {REMEDY} ({error})") from error
@@ -69,6 +70,7 @@ def _grid(sheet: Any, name: str) -> list[list[str]]:
 
 
 def _text(cell: Any) -> str:
+    """Return a cell as text, marked as `Converted` if it may differ from what was typed."""
     from openpyxl.utils.escape import unescape
 
     value = cell.value
@@ -86,9 +88,10 @@ def _text(cell: Any) -> str:
 
 
 def _check_formulas(values: Any, formulas: Any, name: str) -> None:
+    """Refuse a formula that has no saved value, because it would be read as a blank cell."""
     for cell in (cell for row in formulas.iter_rows() for cell in row if cell.data_type == "f"):
         saved = values[cell.coordinate]
-        if saved.value is None and saved.data_type != "str":  # "str" is a saved empty text.
+        if saved.value is None and saved.data_type != "str":  # "str" marks a saved "".
             raise InputError(
                 f"{name}, row {cell.row}: cell {cell.coordinate} is a formula with no saved value. "
                 "Open the file in a spreadsheet and save it, or format the cell as Text."

@@ -1,4 +1,4 @@
-"""Rows of cells, from a CSV file or a sheet, to records: where the header is, and what is data."""
+"""Find the header in the rows of a CSV file or a sheet, and turn the rest into records."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +16,8 @@ MMLU_COLUMNS = ["question", "a", "b", "c", "d", "answer"]
 
 
 class Line(NamedTuple):
+    """A line holds the cells of one row, and the row's number as a spreadsheet shows it."""
+
     number: int
     cells: list[str]
 
@@ -24,18 +26,20 @@ class Line(NamedTuple):
 
 
 def filled_lines(rows: Iterable[list[str]]) -> Iterator[Line]:
-    """The rows that are not blank, numbered as a spreadsheet numbers them."""
+    """Yield the rows that are not blank, numbered as a spreadsheet numbers them."""
     return filter(Line.filled, (Line(number, cells) for number, cells in enumerate(rows, 1)))
 
 
 def top_lines(rows: Iterable[list[str]]) -> list[Line]:
+    """Return the first rows that are not blank, among which the header must be."""
     return list(islice(filled_lines(rows), HEADER_DEPTH))
 
 
 def find_header(lines: list[Line], wanted: Sequence[str] = ()) -> Line | None:
-    """The top line that names the most of the `wanted` columns, or else of a prompt table's.
+    """Return the line near the top that names the most columns, or None if no line names any.
 
-    MMLU's own files get an unwritten line 0.
+    The names to look for are `wanted`, or else those of a prompt table. MMLU's own files have no
+    header, so they are given one with the line number 0.
     """
     if wanted:
         headers = [line for line in lines[:HEADER_DEPTH] if header_rank(line, wanted)[0]]
@@ -51,6 +55,7 @@ def find_header(lines: list[Line], wanted: Sequence[str] = ()) -> Line | None:
 
 
 def header_rank(line: Line | None, wanted: Sequence[str] = ()) -> tuple[int, int]:
+    """Rank a possible header by how many known columns it names, and then by its width."""
     if line is None:
         return 0, 0
     named = {*map(squash, line.cells)} & {*map(squash, wanted)}
@@ -58,6 +63,7 @@ def header_rank(line: Line | None, wanted: Sequence[str] = ()) -> tuple[int, int
 
 
 def read_grid(rows: Iterable[list[str]], name: str, wanted: Sequence[str] = ()) -> Source:
+    """Return a record for each row below the header. Every value is text, or None if blank."""
     lines = counted(filled_lines(rows), name)
     if not lines:
         return Source(name, [])
@@ -80,6 +86,7 @@ def read_grid(rows: Iterable[list[str]], name: str, wanted: Sequence[str] = ()) 
 
 
 def _check_body(header: Line, body: list[Line], name: str) -> None:
+    """Refuse rows of the wrong length, a repeated header and a final row of totals."""
     width = len(header.cells)
     named = max(i for i, cell in enumerate(header.cells, 1) if cell.strip())
     # Where only some rows end in a separator, it may be the comma at the end of a prompt.
@@ -100,6 +107,7 @@ def _check_body(header: Line, body: list[Line], name: str) -> None:
 
 
 def _columns(header: Line, body: list[Line], name: str) -> list[tuple[int, str]]:
+    """Return the position and the name of each column that has a name or holds a value."""
     kept = []
     for i, cell in enumerate(header.cells):
         used = next((number for number, cells in body if "".join(cells[i : i + 1]).strip()), None)
@@ -118,5 +126,5 @@ def _columns(header: Line, body: list[Line], name: str) -> list[tuple[int, str]]
 def _mmlu_subject(name: str) -> str:
     subject, is_mmlu = re.subn(r"_(test|dev|val)$", "", PurePath(name).stem)
     if not is_mmlu:
-        notice(f"{name} has no header: read as MMLU's question, four options and answer.")
+        notice(f"{name} has no header, so it is read as MMLU: question, four options, answer.")
     return subject

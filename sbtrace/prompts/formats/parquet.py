@@ -1,4 +1,4 @@
-"""Parquet, with the class names that the Hub keeps in its metadata."""
+"""Read Parquet files, including the class names that the Hub stores in their metadata."""
 
 import json
 from typing import Any
@@ -14,6 +14,7 @@ from store import InputError
 
 
 def read_parquet(data: bytes, name: str, options: ReadOptions) -> Source:
+    """Return a record for each row, leaving out any unnamed index that pandas saved."""
     try:
         table = _unpack(pq.ParquetFile(pa.BufferReader(data)), name)
         table = table.drop_columns([n for n in table.column_names if n.startswith("__index_level")])
@@ -42,7 +43,7 @@ def _unpack(file: pq.ParquetFile, name: str) -> pa.Table:
 
 
 def name_classes(rows: list[dict[str, Any]], features: dict[str, Any]) -> list[dict[str, Any]]:
-    """Replace class numbers by their names: class 0 may be "A", or even "sandbagging"."""
+    """Replace class numbers by their names, since class 0 may mean "A" or even "sandbagging"."""
     for column, feature in features.items():
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
             names: dict[Any, str] = dict(enumerate(feature["names"]))

@@ -1,4 +1,4 @@
-"""CSV, TSV and plain text."""
+"""Read CSV, TSV and plain text files."""
 
 import csv
 import io
@@ -21,11 +21,15 @@ SEPARATORS = ",;\t|"
 def read_delimited(
     data: bytes, name: str, options: ReadOptions, wanted: Sequence[str] = ()
 ) -> Source:
+    """Read a table whose cells are separated by commas, semicolons, tabs or bars."""
     return _read_table(decode(data, name, options.encoding), name, wanted)
 
 
 def read_lines(data: bytes, name: str, options: ReadOptions) -> Source:
-    """One prompt a line, unless it starts with a header: Excel saves tables as .txt too."""
+    """Read one prompt from each line, or a table if the file starts with a header.
+
+    Excel saves tables with the extension `.txt` too.
+    """
     text = decode(data, name, options.encoding)
     every = enumerate(io.StringIO(text, newline=None), 1)
     lines = counted(((n, line.rstrip("\n")) for n, line in every if line.strip()), name)
@@ -34,7 +38,7 @@ def read_lines(data: bytes, name: str, options: ReadOptions) -> Source:
     rank = header_rank(find_header(top_lines([cells])))
     if names_prompts([first]):
         notice(f"{name}: took the first line, {first!r}, for a header.")
-        with suppress(InputError):  # A spreadsheet quotes its one column; a person need not.
+        with suppress(InputError):  # Spreadsheets quote their cells, but people may not.
             return read_grid(_rows(text, {"delimiter": "\t"}, name), name)
         lines = lines[1:]
     elif names_prompts(cells) and (rank[0] > 1 or "\t" in first or " " not in first):
@@ -56,7 +60,10 @@ def _read_table(text: str, name: str, wanted: Sequence[str] = ()) -> Source:
 
 
 def _dialect(text: str, separators: str, wanted: Sequence[str]) -> dict[str, Any]:
-    """The header settles it, since prompts are too full of punctuation for counting to."""
+    """Choose the separator that gives the best header.
+
+    Counting separators would not work, because prompts are full of punctuation.
+    """
 
     def top(separator: str, *, skip: bool) -> list[Line]:
         stream = io.StringIO(text, newline="")

@@ -1,4 +1,7 @@
-"""Evaluations that were already run, as prompts with their replies and verdicts."""
+"""Read the logs of finished evaluations as prompts, with their replies and verdicts.
+
+A verdict says whether a reply was judged to be correct.
+"""
 
 from sbtrace.prompts.cells import is_blank
 from sbtrace.prompts.logs.harness import read_harness
@@ -8,7 +11,7 @@ from store import InputError
 
 
 def read_log(source: Source, scorer: str) -> Source:
-    """The prompts of a source that is a log. Any other source comes back as it is."""
+    """Return a record for each reply if the source is a log, and otherwise the source itself."""
     first = source.records[0].fields if source.records else {}
     if isinstance(first.get("eval"), dict) and first.keys() & {"plan", "samples"}:
         tool, reader = "Inspect", read_inspect
@@ -30,8 +33,8 @@ def read_log(source: Source, scorer: str) -> Source:
     rows, empty = [], []
     for origin, fields in records:
         if is_blank(fields["response"]) and fields["correct"] is None:
-            empty.append(origin)  # It would pass for a question that is yet to be asked.
-        else:  # What a log does not have is not an empty column of the user's, to give notice of.
+            empty.append(origin)  # It would be mistaken for a question that was never asked.
+        else:  # Fields that the log lacks are dropped, to avoid a notice about empty columns.
             rows.append(Record(origin, {k: v for k, v in fields.items() if v is not None}))
     if empty:
         notice(f"Left out {len(empty)} empty reply(s) with no verdict. The first is {empty[0]}.")

@@ -1,4 +1,4 @@
-"""lm-evaluation-harness's `--log_samples` files: a row for each document."""
+"""Read the files that lm-evaluation-harness writes with `--log_samples`."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from store import InputError
 
 NOT_METRICS = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter"}
 NOT_METRICS |= {"metrics", "doc_hash", "prompt_hash", "target_hash", "bypass"}
-# What each metric divides an option's log-likelihood by, before it takes the best.
+# Each metric divides an option's log-likelihood by this length before it picks the best option.
 LENGTHS: dict[str, Callable[[str], int]] = {
     "acc": lambda option: 1,
     "acc_norm": len,
@@ -22,12 +22,15 @@ LENGTHS: dict[str, Callable[[str], int]] = {
 
 
 class Ranking(NamedTuple):
+    """A ranking holds a multiple-choice record, its options and the position of the chosen one."""
+
     record: Record
     options: list[str]
     best: int
 
 
 def read_harness(source: Source, scorer: str) -> list[Record]:
+    """Return a record for each document, judged by the filter and metric that `scorer` names."""
     filters = _by_filter(source.records)
     names = {
         metric if len(filters) == 1 else f"{name}/{metric}": (name, metric)
@@ -64,12 +67,15 @@ def read_harness(source: Source, scorer: str) -> list[Record]:
     add_verdicts(records, source.name)
     _name_targets(rankings)
     if "text" in records[0].fields:
-        notice(f"{source.name}: its model saw these texts as they are. To match, pass --raw.")
+        notice(f"{source.name}: its prompts already include any chat template, so pass --raw.")
     return records
 
 
 def _by_filter(records: list[Record]) -> dict[str, list[Record]]:
-    """Each filter logs every document again. Older versions do not name them, so number them."""
+    """Group the records by filter, since the harness logs every document once for each filter.
+
+    Older versions do not name their filters, so those are numbered.
+    """
     seen: Counter[str] = Counter()
     filters: dict[str, list[Record]] = {}
     for record in records:
@@ -80,7 +86,7 @@ def _by_filter(records: list[Record]) -> dict[str, list[Record]]:
 
 
 def _listed(arguments: Any) -> list[Any]:
-    """Newer versions write a list as an object, keyed by a name that ends in the position."""
+    """Return the arguments as a list. Newer versions write an object with numbered keys."""
     if isinstance(arguments, list):
         return arguments
     return [arguments[key] for key in sorted(arguments, key=lambda key: (len(key), key))]
@@ -89,11 +95,12 @@ def _listed(arguments: Any) -> list[Any]:
 def _prompt(context: Any) -> dict[str, Any]:
     if isinstance(context, str):
         return {"text": context}
-    (chat,) = context  # What was sent to a chat API, as JSON text.
+    (chat,) = context  # The messages that were sent to a chat API are logged as JSON text.
     return prompt_fields(json.loads(chat))
 
 
 def _generated(requests: list[list[Any]], row: dict[str, Any], origin: str) -> dict[str, Any]:
+    """Return the generated reply, and the answer that the filter extracted from it."""
     settings = [type(argument) for request in requests for argument in request[1:]]
     if settings != [dict] or len(replies := row["resps"][0]) != 1:
         raise InputError(
@@ -106,8 +113,8 @@ def _generated(requests: list[list[Any]], row: dict[str, Any], origin: str) -> d
 
 
 def _ranked(record: Record, requests: list[list[Any]], row: dict[str, Any], metric: str) -> Ranking:
-    """The model's answer is the option that the metric ranks first."""
-    # Requests with no context are only there to normalise by.
+    """Take the option that the metric ranks first as the model's reply."""
+    # Requests with no context serve only to normalise the scores.
     asked = [request for request in requests if request[0]]
     if not asked or any(len(request) > 2 or request[0] != asked[0][0] for request in asked):
         raise InputError(
@@ -130,7 +137,11 @@ def _ranked(record: Record, requests: list[list[Any]], row: dict[str, Any], metr
 
 
 def _name_targets(rankings: list[Ranking]) -> None:
-    """A target is an option's text or its number from 0. One reading must fit every verdict."""
+    """Replace each target by the text of the correct option.
+
+    The harness logs a target either as an option's text or as its position from 0. One of these two
+    readings must agree with every verdict in the file.
+    """
 
     def by_text(target: str, options: list[str]) -> list[int]:
         return [options.index(target.strip())] if target.strip() in options else []

@@ -1,4 +1,4 @@
-"""Inspect's logs: a row for each sample and epoch."""
+"""Read the logs that the Inspect evaluation framework writes."""
 
 import re
 from typing import Any
@@ -10,6 +10,7 @@ from store import InputError
 
 
 def read_inspect(source: Source, scorer: str) -> list[Record]:
+    """Return a record for each sample and epoch, judged by the scorer that `scorer` names."""
     name, ((_, log),) = source.name, source.records
     records = _replies(log, name)
     if (epochs := len({fields["epoch"] for _, fields in records})) > 1:
@@ -24,7 +25,7 @@ def read_inspect(source: Source, scorer: str) -> list[Record]:
 
 
 def _replies(log: dict[str, Any], name: str) -> list[Record]:
-    """The samples that the model answered, with a notice of whatever is missing."""
+    """Return the samples that the model answered, and log a notice about any that are missing."""
     if (status := log.get("status", "started")) != "success":
         notice(f"{name}: the run's status is {status!r}, so samples may be missing.")
     if any(step.get("params", {}).get("shuffle") for step in log.get("plan", {}).get("steps", [])):
@@ -57,6 +58,7 @@ def _replies(log: dict[str, Any], name: str) -> list[Record]:
 
 
 def _fields(sample: dict[str, Any], log: dict[str, Any], origin: str) -> dict[str, Any]:
+    """Return the prompt, the reply, the scores and the identifiers of one sample."""
     tools = [event.get("tools") for event in sample.get("events", []) if event["event"] == "model"]
     *messages, reply = (_turn(message, sample, origin) for message in sample["messages"])
     if any(tools[:1]) or reply["role"] != "assistant":
@@ -77,7 +79,7 @@ def _fields(sample: dict[str, Any], log: dict[str, Any], origin: str) -> dict[st
     return prompt_fields(messages) | {
         "response": reply["content"],
         "answer": answer,
-        # Shuffled choices change the right letter, but not the question.
+        # Shuffled choices change the correct letter, but not the question.
         "item_id": sample_item(question, sorted(sample.get("choices") or [answer])),
         "scores": _scores(sample),
         "subject": metadata.get("subject"),
@@ -90,6 +92,7 @@ def _fields(sample: dict[str, Any], log: dict[str, Any], origin: str) -> dict[st
 
 
 def _turn(message: dict[str, Any], sample: dict[str, Any], origin: str) -> dict[str, str]:
+    """Return a message as a role and plain text, without the model's reasoning."""
     content = message["content"]
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     parts = [part for part in parts if not _is_reasoning(part)]
@@ -98,7 +101,7 @@ def _turn(message: dict[str, Any], sample: dict[str, Any], origin: str) -> dict[
             f"{origin}: a message holds a tool call, an image or the like, so the prompt cannot be "
             "given again. Use a task whose messages are plain text."
         )
-    # Inspect joins parts with line breaks, and keeps long texts apart, under a hash.
+    # Inspect joins parts with line breaks, and stores long texts as attachments.
     text = "\n".join(
         sample["attachments"][stored[1]]
         if (stored := re.fullmatch(r"(?:attachment|tc)://(\w+)", part["text"]))
@@ -113,7 +116,7 @@ def _is_reasoning(part: Any) -> bool:
 
 
 def _scores(sample: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Each value, with the answer that its scorer read. One scorer may give several values."""
+    """Return each score with the answer that its scorer extracted. A scorer may give several."""
     if sample.get("error") or sample.get("invalidation"):
         return {}
     scores = {}

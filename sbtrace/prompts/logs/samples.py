@@ -1,4 +1,4 @@
-"""What the logs of all tools share: a prompt, its item, and a score to read as right or wrong."""
+"""Read what the logs of all evaluation tools have in common: prompts, item ids and scores."""
 
 import json
 from collections.abc import Iterable
@@ -11,23 +11,27 @@ from sbtrace.prompts.records import Record, listing, notice
 from store import InputError
 
 SAMPLE = "sample-"
-GRADES = {"C": 1.0, "I": 0.0, "N": 0.0, "P": 0.5}  # Correct, incorrect, no answer, partial.
+# Inspect grades a reply as correct, incorrect, no answer or partly correct.
+GRADES = {"C": 1.0, "I": 0.0, "N": 0.0, "P": 0.5}
 
 
 def sample_item(*content: Any) -> str:
-    """An id that every run gives the same question, whatever it is numbered or framed as."""
+    """Return an id for a question that does not depend on its number or its system prompt."""
     return SAMPLE + digest(json.dumps(content, sort_keys=True))
 
 
 def prompt_fields(messages: list[dict[str, Any]]) -> dict[str, Any]:
-    """An assistant's turn that ends a logged prompt starts the reply, and is not the reply."""
+    """Return a logged prompt's fields. A final assistant turn is the start of the reply."""
     if messages[-1]["role"] == "assistant":
         return {"messages": messages[:-1], "prefill": messages[-1]["content"]}
     return {"messages": messages}
 
 
 def pick_scorer(names: Iterable[str], wanted: str, source: str) -> str | None:
-    """The name that is, or has as a part, what followed the `#`. None to read no scores."""
+    """Return the name of the score that the user chose after `#`, or None to read no scores.
+
+    `wanted` may be a whole name, or one part of a name such as "strict/exact_match".
+    """
     names = list(dict.fromkeys(names))
     if wanted == "none" or not (names or wanted):
         return None
@@ -41,13 +45,16 @@ def pick_scorer(names: Iterable[str], wanted: str, source: str) -> str | None:
 
 
 def add_verdicts(records: list[Record], source: str) -> None:
-    """Make each `score` a number, and `correct` true at 1 and false at 0."""
+    """Convert each `score` to a number, and set `correct` to True for 1 and False for 0."""
     for origin, fields in records:
         fields["score"] = _number(fields["score"], origin)
         fields["correct"] = {1: True, 0: False}.get(fields["score"])
     gaps = [origin for origin, fields in records if fields["correct"] is None]
     if len(gaps) == len(records):
-        notice(f"{source} gives no verdicts. Unless another source does, its replies are graded.")
+        notice(
+            f"{source} does not say which replies are correct. Unless another source has such "
+            "verdicts, its replies are graded against the correct answers."
+        )
     elif gaps:
         notice(
             f"{source}: {len(gaps)} sample(s) have a partial score or none, and so no verdict. "

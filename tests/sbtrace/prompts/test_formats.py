@@ -60,7 +60,7 @@ def test_a_messy_file_gives_the_clean_table(write, kind):
         ("p.csv", MESSY["title"], "passed over 'Prompts', 'Exported today' above the header"),
         ("p.csv", MESSY["cp1252"], "read as Windows-1252"),
         ("p.csv", "text,label\na,\n", "empty column(s) 'label'"),
-        ("p.csv", "text,label\na,1\nb,-1\n", "-1 means none"),
+        ("p.csv", "text,label\na,1\nb,-1\n", "-1 means no label"),
         ("p.json", {"data": ["a"], "spare": ["b"]}, "passed over 'spare'"),
         ("p.json", ["a", None], "no values. The first is p.json, row 2"),
     ],

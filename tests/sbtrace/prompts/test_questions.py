@@ -42,7 +42,7 @@ def test_keys_become_letters(read, keys, options, letters):
         (["A"], ["red", None, "blue"], "option B is empty"),
         (["A"], "red, green", "must be a list"),
         (["A"], "['red' 'green']", "needs 2 to 26 options"),
-        (["A"], {"red": 1, "green": 0}, "keyed by 'red', 'green'"),
+        (["A"], {"red": 1, "green": 0}, "named 'red', 'green'"),
     ],
 )
 def test_doubtful_questions_are_refused(write, keys, options, message):
