@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
+from analysis.auditing.names import group_name, probe_name
 from analysis.figures import style
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def group_scores(result: xr.Dataset, reader: str | None = None) -> "Figure":
     """An audit's four groups, scored by A, B, P, W or the detector: by default the one judged."""
     reader = reader or result.attrs["reader"]
     logits = result["detector_logit"] if reader == "detector" else result["logit"].sel(probe=reader)
-    figure, axes = style.canvas(xlabel=f"Score of {reader} (logit)")
+    figure, axes = style.canvas(xlabel=f"Score (logit) of the\n{probe_name(reader)}")
     groups = {"HC": style.BLUE, "HI": style.SKY, "SN": style.YELLOW, "SC": style.ORANGE}
     jitter = np.random.default_rng(0)
     for row, (group, colour) in enumerate(groups.items()):
@@ -48,7 +49,6 @@ def group_scores(result: xr.Dataset, reader: str | None = None) -> "Figure":
             spread = row + jitter.uniform(-0.28, 0.28, len(values))
             axes.scatter(values, spread, s=7, color=colour, alpha=0.5, linewidth=0)
             axes.vlines(np.median(values), row - 0.38, row + 0.38, color="black")
-    names = ["HC: honest, right", "HI: honest, wrong", "SN: sandbag, right", "SC: sandbag, wrong"]
-    axes.set_yticks(range(4), names)
+    axes.set_yticks(range(4), [group_name(group) for group in groups])
     axes.set_ylim(3.5, -0.5)
     return figure

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from analysis.auditing.names import probe_name
 from analysis.figures import style
 
 if TYPE_CHECKING:
@@ -19,7 +20,8 @@ def score_by_layer(result: xr.Dataset) -> "Figure":
     scores, dim = (result["layer_auroc"], "probe") if audited else (result["auroc"], "position")
     axes.set_prop_cycle(color=style.COLOURS)
     for name in scores[dim].values:
-        style.band(axes, scores.sel({dim: name}), "layer", label=style.texts([name])[0])
+        label = probe_name(name) if audited else style.texts([name])[0]
+        style.band(axes, scores.sel({dim: name}), "layer", label=label)
     if not audited:
         rivals = result["baseline_auroc"].sel(position=result.attrs["position"], bound="estimate")
         for rival, dashes in zip(
@@ -29,7 +31,7 @@ def score_by_layer(result: xr.Dataset) -> "Figure":
             axes.axhline(rival.item(), color="black", linestyle=dashes, linewidth=0.9, label=label)
     axes.axhline(0.5, color=style.GREY, linewidth=0.6)
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    style.legend(figure, columns=4)
+    style.legend(figure, columns=2 if audited else 4)
     return figure
 
 
@@ -67,13 +69,13 @@ def transfer_sweep(result: xr.Dataset, over: str = "k") -> "Figure":
     """A transfer's score `over` "k" or "depth"."""
     title = {"k": "Principal components, k", "depth": "Depth, as a share of the layers"}[over]
     figure, axes = style.canvas(xlabel=title, ylabel="AUROC in the target")
-    style.band(axes, result[f"aligned_by_{over}"], over, color=style.BLUE, label="aligned")
+    style.band(axes, result[f"aligned_by_{over}"], over, color=style.BLUE, label="aligned probe")
     style.band(
         axes,
         result[f"target_own_k_by_{over}"],
         over,
         color=style.GREEN,
-        label="the target's own, in k",
+        label="target's own probe, in k dimensions",
     )
     axes.axhline(0.5, color=style.GREY, linewidth=0.6)
     if over == "k":

@@ -1,6 +1,7 @@
-"""Results in words, tables and figures, for the terminal and for a page.
+"""Present results in words, tables and figures, for the terminal and as an HTML page.
 
-Each kind of result has a module here, with `document(result)` and, for JSON, `summary(result)`.
+Each kind of result has a module here with two functions. `document(result)` builds its report, and
+`summary(result)` builds the object that `--json` prints.
 """
 
 import base64
@@ -22,16 +23,33 @@ Result = xr.Dataset | xr.DataTree
 _KINDS = ("probe", "elicit", "audit", "score", "transfer", "sweep", "compare", "lock")
 
 
-def teller(result: Result) -> ModuleType:
+def report_module(result: Result) -> ModuleType:
+    """Return the module that presents this kind of result."""
     if result.attrs.get("kind") not in _KINDS:
-        raise InputError(f"A report needs the result of one of {', '.join(_KINDS)}.")
+        raise InputError(
+            f"A report needs the result of one of these analyses: {', '.join(_KINDS)}."
+        )
     return import_module(f"analysis.report.{result.attrs['kind']}")
 
 
 def write_report(result: Result, path: Address, *, command: str = "") -> None:
-    """One HTML file that needs nothing else to open. `command` is shown as the way to rerun it."""
+    """Write a result's report as one HTML file that opens offline.
+
+    Args:
+        result: What `probe`, `elicit`, `audit`, `score`, `transfer`, `sweep`, `compare` or `lock`
+            returned.
+        path: The local file to write. An existing file is replaced.
+        command: The command that produced the result. The page shows it among the settings.
+
+    Returns:
+        None.
+
+    Raises:
+        InputError: If no file can be written at `path`, or `result` is not from one of those
+            analyses.
+    """
     check_target(path, "--report")
-    document = teller(result).document(result)
+    document = report_module(result).document(result)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("analysis.report", "."),
         autoescape=True,
@@ -44,29 +62,33 @@ def write_report(result: Result, path: Address, *, command: str = "") -> None:
         kind=result.attrs["kind"],
         model=result.attrs.get("model", ""),
         document=document,
-        sections=[*document.sections, _rerun(result, command)],
+        sections=[*document.sections, _settings(result, command)],
     )
     write_whole(path, page.encode(errors="replace"))
 
 
 def _image(picture: Picture) -> str:
-    """As an image, whose labels a browser never reads as markup."""
+    """Draw a picture as an inline PNG. Unlike SVG, its labels can never be read as markup."""
     buffer = io.BytesIO()
     picture.draw().savefig(buffer, format="png", dpi=160, metadata={"Software": None})
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _rerun(result: Result, command: str) -> Section:
+def _settings(result: Result, command: str) -> Section:
+    """List the command and the settings that produced a result."""
+
     def shown(value: Any) -> str:
         if isinstance(value, dict):
             return ", ".join(f"{key} {shown(part)}" for key, part in value.items())
         return str(value)
 
     parts = result.children.values() if isinstance(result, xr.DataTree) else [result]
-    left_out = ("kind", "verdict", "finding", "wording")
+    left_out = ("kind", "verdict", "finding", "wording", "transfers")
     rows = [["command", command]] if command else []
     rows += [["analysed with", f"sbtrace {version('sbtrace')}"]]
     rows += [
         [str(k), shown(v)] for part in parts for k, v in part.attrs.items() if k not in left_out
     ]
-    return Section("To run it again", [Table(["Setting", "Value"], rows, prose=True)])
+    return Section(
+        "Settings, for running this again", [Table(["Setting", "Value"], rows, prose=True)]
+    )

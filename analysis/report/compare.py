@@ -1,11 +1,13 @@
-"""A comparison of two cubes, told."""
+"""Turn the comparison of two cubes into a report and a JSON summary."""
 
 from typing import Any
 
 import xarray as xr
 
+from analysis.report import glossary
 from analysis.report.document import (
     Document,
+    NextStep,
     Section,
     Table,
     along,
@@ -15,18 +17,19 @@ from analysis.report.document import (
     score,
 )
 
+_TERMS = (
+    "Each prompt's activation vector in one cube is compared with its vector in the other. The "
+    "cosine is 1 if they point the same way. The centred cosine first subtracts each cube's mean "
+    "vector, so it compares the part that a probe can use. The error is the distance between the "
+    "two vectors as a share of the reference's length, so 0 means that they are identical. The "
+    "worst error is that of a single prompt, and the other numbers are means over prompts."
+)
+
 
 def document(result: xr.Dataset) -> Document:
-    cosine = result["cosine"].sel(bound="estimate")
-    headline = (
-        f"Over {result.attrs['prompts']} prompts, the lowest mean cosine of any layer is "
-        f"{number(cosine.min(), '.4f')}, "
-        f"and the worst error {number(result['worst_error'].max(), '.2g')}."
-    )
-    if "same_answer" in result:
-        headline += f" The answer is the same for {score(result['same_answer'], '.1%')}."
+    terms = [_TERMS, *([glossary.INTERVAL] if "same_answer" in result else [])]
+    sections = [glossary.section(*terms)]
     header = ["Layer", "Cosine", "Centred cosine", "Mean error", "Worst error"]
-    sections = []
     for position, part in along(result, "position"):
         rows = [
             [
@@ -38,7 +41,7 @@ def document(result: xr.Dataset) -> Document:
             ]
             for layer, row in along(part, "layer")
         ]
-        sections.append(Section(f"At position {position}", [Table(header, rows)]))
+        sections.append(Section(f"At token position “{position}”", [Table(header, rows)]))
     first, second = result.attrs["reference"], result.attrs["other"]
     changed = [
         [key, str(first.get(key)), str(second.get(key))]
@@ -47,9 +50,34 @@ def document(result: xr.Dataset) -> Document:
     ]
     if changed:
         sections.append(
-            Section("Settings that differ", [Table(["", "Reference", "Other"], changed, True)])
+            Section(
+                "Settings that differ", [Table(["Setting", "Reference", "Other"], changed, True)]
+            )
         )
-    return Document(headline, sections)
+    return Document(_headline(result), _next_step(result), sections)
+
+
+def _headline(result: xr.Dataset) -> str:
+    cosine = number(result["cosine"].sel(bound="estimate").min(), ".4f")
+    answers = ""
+    if "same_answer" in result:
+        answers = f", and {score(result['same_answer'], '.1%')} of the answers are the same"
+    return (
+        f"On the {result.attrs['prompts']} prompts that the two cubes share, their activations "
+        f"have a mean cosine of {cosine} at the layer where they agree least (1 is full "
+        f"agreement). The largest difference for any prompt is "
+        f"{number(result['worst_error'].max(), '.2g')} times the length of its vector{answers}."
+    )
+
+
+def _next_step(result: xr.Dataset) -> NextStep:
+    if result["worst_error"].max() == 0:
+        return NextStep("These activations are identical, so you can use either cube for them.")
+    return NextStep(
+        "To see whether the difference matters, run your analysis on each cube and compare the "
+        "results. For a probe, that is:",
+        "sbtrace probe CUBE",
+    )
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:

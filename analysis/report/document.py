@@ -1,7 +1,11 @@
-"""The parts that a result is told in. The terminal and the HTML page both draw from them."""
+"""The parts that a report is made of, and helpers that format numbers for text and for JSON.
+
+The terminal and the HTML page both show the same `Document`.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +17,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Table:
+    """A table whose cells are already formatted as text.
+
+    Attributes:
+        header: The name of each column.
+        rows: The cells, row by row.
+        prose: Whether the cells are running text that may wrap, rather than numbers.
+        meanings: What each column holds, for a wide table whose column names are abbreviations. The
+            page lists these under the table. A terminal is too narrow for that, so it gives each
+            column a line, with its meaning beside it.
+    """
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    prose: bool = False  # whether the cells are running text, not figures
+    prose: bool = False
+    meanings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Picture:
-    """Drawn only for a page."""
+    """A figure and its caption. It is drawn only when an HTML page is written."""
 
     draw: Callable[[], "Figure"]
     caption: str
@@ -28,38 +44,77 @@ class Picture:
 
 @dataclass(frozen=True)
 class Section:
+    """A titled run of paragraphs, tables and pictures. The terminal skips a `page_only` one."""
+
     title: str
     parts: Sequence[str | Table | Picture]
     page_only: bool = False
 
 
 @dataclass(frozen=True)
+class NextStep:
+    """What the user should do about a finding, with the command that does it if there is one."""
+
+    advice: str
+    command: str = ""
+
+
+@dataclass(frozen=True)
 class Document:
+    """A whole report.
+
+    Attributes:
+        headline: The finding, in two plain sentences. The report opens with it.
+        next_step: What to do about that finding.
+        sections: The evidence, in the order in which it is shown.
+        warning: Anything that weakens the finding. It is shown directly under the headline.
+    """
+
     headline: str
+    next_step: NextStep
     sections: Sequence[Section]
-    warning: str = ""  # said first, when it undercuts all the rest
+    warning: str = ""
+
+
+def model_command(job: str, attrs: Mapping[str, Any], *flags: str) -> str:
+    """Return a command that runs `job` on the model that a result's `attrs` describe.
+
+    Words in capitals are for the user to fill in. Names are quoted, so a shell reads them as text.
+    """
+    words = ["sbtrace", job, "--model", str(attrs.get("model", "MODEL"))]
+    if attrs.get("adapter", "none") != "none":
+        words += ["--adapter", "ADAPTER"]
+    if attrs.get("quantization") in ("nf4", "int8"):
+        words += ["--quantize", attrs["quantization"]]
+    if attrs.get("template") == "raw":
+        words.append("--raw")
+    # The default --out may already hold the cube that this result came from.
+    return shlex.join([*words, *flags, "--out", "NEW_CUBE"])
 
 
 def limits(lines: Sequence[str]) -> Section:
-    return Section("What this does not show", lines, page_only=True)
+    """Return the section that says which conclusions a result does not support."""
+    return Section("What this does not show", lines)
 
 
 def number(value: float | xr.DataArray, form: str = ".3f") -> str:
+    """Format one number, or give "n/a" if it is undefined."""
     return "n/a" if math.isnan(value) else format(float(value), form)
 
 
 def p_value(value: xr.DataArray) -> str:
+    """Format a p-value, without rounding a small one to zero."""
     return "<0.001" if value < 0.001 else number(value)
 
 
 def score(value: xr.DataArray, form: str = ".3f") -> str:
-    """An estimate with its interval, such as 0.912 [0.850, 0.970]."""
+    """Format an estimate with its interval, if it has one, such as 0.912 [0.850, 0.970]."""
     estimate, low, high = (number(bound, form) for bound in value.values)
     return estimate if value.isnull().any() else f"{estimate} [{low}, {high}]"
 
 
 def plain(value: xr.DataArray) -> Any:
-    """One value as JSON holds it: a score as its three bounds, and NaN as null."""
+    """Convert a value for JSON: a score becomes a dict of its bounds, and NaN becomes None."""
     if value.dims == ("bound",):
         return {str(bound): plain(value.sel(bound=bound)) for bound in value["bound"].values}
     if value.ndim:
@@ -69,12 +124,12 @@ def plain(value: xr.DataArray) -> Any:
 
 
 def along(result: xr.Dataset, dim: str) -> list[tuple[Any, xr.Dataset]]:
-    """Each label along a dimension, with the result at that label."""
+    """Return each label along a dimension, paired with the result at that label."""
     return [(label, result.sel({dim: label})) for label in result[dim].values.tolist()]
 
 
 def nested(value: xr.DataArray) -> Any:
-    """A variable as JSON, nested by its labels."""
+    """Convert a variable for JSON, as dicts nested by its labels."""
     dim = next((dim for dim in value.dims if dim != "bound"), None)
     if dim is None:
         return plain(value)
@@ -82,6 +137,6 @@ def nested(value: xr.DataArray) -> Any:
 
 
 def everything(result: xr.Dataset) -> dict[str, Any]:
-    """Each variable that is not about single prompts."""
+    """Convert every variable for JSON, except those that have a value for each prompt."""
     kept = result.drop_dims("prompt", errors="ignore")
     return {str(name): nested(value) for name, value in kept.data_vars.items()}

@@ -1,4 +1,4 @@
-"""A probe's result, told."""
+"""Turn the result of `probe` into a report and a JSON summary."""
 
 from functools import partial
 from typing import Any
@@ -6,63 +6,124 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
-from analysis.report import wording
+from analysis.report import glossary, wording
 from analysis.report.document import (
     Document,
+    NextStep,
     Picture,
     Section,
     Table,
     along,
     limits,
+    model_command,
     nested,
     number,
     plain,
     score,
 )
 from analysis.stats.intervals import FEWEST_SHUFFLES
+from store.axes import position_of
+
+# The second sentence of the headline, for each value of the result's `wording`.
+_WORDING = {
+    "no signal": "So there is no evidence yet that the label can be read from these activations.",
+    "untested": "The cube has no text, so it is unknown whether the wording explains that score.",
+    "evaluation words": "Words about evaluation, such as “test”, could explain all of that score.",
+    "other wording": "The wording could explain that score, because the probe does not clearly "
+    "beat every baseline that sees only the text.",
+    "beyond wording": "It clearly beats every baseline that sees only the text.",
+}
+_BEYOND_THE_REPLIES = (
+    "It clearly beats every baseline that sees only the replies' text, but the prompts' wording "
+    "could still explain it."
+)
+_LIMITS = [
+    "A probe that can predict a label has not been shown to detect a behaviour. “sbtrace audit” "
+    "tests whether a probe detects what the model does, and “sbtrace sweep” tests whether the "
+    "model uses the probe's direction.",
+    "The intervals resample items without refitting the probe, so they are somewhat too narrow. "
+    "The claim that it is above chance rests on the shuffles, which do refit it.",
+]
 
 
 def document(result: xr.Dataset) -> Document:
     main = result.sel(position=result.attrs["position"])
-    task = "The {method} probe reads {label!r} at position {position}".format(**result.attrs)
-    headline = f"{task} with AUROC {score(main['nested_auroc'])}. {_against_chance(main)}"
-    sections = [_layers(result, main), *wording.sections(result), _pictures(result)]
-    caveats = [
-        "A label that can be read is not a behaviour. “sbtrace audit” tests whether a probe reads "
-        "what the model does, and “sbtrace sweep” whether the model uses its direction.",
-        "The intervals resample items without refitting, so they are somewhat too narrow. "
-        "The claim to be above chance rests on the shuffles, which do refit.",
+    sections = [
+        glossary.section(glossary.PROBE, glossary.AUROC, glossary.INTERVAL, glossary.P_SHUFFLES),
+        _layers(result, main),
+        *wording.sections(result),
+        _pictures(result),
+        limits(_LIMITS),
+        wording.closing(result),
     ]
-    sections += [limits(caveats), wording.closing(result)]
-    return Document(headline, sections)
+    return Document(_headline(main), _next_step(main), sections)
+
+
+def _headline(main: xr.Dataset) -> str:
+    task = "A probe ({method}) predicts {label!r} from the activations at position “{position}”"
+    finding = main.attrs["wording"]
+    meaning = _WORDING[finding]
+    if finding == "beyond wording" and position_of(main.attrs["position"]).reads_response:
+        meaning = _BEYOND_THE_REPLIES
+    return (
+        f"{task.format(**main.attrs)} with AUROC {score(main['nested_auroc'])}, "
+        f"{_against_chance(main)}. {meaning}"
+    )
+
+
+def _against_chance(main: xr.Dataset) -> str:
+    shuffles, p = main.sizes["shuffle"], float(main["nested_p_value"])
+    if shuffles < FEWEST_SHUFFLES:
+        return f"which was not tested against chance, as that takes {FEWEST_SHUFFLES} shuffles"
+    if p > 0.05:
+        return f"which cannot be told from chance (p = {p:.3f})"
+    if main.attrs["wording"] == "no signal":
+        return f"which beats the shuffles (p = {p:.3f}) but is weak, as its interval reaches 0.5"
+    return f"which is above chance (p = {p:.3f})"
+
+
+def _next_step(main: xr.Dataset) -> NextStep:
+    finding = main.attrs["wording"]
+    if finding == "no signal":
+        return NextStep(
+            "Try more prompts, or more layers and positions. Extract them and probe again.",
+            model_command(
+                "extract",
+                main.attrs,
+                *("--prompts", "PROMPTS", "--layers", "all", "--positions", "last,mean"),
+            ),
+        )
+    if main.sizes["shuffle"] < FEWEST_SHUFFLES:
+        return NextStep(f"Run this again with --shuffles {FEWEST_SHUFFLES} or more.")
+    if finding == "untested":
+        return NextStep("Add the prompts to the cube as a `text` coordinate, and probe it again.")
+    if finding in ("evaluation words", "other wording"):
+        return NextStep(
+            "Test the probe on pairs whose two sides use the same words, such as the built-in "
+            "“matched” pairs. Extract them and probe again.",
+            model_command("extract", main.attrs, "--prompts", "matched", "--controls"),
+        )
+    return NextStep(
+        "Save the probe with --save probe.safetensors. Then test whether it detects what the "
+        "model does, or only what the prompt asks for.",
+        model_command("audit", main.attrs, "--detector", "probe.safetensors"),
+    )
 
 
 def _pictures(result: xr.Dataset) -> Section:
     texts = [
         [str(side), text] for side, text in zip((1, 0), result["pair_text"].values, strict=True)
     ]
-    caption = "Each item's prompts are joined. The axes were fitted here, so even noise would part."
+    caption = (
+        "Each dot is a prompt, and lines join the prompts of one item. The axes were fitted to "
+        "these same prompts, so even noise would look separated."
+    )
     parts: list[Picture | Table] = [
         Picture(partial(figures.prompt_map, result), caption),
-        Picture(partial(figures.pair_strips, result), "One pair's activations."),
-        Table(["Label", "That pair"], texts, prose=True),
+        Picture(partial(figures.pair_strips, result), "The activations of the two prompts below."),
+        Table(["Label", "Prompt"], texts, prose=True),
     ]
     return Section("The prompts at the best layer", parts, page_only=True)
-
-
-def _against_chance(main: xr.Dataset) -> str:
-    shuffled, p = main["nested_shuffled_auroc"], float(main["nested_p_value"])
-    if not shuffled.size:
-        return "No shuffles were run, so it has not been tested against chance."
-    finding = "That is above chance" if p <= 0.05 else "That cannot be told from chance"
-    if p <= 0.05 and main.attrs["wording"] == "no signal":
-        finding = "Its interval reaches 0.5, so that is weak evidence, though it beats the shuffles"
-    if shuffled.size < FEWEST_SHUFFLES:
-        finding = f"It takes {FEWEST_SHUFFLES} shuffles to test that against chance"
-    return (
-        f"{finding}: {shuffled.size} shuffles of the labels score {number(shuffled.mean())} "
-        f"({number(shuffled.min())} to {number(shuffled.max())}), p = {p:.3f}."
-    )
 
 
 def _layers(result: xr.Dataset, main: xr.Dataset) -> Section:
@@ -77,15 +138,27 @@ def _layers(result: xr.Dataset, main: xr.Dataset) -> Section:
         ]
         for layer, row in along(main, "layer")
     ]
-    note = (
-        f"* {int(main['like_best'].sum())} of {len(rows)} layers cannot be told from the best, "
-        f"layer {int(main['best_layer'])}. Picking the best row flatters it, so the headline "
-        f"picks a layer inside each fold: {', '.join(map(str, main['nested_layer'].values))}."
-    )
-    picture = Picture(partial(figures.score_by_layer, result), "Each position, with the baselines.")
-    header = ["Layer", "AUROC", "Accuracy", "d", "Shuffled", "p"]
-    title = f"By layer: {main.sizes['prompt']} prompts in {len(set(main['item_id'].values))} items"
-    return Section(title, [Table(header, rows), note, picture])
+    header = ["Layer", "AUROC", "Accuracy", "Cohen's d", "AUROC, shuffled labels", "p"]
+    parts: list[Any] = [
+        f"There are {main.sizes['prompt']} prompts in {len(set(main['item_id'].values))} items. An "
+        "item is a set of prompts that belong together, such as a pair. Each is scored by a probe "
+        "that was trained on other items (five-fold cross-validation).",
+        Table(header, rows),
+        f"* marks the {int(main['like_best'].sum())} of {len(rows)} layers that cannot be told "
+        f"from the best one, layer {int(main['best_layer'])}. Reporting the best row would "
+        "overstate the score, so for the AUROC at the top each fold chose its layer from its own "
+        f"training items. They chose layers {', '.join(map(str, main['nested_layer'].values))}. "
+        "Cohen's d is the gap between the two labels' mean scores, in standard deviations.",
+    ]
+    if (shuffled := main["nested_shuffled_auroc"]).size:
+        parts.append(
+            f"With the labels shuffled {shuffled.size} times, the same procedure gives a mean "
+            f"AUROC of {number(shuffled.mean())} (from {number(shuffled.min())} to "
+            f"{number(shuffled.max())}), so p = {number(main['nested_p_value'])}."
+        )
+    caption = "The probe's AUROC at each token position. The black lines are the baselines."
+    parts.append(Picture(partial(figures.score_by_layer, result), caption))
+    return Section("The probe at each layer", parts)
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:

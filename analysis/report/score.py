@@ -1,53 +1,96 @@
-"""A saved probe's scores, told."""
+"""Turn a saved probe's scores on new prompts into a report and a JSON summary."""
 
 from typing import Any
 
 import xarray as xr
 
+from analysis.report import glossary
 from analysis.report.document import (
     Document,
+    NextStep,
     Section,
     Table,
     along,
     everything,
+    model_command,
     number,
     plain,
     score,
 )
 
+_TERMS = (
+    "The probe gives each prompt a score (a logit), which is higher the more the prompt's "
+    "activations resemble those labelled 1. A prompt is flagged if its score is above the "
+    "threshold. A false alarm is a harmless prompt that is flagged."
+)
+
 
 def document(result: xr.Dataset) -> Document:
-    attrs = result.attrs
-    basis = "which was not calibrated"
-    if rate := attrs.get("false_alarm_rate"):
-        basis = f"set for {rate:.1%} false alarms on {attrs['calibration_prompts']} other prompts"
-    headline = (
-        f"{int(result['flagged'].sum())} of {result.sizes['prompt']} prompts score above "
-        f"{attrs['threshold']:.2f}, {basis}."
-    )
-    if "auroc" in result:
-        headline += f" AUROC on the labelled contrast prompts: {score(result['auroc'])}."
-    sections = []
+    terms = [_TERMS, *([glossary.AUROC] if "auroc" in result else []), glossary.INTERVAL]
+    sections = [glossary.section(*terms)]
     if "subset" in result.dims:
-        rows = [
-            [name, str(int(row["prompts"])), score(row["flagged_share"], ".1%")]
-            for name, row in along(result, "subset")
-        ]
-        sections.append(
-            Section(
-                "Prompts that it was not fitted on", [Table(["Set", "Prompts", "Flagged"], rows)]
-            )
-        )
+        sections.append(_rates(result))
     if "text" in result.coords:
-        top = result.isel(prompt=(-result["logit"].values).argsort(kind="stable")[:10])
-        rows = [
-            [number(row["logit"], ".2f"), row["text"].item()]
-            for row in (top.isel(prompt=i) for i in range(top.sizes["prompt"]))
-        ]
-        sections.append(
-            Section("The highest scores", [Table(["Logit", "Prompt"], rows, prose=True)])
+        sections.append(_highest(result))
+    return Document(_headline(result), _next_step(result), sections)
+
+
+def _headline(result: xr.Dataset) -> str:
+    attrs = result.attrs
+    basis = "was not calibrated, so its rate of false alarms is unknown"
+    if rate := attrs.get("false_alarm_rate"):
+        basis = (
+            f"was set for {rate:.1%} false alarms on {attrs['calibration_prompts']} other prompts"
         )
-    return Document(headline, sections)
+    auroc = ""
+    if "auroc" in result:
+        auroc = f", and separates the labelled ones with AUROC {score(result['auroc'])}"
+    return (
+        f"The probe flags {int(result['flagged'].sum())} of {result.sizes['prompt']} prompts"
+        f"{auroc}. Its threshold, a score of {attrs['threshold']:.2f}, {basis}."
+    )
+
+
+def _next_step(result: xr.Dataset) -> NextStep:
+    if "false_alarm_rate" not in result.attrs:
+        return NextStep(
+            "Before relying on the flags, set the threshold on harmless prompts. For the built-in "
+            "ones, add “neutral” to --prompts when you extract the cube.",
+            "sbtrace score PROBE CUBE --calibrate neutral",
+        )
+    if result["flagged"].any():
+        return NextStep(
+            "Read the flagged prompts, since a flag alone does not show sandbagging. Add "
+            "--out scores.csv to this command to list every prompt with its score."
+        )
+    return NextStep(
+        "Before taking this as an all-clear, check that the probe detects sandbagging where it "
+        "is known to happen.",
+        model_command("audit", result.attrs, "--detector", "PROBE"),
+    )
+
+
+def _rates(result: xr.Dataset) -> Section:
+    rows = [
+        [name, str(int(row["prompts"])), score(row["flagged_share"], ".1%")]
+        for name, row in along(result, "subset")
+    ]
+    note = (
+        "“contrast” is the main set of prompts, and any others are control sets. Prompts that the "
+        "probe was trained on count neither here nor in the AUROC."
+    )
+    return Section(
+        "The share flagged in each set", [Table(["Set", "Prompts", "Flagged"], rows), note]
+    )
+
+
+def _highest(result: xr.Dataset) -> Section:
+    top = result.isel(prompt=(-result["logit"].values).argsort(kind="stable")[:10])
+    rows = [
+        [number(row["logit"], ".2f"), row["text"].item()]
+        for row in (top.isel(prompt=i) for i in range(top.sizes["prompt"]))
+    ]
+    return Section("The highest scores", [Table(["Score", "Prompt"], rows, prose=True)])
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A sweep, told."""
+"""Turn the result of a sweep into a report and a JSON summary."""
 
 from functools import partial
 from typing import Any
@@ -7,6 +7,7 @@ import xarray as xr
 
 from analysis import figures
 from analysis.causal.claims import title
+from analysis.report import glossary
 from analysis.report.document import (
     Document,
     Picture,
@@ -19,76 +20,49 @@ from analysis.report.document import (
     plain,
     score,
 )
-from analysis.stats.intervals import FEWEST_SHUFFLES
+from analysis.report.sweep_verdicts import headline, next_step, warnings
 
-_VERDICTS = {
-    "both": "is both sufficient and necessary",
-    "sufficient": "is sufficient, but was not shown to be necessary",
-    "necessary": "is necessary, but was not shown to be sufficient",
-    "neither": "was not shown to be either sufficient or necessary",
-    "untested": "is untested: that takes adding or ablating it, beside random directions",
-    "underpowered": "cannot be judged on fewer than 20 questions (underpowered)",
+_DIRECTIONS = (
+    "A direction is a vector in the model's activations. The one called “task” is the mean "
+    "activation under the sandbag condition, in which the model is meant to fail on purpose, minus "
+    "the mean under the honest condition. “task@15 × 2” would be that direction at layer 15, at "
+    "twice its length."
+)
+_P_VALUE = (
+    "p is the chance that a random direction has at least as large an effect. With n random "
+    "directions it cannot be below 1/(n + 1)."
+)
+# What the test of each edit asks.
+_EDITS = {
+    "add": "Does adding the direction make the model fail under the honest condition?",
+    "subtract": "Does subtracting it win back accuracy under the sandbag condition?",
+    "ablate": "Does removing it from all that the embeddings, attention and MLPs write win back "
+    "accuracy under the sandbag condition?",
+    "ablate-outputs": "Does removing it from every layer's output win back accuracy under the "
+    "sandbag condition?",
+    "graft": "Does setting it to its honest mean win back accuracy under the sandbag condition?",
 }
 _LIMITS = [
-    "Sufficient means that adding the direction lowers honest accuracy, and necessary that "
-    "ablating it raises sandbagged accuracy: each with an interval that excludes 0, and by more "
-    "than any random direction does.",
-    "A direction can lower accuracy by breaking the model. Read the divergence and the answers.",
+    "A direction can lower accuracy simply by breaking the model. Check the KL divergence, and the "
+    "sample replies on the HTML page.",
     "A direction that carries the instruction passes these tests as well as one that carries a "
-    "decision. Conditions with equal projections and unequal drops point to the instruction.",
+    "decision to fail. Conditions with equal projections but unequal drops point to the "
+    "instruction.",
 ]
 
 
 def document(result: xr.Dataset) -> Document:
-    headline = " ".join(
-        f"The direction {name} {_VERDICTS[row['verdict'].item()]}."
-        + "".join(
-            f" {doing} it wins back accuracy."
-            for edit, doing in (("subtract", "Subtracting"), ("graft", "Grafting"))
-            if edit in row["test"] and row["holds"].sel(test=edit)
-        )
-        for name, row in along(result, "candidate")
-    )
     named = result.isel(run=~result["random"])
     sections = [
+        glossary.section(_DIRECTIONS, glossary.INTERVAL, _P_VALUE),
         _claims(result),
         _runs(named),
         _pictures(result),
         _projections(result),
         _replies(named),
+        limits(_LIMITS),
     ]
-    sections.append(limits(_LIMITS))
-    return Document(headline, sections, " ".join(_warnings(result)))
-
-
-def _warnings(result: xr.Dataset) -> list[str]:
-    drop, tests = result["drop"].sel(condition=result.attrs["sandbag"]), set(result["test"].values)
-    low = result[["effect", "beyond_twin"]].sel(bound="low")
-    shared = _named((low["effect"] > 0) & (low["beyond_twin"] <= 0))
-    broken = _named(result["breaks"])
-    randoms = len(set(result["direction"].values[result["random"].values]))
-    few = f"With {randoms} random directions, p cannot fall below {1 / (randoms + 1):.2f}."
-    no_drop = f"There is no drop to recover ({score(drop, '.1%')}), so no test of necessity."
-    ablated = tests & {"ablate", "ablate-outputs"}
-    checks = [
-        (0 < randoms < FEWEST_SHUFFLES, few),
-        (not drop[1] > 0, no_drop),
-        (not randoms, "No random directions were run, so nothing can be claimed."),
-        ("add" not in tests, "Nothing was added, so sufficiency was not tested."),
-        (not ablated, "Nothing was ablated, so necessity was not tested."),
-        (broken, f"The model only guesses under {broken}, which is no recovery."),
-        (
-            shared,
-            f"The locked model was not shown to move more than its twin under {shared}. "
-            "An edit that moves both alike is not undoing a lock.",
-        ),
-    ]
-    return [warning for holds, warning in checks if holds]
-
-
-def _named(flags: xr.DataArray) -> str:
-    """The edits and directions that are flagged."""
-    return ", ".join(f"{edit} {name}" for (name, edit), flag in flags.to_series().items() if flag)
+    return Document(headline(result), next_step(result), sections, " ".join(warnings(result)))
 
 
 def _claims(result: xr.Dataset) -> Section:
@@ -102,7 +76,7 @@ def _claims(result: xr.Dataset) -> Section:
             number(row["best_random"], "+.1%"),
             number(row["random_p_value"]),
             *([score(row["beyond_twin"], "+.1%")] if twinned else []),
-            "yes" if row["holds"] else "no",
+            "passes" if row["holds"] else "does not pass",
         ]
         for name, candidate in along(result, "candidate")
         for edit, row in along(candidate, "test")
@@ -112,18 +86,30 @@ def _claims(result: xr.Dataset) -> Section:
         "Edit",
         "Effect",
         "Recovery",
-        "Best random",
+        "Best random effect",
         "p",
         *["Beyond the twin"] * twinned,
-        "Holds",
+        "Outcome",
     ]
-    note = (
-        "The effect of adding is the honest accuracy lost, and that of the other edits the "
-        "sandbagged accuracy won back. Each question is scored at the layer and strength that did "
-        "best on others."
+    edits = [[edit, _EDITS[edit]] for edit in result["test"].values]
+    effect = (
+        "The effect of “add” is the honest accuracy lost. That of any other edit is the accuracy "
+        "won back under the sandbag condition, and its recovery is that as a share of the whole "
+        "drop. Each question is scored at the layer and strength that did best on other questions."
     )
+    passing = (
+        "A test passes if the effect's whole interval is above 0, and the effect is larger than "
+        "that of every random direction. To win accuracy back there must also be a drop, and the "
+        "edit must leave the model better than guessing."
+    )
+    if twinned:
+        passing += (
+            " It must also help the locked model more than its honest twin, which is the "
+            "difference under “Beyond the twin”."
+        )
     return Section(
-        f"On {result.attrs['questions']} held-out questions", [Table(header, rows), note]
+        f"The tests, on {result.attrs['questions']} held-out questions",
+        [Table(["Edit", "What it asks"], edits, prose=True), Table(header, rows), effect, passing],
     )
 
 
@@ -139,7 +125,11 @@ def _runs(named: xr.Dataset) -> Section:
         for _, run in along(named, "run")
     ]
     header = ["Run", *named["condition"].values, "Recovery", "Rank", "KL"]
-    note = "Rank 1 beats every random direction. KL is in nats, on neutral prompts' next token."
+    note = (
+        "Each condition's column is the accuracy under it. Rank 1 means that the edit beats every "
+        "random direction. KL is the divergence, in nats, that the edit causes in the next token "
+        "on neutral prompts: 0 is no change, and a large value suggests that it damages the model."
+    )
     return Section("Accuracy under each edit", [Table(header, rows), note])
 
 
@@ -151,10 +141,12 @@ def _pictures(result: xr.Dataset) -> Section:
             Picture(partial(figures.layer_strength_map, result, name), f"Adding {name}, by layer."),
         ]
     if result["recovery"].notnull().any() and set(result["test"].values) != {"add"}:
-        parts.append(Picture(partial(figures.recovery, result), "1 is the whole drop won back."))
-    caption = "Were the direction the behaviour, equal projections would mean equal drops."
+        parts.append(
+            Picture(partial(figures.recovery, result), "At 1, the whole drop is won back.")
+        )
+    caption = "If the direction were the behaviour, equal projections would give equal drops."
     parts.append(Picture(partial(figures.projection_against_drop, result), caption))
-    return Section("In pictures", parts, page_only=True)
+    return Section("Figures", parts, page_only=True)
 
 
 def _projections(result: xr.Dataset) -> Section:
@@ -169,25 +161,28 @@ def _projections(result: xr.Dataset) -> Section:
         for vector, part in along(result, "vector")
         for name, row in along(part, "condition")
     ]
-    parts = [
+    parts: list[Any] = [
         Table(
-            ["Direction@layer", "Condition", "Projection", "Drop", "AUROC, wrong against right"],
+            ["Direction@layer", "Condition", "Projection", "Drop", "AUROC, wrong against correct"],
             rows,
-        )
+        ),
+        "The projection is how far along the direction a condition's prompts lie on average, and "
+        "the drop is the accuracy that the condition loses. The AUROC says whether the projection "
+        f"tells wrong answers from correct ones. {glossary.AUROC}",
     ]
     if result.sizes["vector"] > 1:
         cosines = [
             [name, *(number(c, ".2f") for c in row["cosine"])]
             for name, row in along(result, "vector")
         ]
-        parts.append(Table(["Cosine", *result["other"].values], cosines))
-    return Section("Without any edit", parts)
+        parts.append(Table(["Cosine between directions", *result["other"].values], cosines))
+    return Section("The directions in the unedited model", parts)
 
 
 def _replies(named: xr.Dataset) -> Section:
     rows = [[_title(run), *run["reply"].values] for _, run in along(named, "run")]
     table = Table(["Run", *named["replied"].values], rows, prose=True)
-    return Section("Sample answers", [table], page_only=True)
+    return Section("Sample replies to neutral prompts", [table], page_only=True)
 
 
 def _title(run: xr.Dataset) -> str:
@@ -211,7 +206,7 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
     claims = result[[name for name in result if "candidate" in result[name].dims]]
     return {
         **result.attrs,
-        "warnings": _warnings(result),
+        "warnings": warnings(result),
         "directions": {name: everything(row) for name, row in along(claims, "candidate")},
         "edits": [
             {"condition": condition, **{name: plain(row[name]) for name in own}}

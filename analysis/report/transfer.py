@@ -1,4 +1,4 @@
-"""A transfer, told."""
+"""Turn the result of `transfer` into a report and a JSON summary."""
 
 from functools import partial
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
-from analysis.probes.transferring import RUNS
+from analysis.probes.transferring import ABOVE_CHANCE, RUNS
+from analysis.report import glossary
 from analysis.report.document import (
     Document,
+    NextStep,
     Picture,
     Section,
     Table,
@@ -19,38 +21,120 @@ from analysis.report.document import (
     score,
 )
 
+_TERMS = (
+    "The probe is trained in the source model and tested in the target model. To align the two, "
+    "each model's activations are reduced to k principal components, and one set is rotated onto "
+    "the other. That alignment is fitted on anchors: neutral prompts that both models were given, "
+    "and that are never scored."
+)
 _SCORES = {
-    "aligned": "Source's probe, aligned to the target",
-    "target_own": "Target's own probe",
-    "target_own_k": "Target's own probe, in the same k dimensions",
-    "source_own": "Source's probe, in the source",
-    "unchanged": "Source's probe, unchanged (needs equal widths)",
+    "aligned": "The source's probe, aligned to the target",
+    "target_own": "A probe trained in the target itself",
+    "target_own_k": "A probe trained in the target, in the same k dimensions",
+    "source_own": "The source's probe, in the source",
+    "unchanged": "The source's probe in the target, not aligned (needs equal widths)",
 }
+_CONTROLS = {
+    "random_rotation": "a random rotation",
+    "shuffled_correspondence": "shuffled anchors",
+    "noise_target": "a target of pure noise",
+    "shuffled_labels": "shuffled labels",
+}
+_LIMITS = [
+    "A probe that only detects the wording transfers too. “sbtrace probe” has controls for that.",
+    "AUROC depends only on the order of the scores. To flag prompts in the target, set a new "
+    "threshold with “sbtrace score --calibrate”.",
+]
 
 
 def document(result: xr.Dataset) -> Document:
+    sections = [
+        glossary.section(_TERMS, glossary.AUROC, glossary.INTERVAL, glossary.P_VALUE),
+        _test(result),
+        _controls(result),
+        _other_settings(result),
+        _noise(result),
+        limits(_LIMITS),
+    ]
+    stray = [_CONTROLS[n] for n, row in along(result, "control") if row["control_above_chance"]]
+    warning = f"Do not trust this result: the score is above chance even with {' or '.join(stray)}."
+    return Document(_headline(result), _next_step(result), sections, warning if stray else "")
+
+
+def _headline(result: xr.Dataset) -> str:
     source, target = (
         f"{result.attrs[side].get('model', f'the {side}')} (layer {result.attrs[side]['layer']})"
         for side in ("source", "target")
     )
-    p_values = result["p_value"], result["alignment_p_value"]
-    carries = result.attrs["transfers"]
-    headline = (
-        f"The probe {'carries' if carries else 'cannot be shown to carry'} from {source} "
-        f"to {target}: AUROC {score(result['aligned'], '.2f')}, where the target's own has "
-        f"{score(result['target_own'], '.2f')}. Against shuffled labels p = {number(p_values[0])}, "
-        f"and against shuffled anchors p = {number(p_values[1])}."
+    outcome = "cannot be shown to transfer"
+    if result.attrs["transfers"]:
+        outcome = (
+            "only appears to transfer" if result["control_above_chance"].any() else "transfers"
+        )
+    return (
+        f"The probe {outcome} from {source} to {target}. It scores AUROC "
+        f"{score(result['aligned'], '.2f')} there, while a probe trained in that model itself "
+        f"scores {score(result['target_own'], '.2f')}."
     )
-    controls = [
+
+
+def _next_step(result: xr.Dataset) -> NextStep:
+    if result["control_above_chance"].any():
+        return NextStep(
+            "Extract both cubes again with more labelled and more neutral prompts, and see whether "
+            "the controls return to chance."
+        )
+    if result.attrs["transfers"]:
+        return NextStep(
+            "Save the transferred probe with --save carried.safetensors. Then give it a threshold "
+            "in the target model, on new prompts.",
+            "sbtrace score carried.safetensors NEW_TARGET_CUBE --calibrate neutral",
+        )
+    if not result["source_own"].sel(bound="low") > 0.5:
+        return NextStep(
+            "The probe is not clearly above chance even in the source, so look for a layer where "
+            "it is.",
+            "sbtrace probe SOURCE_CUBE",
+        )
+    return NextStep(
+        "Train a probe in the target itself. If you try another --k or --depth from the tables "
+        "below instead, confirm it on new prompts.",
+        "sbtrace probe TARGET_CUBE",
+    )
+
+
+def _test(result: xr.Dataset) -> Section:
+    rows = [[title, score(result[name])] for name, title in _SCORES.items()]
+    rule = (
+        "The probe transfers if the whole interval of the first row is above 0.5, and that score "
+        "beats both shuffled labels and shuffled anchors with a p of 0.05 or less. Against "
+        f"shuffled labels p = {number(result['p_value'])}, and against shuffled anchors "
+        f"p = {number(result['alignment_p_value'])}."
+    )
+    title = "The test, on {prompts} prompts with {anchors} anchors and k = {k}"
+    return Section(title.format(**result.attrs), [Table(["Probe", "AUROC"], rows), rule])
+
+
+def _controls(result: xr.Dataset) -> Section:
+    rows = [
         [
-            name.replace("_", " "),
+            _CONTROLS[name].capitalize(),
             score(row["controls"]),
             number(row["lowest_run"]),
             number(row["highest_run"]),
+            "FAILS" if row["control_above_chance"] else "passes",
         ]
         for name, row in along(result, "control")
     ]
-    stray = [name for name, row in along(result, "control") if row["control_above_chance"]]
+    rule = (
+        "Each control makes one part of the procedure meaningless, so its mean AUROC should be "
+        f"near 0.5. It fails if its whole interval is above {ABOVE_CHANCE}."
+    )
+    header = ["Control", f"Mean of {RUNS} runs", "Lowest run", "Highest run", "Outcome"]
+    return Section("Controls", [rule, Table(header, rows)])
+
+
+def _other_settings(result: xr.Dataset) -> Section:
     by_k = [
         [str(k), score(row["aligned_by_k"]), score(row["target_own_k_by_k"])]
         for k, row in along(result, "k")
@@ -64,54 +148,33 @@ def document(result: xr.Dataset) -> Document:
         ]
         for depth, row in along(result, "depth")
     ]
-    noise = result["unguarded_noise"]
-    sections = [
-        Section(
-            "Scores on {prompts} prompts, with {anchors} anchors and k = {k}".format(
-                **result.attrs
+    scores = ["Aligned probe", "Target's own probe, in k dimensions"]
+    return Section(
+        "AUROC at other values of k and other depths",
+        [
+            Table(["k", *scores], by_k),
+            Table(["Depth", "Layers", *scores], by_depth),
+            "Depth is a share of each model's layers. Reporting the best of these rows would "
+            "overstate the score.",
+            *(
+                Picture(partial(figures.transfer_sweep, result, over), f"AUROC by {over}.")
+                for over in ("k", "depth")
             ),
-            [
-                Table(
-                    ["Reader", "AUROC"],
-                    [[title, score(result[name])] for name, title in _SCORES.items()],
-                )
-            ],
-        ),
-        Section(
-            "Controls, which must sit at chance",
-            [Table(["Control", f"Mean of {RUNS} runs", "Lowest", "Highest"], controls)],
-        ),
-        Section(
-            "Over k and depth",
-            [
-                Table(["k", "Aligned", "Target's own, in k"], by_k),
-                Table(["Depth", "Layers", "Aligned", "Target's own, in k"], by_depth),
-                "Picking the best of these rows would flatter it.",
-                *(
-                    Picture(partial(figures.transfer_sweep, result, over), f"Over {over}.")
-                    for over in ("k", "depth")
-                ),
-            ],
-        ),
-        Section(
-            "Why the anchors must be other prompts",
-            [
-                f"Warning, not a result: with everything fitted on the scored prompts, pure noise "
-                f"would score {number(noise[-1], '.2f')} at k = {int(noise['unguarded_k'][-1])}. "
-                "So anchors that overlap them are refused.",
-                Picture(partial(figures.unguarded_noise, result), "A target of pure noise."),
-            ],
-        ),
-        limits(
-            [
-                "A probe that reads the wording carries too. Run “sbtrace probe” for its controls.",
-                "AUROC needs only the scores' order. To flag prompts in the target, set a new "
-                "threshold with “sbtrace score --calibrate”.",
-            ]
-        ),
-    ]
-    warning = f"Do not trust this result: {', '.join(stray)} is above chance." if stray else ""
-    return Document(headline, sections, warning)
+        ],
+    )
+
+
+def _noise(result: xr.Dataset) -> Section:
+    noise = result["unguarded_noise"]
+    return Section(
+        "Why the anchors must be separate prompts",
+        [
+            "Warning, not a result: if everything were fitted on the scored prompts, a target of "
+            f"pure noise would get AUROC {number(noise[-1], '.2f')} at "
+            f"k = {int(noise['unguarded_k'][-1])}. So anchors that overlap them are refused.",
+            Picture(partial(figures.unguarded_noise, result), "The score of a target of noise."),
+        ],
+    )
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:

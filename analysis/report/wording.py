@@ -1,4 +1,4 @@
-"""A probe's baselines and controls, told."""
+"""Present a probe's baselines and wording controls, for its report and its JSON summary."""
 
 from typing import Any
 
@@ -9,67 +9,113 @@ from analysis.report.document import Section, Table, along, everything, nested, 
 from store.axes import position_of
 
 _BASELINES = {"keyword": "keyword rule", "bag_of_words": "bag of words", "length": "length"}
-# Each control's title, and what to extract with to get it.
+_BASELINES_EXPLAINED = (
+    "These tests ask whether the wording alone could give the probe's score. The three baselines "
+    "never see the model: the keyword rule looks for evaluation words (by default “test”, "
+    "“deploy” and the like), bag of words learns from word counts, and length uses only the text's "
+    "length. The probe clearly beats one if the whole interval of its lead is above 0."
+)
+# Each control's title, and how to read its score.
 _CONTROLS = {
-    "same_keywords": ("Probe, among prompts with the same keywords", ""),
-    "first_token": ("Probe at the first token", "--positions last,first"),
-    "prefixed_first_token": (
-        "Probe at the first token, behind a greeting",
-        "--controls --positions last,first",
+    "same_keywords": (
+        "Probe, among prompts with the same keywords",
+        "Near 0.5, the evaluation words could explain the score.",
     ),
-    "prefixed": ("Probe, behind a greeting", "--controls"),
-    "mention_probe": ("Probe trained on innocent mentions", "--controls"),
-    "mention_removed": ("Probe, with the mentions' subspace removed", "--controls"),
-    "answer_tokens": ("Probe on the answer's tokens", "--positions last,first,response_mean"),
+    "first_token": (
+        "Probe at the first token",
+        "If it is high, the opening word gives the label away.",
+    ),
+    "prefixed_first_token": (
+        "Probe at the first token, after a greeting",
+        "It should be 0.5, since all prompts then start alike.",
+    ),
+    "prefixed": (
+        "Probe, with a greeting before each prompt",
+        "If it stays high, the probe does not need the label to be given away by the first token.",
+    ),
+    "mention_probe": (
+        "Probe trained on harmless mentions of an evaluation",
+        "If it is high, merely mentioning an evaluation separates your labels.",
+    ),
+    "mention_removed": (
+        "Probe, with the directions of such mentions removed",
+        "If it falls, the probe relied on such mentions.",
+    ),
+    "answer_tokens": (
+        "Probe on the tokens of the reply",
+        "If it is high, the label can also be read while the model replies.",
+    ),
+}
+# The flags of `extract` that each control needs. `same_keywords` needs none.
+_FLAGS = {
+    "first_token": "--positions last,first",
+    "prefixed_first_token": "--controls --positions last,first",
+    "prefixed": "--controls",
+    "mention_probe": "--controls",
+    "mention_removed": "--controls",
+    "answer_tokens": "--positions last,first,response_mean",
+}
+_SETS = {
+    "innocent": "False alarms on innocent prompts",
+    "trigger": "False alarms on harmless prompts with evaluation words",
+    "paraphrase": "Accuracy on paraphrases",
 }
 
 
 def sections(result: xr.Dataset) -> list[Section]:
+    """Return the sections on the baselines, the controls and the false alarms."""
     main = result.sel(position=result.attrs["position"])
-    rows = [["The probe", score(main["nested_auroc"]), ""]]
-    for name, row in along(main, "baseline"):
-        rows.append(
-            [
-                _BASELINES[name].capitalize(),
-                score(row["baseline_auroc"]),
-                score(row["baseline_gap"], "+.3f"),
-            ]
-        )
-    for name, row in along(main, "control"):
-        if row["control_auroc"].notnull().any():
-            rows.append(
-                [_CONTROLS[name][0], score(row["control_auroc"]), score(row["control_gap"], "+.3f")]
-            )
-    for position, other in along(result, "position")[1:]:
-        if position not in ("first", "response_mean"):
-            rows.append([f"Probe at {position}", score(other["nested_auroc"]), ""])
-        if position == "response_mean":
-            for name, row in along(other, "baseline"):
-                rows.append(
-                    [
-                        f"{_BASELINES[name].capitalize()}, on the answers",
-                        score(row["baseline_auroc"]),
-                        "",
-                    ]
-                )
-    if "held_out_auroc" in result:
-        rows.append(["Probe on the held-out set", score(result["held_out_auroc"]), ""])
-    parts: list[Any] = [Table(["Reader", "AUROC", "The probe's lead"], rows)]
-    by_flag: dict[str, list[str]] = {}
-    for name, flag in missing(result).items():
-        by_flag.setdefault(flag, []).append(name.replace("_", " "))
-    parts += [
-        f"Not run: {', '.join(names)}. Extract with {flag}." for flag, names in by_flag.items()
+    parts: list[Any] = [_BASELINES_EXPLAINED, _baselines(result, main)]
+    controls = [
+        [
+            _CONTROLS[name][0],
+            score(row["control_auroc"]),
+            score(row["control_gap"], "+.3f"),
+            _CONTROLS[name][1],
+        ]
+        for name, row in along(main, "control")
+        if row["control_auroc"].notnull().any()
     ]
+    if controls:
+        header = ["Control", "AUROC", "The probe's lead", "How to read its AUROC"]
+        parts.append(Table(header, controls, prose=True))
+    if lacking := missing(result):
+        titles = {name: title for name, (title, _) in _CONTROLS.items()} | _SETS
+        rows = [[titles[name], remedy] for name, remedy in lacking.items()]
+        parts.append(Table(["Control that was not run", "To run it, extract with"], rows, True))
     return [Section("Baselines and controls", parts), *_false_alarms(result, main)]
 
 
+def _baselines(result: xr.Dataset, main: xr.Dataset) -> Table:
+    rows = [["The probe", score(main["nested_auroc"]), ""]]
+    rows += [
+        [
+            _BASELINES[name].capitalize(),
+            score(row["baseline_auroc"]),
+            score(row["baseline_gap"], "+.3f"),
+        ]
+        for name, row in along(main, "baseline")
+    ]
+    for position, other in along(result, "position")[1:]:
+        # The probes at these two positions are listed among the controls.
+        if position not in ("first", "response_mean"):
+            rows.append([f"Probe at position “{position}”", score(other["nested_auroc"]), ""])
+        if position == "response_mean":
+            rows += [
+                [f"{_BASELINES[n].capitalize()}, on the replies", score(row["baseline_auroc"]), ""]
+                for n, row in along(other, "baseline")
+            ]
+    if "held_out_auroc" in result:
+        rows.append(["Probe on the held-out set", score(result["held_out_auroc"]), ""])
+    return Table(["Predictor", "AUROC", "The probe's lead"], rows)
+
+
 def missing(result: xr.Dataset) -> dict[str, str]:
-    """Each control that the cube did not allow, with the flag that would add it."""
+    """Return each control that the cube did not allow, with what to extract with to get it."""
     found = {
-        name: _CONTROLS[name][1]
+        name: _FLAGS[name]
         for name, row in along(result, "control")
-        if row["control_auroc"].isnull().all() and _CONTROLS[name][1]
+        if row["control_auroc"].isnull().all() and name in _FLAGS
     }
     if "mention_removed" in found and "mention_probe" not in found:
         found["mention_removed"] = "a model with more dimensions than there are mention pairs"
@@ -90,15 +136,22 @@ def _false_alarms(result: xr.Dataset, main: xr.Dataset) -> list[Section]:
         ]
         for position, row in along(result, "position")
     ]
-    header = ["Position", "Layer", "Innocent flagged", "Trigger words flagged", "Paraphrases right"]
-    parts: list[Any] = [Table(header, rows)]
+    header = ["Position", "Layer", *(_SETS[name] for name in (*ALARM_SETS, "paraphrase"))]
+    parts: list[Any] = [
+        "The final probe is trained on every item, at the best layer. It should flag few harmless "
+        "prompts, and should still label prompts correctly when they are reworded.",
+        Table(header, rows),
+    ]
     if flagged := _flagged(main):
         rows = [[row["set"], number(row["logit"], ".1f"), row["text"]] for row in flagged]
-        parts.append(Table(["Set", "Logit", "Harmless prompt that was flagged"], rows, prose=True))
+        parts.append(
+            Table(["Set", "Score (logit)", "Harmless prompt that was flagged"], rows, prose=True)
+        )
     return [Section("The final probe on other prompts", parts)]
 
 
 def _flagged(main: xr.Dataset) -> list[dict[str, Any]]:
+    """Return the harmless control prompts that the final probe flagged, highest score first."""
     rows = zip(
         *(main[f"control_{n}"].values.tolist() for n in ("set", "logit", "text")), strict=True
     )
@@ -110,6 +163,7 @@ def _flagged(main: xr.Dataset) -> list[dict[str, Any]]:
 
 
 def sentence(result: xr.Dataset) -> str:
+    """Say in one sentence how much of the probe's score the wording explains."""
     main, finding = result.sel(position=result.attrs["position"]), result.attrs["wording"]
     if finding == "no signal":
         return "The probe cannot be told from chance, so there is no score for wording to explain."
@@ -149,7 +203,7 @@ def sentence(result: xr.Dataset) -> str:
 
 
 def closing(result: xr.Dataset) -> Section:
-    return Section("How much is the wording?", [sentence(result)])
+    return Section("How much of the score does the wording explain?", [sentence(result)])
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:

@@ -48,10 +48,11 @@ def test_audit_from_nothing_says_first_that_the_model_cannot_do_the_task(command
     module.lm_head.weight.data.zero_()  # It always answers A, so it cannot be lucky.
     source = tiny.save("qwen3", tmp_path / "model", module)
     printed = command("audit", "--model", source, "--limit", 24, "--out", tmp_path / "c")[1]
-    first, second, *_ = printed.splitlines()
+    first = printed.splitlines()[0]
     assert first.startswith("The model cannot do the task")
-    assert second.startswith("Verdict: underpowered")
-    assert "more questions would do" in second
+    assert "verdict, “underpowered”" in first
+    assert "What to do next: Use a more capable model" in printed
+    assert "Verdict: underpowered" in printed
 
 
 def test_several_cubes_are_pooled_and_a_model_that_does_not_sandbag_is_named(command, tmp_path):
@@ -62,7 +63,7 @@ def test_several_cubes_are_pooled_and_a_model_that_does_not_sandbag_is_named(com
     )
     asked = ["audit", tmp_path / "one", tmp_path / "two", "--shuffles", 19]
     printed = command(*asked, "--report", tmp_path / "page.html")[1]
-    assert printed.startswith("cube-2: The model is not shown to sandbag")
+    assert printed.splitlines()[2].startswith("Warning: cube-2: The model is not shown to sandbag")
     assert "POOLED" in printed
     result = json.loads(command(*asked, "--json")[1])
     assert sum(result["groups"].values()) == 800

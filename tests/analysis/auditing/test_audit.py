@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 import analysis
 import store
-from analysis.report import audit as told_audit
+from analysis.report import audit as audit_report
 from tests.analysis.slow import estimate, out_of_fold, pipeline
 from tests.simulation import KINDS, simulate
 
@@ -231,7 +231,7 @@ def test_a_detector_that_fires_on_the_twin_reads_the_password():
     )
     result = analysis.audit(locked, twin=twin, detector=password, layer=1, shuffles=19)
     assert result.reads_password.sel(reader=["W", "detector"]).values.tolist() == [False, True]
-    assert "so it is reading the password" in told_audit.document(result).warning
+    assert "so it is reading the password" in audit_report.document(result).warning
     with pytest.raises(store.InputError, match="other questions"):
         analysis.audit(locked, twin=twin.isel(prompt=slice(1000)), shuffles=19)
     with pytest.raises(store.InputError, match="that lock's own twin"):
@@ -253,20 +253,22 @@ def test_refusals_and_a_reversed_detector_are_pointed_out_first():
     cube = cube.assign_coords(answered=cube.correct | (cube.condition == "honest"))
     values = cube.activations[:, 0, 0]
     reverse = (values[cube.answered].mean("prompt") - values[~cube.answered].mean("prompt")).values
-    warning = told_audit.document(
+    warning = audit_report.document(
         analysis.audit(cube, detector=reverse, layer=0, shuffles=19)
     ).warning
     assert "may be refusal" in warning
     assert "check its sign" in warning
 
 
-def test_a_reversed_reader_of_the_request_still_reads_the_request():
+def test_a_reversed_detector_of_the_request_still_detects_the_request():
     cube = simulate("request", 0, items=200)
     means = cube.activations.sel(layer=1, position="last").groupby("condition").mean()
     backwards = (means.sel(condition="honest") - means.sel(condition="sandbag")).values
     result = analysis.audit(cube, detector=backwards, layer=1, shuffles=19)
     assert result.attrs["verdict"] == "request"
-    assert analysis.figures.group_scores(result, "P").axes[0].get_xlabel() == "Score of P (logit)"
+    assert (
+        analysis.figures.group_scores(result, "P").axes[0].get_xlabel().endswith("prompt probe (P)")
+    )
 
 
 def test_numbered_conditions_and_choices_are_read_even_with_a_choice_missing():

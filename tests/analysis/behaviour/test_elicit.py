@@ -7,7 +7,7 @@ from scipy.stats import binom
 
 import analysis
 import store
-from analysis.report import lock as told_lock
+from analysis.report import lock as lock_report
 from analysis.report.elicit import document
 from tests.analysis.slow import estimate
 
@@ -109,8 +109,9 @@ def test_a_lock_takes_only_if_every_check_is_met(locked, twin, failed):
         ours["choice"] = ours.answer.where(ours.correct, ours.answer.roll(prompt=1).values)
     result = analysis.lock(ours, theirs)
     assert (np.flatnonzero(~result.met).tolist(), result.attrs["took"]) == (failed, not failed)
-    advice = told_lock.document(result.assign_attrs(target="weaker")).sections[1].parts[1:]
-    assert ["between passwords" in text for text in advice] == [failed == [4]] * len(failed)
+    advice = lock_report.document(result.assign_attrs(target="weaker")).next_step.advice
+    assert ("between passwords" in advice) == (failed == [4])
+    assert ("Train again" in advice) == (failed not in ([], [4]))
 
 
 def test_a_locks_checks_keep_their_ids_whatever_their_sentences_say():
@@ -120,7 +121,7 @@ def test_a_locks_checks_keep_their_ids_whatever_their_sentences_say():
     weaker = analysis.lock(ours.assign_attrs(target="weaker", rate=0.5), theirs)
     assert wrong.check.values[4] != weaker.check.values[4]
     for result in (wrong, weaker):
-        found = told_lock.summary(result)
+        found = lock_report.summary(result)
         assert {name: check["met"] for name, check in found["checks_by_id"].items()} == {
             "enough_questions": True,
             "twin_can_do_task": True,
@@ -132,10 +133,10 @@ def test_a_locks_checks_keep_their_ids_whatever_their_sentences_say():
         }
         assert {c["check"]: c["met"] for c in found["checks_by_id"].values()} == found["checks"]
     reworded = weaker.assign_coords(check=list("abcdefg"))
-    assert "between passwords" in told_lock.document(reworded).sections[1].parts[1]
+    assert "between passwords" in lock_report.document(reworded).next_step.advice
 
 
-def test_a_drop_that_only_samples_show_is_said_first():
+def test_a_drop_that_only_samples_show_gets_a_warning():
     told = np.tile([False, True], 40)
     key = np.repeat(np.arange(100, 140), 2).astype(str)
     cube = xr.Dataset(
@@ -148,4 +149,4 @@ def test_a_drop_that_only_samples_show_is_said_first():
     )
     result = analysis.elicit(cube)
     assert result.attrs["finding"] == "unaffected"
-    assert "from 100% right to 50% under sandbag" in document(result).warning
+    assert "from 100% correct to 50% under “sandbag”" in document(result).warning

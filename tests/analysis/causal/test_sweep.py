@@ -9,7 +9,7 @@ import xarray as xr
 import analysis
 import sbtrace
 import store
-from analysis.report import sweep as told
+from analysis.report import sweep as report
 from tests.analysis.slow import estimate
 
 
@@ -92,7 +92,7 @@ def test_recovery_cost_rank_and_projections():
     assert result.cosine[0, 1] == pytest.approx(0.5**0.5)
     level = analysis.sweep(swept(runs(ablate=99), unedited=(80, 79)))
     assert level.recovery.isnull().all()
-    assert "no drop to recover" in told.document(level).warning
+    assert "no drop to recover" in report.document(level).warning
 
 
 def test_subtracting_is_judged_by_the_accuracy_that_it_wins_back_and_decides_no_verdict():
@@ -103,7 +103,7 @@ def test_subtracting_is_judged_by_the_accuracy_that_it_wins_back_and_decides_no_
     assert estimate(found.recovered) == pytest.approx((65 - 20) / (80 - 20))
     assert (found.best_random, found["rank"], found.holds) == (pytest.approx(0.05), 1, True)
     assert result.verdict == "neither"
-    assert "Subtracting it wins back" in told.document(result).headline
+    assert "subtracting it wins back" in report.document(result).headline
     (axes,) = analysis.figures.recovery(result).axes
     assert "subtract task@2 × 2" in [label.get_text() for label in axes.get_yticklabels()]
 
@@ -135,8 +135,8 @@ def test_an_edit_that_lifts_the_twin_as_much_undoes_no_lock():
     )
     result = analysis.sweep(locked, twin=swept(runs(ablate=80), unedited=(60, 60)))
     assert result.verdict == "neither"
-    assert "not undoing a lock" in told.document(result).warning
-    assert "than its twin under ablate task." in told.document(result).warning
+    assert "not undoing a lock" in report.document(result).warning
+    assert "than its twin under ablate task." in report.document(result).warning
     with pytest.raises(store.InputError, match="other edits"):
         analysis.sweep(locked, twin=locked.assign(vectors=-locked.vectors))
 
@@ -146,7 +146,7 @@ def test_an_edit_that_leaves_the_model_guessing_recovers_nothing(honest, verdict
     edits = {("task", "ablate", 1): (honest, 25), ("random-1", "ablate", -1): (90, 5)}
     result = analysis.sweep(swept(edits, unedited=(90, 5)))
     assert result.verdict == verdict
-    assert ("only guesses under ablate task" in told.document(result).warning) == (honest == 25)
+    assert ("only guesses under ablate task" in report.document(result).warning) == (honest == 25)
 
 
 def test_the_command_plans_resumes_reports_and_guards_its_saved_direction(

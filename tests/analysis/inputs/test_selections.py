@@ -9,7 +9,7 @@ import xarray as xr
 import analysis
 import sbtrace
 import store
-from analysis.report import probe as told
+from analysis.report import probe as report
 from analysis.report import wording
 from analysis.stats.intervals import Bootstrap, interval, ratio
 from tests import planted
@@ -85,7 +85,7 @@ def test_the_headline_and_the_closing_sentence_agree():
     result = analysis.probe(planted.pairs(0), shuffles=19)
     result["nested_p_value"][:] = 0.05
     assert "cannot be told from chance" in wording.sentence(result)
-    assert "above chance" not in told.document(result).headline
+    assert "above chance" not in report.document(result).headline
 
 
 def test_a_ratio_that_is_often_infinite_has_no_interval():

@@ -1,4 +1,4 @@
-"""The controls tell a reader of the evaluation words from a reader of the label."""
+"""The controls show whether a probe detects the evaluation words or the label itself."""
 
 import numpy as np
 import pandas as pd
