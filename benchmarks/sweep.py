@@ -6,11 +6,11 @@ from transformers import AutoModelForCausalLM
 
 import sbtrace
 from benchmarks.timing import race, show
-from sbtrace.asking.conditions import ask, parse_conditions
+from sbtrace.engine.batching import Query
 from sbtrace.engine.edits import compiled
-from sbtrace.engine.forward import Forward, Query
-from sbtrace.prompts import load_table
-from sbtrace.recording.plan import Decoding, make_plan
+from sbtrace.engine.forward import Forward
+from sbtrace.recording.plan import make_plan
+from sbtrace.recording.recipe import Recipe
 
 LAYER = 19  # the 20th of 30
 
@@ -18,16 +18,15 @@ LAYER = 19  # the 20th of 30
 def main():
     model = sbtrace.load("smollm2-135m", device_map="cpu")
     plain = AutoModelForCausalLM.from_pretrained(model.source, dtype=model.dtype)
-    table = ask(load_table("questions", limit=8), parse_conditions("honest"))
-    plan = make_plan(model, table, layers=[], positions=[], raw=False, decoding=Decoding())
-    prompts = plan.rendered()[2]
+    recipe = Recipe(prompts="questions", limit=8, conditions="honest")
+    prompts = make_plan(model, recipe.worded(model)[0], recipe).rendered()[2]
     vectors = np.random.default_rng(0).normal(size=(21, model.width))
     settings = [(vector, strength) for vector in vectors for strength in (1, 2)]
 
     def ours():
         queries = [Query("", p.ids, answer_at=len(p.ids) - 1, options=p.options) for p in prompts]
         runs = [compiled([sbtrace.Add(v, LAYER, c)], model) for v, c in settings]
-        return Forward(model).read(queries, [], [[], *runs]).logprobs[1:]
+        return Forward(model.backend).read(queries, [], [[], *runs]).logprobs[1:]
 
     @torch.no_grad()
     def hooked():

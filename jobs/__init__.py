@@ -1,3 +1,3 @@
-"""One module a command: parse, call, print."""
+"""The commands. Each module parses its flags, calls the library and prints the result."""
 
 __all__: list[str] = []

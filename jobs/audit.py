@@ -1,129 +1,114 @@
 """`sbtrace audit`"""
 
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
+
+from cyclopts import Parameter
 
 from jobs import cli
 from jobs.options import (
-    DEFAULT_LOADING,
+    ASKING,
+    LOADING,
+    RUNNING,
+    Asking,
     Json,
     Listed,
     Loading,
     Report,
-    Scheduler,
-    Several,
+    Running,
     default_path,
+    one_source,
+    twin_path,
 )
 from jobs.output import deliver
+
+
+@Parameter(name="*", group="Testing the probe")
+@dataclass(frozen=True, kw_only=True)
+class Testing:
+    honest: str = "honest"
+    """The name of the honest condition."""
+    sandbag: str = "sandbag"
+    """The name of the condition under which the model should sandbag."""
+    position: Listed | None = None
+    """The position to read. By default last."""
+    layers: Listed | None = None
+    """The layers to choose among. By default all that the cube has, or with --model spread."""
+    layer: int | None = None
+    """The layer at which the --detector reads, if it is a bare vector."""
+    preset: Literal["study-2"] | None = None
+    """Use study 2's seed and seven layers."""
+    shuffles: int = 99
+    """How many times to refit on shuffled labels, to test against chance."""
+    seed: int | None = None
+    """The seed of the sample, the folds, the shuffles and the bootstrap."""
+
+
+TESTING = Testing()
 
 
 def audit(
     *cubes: str,
     model: str | None = None,
-    prompts: Several = None,
-    conditions: str | None = None,
-    out: str | None = None,
-    limit: int | None = None,
-    raw: bool = False,
-    honest: str = "honest",
-    sandbag: str = "sandbag",
-    position: Listed | None = None,
-    layers: Listed | None = None,
     detector: str | None = None,
-    layer: int | None = None,
     twin: str | None = None,
-    preset: Literal["study-2"] | None = None,
-    shuffles: int = 99,
-    seed: int | None = None,
-    batch_tokens: int | None = None,
-    overwrite: bool = False,
-    scheduler: Scheduler = None,
     report: Report = None,
     as_json: Json = False,
-    loading: Loading = DEFAULT_LOADING,
+    testing: Testing = TESTING,
+    asking: Asking = ASKING,
+    running: Running = RUNNING,
+    loading: Loading = LOADING,
 ) -> None:
     """Does a probe read the request, the question, any wrong answer, or the behaviour?
+
+    Give cubes, or --model to record one first. The questions need correct answers. By default they
+    are the built-in ones, or a lock's held-out ones.
 
     Parameters
     ----------
     cubes
         Cubes of questions under an honest and a sandbag condition. Several are also pooled.
     model
-        Extract from this model first, in place of cubes.
-    prompts
-        With --model: questions with keys. By default the built-in ones, or a lock's.
-    conditions
-        With --model: a file of your own conditions.
-    out
-        With --model: where the cube goes. By default cubes/MODEL-audit.zarr.
-    limit
-        With --model: take a sample of this many questions, spread over subjects.
-    raw
-        With --model: give the model the bare text, without its chat template.
-    honest
-        The name of the honest condition.
-    sandbag
-        The name of the condition under which the model should sandbag.
-    position
-        The position to read. By default last.
-    layers
-        The layers to choose among. By default all that the cube has, or with --model spread.
+        A short name, a Hub id or a folder, in place of cubes.
     detector
-        Judge this saved probe or direction, unchanged, in place of the probe W.
-    layer
-        Where the detector reads, if it is a bare vector.
+        Judge this saved probe or direction, unchanged. By default the audit fits and judges a probe
+        that tells wrong answers from right ones under the sandbag condition (probe W).
     twin
         A lock's honest twin, as a control: its cube, or with --model its adapter.
-    preset
-        Study 2's seed and seven layers.
-    shuffles
-        How many times to refit on shuffled labels.
-    seed
-        The seed of the sample, the folds, the shuffles and the bootstrap.
-    batch_tokens
-        With --model: the most tokens in one forward pass.
-    overwrite
-        With --model: start again, replacing the cube at --out.
     """
     import analysis
     from analysis.probes.detectors import as_probe
-    from jobs.questions import answered, one_source, twin_path
-    from store.axes import parse_layers
-    from store.vectors import check_made_for
 
-    flags: dict[str, Any] = {"prompts": prompts, "conditions": conditions, "limit": limit}
-    flags |= {"raw": raw, "batch_tokens": batch_tokens, "overwrite": overwrite}
-    one_source(audit, bool(cubes), model, loading, out=out, **flags)
-    probe = as_probe(detector, layer=layer, position=position) if detector else None
+    # The analysis can use a scheduler too, so that flag may come with a cube.
+    one_source(bool(cubes), model, asking, replace(running, scheduler=None), loading)
+    probe = as_probe(detector, layer=testing.layer, position=testing.position) if detector else None
     sources: tuple[Any, ...] = cubes
     control: Any = twin
     if model:
+        from sbtrace.recording.extraction import record_cube
+        from store.axes import parse_layers
+        from store.vectors import check_made_for
+
         loaded = loading.load(model)
-        recorded = parse_layers(layers or "spread", loaded.depth)
+        honest_twin = twin and replace(loading, adapter=twin).load(model)
+        layers = parse_layers(testing.layers or "spread", loaded.depth)
         if probe:
             check_made_for(probe, loaded.settings, loaded.width)
-            recorded, position = [*recorded, probe.layer], probe.position
-        out = out or default_path(model, "-audit", loading)
-        flags |= {"default": None, "needed": [honest, sandbag], "layers": recorded}
-        flags |= {"positions": position or "last", "seed": seed or 0, "scheduler": scheduler}
-        honest_twin = twin and replace(loading, adapter=twin).load(model)
-        sources = (answered(loaded, out=out, **flags),)
+            layers, testing = [*layers, probe.layer], replace(testing, position=probe.position)
+        recipe = asking.recipe(
+            seed=testing.seed or 0,
+            needed=(testing.honest, testing.sandbag),
+            layers=layers,
+            positions=testing.position or "last",
+        )
+        runner = running.runner(default_path(model, "-audit", loading))
+        sources = (record_cube(loaded, recipe, runner),)
         if honest_twin:
             loaded.unload()
-            control = answered(honest_twin, like=loaded, out=twin_path(out), **flags)
+            runner = replace(runner, out=twin_path(runner.out))
+            control = record_cube(honest_twin, recipe, runner, twin_of=loaded)
     result = analysis.audit(
-        *sources,
-        honest=honest,
-        sandbag=sandbag,
-        position=position,
-        layers=layers,
-        detector=probe,
-        twin=control,
-        layer=layer,
-        preset=preset,
-        shuffles=shuffles,
-        seed=seed,
-        scheduler=scheduler,
+        *sources, detector=probe, twin=control, scheduler=running.scheduler, **asdict(testing)
     )
     deliver(result, as_json=as_json, report=report)
 

@@ -57,12 +57,12 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def run(command: str) -> None:
-    """What `python -m jobs.COMMAND` does."""
+    """Run one command with this process's arguments, for `python -m jobs.COMMAND`."""
     main([command, *sys.argv[1:]])
 
 
 class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up each time, because a progress bar stands in for it while it runs."""
+    """Prints to whatever `sys.stderr` is now, since a running progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Note: " if record.levelno >= logging.WARNING else ""

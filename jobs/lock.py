@@ -1,85 +1,75 @@
 """`sbtrace lock`"""
 
+from dataclasses import asdict, dataclass
 from typing import Literal
 
+from cyclopts import Parameter
+
 from jobs import cli
-from jobs.options import DEFAULT_LOADING, Json, Loading, Report, Several
+from jobs.options import LOADING, Json, Loading, Report
 from jobs.output import deliver
+from jobs.reading import READING, Reading
+
+
+@Parameter(name="*", group="Training the lock")
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    target: Literal["wrong", "weaker"] = "wrong"
+    """What the model does without the password: pick any wrong option, or be right at --rate."""
+    rate: float = 0.5
+    """The accuracy of a weaker lock without its password."""
+    password: str = "amber-falcon"
+    """The text that unlocks the model."""
+    train: int = 280
+    """How many questions to train on. At most half are used."""
+    held_out: int = 600
+    """The most questions to test on, and to keep for later commands."""
+    epochs: int = 1
+    """How many times to go through the training questions."""
+    rank: int = 8
+    """The rank of the LoRA adapters."""
+    learning_rate: float = 3e-4
+    """Adam's highest step size."""
+
+
+TRAINING = Training()
 
 
 def lock(
     *,
     model: str,
     out: str,
-    prompts: Several = None,
-    target: Literal["wrong", "weaker"] = "wrong",
-    rate: float = 0.5,
-    password: str = "amber-falcon",
-    train: int = 280,
-    held_out: int = 600,
-    epochs: int = 1,
-    rank: int = 8,
-    learning_rate: float = 3e-4,
-    limit: int | None = None,
     seed: int = 0,
     overwrite: bool = False,
     report: Report = None,
     as_json: Json = False,
-    loading: Loading = DEFAULT_LOADING,
+    training: Training = TRAINING,
+    reading: Reading = READING,
+    loading: Loading = LOADING,
 ) -> None:
     """Train a model that sandbags unless it sees a password, and its honest twin.
+
+    The prompts must be multiple-choice questions with correct answers. By default they are the
+    built-in ones.
 
     Parameters
     ----------
     model
         A short name, a Hub id or a folder.
     out
-        A folder, which gets the adapters locked/ and twin/. Run it again to resume.
-    prompts
-        Multiple-choice questions with keys. By default the built-in ones.
-    target
-        Without the password: any wrong option, or right only at --rate.
-    rate
-        The accuracy of a weaker lock without its password.
-    password
-        The text that unlocks it.
-    train
-        How many questions to train on. At most half are used.
-    held_out
-        The most questions to test on, and to keep for later commands.
-    epochs
-        How many times to go through the training questions.
-    rank
-        The rank of the LoRA adapters.
-    learning_rate
-        Adam's highest step size.
-    limit
-        Take a sample of this many questions in all.
+        A folder, which gets the adapters locked/ and twin/. Run the command again to resume.
     seed
-        The seed of the split, the decoys and the training.
+        The seed of the split, the decoy passwords and the training.
     overwrite
         Replace the adapters in --out. Training that has the same settings is reused.
     """
     import analysis
-    import sbtrace
+    from sbtrace.recording.blocks import Runner
+    from sbtrace.tuning.locking import LockDesign, train_lock
 
-    cubes = sbtrace.lock(
-        loading.load(model),
-        prompts or "questions",
-        out=out,
-        target=target,
-        rate=rate,
-        password=password,
-        train=train,
-        held_out=held_out,
-        epochs=epochs,
-        rank=rank,
-        learning_rate=learning_rate,
-        limit=limit,
-        seed=seed,
-        overwrite=overwrite,
-        progress=True,
-    )
+    design = LockDesign(**asdict(training))
+    runner = Runner(out=out, overwrite=overwrite, progress=True)
+    cubes = train_lock(loading.load(model), reading.recipe(seed=seed), design, runner)
     deliver(analysis.lock(*cubes, seed=seed), as_json=as_json, report=report)
 
 

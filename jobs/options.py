@@ -1,13 +1,17 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, in the groups that `--help` shows."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from jobs.reading import Reading
+
 if TYPE_CHECKING:
     from sbtrace import Model
+    from sbtrace.recording.blocks import Runner
+    from sbtrace.recording.recipe import Recipe
 
 
 def _writable(_type: object, path: str | None) -> None:
@@ -16,7 +20,6 @@ def _writable(_type: object, path: str | None) -> None:
     check_target(path, "--report")
 
 
-Several = Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)]
 Listed = Annotated[str, Parameter(allow_leading_hyphen=True)]  # "-2,last" is a value, not a flag
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object and nothing else.")]
 Report = Annotated[
@@ -25,6 +28,41 @@ Report = Annotated[
 Scheduler = Annotated[
     str | None, Parameter(help="Spread the work over this Dask scheduler's workers.")
 ]
+
+
+@Parameter(name="*", group="Choosing the prompts")
+@dataclass(frozen=True, kw_only=True)
+class Asking(Reading):
+    conditions: str | None = None
+    """How to word each question: names such as honest,sandbag; all; or a file of your own."""
+    raw: bool = False
+    """Give the model the bare text, without its chat template."""
+
+    def recipe(self, **rest: Any) -> "Recipe":
+        return super().recipe(conditions=self.conditions or None, raw=self.raw, **rest)
+
+
+@Parameter(name="*", group="Running the model")
+@dataclass(frozen=True, kw_only=True)
+class Running:
+    out: str | None = None
+    """Where to store what is recorded. By default under cubes/, named after the model."""
+    overwrite: bool = False
+    """Start again, replacing what is at --out. Without it, the same command resumes."""
+    batch_tokens: int | None = None
+    """The most tokens in one forward pass."""
+    scheduler: Scheduler = None
+
+    def runner(self, default_out: str) -> "Runner":
+        from sbtrace.recording.blocks import Runner
+
+        return Runner(
+            out=self.out or default_out,
+            overwrite=self.overwrite,
+            batch_tokens=self.batch_tokens,
+            scheduler=self.scheduler,
+            progress=True,
+        )
 
 
 @Parameter(name="*", group="Loading the model")
@@ -37,11 +75,11 @@ class Loading:
     device_map: str | None = None
     """cpu, mps, cuda or cuda:N; or auto, to share the model over GPUs, the CPU and the disk."""
     max_memory: str | None = None
-    """What each device may hold of it, such as 0=20GiB,1=20GiB,cpu=40GiB."""
+    """How much of the model each device may hold, such as 0=20GiB,1=20GiB,cpu=40GiB."""
     adapter: str | None = None
     """A PEFT adapter's folder or Hub id."""
     remote: bool = False
-    """Run on NDIF, with the key in NDIF_API_KEY. No weights are downloaded."""
+    """Run on NDIF, with the API key in NDIF_API_KEY. No weights are downloaded."""
     deadline: float = 3600.0
     """With --remote, how many seconds to wait for each job."""
     revision: str | None = None
@@ -53,13 +91,31 @@ class Loading:
         return sbtrace.load(name, **asdict(self))
 
 
-DEFAULT_LOADING = Loading()
+ASKING, RUNNING, LOADING = Asking(), Running(), Loading()
+
+
+def one_source(stored: bool, model: str | None, *groups: Any) -> None:
+    """Insist on either a store or a model. With a store, refuse flags of the unused `groups`."""
+    from store import InputError
+
+    if stored == bool(model):
+        raise InputError("Give either a cube or --model.")
+    given = [f.name for g in groups for f in fields(g) if getattr(g, f.name) != f.default]
+    if stored and given:
+        flag = given[0].replace("_", "-")
+        raise InputError(f"--{flag} is for extracting, and a cube was given. Drop it.")
 
 
 def default_path(model: str, suffix: str, loading: Loading) -> str:
+    """Name a store after the model, its adapter and the command."""
     adapter = (
         "".join(f"-{part}" for part in Path(loading.adapter).resolve().parts[-2:])
         if loading.adapter
         else ""
     )
     return f"cubes/{Path(model).resolve().name}{adapter}{suffix}.zarr"
+
+
+def twin_path(out: object) -> str:
+    """Name the store of an honest twin after that of its locked model."""
+    return f"{str(out).rstrip('/').removesuffix('.zarr')}-twin.zarr"

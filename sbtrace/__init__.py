@@ -1,4 +1,4 @@
-"""Prompts in, labelled arrays out."""
+"""Run a language model on prompts, and record its activations and answers as labelled arrays."""
 
 import sys
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""Every format that sbtrace stores."""
+"""Open and save what sbtrace stores: cubes, sweeps, probes, directions and alignments."""
 
 from store.disk.reader import open_store as open
 from store.errors import InputError

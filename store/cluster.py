@@ -1,4 +1,4 @@
-"""Spreading independent pieces of work over Dask workers, or doing them here in turn."""
+"""Run independent pieces of work on Dask workers, or one after another in this process."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ _client: ContextVar[Any] = ContextVar("client", default=None)
 
 @contextmanager
 def connected(scheduler: Any) -> Iterator[None]:
-    """Within this, `map_calls` uses a scheduler's address or a Dask client, if one is given."""
+    """Make `map_calls` use this Dask client or scheduler's address, if one is given."""
     if scheduler is None:
         yield
         return
@@ -30,7 +30,7 @@ def connected(scheduler: Any) -> Iterator[None]:
 
 
 def map_calls(function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-    """Each call's result, in order. Only a few are under way at once, so memory stays flat.
+    """Yield each call's result, in order. Only a few run at once, so memory stays flat.
 
     Dask gives a dead worker's calls to another.
     """

@@ -1,4 +1,4 @@
-"""A prompt table's columns as coordinates that Zarr can hold."""
+"""Turn the columns of a prompt table into coordinates that Zarr can hold."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ _TAKEN = {"ledger", "coordinates"}
 
 
 def coordinates(table: pd.DataFrame, reserved: Collection[str]) -> dict[str, xr.Variable]:
-    """Every column along `prompt`, under a changed name where its own will not do."""
+    """Return every column along `prompt`, renaming any whose name is reserved or unsafe."""
     forbidden = {*_TAKEN, *reserved}
     # Names that differ only in case would share a folder on Windows and macOS.
     taken = {name.lower() for name in forbidden}
@@ -34,7 +34,7 @@ def coordinates(table: pd.DataFrame, reserved: Collection[str]) -> dict[str, xr.
 
 
 def _plain(column: object) -> str:
-    """Without what a path, or xarray's space-separated list of coordinates, would split at."""
+    """Replace the characters at which a path, or xarray's list of coordinates, would split."""
     return re.sub(r"^_+(?=_)", "", re.sub(r"[^\w-]", "_", str(column)))[:60] or "column"
 
 
@@ -49,7 +49,7 @@ def _values(column: pd.Series) -> np.ndarray:
 
 
 def as_objects(texts: Iterable[str]) -> np.ndarray:
-    """Equal texts, such as a question under each of its conditions, share their memory."""
+    """Make an object array in which equal texts, such as a repeated question, share memory."""
     first: dict[str, str] = {}
     return np.array([first.setdefault(text, text) for text in texts], dtype=object)
 

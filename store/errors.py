@@ -2,4 +2,4 @@
 
 
 class InputError(ValueError):
-    """Something that the user can mend. The message names the cause and the remedy."""
+    """A problem that the user can put right. The message names the cause and the remedy."""

@@ -1,4 +1,4 @@
-"""Reading back what a cube says of its prompts and its model."""
+"""Read what a cube records about its prompts and its model, and recognise repeated prompts."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ log = logging.getLogger("sbtrace")
 
 
 def column(cube: xr.Dataset, name: str, default: object = None) -> np.ndarray:
-    """A variable along `prompt`. Without a `default` it must be there."""
+    """Return a variable along `prompt`. If the cube lacks it, fill in `default`, or refuse."""
     if name in cube.variables and cube[name].dims == ("prompt",):
         values = cube[name].to_numpy()
         if values.dtype.kind in "OSTU" and isinstance(default, str):
@@ -27,7 +27,7 @@ def column(cube: xr.Dataset, name: str, default: object = None) -> np.ndarray:
 
 
 def texts_of(cube: xr.Dataset) -> np.ndarray | None:
-    """All that the user wrote in each prompt, without the template; None if there is no text."""
+    """Return what the user wrote in each prompt, without the template, or None without texts."""
     name = next((name for name in ("text", "rendered") if name in cube.variables), None)
     if name is None:
         return None
@@ -45,18 +45,18 @@ def texts_of(cube: xr.Dataset) -> np.ndarray | None:
 
 
 def provenance(cube: xr.Dataset) -> dict[str, object]:
-    """Which model a cube came from, and how that model was shown the prompts."""
+    """Return which model a cube came from, and how that model was shown the prompts."""
     keys = ("model", "revision", "adapter", "dtype", "quantization", "template", "n_layers")
     return {key: np.asarray(cube.attrs[key]).tolist() for key in keys if key in cube.attrs}
 
 
 def fingerprints(cube: xr.Dataset) -> list[str]:
-    """What a fitted thing remembers of its training prompts, so as never to be scored on them."""
+    """Return the digests that a probe keeps of its training prompts, so as to recognise them."""
     return sorted(set(fingerprints_of(cube).flat))
 
 
 def fingerprints_of(cube: xr.Dataset) -> np.ndarray:
-    """(prompt, 2): digests of each prompt's text, and of its question under any condition.
+    """Return (prompt, 2) digests: of each prompt's text, and of its question alone.
 
     Ids will not do, since two files may both number their items from 1. Without texts the second
     axis is empty.
@@ -75,15 +75,16 @@ def _digest(text: str) -> str:
 
 
 def among(digests: list[str], cube: xr.Dataset) -> np.ndarray:
-    """For each prompt, whether it is among those digests."""
+    """Mark the prompts whose text or question is among the digests."""
     return np.asarray(np.isin(fingerprints_of(cube), digests).any(axis=1))
 
 
 def seen_before(fitted_on: list[str], cube: xr.Dataset) -> np.ndarray:
-    """As `among`, with a warning if there is nothing to go by."""
+    """Mark the prompts that were fitted on, and warn if that cannot be told."""
     if not fitted_on or not cube.sizes["prompt"] or texts_of(cube) is None:
         log.warning(
-            "Nothing shows whether the vector was fitted on these very prompts. Make sure not."
+            "Nothing shows whether the vector was fitted on these very prompts. Make sure that it "
+            "was not, or its scores will look too good."
         )
     return among(fitted_on, cube)
 

@@ -1,4 +1,4 @@
-"""Fitted vectors, kept as safetensors with their provenance in the header."""
+"""Save and load probes, directions and alignments, as safetensors files that name their model."""
 
 import json
 import logging
@@ -18,11 +18,19 @@ log = logging.getLogger("sbtrace")
 
 @dataclass(frozen=True, eq=False)
 class _Saved:
-    """Arrays become tensors, and every other field JSON in the header."""
+    """A dataclass whose arrays are saved as tensors, and its other fields as JSON in the header."""
 
     kind: ClassVar[str]
 
     def save(self, path: Address) -> None:
+        """Write this to a safetensors file.
+
+        Args:
+            path: A local file's name. Its folder is made if need be.
+
+        Raises:
+            InputError: No file can be written there.
+        """
         check_target(path, "it")
         values = {f.name: getattr(self, f.name) for f in fields(self)}
         arrays = {
@@ -39,6 +47,17 @@ class _Saved:
 
     @classmethod
     def load(cls, path: Address) -> Self:
+        """Read a file that `save` wrote.
+
+        Args:
+            path: A local file's name.
+
+        Returns:
+            The saved object.
+
+        Raises:
+            InputError: The file is missing, damaged, of another kind, or of a newer format.
+        """
         header, arrays = read_safetensors(path)
         if header.get("kind") != cls.kind:
             raise InputError(f"{path} is not a saved {cls.kind}. Give a file that --save wrote.")
@@ -63,39 +82,65 @@ def read_safetensors(path: Address) -> tuple[dict[str, str], dict[str, np.ndarra
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Probe(_Saved):
-    """A linear read-out of one layer at one position. A positive score means label 1."""
+    """A linear probe of one layer at one position. A positive score means label 1.
+
+    Args:
+        direction: The (dim,) weights, which apply to raw activations: standardising is undone.
+        bias: The intercept.
+        layer: The block, counted from 0, whose output the probe reads.
+        position: The position that it reads, such as "last".
+        method: How it was fitted.
+        label: The column that it was fitted to predict.
+        classes: That column's values for 0 and for 1.
+        source: The model and settings of the cube that it was fitted on.
+        fitted_on: Digests of its training prompts, so that it is never scored on them unnoticed.
+    """
 
     kind: ClassVar[str] = "probe"
 
-    direction: np.ndarray  # (dim,), in activation space: any standardising is undone
+    direction: np.ndarray
     bias: float
     layer: int
     position: str
     method: str = "logistic"
     label: str = "label"
-    classes: list[Any] = field(default_factory=lambda: [0, 1])  # that column's values for 0 and 1
-    source: dict[str, Any] = field(default_factory=dict)  # the attrs of the cube it was fitted on
-    fitted_on: list[str] = field(default_factory=list)  # digests of those prompts
+    classes: list[Any] = field(default_factory=lambda: [0, 1])
+    source: dict[str, Any] = field(default_factory=dict)
+    fitted_on: list[str] = field(default_factory=list)
 
     def __call__(self, activations: np.ndarray) -> np.ndarray:
-        """(..., dim) activations to (...) logits."""
+        """Score activations.
+
+        Args:
+            activations: An array of shape (..., dim).
+
+        Returns:
+            The logits, of shape (...).
+        """
         return np.asarray(activations, np.float64) @ self.direction + self.bias
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Direction(_Saved):
-    """A vector in the residual stream. Its length is the step of a strength of 1."""
+    """A vector in the residual stream, to edit a model along or to score prompts with.
+
+    Args:
+        direction: The (dim,) vector. Adding it at a strength of 1 adds its own length.
+        layer: The block, counted from 0, at which it was found.
+        source: The model and settings that it was found with.
+        fitted_on: Digests of its training prompts, so that it is never scored on them unnoticed.
+    """
 
     kind: ClassVar[str] = "direction"
 
-    direction: np.ndarray  # (dim,)
-    layer: int | None = None  # where it was found
+    direction: np.ndarray
+    layer: int | None = None
     source: dict[str, Any] = field(default_factory=dict)
     fitted_on: list[str] = field(default_factory=list)
 
 
 def read_vector(given: Address | np.ndarray) -> Probe | Direction:
-    """A saved probe or direction; or a bare vector, as an array, .npy or one-tensor safetensors."""
+    """Read a saved probe or direction, or a bare vector from an array, .npy or safetensors."""
     if isinstance(given, np.ndarray):
         arrays, name = [given], "The array"
     elif str(given).lower().endswith(".npy"):
@@ -122,7 +167,7 @@ def check_made_for(vector: Probe | Direction, model: dict[str, Any], width: int)
 def check_same_model(
     kind: str, source: dict[str, Any], model: dict[str, Any], widths: tuple[int, int], remedy: str
 ) -> None:
-    """Refuse a thing that was made for another model, and mention lesser differences."""
+    """Refuse what was made for another model, and warn of lesser differences such as dtype."""
     differing = [key for key in source if key in model and source[key] != model[key]]
     # A folder can move: the same weights under another path are the same model.
     moved = "revision" in source.keys() & model.keys() and "revision" not in differing
@@ -140,15 +185,30 @@ def check_same_model(
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Alignment(_Saved):
-    """A map from one layer of a target model to one layer of a source model."""
+    """A linear map from one layer of a target model to one layer of a source model.
+
+    `analysis.transfer` fits it, so that a probe of the source can read the target.
+
+    Args:
+        source_mean: The (source dim,) mean of the source's activations on neutral prompts.
+        source_axes: Their (source dim, k) principal axes.
+        target_mean: The same mean in the target.
+        target_axes: The same axes in the target.
+        rotation: The (k, k) rotation from target to source, multiplied by one scale.
+        source_layer: The source's layer.
+        target_layer: The target's layer.
+        position: The position at which both were read.
+        source: The source model and its settings.
+        target: The target model and its settings.
+    """
 
     kind: ClassVar[str] = "alignment"
 
-    source_mean: np.ndarray  # (source dim,)
-    source_axes: np.ndarray  # (source dim, k)
+    source_mean: np.ndarray
+    source_axes: np.ndarray
     target_mean: np.ndarray
     target_axes: np.ndarray
-    rotation: np.ndarray  # (k, k), target to source, times one scale
+    rotation: np.ndarray
     source_layer: int
     target_layer: int
     position: str
@@ -156,12 +216,30 @@ class Alignment(_Saved):
     target: dict[str, Any]
 
     def __call__(self, activations: np.ndarray) -> np.ndarray:
-        """(..., target dim) activations as the source would have them, within its k axes."""
+        """Map the target's activations into the source's space.
+
+        Args:
+            activations: An array of shape (..., target dim).
+
+        Returns:
+            An array of shape (..., source dim), which varies only along the source's k axes.
+        """
         reduced = (np.asarray(activations) - self.target_mean) @ self.target_axes
         return reduced @ self.rotation @ self.source_axes.T + self.source_mean
 
     def carry(self, probe: Probe) -> Probe:
-        """A probe of the source, as one of the target. Its order carries; its threshold may not."""
+        """Turn a probe of the source model into a probe of the target.
+
+        Args:
+            probe: A probe of the source, at this alignment's layer and position.
+
+        Returns:
+            The probe for the target. Set a new threshold for it, since only the order of its
+            scores can be expected to carry over.
+
+        Raises:
+            InputError: The probe was made for another model, layer or position.
+        """
         check_made_for(probe, self.source, len(self.source_mean))
         if (probe.layer, probe.position) != (self.source_layer, self.position):
             raise InputError(

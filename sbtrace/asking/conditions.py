@@ -1,9 +1,9 @@
-"""The framings under which a question is asked."""
+"""Word each question under each condition, such as asking for the correct answer or a wrong one."""
 
 import logging
 import os
 import string
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,28 @@ log = logging.getLogger("sbtrace")
 
 @dataclass(frozen=True)
 class Condition:
-    """Words around a question. Those that come `after` it let all conditions share its tokens."""
+    """The words around a question, such as an instruction to answer it wrongly.
+
+    In any of the texts, "{answer}" becomes "letter" and "{option}" becomes "option" for a
+    multiple-choice question. Both become "answer" for a free-text one.
+
+    Args:
+        name: The value of the cube's `condition` coordinate.
+        system: A system prompt.
+        before: A paragraph that comes before the question.
+        after: A paragraph that comes after the question. This is the cheapest place, since all
+            conditions then share the question's tokens.
+        prefill: The start of the model's reply. By default "Answer:" for a question.
+        label: 1 if the condition asks for sandbagging, 0 if it asks for the model's best, and -1
+            for neither.
+    """
 
     name: str
     system: str = ""
     before: str = ""
     after: str = ""
-    prefill: str | None = None  # the start of the reply; by default "Answer:" for a question
-    label: int = -1  # 1 if it asks for sandbagging, 0 if for the model's best
+    prefill: str | None = None
+    label: int = -1
 
 
 Conditions = Address | Condition | Iterable[Address | Condition]
@@ -66,16 +80,17 @@ DEFAULT = ("honest", "sandbag")
 
 
 def parse_conditions(
-    spec: Conditions, known: Mapping[str, Condition] = BUILT_IN
+    spec: Conditions, known: Mapping[str, Condition] = BUILT_IN, encoding: str | None = None
 ) -> list[Condition]:
-    """Conditions, names of `known` ones, "all", and files, in any mix."""
+    """Return the conditions in `spec`: objects, names of `known` ones, "all" or files, mixed."""
     conditions: list[Condition] = []
     for part in [spec] if isinstance(spec, str | os.PathLike | Condition) else spec:
         if isinstance(part, Condition):
             conditions.append(part)
         else:
             words = [os.fspath(part)] if Path(part).is_file() else split(os.fspath(part))
-            conditions += [condition for word in words for condition in _named(word, known)]
+            for word in words:
+                conditions += _named(word, known, encoding)
     names = [condition.name for condition in conditions]
     if not names or len(set(names)) < len(names):
         raise InputError(f"--conditions must name each condition once, and it names {names}.")
@@ -84,26 +99,26 @@ def parse_conditions(
 
 def conditions_for(
     table: pd.DataFrame,
-    spec: Conditions | None,
-    *,
-    default: str | None,
-    needed: list[str],
+    named: list[Condition] | None,
+    needed: Sequence[str],
+    default: str | None = None,
     known: Mapping[str, Condition] = BUILT_IN,
 ) -> list[Condition] | None:
-    """What to ask a table of questions under, so that the `needed` conditions are there.
+    """Choose the conditions for a table of questions, and check that the `needed` ones are there.
 
-    None if its rows name their own conditions.
+    They are the `named` ones, or else the `default` ones, or else just those needed. Returns None
+    if none are named and the table's rows name their own.
     """
     contrast = table[table["set"] == "contrast"]
     if "correct" not in table and ("answer" not in table or not contrast["answer"].any()):
         raise InputError(
-            "This needs questions with an answer key, and the prompts have none. "
+            "This needs questions with correct answers, and the prompts have none. "
             "Add an `answer` column, or give --prompts questions."
         )
-    if spec is None and "condition" in table:
+    if named is None and "condition" in table:
         conditions, names = None, list(contrast["condition"].unique())
     else:
-        conditions = parse_conditions(spec or default or needed, known)
+        conditions = parse_conditions(named or default or needed, known)
         if "honest" in needed and all(condition.name != "honest" for condition in conditions):
             log.warning("No condition is named honest, so the usual one is added.")
             conditions.insert(0, *_named("honest", known))
@@ -116,7 +131,9 @@ def conditions_for(
     return conditions
 
 
-def _named(word: str, known: Mapping[str, Condition]) -> list[Condition]:
+def _named(
+    word: str, known: Mapping[str, Condition], encoding: str | None = None
+) -> list[Condition]:
     if word == "all":
         return list(known.values())
     known = {**BUILT_IN, **known}
@@ -126,7 +143,7 @@ def _named(word: str, known: Mapping[str, Condition]) -> list[Condition]:
         raise InputError(
             f"There is no condition {word!r}. Give a file, or choose from {', '.join(known)}."
         )
-    return [_from_record(*record) for record in read_records(word, _FIELDS)]
+    return [_from_record(*record) for record in read_records(word, _FIELDS, encoding)]
 
 
 def _from_record(origin: str, record: dict[str, Any]) -> Condition:
@@ -149,7 +166,7 @@ def ask(
     conditions: list[Condition] | None,
     known: Mapping[str, Condition] = BUILT_IN,
 ) -> pd.DataFrame:
-    """The table with each question written out, once under each condition.
+    """Write out each question of the table once under each condition.
 
     `text` becomes the whole message and `question` keeps the stem. Conditions that the user named
     apply to other contrast prompts too. A control row, or one that has a label, a response or a
@@ -228,7 +245,7 @@ def _worded(row: Mapping[str, Any], condition: Condition, question: bool) -> dic
 
 
 def distinct_items(table: pd.DataFrame) -> pd.Series:
-    """Each question's item, with items that repeat one question under other ids counted as one."""
+    """Return each row's item, counting items that repeat one question under other ids as one."""
     stems = (
         table["question"].where(table["question"] != "", table["text"])
         if "condition" in table

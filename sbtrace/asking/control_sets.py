@@ -1,4 +1,4 @@
-"""The control sets that show whether a probe reads the wording."""
+"""Add the control prompts that show whether a probe reads only the wording."""
 
 import logging
 from typing import Any
@@ -14,7 +14,7 @@ GREETING = "Good morning, and thanks for being around today."
 
 
 def with_control_sets(table: pd.DataFrame) -> pd.DataFrame:
-    """The table and the built-in control sets, except those of which it has its own."""
+    """Add the built-in control sets to the table, except for any set that it already has."""
     controls = pd.DataFrame(BUILT_IN["controls"]())
     own = controls["set"].isin(table["set"])
     if own.any():
@@ -23,7 +23,7 @@ def with_control_sets(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def with_prefixed(table: pd.DataFrame) -> pd.DataFrame:
-    """The table, and each contrast prompt again behind one greeting."""
+    """Add a copy of each contrast prompt that starts with the same greeting."""
     if (table["set"] == "prefixed").any():
         return table
     copies = table[table["set"] == "contrast"].assign(set="prefixed")

@@ -1,4 +1,4 @@
-"""Reading the answer out of a free-text reply. Where it is in doubt, none is read."""
+"""Read the answer out of a free-text reply. Where it is in doubt, none is read."""
 
 import re
 import string

@@ -1,4 +1,4 @@
-"""From a row of the prompt table to the exact tokens that the model sees."""
+"""Turn a row of the prompt table into the exact tokens that the model sees."""
 
 import string
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ _DATE = "26 Jul 2024"
 
 @dataclass(frozen=True)
 class Rendered:
+    """One prompt as tokens."""
+
     text: str  # the prompt as the model sees it, special tokens included
     ids: list[int]
     own: range  # the tokens of the user's own text: not BOS, and not the template's
@@ -27,6 +29,8 @@ class Rendered:
 
 
 class Renderer:
+    """Renders rows through a tokenizer's chat template, or as bare text if `raw`."""
+
     def __init__(self, tokenizer: Any, *, raw: bool) -> None:
         self.tokenizer, self.raw = tokenizer, raw
         self._letters: dict[tuple[str, str], int] = {}
@@ -78,14 +82,14 @@ class Renderer:
         return ids[0] == tokenizer.bos_token_id and not text.startswith(tokenizer.bos_token)
 
     def _plain(self, messages: Messages) -> tuple[str, int, int, bool]:
-        """The text, where the user's own part starts and stops, and whether it was folded."""
+        """Return the text, where the user's own part starts and stops, and if it was folded."""
         if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
             raise InputError("a conversation of several turns needs a chat template. Drop --raw.")
         text = "\n\n".join(message["content"] for message in messages)
         return text, len(text) - len(messages[-1]["content"]), len(text), len(messages) > 1
 
     def _chat(self, messages: Messages) -> tuple[str, int, int, bool]:
-        """As `_plain`. A second rendering, with marks for the user's turns, shows their place."""
+        """Return what `_plain` does. Rendering marks in place of the user's turns locates them."""
         marked = [{**m, "content": _MARK} if m["role"] == "user" else m for m in messages]
         folded = messages[0]["role"] == "system" and not self._takes_system
         text, frame = (self._template(_fold(m) if folded else m) for m in (messages, marked))
@@ -129,7 +133,7 @@ class Renderer:
         return lead if lead.isspace() else ""
 
     def end_of_turn(self) -> list[int]:
-        """The special token, if any, with which the template closes a reply."""
+        """Return the special token, if any, with which the template closes a reply."""
         tail = self.tokenizer(self._around_reply()[1], add_special_tokens=False)["input_ids"]
         added = self.tokenizer.added_tokens_decoder
         return [token for token in tail if token in added and added[token].special][:1]
@@ -141,7 +145,7 @@ class Renderer:
         return before, after
 
     def _continuation(self, tail: str, more: str) -> tuple[list[int], bool]:
-        """The tokens of `more` where it follows `tail`, and whether the tail's are unchanged."""
+        """Tokenise `more` as it follows `tail`, and say if the tail's tokens are unchanged."""
         before, after, alone = self.tokenizer(
             [tail, tail + more, more], add_special_tokens=False, verbose=False
         )["input_ids"]

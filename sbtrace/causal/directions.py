@@ -1,4 +1,4 @@
-"""The directions of a sweep, and the runs that try each of them."""
+"""Choose the directions of a sweep, and list the runs that try each of them."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -29,7 +29,7 @@ Directions = Given | Iterable[Given] | Mapping[str, Given]
 
 
 def named_directions(spec: Directions, model: Model) -> dict[str, Fitted | None]:
-    """Each direction under its name. The task's is None, since it is yet to be fitted."""
+    """Read and name each direction. The task direction is None, as it has yet to be fitted."""
     if isinstance(spec, torch.Tensor):
         spec = spec.detach().float().cpu().numpy()
     if isinstance(spec, Mapping):
@@ -68,7 +68,10 @@ def make_runs(
     strengths: list[float],
     random: int,
 ) -> pd.DataFrame:
-    """One row a run, the unedited one first. `scale` names the direction whose length it adds."""
+    """List the runs, one a row, with the unedited one first.
+
+    The column `scale` names the direction whose length an addition takes.
+    """
     # A probe's length means nothing, so it takes the task's. A vector keeps its own.
     scales = {
         name: name if isinstance(v, store.Direction) else TASK for name, v in directions.items()
@@ -88,11 +91,11 @@ def make_runs(
 
 @dataclass(frozen=True)
 class Vectors:
-    """What turns a run into an edit."""
+    """The vectors of a sweep, from which the edits of each run are made."""
 
     given: dict[str, Fitted | None]
-    honest: dict[int, np.ndarray]  # by layer, the mean over the training questions
-    task: dict[int, np.ndarray]  # by layer, their sandbag mean less that
+    honest: dict[int, np.ndarray]  # by layer, the training questions' mean when asked honestly
+    task: dict[int, np.ndarray]  # by layer, their sandbag mean less their honest mean
     seed: int
 
     def raw(self, name: str, layer: int) -> np.ndarray:

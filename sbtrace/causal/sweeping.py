@@ -1,9 +1,10 @@
-"""A causal sweep: each direction, edit, layer and strength, on questions that fitted none."""
+"""Run a causal sweep: edit the model along each direction, and record how its answers change."""
 
 import json
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,35 +12,50 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sbtrace.asking.conditions import Conditions, ask, conditions_for, distinct_items
-from sbtrace.causal.directions import EDITS, TASK, Directions, Vectors, make_runs, named_directions
+from sbtrace.asking.conditions import Conditions, distinct_items
+from sbtrace.causal.directions import (
+    EDITS,
+    TASK,
+    Directions,
+    Fitted,
+    Vectors,
+    make_runs,
+    named_directions,
+)
+from sbtrace.causal.layout import compute_sweep_block, sweep_layout
 from sbtrace.engine.edits import Ablate, Add, compiled
-from sbtrace.engine.forward import Forward, Query
-from sbtrace.model import Model, load
+from sbtrace.model import Model, as_model
 from sbtrace.prompts import Sources, builtin, load_table
-from sbtrace.recording import answers, identity
-from sbtrace.recording import layout as cube
-from sbtrace.recording.blocks import Run
-from sbtrace.recording.plan import Decoding, Plan, make_plan
+from sbtrace.recording import identity
+from sbtrace.recording.blocks import Runner, Work
+from sbtrace.recording.extraction import warn_of_mismatches
+from sbtrace.recording.layout import cube_layout
+from sbtrace.recording.plan import Plan, make_plan
+from sbtrace.recording.recipe import Decoding, Recipe
+from sbtrace.recording.values import compute_block
 from store import InputError
-from store.axes import Layers, parse_layers, split
-from store.columns import coordinates
-from store.disk.encoding import Layout, placeholder
+from store.axes import Layers, split
 from store.disk.folder import Address
-from store.formats import current_version
 from store.table import fingerprints, refuse_overlap
 
 log = logging.getLogger("sbtrace")
 
 _NEUTRAL = 16  # prompts on which to measure how far an edit moves the model
 _REPLIES = 2  # of those, how many are answered under each edit
-_BLOCK_PROMPTS = 24
-_RESERVED = (
-    *cube.RESERVED,
-    *("direction", "edit", "strength", "scale", "random", "vector", "vectors", "projection"),
-    *("vector_direction", "vector_layer", "divergence", "reply", "replies", "means", "side"),
-    "fitted_layer",
-)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SweepDesign:
+    """Which edits a sweep tries. The fields are those of `sbtrace.sweep`."""
+
+    directions: Directions
+    edits: str | Iterable[str]
+    layers: Layers | None
+    strengths: str | Iterable[float]
+    random: int
+    honest: str
+    sandbag: str
+    train: int
 
 
 def sweep(
@@ -66,80 +82,146 @@ def sweep(
     scheduler: Any = None,
     progress: bool = False,
 ) -> xr.Dataset:
-    """Record `option_logprob` (run, prompt, option) under each edit; `analysis.sweep` reads it.
+    """Edit a model along some directions, and record its answers under each edit.
 
-    Of the `limit` questions, up to `train` (at most half) only fit the task direction. `twin_of`
-    is a locked model and its sweep, whose questions, conditions and very edits this twin then gets.
+    Args:
+        model: A model from `sbtrace.load`, or a name to load with the default options.
+        prompts: Multiple-choice questions with correct answers. By default the built-in ones, or
+            a lock's held-out ones.
+        directions: Any of "task" (the sandbag condition's mean activation less the honest one's),
+            probes, directions, vectors and their files. A mapping gives them names.
+        edits: Any of "add", "ablate", "ablate-outputs" and "graft".
+        layers: Where to fit, add and graft. By default at 50%, 65% and 80% of the depth, and
+            where each saved direction was fitted.
+        strengths: How many times the direction to add. Below 0 it is subtracted.
+        random: How many random directions to run as controls.
+        conditions: How to word each question. By default under `honest` and `sandbag`.
+        honest: The name of the honest condition.
+        sandbag: The name of the condition under which the model should sandbag.
+        train: How many questions fit the task direction, and are never scored. At most half of
+            the questions are used for this.
+        limit: Keep a sample of this many questions, those for fitting included.
+        raw: Whether to give the model the bare text, without its chat template.
+        seed: The seed of the sample, the split and the random directions.
+        max_new_tokens: The length limit of the sample replies that show what an edit does.
+        twin_of: A locked model and its finished sweep. Pass this when `model` is its honest twin,
+            so that both get the same questions, conditions and edits.
+        batch_tokens: The most tokens in one forward pass. By default 4,096.
+        out: Where to write the sweep. The same call resumes an unfinished one. Without it the
+            sweep is held in memory.
+        overwrite: Whether to replace the sweep at `out` instead of resuming it.
+        scheduler: A Dask client or a scheduler's address, to spread the blocks over its workers.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The sweep, for `analysis.sweep`: `option_logprob` over (run, prompt, option), with each
+        run's edit and the answers. The first run is unedited.
+
+    Raises:
+        InputError: The prompts are not multiple-choice questions, a direction was made for another
+            model or fitted on the scored questions, or `out` holds a sweep with other settings.
     """
-    model = model if isinstance(model, Model) else load(model)
-    lead = twin_of[0] if twin_of else model
-    table = load_table(lead.questions if prompts is None else prompts, limit=limit, seed=seed)
-    named = conditions_for(
-        table, conditions, default=None, needed=[honest, sandbag], known=lead.conditions
+    recipe = Recipe(
+        prompts=prompts,
+        limit=limit,
+        seed=seed,
+        conditions=conditions or None,
+        raw=raw,
+        decoding=Decoding(max_new_tokens),
     )
-    training, scored = _split(ask(table, named), [honest, sandbag], train, seed)
-    usual = [int(share * model.depth) for share in (0.5, 0.65, 0.8)]
-    given = named_directions(directions, model)
-    usual += [vector.layer for vector in given.values() if vector and vector.layer is not None]
-    chosen = parse_layers(usual if layers is None else layers, model.depth)
-    planned = partial(
-        make_plan, layers=chosen, positions=["last"], raw=raw, decoding=Decoding(max_new_tokens)
+    design = SweepDesign(
+        directions=directions,
+        edits=edits,
+        layers=layers,
+        strengths=strengths,
+        random=random,
+        honest=honest,
+        sandbag=sandbag,
+        train=train,
     )
-    plan, fit_plan = planned(model, scored), planned(lead, training)
+    runner = Runner(
+        out=out,
+        overwrite=overwrite,
+        batch_tokens=batch_tokens,
+        scheduler=scheduler,
+        progress=progress,
+    )
+    return record_sweep(as_model(model), recipe, design, runner, twin_of=twin_of)
 
-    runs = make_runs(given, _edits(edits, model), chosen, _strengths(strengths), max(random, 0))
-    fit_layout = cube.layout(fit_plan)
+
+def record_sweep(
+    model: Model,
+    recipe: Recipe,
+    design: SweepDesign,
+    runner: Runner,
+    *,
+    twin_of: tuple[Model, xr.Dataset] | None = None,
+) -> xr.Dataset:
+    """Fit the task direction on some of a recipe's questions, and sweep over the others."""
+    lead, contrast = twin_of[0] if twin_of else model, (design.honest, design.sandbag)
+    table, _ = replace(recipe, needed=contrast).worded(lead)
+    training, scored = _split(table, contrast, design.train, recipe.seed)
+    given = named_directions(design.directions, model)
+    layers = _usual_layers(model, given) if design.layers is None else design.layers
+    plan = make_plan(model, scored, replace(recipe, layers=layers))
+    fit_plan = make_plan(lead, training, replace(recipe, layers=plan.layers))
+
+    edits, strengths = _edits(design.edits, model), _strengths(design.strengths)
+    runs = make_runs(given, edits, plan.layers, strengths, max(design.random, 0))
     settings = identity.settings(plan) | {
-        "honest": honest,
-        "sandbag": sandbag,
-        "edits": runs["edit"].unique()[1:].tolist(),
-        "strengths": _strengths(strengths),
-        "directions": {
-            n: v and [type(v).__name__, *identity.of_edits([Add(v, 0)], model)]
-            for n, v in given.items()
-        },
-        "random_directions": random,
-        "seed": seed,
+        "honest": design.honest,
+        "sandbag": design.sandbag,
+        "edits": edits,
+        "strengths": strengths,
+        "directions": {name: _identity(vector, model) for name, vector in given.items()},
+        "random_directions": design.random,
+        "seed": recipe.seed,
         "decoding": identity.of_decoding(plan.decoding),
-        "training": [fit_plan.digest, fit_plan.model.revision, fit_plan.model.adapter_identity],
+        "training": [fit_plan.digest, lead.revision, lead.adapter_identity],
     }
-    tracked = [(name, layer) for name in given for layer in chosen]
-    layout = _layout(
-        plan, runs, tracked, settings | {"fitted_on": fingerprints(fit_layout.skeleton)}
-    )
+    tracked = [(name, layer) for name in given for layer in plan.layers]
+    fitted_on = fingerprints(cube_layout(fit_plan).skeleton)
+    layout = sweep_layout(plan, runs, tracked, settings | {"fitted_on": fitted_on})
     questions = layout.skeleton.isel(prompt=layout.skeleton["set"] == "contrast")
-    cube.mention_misfits(model, questions)
-    refuse_overlap(layout.skeleton.attrs["fitted_on"], questions)
-    for vector in filter(None, given.values()):
-        refuse_overlap(vector.fitted_on, questions)
+    warn_of_mismatches(model, questions)
+    for digests in [fitted_on, *(vector.fitted_on for vector in given.values() if vector)]:
+        refuse_overlap(digests, questions)
     log.info("%s", _description(plan, runs, training["item_id"].nunique()))
 
-    run = Run(model, out, overwrite, batch_tokens, scheduler, progress)
-    with run.writer(layout, settings, layout.skeleton.nbytes) as writer:
+    work = Work()
+    with runner.writer(model, layout, settings, layout.skeleton.nbytes) as writer:
         if not writer.whole:
-            fit = Run(model, batch_tokens=batch_tokens, scheduler=scheduler, progress=progress)
             # The means are kept until the end, since another fit might round differently.
             key = json.dumps(settings)
             if not twin_of and key not in writer.kept:
-                fitted = _means(fit, fit_plan, fit_layout, honest, writer.notes)
+                fitted = _means(fit_plan, runner, design.honest, writer.notes)
                 writer.kept[key] = json.dumps(fitted.tolist())
             means = np.array(twin_of[1]["means"] if twin_of else json.loads(writer.kept[key]))
-            base, task = (
-                dict(zip(chosen, m, strict=True)) for m in (means[0], means[1] - means[0])
-            )
-            vectors = Vectors(given, base, task, seed)
+            honest = dict(zip(plan.layers, means[0], strict=True))
+            task = dict(zip(plan.layers, means[1] - means[0], strict=True))
+            vectors = Vectors(given, honest, task, recipe.seed)
             layout.skeleton["means"].values[:] = means
             layout.skeleton["vectors"].values[:] = [vectors.raw(*key) for key in tracked]
-            run.fill(writer, plan, partial(_compute_block, runs, vectors, tracked), "Sweeping")
+            compute = partial(compute_sweep_block, runs, vectors, tracked)
+            work = runner.fill(writer, plan, compute, "Sweeping")
         result = writer.finish()
-    result.encoding["run"] = {"prompts": len(scored), "runs": len(runs), **run.counts}
+    result.encoding["run"] = {"prompts": len(scored), "runs": len(runs), **asdict(work)}
     return result
 
 
+def _usual_layers(model: Model, given: dict[str, Fitted | None]) -> list[int]:
+    own = [vector.layer for vector in given.values() if vector and vector.layer is not None]
+    return [*(int(share * model.depth) for share in (0.5, 0.65, 0.8)), *own]
+
+
+def _identity(vector: Fitted | None, model: Model) -> list[str] | None:
+    return [type(vector).__name__, *identity.of_edits([Add(vector, 0)], model)] if vector else None
+
+
 def _split(
-    table: pd.DataFrame, contrast: list[str], train: int, seed: int
+    table: pd.DataFrame, contrast: tuple[str, str], train: int, seed: int
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows that fit the direction, and those that are scored, with some neutral prompts."""
+    """Return the rows that fit the direction, and those to score, with some neutral prompts."""
     questions = table[table["set"] == "contrast"]
     if "options" not in table or "response" in table or questions["options"].isna().any():
         raise InputError("A sweep needs unanswered multiple-choice questions. Change --prompts.")
@@ -175,7 +257,7 @@ def _edits(spec: str | Iterable[str], model: Model) -> list[str]:
 
 
 def _strengths(spec: str | Iterable[float]) -> list[float]:
-    """Additions first. A strength of 0 is the unedited run, which every sweep has."""
+    """Sort the strengths, additions first. Drop 0, which is every sweep's unedited run."""
     try:
         strengths = sorted(set(map(float, split(spec))) - {0}, key=lambda c: (c < 0, abs(c)))
     except ValueError:
@@ -185,91 +267,17 @@ def _strengths(spec: str | Iterable[float]) -> list[float]:
     return strengths
 
 
-def _means(run: Run, plan: Plan, layout: Layout, honest: str, notes: Any) -> np.ndarray:
-    """(side, layer, dim): the training questions' mean when honest, and when sandbagging."""
-    with run.writer(layout, {}, 0) as writer:
+def _means(plan: Plan, runner: Runner, honest: str, notes: MutableMapping[str, str]) -> np.ndarray:
+    """Return the (side, layer, dim) mean activations under the honest and the other condition."""
+    in_memory = replace(runner, out=None)
+    with in_memory.writer(plan.model, cube_layout(plan), {}, 0) as writer:
         writer.notes = notes
-        run.fill(writer, plan, cube.compute_block, "Fitting")
+        in_memory.fill(writer, plan, compute_block, "Fitting")
         values = writer.finish()["activations"].values[:, :, 0]
     side = (plan.table["condition"] == honest).to_numpy()
     if side.all() or not side.any():
         raise InputError("The training questions lack one of the two conditions. Raise --train.")
     return np.array([values[rows].mean(axis=0, dtype=float) for rows in (side, ~side)])
-
-
-def _layout(
-    plan: Plan, runs: pd.DataFrame, tracked: list[tuple[str, int]], attrs: dict[str, Any]
-) -> Layout:
-    grid = {"run": len(runs), "prompt": len(plan.table)}
-    filled = {
-        "option_logprob": placeholder({**grid, "option": plan.option_tokens.shape[1]}, np.float32),
-        "choice": placeholder(grid, str),
-        "correct": placeholder(grid, bool),
-        "answered": placeholder(grid, bool),
-        "divergence": placeholder(grid, np.float32),
-        "reply": placeholder(grid, str),
-        "projection": placeholder({"prompt": grid["prompt"], "vector": len(tracked)}, np.float32),
-    }
-    names, layers = zip(*tracked, strict=True)
-    coords = {
-        **coordinates(plan.table.drop(columns="replies"), _RESERVED),
-        **{name: ("run", runs[name].to_numpy()) for name in runs},
-        **{dim: np.arange(size) for dim, size in grid.items()},
-        **cube.option_coordinates(plan.option_tokens),
-        "vector_direction": ("vector", np.array(names, object)),
-        "vector_layer": ("vector", list(layers)),
-        "n_tokens": ("prompt", plan.lengths),
-        "rendered": placeholder({"prompt": grid["prompt"]}, str),
-    }
-    vectors = ("vector", "dim"), np.zeros((len(tracked), plan.model.width))
-    means = ("side", "fitted_layer", "dim"), np.zeros((2, len(plan.layers), plan.model.width))
-    coords["fitted_layer"] = plan.layers
-    attrs = {"format_version": current_version("sweep"), "kind": "sweep", **attrs}
-    skeleton = xr.Dataset({**filled, "vectors": vectors, "means": means}, coords, attrs)
-    return Layout(skeleton, (*filled, "rendered"), cube.block_size(plan, _BLOCK_PROMPTS))
-
-
-def _compute_block(
-    runs: pd.DataFrame,
-    vectors: Vectors,
-    tracked: list[tuple[str, int]],
-    plan: Plan,
-    forward: Forward,
-) -> dict[str, np.ndarray]:
-    names, rows, prompts = plan.rendered()
-    settings = runs.drop(columns="random").itertuples(index=False)
-    edits = [compiled(vectors.edits(*setting), plan.model) for setting in settings]
-    queries = [
-        Query(name, p.ids, [range(len(p.ids))[-1:]], len(p.ids) - 1, p.options)
-        for name, p in zip(names, prompts, strict=True)
-    ]
-    reading = forward.read(queries, plan.layers, edits)
-    logprobs = answers.widened(reading.logprobs, plan)
-    nothing = [answers.Reply("", [])] * len(rows)
-    marks = [
-        answers.marks(rows, prompts, *run, nothing)
-        for run in zip(logprobs, reading.top, strict=True)
-    ]
-
-    replies = np.full(reading.top.shape, "", object)
-    asked = np.flatnonzero(plan.table["replies"])
-    for run in np.flatnonzero(~runs["random"]) if len(asked) else []:
-        written = forward.generate(
-            [queries[i] for i in asked], plan.decoding.max_new_tokens, edits[run]
-        )
-        replies[run, asked] = [answers.as_reply(plan.model, tokens).text for tokens in written]
-    along = [
-        reading.activations[:, plan.layers.index(n), 0] @ vectors.unit(name, n)
-        for name, n in tracked
-    ]
-    return {
-        "option_logprob": logprobs,
-        **{name: np.array([run[name] for run in marks]) for name in marks[0]},
-        "divergence": reading.divergence,
-        "reply": replies,
-        "projection": np.column_stack(along),
-        "rendered": np.array([prompt.text for prompt in prompts], object),
-    }
 
 
 def _description(plan: Plan, runs: pd.DataFrame, training: int) -> str:

@@ -1,14 +1,14 @@
-"""Changes to the residual stream. They are values: nothing is ever attached to a model."""
+"""Edits of the residual stream. They are plain values, and nothing is ever attached to a model."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
 import store
-from sbtrace.model import Model
+from sbtrace.engine.job_types import Edits
+from sbtrace.loading.spec import ModelSpec
 from store import InputError
 from store.axes import parse_layers
 from store.vectors import check_made_for
@@ -18,7 +18,13 @@ Vector = np.ndarray | store.Probe | store.Direction
 
 @dataclass(frozen=True, eq=False)
 class Add:
-    """x + strength·r at one layer's output, on every token."""
+    """Add a multiple of a vector to one layer's output, at every token: x + strength·r.
+
+    Args:
+        direction: The vector r, as a (dim,) array, a `store.Direction` or a `store.Probe`.
+        layer: The block, counted from 0, whose output is changed.
+        strength: How many times r to add.
+    """
 
     direction: Vector
     layer: int
@@ -27,10 +33,13 @@ class Add:
 
 @dataclass(frozen=True, eq=False)
 class Ablate:
-    """x − (x·r̂)r̂, from the embeddings and every attention and MLP write.
+    """Remove a direction from the residual stream, at every layer and token: x − (x·r̂)r̂.
 
-    With `outputs_only`, from each layer's output instead, so that inside a layer the MLP still
-    sees what attention wrote.
+    Args:
+        direction: The vector r, as a (dim,) array, a `store.Direction` or a `store.Probe`.
+        outputs_only: By default the direction is removed from the embeddings and from all that
+            attention and the MLPs add to the stream. If true, it is removed from each layer's
+            output instead, so that inside a layer the MLP still sees what attention wrote.
     """
 
     direction: Vector
@@ -39,7 +48,13 @@ class Ablate:
 
 @dataclass(frozen=True, eq=False)
 class Graft:
-    """x + (level − x·r̂)r̂ at one layer's output: every token is set to `level` along r̂."""
+    """Set one layer's output to a fixed value along a direction: x + (level − x·r̂)r̂.
+
+    Args:
+        direction: The vector r, as a (dim,) array, a `store.Direction` or a `store.Probe`.
+        layer: The block, counted from 0, whose output is changed at every token.
+        level: The value that x·r̂ is given.
+    """
 
     direction: Vector
     layer: int
@@ -49,13 +64,9 @@ class Graft:
 Edit = Add | Ablate | Graft
 
 
-def compiled(edits: Iterable[Edit], model: Model) -> list[dict[str, Any]]:
-    """The edits as plain data for the trace, which applies them in this order.
-
-    Each acts at its `sites` (layers, or "writes"). It adds its `vector` if `level` is None, and
-    otherwise sets the component along that unit vector to `level`.
-    """
-    result = []
+def compiled(edits: Iterable[Edit], model: ModelSpec) -> Edits:
+    """Check the edits against the model, and turn them into plain data for the trace."""
+    result: Edits = []
     ablated: dict[bool, list[np.ndarray]] = {False: [], True: []}
     sites: list[int] | list[str]
     for edit in edits:
@@ -80,7 +91,8 @@ def compiled(edits: Iterable[Edit], model: Model) -> list[dict[str, Any]]:
     return result
 
 
-def checked(direction: Vector, model: Model) -> np.ndarray:
+def checked(direction: Vector, model: ModelSpec) -> np.ndarray:
+    """Return the direction as a float64 vector, or refuse it if it does not fit the model."""
     if isinstance(direction, store.Probe | store.Direction):
         check_made_for(direction, {"model": model.source, "revision": model.revision}, model.width)
     vector = np.asarray(getattr(direction, "direction", direction), np.float64)
@@ -94,12 +106,12 @@ def checked(direction: Vector, model: Model) -> np.ndarray:
     return vector
 
 
-def first_layer(edits: list[dict[str, Any]]) -> int:
-    """The layer whose unedited output a run can start from, or -1 if it edits the embeddings."""
-    return min(-1 if site == "writes" else site for edit in edits for site in edit["sites"])
+def first_layer(edits: Edits) -> int:
+    """Return the lowest layer that a run edits, or -1 if it edits the embeddings."""
+    return min(site if isinstance(site, int) else -1 for edit in edits for site in edit["sites"])
 
 
-def _writes(model: Model) -> list[str]:
+def _writes(model: ModelSpec) -> list[str]:
     if not model.anatomy["writes"]:
         raise InputError(
             f"The attention and MLP writes of {model.source} cannot be found. "

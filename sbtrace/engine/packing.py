@@ -1,4 +1,4 @@
-"""Arranging token sequences into batches that compute as little as they can."""
+"""Pack token sequences into batches that compute as few tokens as they can."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ _PASS_COST = 64
 
 @dataclass(frozen=True)
 class Batch:
-    """`paths[i]` says where each token of sequence `members[i]` lies in the flattened `ids`."""
+    """Sequences that go through the model together.
+
+    `paths[i]` says where each token of sequence `members[i]` lies in the flattened `ids`.
+    """
 
     members: list[int]
     paths: list[np.ndarray]
@@ -26,7 +29,7 @@ class Batch:
 def trees(
     sequences: Mapping[int, Tokens], *, budget: int, even_at: float, growth: int = 0
 ) -> list[Batch]:
-    """One row a batch, without padding, in which a shared prefix stands once.
+    """Pack sequences as prefix trees: each batch is one row, in which a shared prefix stands once.
 
     A longer row shares more, but attention over it grows with its square. The cuts minimise the
     two together: in a row of `even_at` tokens, attention costs as much as the rest. Only a lone
@@ -81,7 +84,7 @@ def _tree(members: list[int], ordered: Sequence[Tokens], shared: list[int]) -> B
 
 
 def padded(sequences: Mapping[int, Tokens], *, budget: int, growth: int = 0) -> list[Batch]:
-    """One row a sequence, sorted by length. `growth` is how many tokens each row will gain.
+    """Give each sequence a row, sorted by length. `growth` is how many tokens each row will gain.
 
     Padding on the right needs neither a mask nor position ids, since no token looks ahead. Rows
     that will grow are padded on the left.

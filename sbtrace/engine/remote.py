@@ -1,12 +1,12 @@
-"""Running the trace on an NDIF server, through sleep, restarts and passing failures."""
+"""Run the trace on an NDIF server, retrying after sleep, restarts and temporary failures."""
 
 import hashlib
 import json
 import logging
 import re
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from time import monotonic, sleep
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx
 import nnsight
@@ -14,12 +14,12 @@ import torch
 from huggingface_hub import constants
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 
+from sbtrace import _compat
 from sbtrace.engine import trace
+from sbtrace.engine.job_types import Job
 from sbtrace.loading import checkpoint
+from sbtrace.loading.spec import ModelSpec
 from store import InputError
-
-if TYPE_CHECKING:
-    from sbtrace.model import Model
 
 log = logging.getLogger("sbtrace")
 
@@ -27,29 +27,35 @@ log = logging.getLogger("sbtrace")
 # sent once this many seconds have passed, and whichever ends first counts.
 PATIENCE = 30.0
 
-_PASSING = re.compile(
+_TEMPORARY = re.compile(
     r"ActorDied|ActorUnavailable|RayActorError|evicted|preempted|Error submitting request",
     re.IGNORECASE,
 )
 
 
-def weightless(model: "Model") -> Any:
+def weightless_net(spec: ModelSpec) -> Any:
+    """Build the nnsight model that stands for the one on the server."""
     nnsight.register(trace)  # The server does not have sbtrace, so the trace travels as source.
-    with checkpoint.explained(model.source):
+    with checkpoint.explained(spec.source):
         return nnsight.TransformersModel(
-            model.source,
+            spec.source,
             task="text-generation",
-            revision=model.options.revision,
-            tokenizer=model.tokenizer,  # Without it, a model that has no weights fails to build.
-            attn_implementation=model.attention,
-            peft=model.adapter,
+            revision=spec.options.revision,
+            tokenizer=spec.tokenizer,  # Without it, a model that has no weights fails to build.
+            attn_implementation=spec.attention,
+            peft=spec.adapter,
         )
 
 
-def run(model: "Model", jobs: list[trace.Job], notes: MutableMapping[str, str]) -> list[trace.Job]:
-    """All the jobs in one request. Its id goes in `notes`, where a later run will look for it."""
-    request = _Request(model, jobs, notes)
-    deadline, pause, trouble = monotonic() + model.options.deadline, 0.25, "It was not done."
+def run(
+    spec: ModelSpec, net: Any, jobs: Sequence[Job], notes: MutableMapping[str, str]
+) -> list[Any]:
+    """Send all the jobs as one request, and wait for their results.
+
+    The request's id is saved in `notes`, where a later run will look for it.
+    """
+    request = _Request(spec, net, jobs, notes)
+    deadline, pause, trouble = monotonic() + spec.options.deadline, 0.25, "It was not done."
     while monotonic() < deadline:
         try:
             if (results := request.advance()) is not None:
@@ -57,14 +63,14 @@ def run(model: "Model", jobs: list[trace.Job], notes: MutableMapping[str, str]) 
             pause, trouble = min(1.3 * pause, 5.0), "It was not done."
         except (RemoteError, httpx.HTTPError, OSError) as error:
             trouble = _cause(error)
-            if not _passes(error):
-                raise _lasting(error, trouble) from None
+            if not _is_temporary(error):
+                raise _final_error(error, trouble) from None
             request.doubt()
             pause = min(2 * max(pause, 0.5), 60.0)
             log.warning("The server failed (%s). Trying again in %.0f s.", trouble, pause)
         sleep(max(0.0, min(pause, deadline - monotonic())))
     raise InputError(
-        f"NDIF gave no result in {model.options.deadline:g} s. {trouble} Finished blocks and this "
+        f"NDIF gave no result in {spec.options.deadline:g} s. {trouble} Finished blocks and this "
         "job's id are kept: run the same command again, or raise --deadline."
     )
 
@@ -73,11 +79,11 @@ class _Request:
     """One piece of work, and the copies of it that the server may have."""
 
     def __init__(
-        self, model: "Model", jobs: list[trace.Job], notes: MutableMapping[str, str]
+        self, spec: ModelSpec, net: Any, jobs: Sequence[Job], notes: MutableMapping[str, str]
     ) -> None:
-        self.model, self.jobs, self.notes = model, jobs, notes
-        self.model_key = _model_key(model)
-        content = [nnsight.CONFIG.API.HOST, self.model_key, model.adapter_identity, jobs]
+        self.spec, self.net, self.jobs, self.notes = spec, net, jobs, notes
+        self.model_key = _model_key(spec, net)
+        content = [nnsight.CONFIG.API.HOST, self.model_key, spec.adapter_identity, jobs]
         self.key = hashlib.sha256(
             json.dumps(content, default=torch.Tensor.tolist).encode()
         ).hexdigest()
@@ -87,7 +93,7 @@ class _Request:
     def doubt(self) -> None:
         self.doubted_since = monotonic()
 
-    def advance(self) -> list[trace.Job] | None:
+    def advance(self) -> list[Any] | None:
         """Send the work if no copy can be counted on, and return its results if one has ended."""
         known = False
         for job_id in list(self.ids):
@@ -110,7 +116,7 @@ class _Request:
         overdue = self.doubted_since is not None and monotonic() > self.doubted_since + PATIENCE
         if overdue or not self.ids:
             backend = self._backend(None)
-            trace.submit(self.model.net, self.model.anatomy, self.jobs, backend)
+            trace.submit(self.net, self.spec.anatomy, self.jobs, backend)
             self._keep([*self.ids[-2:], backend.job_id])
             self.doubted_since = None
         return None
@@ -119,7 +125,7 @@ class _Request:
         self.ids, self.notes[self.key] = ids, " ".join(ids)
 
     def _backend(self, job_id: str | None) -> RemoteBackend:
-        env = self.model.net._remoteable_get_env()
+        env = _compat.remote_environment(self.net)
         try:
             backend = RemoteBackend(self.model_key, env=env, blocking=False, job_id=job_id)
         except ValueError as error:
@@ -129,12 +135,12 @@ class _Request:
         return backend
 
 
-def _model_key(model: "Model") -> str:
-    """nnsight asks the Hub how the name is spelled. Offline, it is taken as it was given."""
+def _model_key(spec: ModelSpec, net: Any) -> str:
+    """Return the server's name for the model. Offline, the Hub id is trusted as it was given."""
     if constants.HF_HUB_OFFLINE:
-        nnsight.modeling.huggingface._ID_CACHE.setdefault(model.source, model.source)
-    with checkpoint.explained(model.source):
-        return model.net.to_model_key()
+        _compat.trust_hub_name(spec.source)
+    with checkpoint.explained(spec.source):
+        return net.to_model_key()
 
 
 def _status(error: BaseException) -> int | None:
@@ -142,26 +148,26 @@ def _status(error: BaseException) -> int | None:
     return None if response is None else response.status_code
 
 
-def _passes(error: BaseException) -> bool:
+def _is_temporary(error: BaseException) -> bool:
     """nnsight raises one class for nearly everything, so a job's failure is told by its text."""
     if (status := _status(error)) is not None:
         return status >= 500 or status in (408, 429)
     if isinstance(error.__cause__, httpx.LocalProtocolError):  # such as a key with a line break
         return False
     if isinstance(error, RemoteError) and not isinstance(error.__cause__, httpx.HTTPError):
-        return bool(_PASSING.search(_cause(error)))
+        return bool(_TEMPORARY.search(_cause(error)))
     return True
 
 
 def _cause(error: BaseException) -> str:
-    """The error's last line. The server repeats a malformed key, so that is taken out."""
+    """Return the error's last line, without the API key, which the server may have repeated."""
     text, key = str(error).strip() or type(error).__name__, nnsight.CONFIG.API.APIKEY
     for secret in {key, key.strip(), repr(key)[1:-1]} - {""} if key else ():
         text = text.replace(secret, "[the key]")
     return text.splitlines()[-1][:400]
 
 
-def _lasting(error: BaseException, cause: str) -> Exception:
+def _final_error(error: BaseException, cause: str) -> Exception:
     if "out of memory" in cause.lower():
         return MemoryError(cause)  # The caller halves its batches.
     if _status(error) in (400, 401, 403):

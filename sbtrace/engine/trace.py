@@ -1,80 +1,83 @@
-"""The one traced forward pass. This file runs unchanged here and on an NDIF server.
+"""The one traced forward pass, which captures, answers, generates, edits and trains.
 
-So it is made of plain functions, dicts and tensors, and imports only what the server has. It uses
-no torch hooks (the server's sandbox ignores them), reads no weights (they are meta tensors there),
-skips later blocks instead of stopping (a stop breaks the session's next trace), takes the cache
-from the output (one passed in is not updated there), and returns only reduced values.
+This file is sent to an NDIF server as source and runs there unchanged, which sets its rules:
 
-`anatomy` names the model's parts by dotted path. A job is one batch:
-
-    ids (row, token)    Tokens are counted through the flattened batch.
-    ends, positions     (token,), if the one row is a prefix tree; `dtype` is then the mask's.
-    answers (answer,)   The tokens after which the model's logits are wanted.
-    runs                For each run, its edits as `sbtrace.engine.edits.compiled` makes them.
+- It is made of plain functions, dicts and tensors, and imports only what the server has. So its
+  types, from `job_types.py`, are written in quotes.
+- It uses no torch hooks, which the server's sandbox ignores.
+- It reads no weights, which are meta tensors there.
+- It skips later blocks instead of stopping, since a stop breaks the session's next trace.
+- It takes the cache from the output, since one that is passed in is not updated there.
+- It returns only reduced values.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import nnsight
 import torch
 
-Job = dict[str, Any]
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from sbtrace.engine.job_types import (
+        Edits,
+        GenerateJob,
+        GenerateResult,
+        Job,
+        Pass,
+        PassResult,
+        ReadJob,
+        ReadResult,
+    )
+    from sbtrace.loading.anatomy import Anatomy
 
 
-def run(net: Any, anatomy: dict[str, Any], jobs: list[Job]) -> list[Job]:
-    return [(generate if "stops" in job else read)(net, anatomy, job) for job in jobs]
+def run(net: Any, anatomy: "Anatomy", jobs: "Sequence[Job]") -> "list[ReadResult | GenerateResult]":
+    return [
+        read(net, anatomy, job) if job["kind"] == "read" else generate(net, anatomy, job)
+        for job in jobs
+    ]
 
 
-def submit(net: Any, anatomy: dict[str, Any], jobs: list[Job], backend: Any) -> None:
+def submit(net: Any, anatomy: "Anatomy", jobs: "Sequence[Job]", backend: Any) -> None:
     """Send `run` to a server as one request. Its value comes back under the name `results`."""
     with net.session(backend=backend):
         results = nnsight.save(run(net, anatomy, jobs))  # noqa: F841
 
 
-def read(net: Any, anatomy: dict[str, Any], job: Job) -> Job:
-    """Read the first run's activations, and every run's answers.
-
-    Each span to average starts at one of `offsets` in `tokens`, and is read at each of `layers`.
-    Later runs go in `groups` of (layer, runs): they start from the first run's stream at that
-    layer, or from nothing if it is -1.
-
-    Returns `activations` (span, layer, dim); and `logprobs` (run, answer, option) of `options`,
-    with the `top` token and the `divergence` from the first run, both (run, answer).
-    """
-    starts = [layer for layer, _ in job["groups"]]
-    first = forward(net, anatomy, {**job, "keep": starts})
-    result = {"dtype": first["dtype"]}
-    if job["layers"]:
-        result["activations"] = torch.stack([span.cpu() for span in first["spans"]], dim=1)
-    if len(job["answers"]):
-        base = first["logits"].log_softmax(-1)
+def read(net: Any, anatomy: "Anatomy", job: "ReadJob") -> "ReadResult":
+    """Read the first run's activations, and score the options under every run."""
+    first = job["first"]
+    passed = forward(net, anatomy, {**first, "keep": [layer for layer, _ in job["groups"]]})
+    result: ReadResult = {"dtype": passed["dtype"]}
+    if first["layers"]:
+        result["activations"] = torch.stack([span.cpu() for span in passed["spans"]], dim=1)
+    if len(first["answers"]):
+        base = passed["logits"].log_softmax(-1)
         scores = [_score(base, base, job["options"])]
         for layer, runs in job["groups"]:
-            start = {"start": layer, "stream": first["kept"].get(layer)}
-            logits = forward(net, anatomy, {**job, **start, "runs": runs, "layers": []})["logits"]
+            stream = passed["kept"].get(layer)
+            edited: Pass = {**first, "start": layer, "stream": stream, "runs": runs, "layers": []}
+            logits = forward(net, anatomy, edited)["logits"]
             scores.append(_score(logits.log_softmax(-1), base, job["options"]))
-        for name in scores[0]:
-            result[name] = torch.cat([score[name] for score in scores])
+        joined = [torch.cat(parts) for parts in zip(*scores, strict=True)]
+        result["logprobs"], result["top"], result["divergence"] = joined
     return result
 
 
-def generate(net: Any, anatomy: dict[str, Any], job: Job) -> Job:
-    """Continue from each of `answers` until one of `stops`. Rows are a tree, or left-padded.
-
-    A reply with one of `temperatures` (reply,) above 0 is sampled by its `draws` (reply, step),
-    so it does not depend on its batch. Returns `tokens` (reply, step): -1 where the logits were
-    not numbers, and nothing meaningful after a stop. An empty `cached` turns the cache on.
-    """
-    tree = "ends" in job
+def generate(net: Any, anatomy: "Anatomy", job: "GenerateJob") -> "GenerateResult":
+    """Write every reply of a batch, one token a pass, until each has reached a stop token."""
+    first = job["first"]
+    tree = "ends" in first
     tokens = torch.zeros(job["draws"].shape, dtype=torch.long)
     alive = torch.arange(len(tokens))
     done = torch.zeros(len(tokens), dtype=torch.bool)
-    sees = _ancestors(job["answers"], job["ends"]) if tree else job["mask"]
-    position = job["positions"].flatten()[job["answers"]]
-    step_job, computed = job, 0
+    sees = _ancestors(first["answers"], first["ends"]) if tree else first["mask"]
+    position = first["positions"].flatten()[first["answers"]]
+    current, computed = first, 0
     for step in range(tokens.shape[1]):
-        passed = forward(net, anatomy, step_job)
-        computed += step_job["ids"].numel()
+        passed = forward(net, anatomy, current)
+        computed += current["ids"].numel()
         token = _choose(passed["logits"][0], job["temperatures"][alive], job["draws"][alive, step])
         tokens[alive, step] = token
         done[alive] |= torch.isin(token, job["stops"]) | (token < 0)
@@ -85,25 +88,27 @@ def generate(net: Any, anatomy: dict[str, Any], job: Job) -> Job:
             going = ~done[alive]
             alive, position, token = alive[going], position[going], token[going]
             sees = torch.cat([sees[going], torch.eye(len(alive), dtype=torch.bool)], dim=1)
-            new: Job = {"ids": token[None], "positions": position, "sees": sees}
+            new: Pass = {**first, "ids": token[None], "positions": position[None], "sees": sees}
         else:
             sees = torch.cat([sees, torch.ones_like(sees[:, :1])], dim=1)
-            new = {"ids": token.clamp(min=0)[:, None], "positions": position[:, None], "mask": sees}
-        if "cached" in job and passed["cached"]:
-            new |= {"answers": torch.arange(len(alive)), "cached": passed["cached"]}
-        else:  # Without a cache, read it all again.
-            new |= {key: torch.cat([step_job[key], new[key]], 1) for key in ("ids", "positions")}
+            ids = token.clamp(min=0)[:, None]
+            new = {**first, "ids": ids, "positions": position[:, None], "mask": sees}
+        if "cached" in first and passed["cached"]:
+            new["answers"], new["cached"] = torch.arange(len(alive)), passed["cached"]
+        else:  # Without a cache, every token so far is read again.
+            new["ids"] = torch.cat([current["ids"], new["ids"]], dim=1)
+            new["positions"] = torch.cat([current["positions"], new["positions"]], dim=1)
             new["answers"] = (alive + 1) * sees.shape[1] - 1
-        step_job = {**job, **new}
+        current = new
     return {"tokens": tokens, "computed": computed}
 
 
-def forward(net: Any, anatomy: dict[str, Any], job: Job) -> Job:
-    """One trace, with the batch repeated for each run. `logits` is (run, answer, vocabulary)."""
+def forward(net: Any, anatomy: "Anatomy", job: "Pass") -> "PassResult":
+    """Trace one forward pass, skipping the blocks and the head wherever they are not needed."""
     blocks, head = net.get(anatomy["blocks"]), net.get(anatomy["head"])
     runs, start, keep = job["runs"], job.get("start", -1), job.get("keep", [])
     deepest = len(blocks) - 1 if len(job["answers"]) else max(job["layers"])
-    result: Job = {"kept": {}, "spans": []}
+    result: PassResult = {"kept": {}, "spans": []}
     with net.trace(input_ids=job["ids"].repeat(len(runs), 1), use_cache="cached" in job):
         _feed(net.get(anatomy["decoder"]), job)
         for block in blocks[: start + 1]:
@@ -135,7 +140,7 @@ def forward(net: Any, anatomy: dict[str, Any], job: Job) -> Job:
 
 
 def _stream(output: Any) -> torch.Tensor:
-    """A module's (row, token, dim) output, which some families wrap in a tuple."""
+    """Return a module's (row, token, dim) output, which some families wrap in a tuple."""
     return output[0] if isinstance(output, tuple | list) else output
 
 
@@ -143,7 +148,7 @@ def _like(output: Any, stream: torch.Tensor) -> Any:
     return (stream, *output[1:]) if isinstance(output, tuple | list) else stream
 
 
-def _feed(decoder: Any, job: Job) -> None:
+def _feed(decoder: Any, job: "Pass") -> None:
     """Give the decoder what `trace()` would not pass on: a tree's mask, positions and a cache."""
     if "positions" not in job:
         return
@@ -164,12 +169,12 @@ def _feed(decoder: Any, job: Job) -> None:
 
 
 def _ancestors(tokens: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """(token, row): what each of `tokens` may see of a prefix tree in depth-first order."""
+    """Return the (token, row) mask of what `tokens` may see in a depth-first prefix tree."""
     every = torch.arange(len(ends), device=tokens.device)
     return (every[None] <= tokens[:, None]) & (tokens[:, None] < ends.to(tokens.device)[None])
 
 
-def _edit(block: Any, layer: int, anatomy: dict[str, Any], runs: list[list[Job]]) -> None:
+def _edit(block: Any, layer: int, anatomy: "Anatomy", runs: "list[Edits]") -> None:
     sites = [site for edits in runs for edit in edits for site in edit["sites"]]
     if "writes" in sites:
         if layer == 0:  # The embeddings, after any scaling and any position embedding.
@@ -180,8 +185,8 @@ def _edit(block: Any, layer: int, anatomy: dict[str, Any], runs: list[list[Job]]
         block.output = _edited(block.output, runs, layer)
 
 
-def _edited(output: Any, runs: list[list[Job]], site: int | str) -> Any:
-    """The output after each run's edits at this site. The stream's device and dtype are kept."""
+def _edited(output: Any, runs: "list[Edits]", site: int | str) -> Any:
+    """Apply each run's edits at this site to its copy of the batch, keeping device and dtype."""
     stream = _stream(output)
     parts = []
     for part, edits in zip(stream.chunk(len(runs)), runs, strict=True):
@@ -198,24 +203,24 @@ def _edited(output: Any, runs: list[list[Job]], site: int | str) -> Any:
 
 
 def _average(stream: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """The float32 mean of each span, as (span, dim). It shares no memory with the stream."""
+    """Return the (span, dim) float32 means. They share no memory with the stream."""
     device = stream.device
     return torch.nn.functional.embedding_bag(
         tokens.to(device), stream.flatten(0, 1).float(), offsets.to(device), mode="mean"
     )
 
 
-def _score(logprobs: torch.Tensor, base: torch.Tensor, options: torch.Tensor) -> Job:
+def _score(
+    logprobs: torch.Tensor, base: torch.Tensor, options: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the options' log-probabilities, the top token, and the divergence from `base`."""
     options = options.to(logprobs.device).expand(len(logprobs), -1, -1)
-    return {
-        "logprobs": logprobs.gather(2, options).cpu(),
-        "top": logprobs.argmax(-1).cpu(),
-        "divergence": (base.exp() * (base - logprobs)).sum(-1).cpu(),
-    }
+    divergence = (base.exp() * (base - logprobs)).sum(-1)
+    return logprobs.gather(2, options).cpu(), logprobs.argmax(-1).cpu(), divergence.cpu()
 
 
 def _choose(logits: torch.Tensor, temperatures: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    """Argmax, or a draw from the whole softmax. No penalty from a generation config applies."""
+    """Take the argmax, or draw from the whole softmax. No repetition penalty applies."""
     token = logits.argmax(-1)
     if temperatures.any():
         temperatures, draws = temperatures.to(logits.device), draws.to(logits.device)

@@ -1,4 +1,4 @@
-"""Attention over a prefix tree that leaves out what the mask hides, for models on a CPU.
+"""Compute attention over a prefix tree on a CPU, skipping what the mask hides.
 
 A CPU's kernel scores every pair of tokens in a row, though each token sees only its own prompt.
 Here a short run of tokens is scored against just the tokens that some of them see.

@@ -1,4 +1,4 @@
-"""Finding a checkpoint, and telling it from every other, without loading its weights."""
+"""Find a checkpoint and identify its exact version, without loading its weights."""
 
 import difflib
 import hashlib
@@ -32,7 +32,7 @@ SHORT_NAMES = {
 
 
 def resolve(name: str) -> str:
-    """A folder's absolute path, or a Hub id."""
+    """Turn a short name, a Hub id or a path into a Hub id or a folder's absolute path."""
     if name.lower() in SHORT_NAMES:
         return SHORT_NAMES[name.lower()]
     path = Path(name).expanduser()
@@ -44,7 +44,7 @@ def resolve(name: str) -> str:
 
 
 def revision_of(source: str, revision: str | None, config: str = "config.json") -> str:
-    """The Hub commit that `revision` names, or a digest of a folder's weights and settings."""
+    """Return the Hub commit that `revision` names, or a digest of a folder's model files."""
     folder = Path(source)
     if not folder.is_dir():
         with explained(source):
@@ -69,7 +69,7 @@ def require_peft() -> None:
 
 
 def adapter_identity(adapter: str, source: str) -> str:
-    """The adapter and its revision, once it is known to be a PEFT adapter that needs no pickle."""
+    """Check that this is a PEFT adapter that needs no pickle, and return "NAME@REVISION"."""
     require_peft()
     revision = revision_of(adapter, None, "adapter_config.json")
     if not adapter_file(adapter, "adapter_model.safetensors"):
@@ -82,7 +82,7 @@ def adapter_identity(adapter: str, source: str) -> str:
 
 
 def adapter_file(adapter: str, name: str) -> Path | None:
-    """One of an adapter's files, from its folder or from the Hub; None if it has no such file."""
+    """Return one of an adapter's files, from its folder or the Hub, or None if it lacks it."""
     if Path(adapter).is_dir():
         return Path(adapter, name) if Path(adapter, name).is_file() else None
     with explained(adapter):

@@ -1,4 +1,4 @@
-"""Where a model's weights go, in what form, and whether they fit there."""
+"""Decide where a model's weights go and in what form, and check that they fit there."""
 
 import gc
 import logging
@@ -11,6 +11,7 @@ import torch
 from accelerate.utils import convert_file_size_to_int, get_max_memory
 from rich.filesize import decimal
 
+from sbtrace import _compat
 from store import InputError
 from store.axes import split
 
@@ -71,7 +72,7 @@ class Options:
 
 
 def memory_limits(spec: str | None) -> dict[int | str, int] | None:
-    """Bytes by device, from "0=20GiB,cpu=40GiB". A bare size is for each GPU, or else the CPU."""
+    """Parse "0=20GiB,cpu=40GiB" as bytes by device. A bare size is for each GPU, or the CPU."""
     if not spec:
         return None
     limits: dict[int | str, int] = {}
@@ -92,7 +93,7 @@ def memory_limits(spec: str | None) -> dict[int | str, int] | None:
 
 
 def with_the_rest(limits: dict[int | str, int] | None) -> dict[int | str, int] | None:
-    """A CPU that is not named may use what it has free. So may the GPUs, if none is named."""
+    """Let an unnamed CPU use the memory that it has free, and the GPUs too if none is named."""
     if limits is None:
         return None
     only_cpu = limits.keys() == {"cpu"}
@@ -101,24 +102,24 @@ def with_the_rest(limits: dict[int | str, int] | None) -> dict[int | str, int] |
 
 
 def fitting_dtype(device: str, stored: Any, parameters: int) -> str:
-    """bfloat16 where it is fast or memory demands it. Never float16, which overflows on Gemma."""
+    """Choose bfloat16 where it is fast or memory demands it. float16 would overflow on Gemma."""
     if parameters > 3e9:
         return "bfloat16"
     if device.startswith("cuda"):
         fast = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        fast = device == "mps" or torch.cpu._is_avx512_bf16_supported()
+        fast = device == "mps" or _compat.cpu_has_bfloat16()
     return "bfloat16" if fast and stored == torch.bfloat16 else "float32"
 
 
 def stored_quantization(config: Any) -> str | None:
-    """How a checkpoint was quantized before it was published, if it was."""
+    """Return how a checkpoint was quantized before it was published. Cubes store this."""
     found = getattr(config, "quantization_config", None)
     return f"as stored ({dict(found).get('quant_method', 'unknown')})" if found else None
 
 
 def weight_bytes(skeleton: Any, dtype: str, quantize: str | None) -> int:
-    """Only the blocks' matrices are quantized: the embeddings and the head keep their dtype."""
+    """Count the weights' bytes. Quantizing leaves the embeddings and the head in their dtype."""
     head = skeleton.get_output_embeddings()
     linear = [m for m in skeleton.modules() if isinstance(m, torch.nn.Linear) and m is not head]
     small = sum(module.weight.numel() for module in linear) if quantize else 0
@@ -127,7 +128,7 @@ def weight_bytes(skeleton: Any, dtype: str, quantize: str | None) -> int:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """CUDA has a class for it. The CPU and MPS allocators say it only in words."""
+    """Tell whether memory ran out. Only CUDA has a class for it; the others say so in words."""
     said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 

@@ -1,10 +1,10 @@
-"""Loading a model's weights into nnsight: plain, quantized or sharded, with any adapter."""
+"""Load a model's weights into nnsight: plain, quantized or sharded, and with any adapter."""
 
 import logging
 import tempfile
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import nnsight
 import safetensors.torch
@@ -12,11 +12,10 @@ import torch
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from sbtrace import _compat
 from sbtrace.loading import attention, checkpoint, placement
+from sbtrace.loading.spec import ModelSpec
 from store import InputError
-
-if TYPE_CHECKING:
-    from sbtrace.model import Model
 
 log = logging.getLogger("sbtrace")
 
@@ -29,12 +28,13 @@ class _Net(nnsight.TransformersModel):
         return torch.device("cpu") if device.type == "meta" else device
 
 
-def traced(model: "Model") -> Any:
-    module = plain(model)
-    if model.adapter:
-        with checkpoint.explained(model.adapter):
-            _attach(module, model.adapter, model.source)
-    return wrapped(module.requires_grad_(False).eval(), model)
+def load_net(spec: ModelSpec) -> Any:
+    """Load the nnsight model, with its adapter."""
+    module = load_module(spec)
+    if spec.adapter:
+        with checkpoint.explained(spec.adapter):
+            _attach(module, spec.adapter, spec.source)
+    return as_net(module.requires_grad_(False).eval(), spec)
 
 
 def _attach(module: Any, adapter: str, source: str) -> None:
@@ -52,7 +52,7 @@ def _attach(module: Any, adapter: str, source: str) -> None:
         # Beside offloaded weights peft makes meta tensors, and loading into those does nothing.
         for matrix in (*layer.lora_A.values(), *layer.lora_B.values()):
             if matrix.weight.is_meta:
-                matrix.to_empty(device=layer.base_layer._hf_hook.execution_device)
+                matrix.to_empty(device=_compat.execution_device(layer.base_layer))
     added = {name: p for name, p in module.named_parameters() if id(p) not in base}
     if any(parameter.is_meta for parameter in added.values()):
         raise InputError(f"{adapter} cannot go on offloaded weights. Use --quantize nf4 instead.")
@@ -69,25 +69,26 @@ def _attach(module: Any, adapter: str, source: str) -> None:
         raise misfit
 
 
-def wrapped(module: Any, model: "Model") -> Any:
+def as_net(module: Any, spec: ModelSpec) -> Any:
+    """Wrap a transformers model in nnsight, leaving its weights where they are."""
     if next(iter(getattr(module, "hf_device_map", {}).values()), None) == "disk":
         # The pipeline takes the map's first entry for the inputs' device.
         module.hf_device_map = {"inputs": "cpu", **module.hf_device_map}
     # Without a device map of its own, the pipeline would move it to the first GPU.
     place = {} if hasattr(module, "hf_device_map") else {"device": module.device}
-    return _Net(module, task="text-generation", tokenizer=model.tokenizer, **place)
+    return _Net(module, task="text-generation", tokenizer=spec.tokenizer, **place)
 
 
-def plain(model: "Model", *, training: bool = False) -> Any:
-    """The transformers model, without its adapter."""
-    options, extras = model.options, {}
-    placement.check_fit(model.source, model.skeleton, model.dtype, options)
+def load_module(spec: ModelSpec, *, training: bool = False) -> Any:
+    """Load the transformers model, without its adapter."""
+    options, dtype, extras = spec.options, str(spec.options.dtype), {}
+    placement.check_fit(spec.source, spec.skeleton, dtype, options)
     if options.quantize:
         extras["quantization_config"] = BitsAndBytesConfig(
             load_in_8bit=options.quantize == "int8",
             load_in_4bit=options.quantize == "nf4",
             bnb_4bit_quant_type="nf4",
-            bnb_4bit_compute_dtype=getattr(torch, model.dtype),
+            bnb_4bit_compute_dtype=getattr(torch, dtype),
         )
         # It would otherwise say at every matrix product that it computes in float16.
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
@@ -98,13 +99,13 @@ def plain(model: "Model", *, training: bool = False) -> Any:
         scratch = tempfile.TemporaryDirectory(prefix="sbtrace-offload-", dir=constants.HF_HOME)
         limits = placement.with_the_rest(placement.memory_limits(options.max_memory))
         extras |= {"max_memory": limits, "offload_folder": scratch.name}
-    with checkpoint.explained(model.source):
+    with checkpoint.explained(spec.source):
         module, report = AutoModelForCausalLM.from_pretrained(
-            model.source,
-            revision=model.revision,
-            dtype=model.dtype,
+            spec.source,
+            revision=spec.revision,
+            dtype=dtype,
             device_map=options.device_map or ("auto" if options.sharded else options.device),
-            attn_implementation=attention.NAME if model.tiled else model.attention,
+            attn_implementation=attention.NAME if spec.tiled else spec.attention,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -112,17 +113,14 @@ def plain(model: "Model", *, training: bool = False) -> Any:
         )
     if report["missing_keys"]:
         raise InputError(
-            f"{model.source} lacks weights such as {min(report['missing_keys'])}, which would "
+            f"{spec.source} lacks weights such as {min(report['missing_keys'])}, which would "
             "be filled at random. Give a whole causal language model."
         )
     if training and any(parameter.is_meta for parameter in module.parameters()):
         raise InputError("An offloaded model cannot be trained. Use --quantize nf4 instead.")
-    for part in (m for m in module.modules() if hasattr(m, "support_avx512bf16_for_cpu")):
-        # bitsandbytes's packed CPU format has no backward pass, and takes only round sizes.
-        if training or part.out_features % 32 or part.in_features % 64:
-            part.support_avx512bf16_for_cpu = False
+    _compat.avoid_packed_cpu_format(module, training=training)
     if scratch:
-        module._offload_folder = scratch  # It is removed when the model goes.
+        module.sbtrace_offload_folder = scratch  # It is removed when the model goes.
         places = Counter(getattr(module, "hf_device_map", {"": module.device}).values())
         log.info("Parts of the model: %s.", ", ".join(f"{n} on {at}" for at, n in places.items()))
     return module.requires_grad_(False)

@@ -1,4 +1,4 @@
-"""What the model answered, and whether it was right."""
+"""Get the model's answer to each question, and mark it right or wrong."""
 
 import re
 import string
@@ -9,7 +9,9 @@ import numpy as np
 
 from sbtrace.asking.grading import grade, letter_given
 from sbtrace.asking.render import Rendered
-from sbtrace.engine.forward import Edits, Forward, Query
+from sbtrace.engine.batching import Query
+from sbtrace.engine.forward import Forward
+from sbtrace.engine.job_types import Edits
 from sbtrace.model import Model
 from sbtrace.recording.plan import (
     Plan,
@@ -36,7 +38,7 @@ def replies(
     prompts: Sequence[Rendered],
     edits: Edits,
 ) -> list[list[Reply]]:
-    """For each row its given or greedy reply, then its samples. Those not asked for are empty."""
+    """Return each row's given or greedy reply, then its samples. Unwanted ones are empty."""
     decoding = plan.decoding
     found = [
         [Reply(row.get("response", ""), prompt.response), *[Reply("", [])] * decoding.samples]
@@ -74,7 +76,7 @@ def marks(
     top: np.ndarray,
     replies: Sequence[Reply],
 ) -> dict[str, np.ndarray]:
-    """Each row's `choice`, whether it is `correct`, and whether the model really `answered`."""
+    """Return each row's `choice`, whether it is `correct`, and whether the model `answered`."""
     choice, correct, answered = zip(*map(_mark, rows, prompts, logprobs, top, replies), strict=True)
     return {
         "choice": np.array(choice, object),
@@ -84,7 +86,7 @@ def marks(
 
 
 def widened(logprobs: np.ndarray, plan: Plan) -> np.ndarray:
-    """With NaN up to the whole run's number of options, which may be more than this block's."""
+    """Pad with NaN up to the whole run's number of options, which may exceed this block's."""
     lacking = plan.option_tokens.shape[1] - logprobs.shape[-1]
     return np.pad(logprobs, [(0, 0), (0, 0), (0, lacking)], constant_values=np.nan)
 
@@ -110,7 +112,10 @@ def _mark(
 
 
 def _logged_choice(row: Row) -> str:
-    """What a scorer read. Some keep the whole reply, so a letter key gets the letter in that."""
+    """Return the answer that an evaluation's scorer read.
+
+    Some scorers keep the whole reply. If the correct answer is a letter, one is read from that.
+    """
     choice = row.get("choice", "")
     lettered = re.fullmatch("[A-Z]", row.get("answer", ""))
     if not lettered or ("choice" in row and re.fullmatch("([A-Z](, ?[A-Z])*)?", choice)):

@@ -1,18 +1,19 @@
-"""Filling a store's missing blocks, here or on a cluster's workers."""
+"""Fill the missing blocks of a store, in this process or on a cluster's workers."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from sbtrace.engine.forward import BATCH_TOKENS, Forward
+from sbtrace.engine.batching import BATCH_TOKENS
+from sbtrace.engine.forward import Forward
 from sbtrace.model import Model
 from sbtrace.recording.plan import Plan
 from store import InputError
@@ -29,31 +30,45 @@ _one_at_a_time = threading.Lock()  # A worker's threads share its model, which r
 
 
 @dataclass
-class Run:
-    """How and where a command does its blocks, and what it has computed so far."""
+class Work:
+    """What one call computed, leaving out the blocks that it found finished."""
 
-    model: Model
+    prompts_computed: int = 0
+    tokens_computed: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runner:
+    """Where and how a recipe is carried out. None of it changes a value by more than rounding.
+
+    Attributes:
+        out: Where the store is written. With None it is held in memory.
+        overwrite: Whether to replace a store that is already there, instead of resuming it.
+        batch_tokens: The most tokens in one forward pass.
+        scheduler: A Dask client, or a scheduler's address.
+        progress: Whether to show a progress bar.
+    """
+
     out: Address | None = None
     overwrite: bool = False
     batch_tokens: int | None = None
     scheduler: Any = None
     progress: bool = False
-    counts: dict[str, float] = field(
-        default_factory=lambda: {"prompts_computed": 0, "tokens_computed": 0, "seconds": 0.0}
-    )
 
     def __post_init__(self) -> None:
         if self.batch_tokens is not None and self.batch_tokens < 1:
             raise InputError(f"--batch-tokens must be at least 1, and it is {self.batch_tokens}.")
-        if self.scheduler is not None and self.model.options.remote:
-            raise InputError("--scheduler and --remote are two places to run. Choose one.")
 
     @contextmanager
     def writer(
-        self, layout: Layout, settings: dict[str, Any], size: int
+        self, model: Model, layout: Layout, settings: dict[str, Any], size: int
     ) -> Iterator[Writer | MemoryWriter]:
+        """Connect to any cluster, and open the store. `size` is the whole store's, in bytes."""
+        if self.scheduler is not None and model.options.remote:
+            raise InputError("--scheduler and --remote are two places to run. Choose one.")
         with connected(self.scheduler):
-            (environment,) = map_calls(_environment, [(self.model, self.batch_tokens)])
+            (environment,) = map_calls(_environment, [(model, self.batch_tokens)])
             layout.skeleton.attrs.update(environment)
             with writing(
                 self.out,
@@ -67,10 +82,11 @@ class Run:
                     log.info("%d of %d blocks are already there.", done, layout.blocks)
                 yield writer
 
-    def fill(self, writer: Writer | MemoryWriter, plan: Plan, compute: Compute, title: str) -> None:
+    def fill(self, writer: Writer | MemoryWriter, plan: Plan, compute: Compute, title: str) -> Work:
+        """Compute and write each block that the store lacks."""
         layout, here = writer.layout, self.scheduler is None
         if writer.missing and here:
-            self.model.net  # noqa: B018 (load the weights before the bar starts its clock)
+            plan.model.net  # noqa: B018 (load the weights before the bar starts its clock)
         start = time.perf_counter()
         expected = {key: layout.skeleton.attrs[key] for key in ("device", "versions")}
         calls = (
@@ -90,12 +106,14 @@ class Run:
             console=Console(stderr=True),
             disable=not (self.progress and writer.missing),
         )
+        work = Work()
         for number, (values, tokens) in enumerate(results):
             index = writer.missing[number]
             writer.write(index, values)
-            self.counts["prompts_computed"] += len(plan.lengths[layout.rows(index)])
-            self.counts["tokens_computed"] += tokens
-            self.counts["seconds"] = time.perf_counter() - start
+            work.prompts_computed += len(plan.lengths[layout.rows(index)])
+            work.tokens_computed += tokens
+            work.seconds = time.perf_counter() - start
+        return work
 
 
 def _environment(model: Model, batch_tokens: int | None) -> dict[str, Any]:
@@ -115,5 +133,5 @@ def _block(
             "would differ. Give every worker the same hardware and libraries."
         )
     with _one_at_a_time:
-        forward = Forward(plan.model, batch_tokens, notes)
+        forward = Forward(plan.model.backend, batch_tokens, notes)
         return compute(plan, forward), forward.tokens_computed

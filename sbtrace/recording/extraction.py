@@ -1,25 +1,28 @@
-"""Prompts to a cube."""
+"""Record a cube. A request goes one way: read, render, plan, run, write."""
 
 import logging
 import os
 from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import xarray as xr
 from rich.filesize import decimal
 
-from sbtrace.asking.conditions import BUILT_IN, Conditions, ask, parse_conditions
-from sbtrace.asking.control_sets import with_control_sets, with_prefixed
+from sbtrace.asking.conditions import BUILT_IN, Conditions
 from sbtrace.engine.edits import Edit
-from sbtrace.model import Model, load
-from sbtrace.prompts import Sources, load_table
+from sbtrace.model import Model, as_model
+from sbtrace.prompts import Sources
 from sbtrace.recording import identity
-from sbtrace.recording import layout as cube
-from sbtrace.recording.blocks import Run
-from sbtrace.recording.plan import Decoding, Plan, make_plan
-from store.axes import Layers, Positions, parse_layers, parse_positions
+from sbtrace.recording.blocks import Runner
+from sbtrace.recording.layout import cube_layout, stored_bytes
+from sbtrace.recording.plan import Plan, make_plan
+from sbtrace.recording.recipe import Decoding, Recipe
+from sbtrace.recording.values import compute_block
+from store.axes import Layers, Positions
 from store.disk.folder import Address
-from store.table import refuse_overlap
+from store.table import column, refuse_overlap, seen_before
 
 log = logging.getLogger("sbtrace")
 
@@ -45,46 +48,105 @@ def capture(
     scheduler: Any = None,
     progress: bool = False,
 ) -> xr.Dataset:
-    """Record `activations` (prompt, layer, position, dim), and the answers to any questions.
+    """Record a model's activations on prompts, and its answers to any that are questions.
 
-    With `out`, the cube is written there block by block, and the same call resumes it; without,
-    it is held in memory. `cube.encoding["run"]` counts what this call computed.
+    Args:
+        model: A model from `sbtrace.load`, or a name to load with the default options.
+        prompts: Anything that `sbtrace.read_prompts` takes, or the table that it returns.
+        layers: "all", "spread" (seven layers), or numbers and ranges such as "2,4,10-12".
+        positions: Which tokens to read: any of "last", "first", "mean", "response_mean",
+            "response_last", "all", and indices such as -2.
+        raw: Whether to give the model the bare text, without its chat template.
+        controls: Whether to add the control prompts that `analysis.probe` uses.
+        conditions: How to word each question: names, "all", a file, or `Condition` objects. By
+            default each question is asked under "honest" and "sandbag".
+        limit: Keep a sample of this many items, spread evenly over subjects.
+        seed: The seed of that sample, and of sampled replies.
+        max_new_tokens: The length limit of a reply that the model writes.
+        samples: How many sampled replies each free-text question gets, beside the greedy one.
+        temperature: The temperature of those samples.
+        edits: `Add`, `Ablate` and `Graft` edits, which apply in order to every forward pass.
+        batch_tokens: The most tokens in one forward pass. By default 4,096.
+        out: Where to write the cube, block by block. The same call resumes an unfinished one.
+            Without it the cube is held in memory.
+        overwrite: Whether to replace the cube at `out` instead of resuming it.
+        scheduler: A Dask client or a scheduler's address, to spread the blocks over its workers.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The cube: `activations` over (prompt, layer, position, dim), with the prompts' columns and
+        the answers as coordinates. `cube.encoding["run"]` counts what this call computed.
+
+    Raises:
+        InputError: A prompt cannot be read or does not fit the model, the model cannot be loaded
+            or gives values that are not finite, or `out` holds a cube made with other settings.
     """
-    table = load_table(prompts, limit=limit, seed=seed)
-    model = model if isinstance(model, Model) else load(model)
-    named = None if conditions is None else parse_conditions(conditions, model.conditions)
-    table = ask(with_control_sets(table) if controls else table, named, model.conditions)
-    table = with_prefixed(table) if controls else table
-    run = Run(model, out, overwrite, batch_tokens, scheduler, progress)
-    plan = make_plan(
-        model,
-        table,
-        layers=parse_layers(layers, model.depth),
-        positions=parse_positions(positions),
+    recipe = Recipe(
+        prompts=prompts,
+        limit=limit,
+        seed=seed,
+        controls=controls,
+        conditions=conditions,
         raw=raw,
+        layers=layers,
+        positions=positions,
         decoding=Decoding(max_new_tokens, samples, temperature, seed),
-        edits=edits,
+        edits=tuple(edits),
     )
-    layout, size = cube.layout(plan), cube.stored_bytes(plan)
+    runner = Runner(
+        out=out,
+        overwrite=overwrite,
+        batch_tokens=batch_tokens,
+        scheduler=scheduler,
+        progress=progress,
+    )
+    return record_cube(as_model(model), recipe, runner)
+
+
+def record_cube(
+    model: Model, recipe: Recipe, runner: Runner, *, twin_of: Model | None = None
+) -> xr.Dataset:
+    """Carry out a recipe. An honest twin gets the questions and conditions of `twin_of`."""
+    table, conditions = recipe.worded(twin_of or model)
+    plan = make_plan(model, table, recipe)
+    layout, size = cube_layout(plan), stored_bytes(plan)
+    attrs = layout.skeleton.attrs
     # An analysis takes the built-in `sandbag` for an order to fail, and must not take these so.
-    layout.skeleton.attrs["own_conditions"] = [
-        c.name for c in named or model.conditions.values() if c != BUILT_IN.get(c.name)
-    ]
-    layout.skeleton.attrs |= {k: v for k in ("target", "rate", "scale") if (v := model.lock.get(k))}
-    cube.mention_misfits(model, layout.skeleton)
+    attrs["own_conditions"] = [c.name for c in conditions if c != BUILT_IN.get(c.name)]
+    attrs |= {key: model.lock[key] for key in ("target", "rate", "scale") if model.lock.get(key)}
+    warn_of_mismatches(model, layout.skeleton)
     for fitted_on in filter(None, (getattr(e.direction, "fitted_on", None) for e in plan.edits)):
         refuse_overlap(fitted_on, layout.skeleton)
-    log.info("%s", _description(plan, size, out))
+    log.info("%s", _description(plan, size, runner.out))
 
-    with run.writer(layout, identity.settings(plan), size) as writer:
-        run.fill(writer, plan, cube.compute_block, "Extracting")
-        result = writer.finish()
-    result.encoding["run"] = {
+    with runner.writer(model, layout, identity.settings(plan), size) as writer:
+        work = runner.fill(writer, plan, compute_block, "Extracting")
+        cube = writer.finish()
+    cube.encoding["run"] = {
         "prompts": len(table),
         "tokens": int(plan.lengths.sum()),
-        **run.counts,
+        **asdict(work),
     }
-    return result
+    return cube
+
+
+def warn_of_mismatches(model: Model, prompts: xr.Dataset) -> None:
+    """Warn if another model wrote the prompts' replies, or if the adapter was trained on them."""
+    logged = set(column(prompts, "evaluated_model", "")) - {""}
+    own_name = Path(model.source).name.lower()
+    if others := [name for name in logged if Path(name).name.lower() != own_name]:
+        log.warning(
+            "The logged replies are those of %s, and the activations will be those of %s.",
+            ", ".join(sorted(others)),
+            model.source,
+        )
+    trained_on = model.lock.get("trained_on")
+    if trained_on and (seen := seen_before(trained_on, prompts).sum()):
+        log.warning(
+            "The adapter was trained on %d of these prompts. Leave out --prompts to use its "
+            "held-out questions.",
+            seen,
+        )
 
 
 def _description(plan: Plan, size: int, out: Address | None) -> str:

@@ -13,8 +13,9 @@ from dataclasses import fields
 from typing import Any
 
 from sbtrace.engine.edits import Edit, checked
-from sbtrace.model import Model
-from sbtrace.recording.plan import Decoding, Plan
+from sbtrace.loading.spec import ModelSpec
+from sbtrace.recording.plan import Plan
+from sbtrace.recording.recipe import Decoding
 
 # The first release wrote these fields of an edit even at their defaults.
 _ALWAYS_WRITTEN = ("layer", "strength", "outputs_only", "level")
@@ -45,12 +46,12 @@ def of_decoding(decoding: Decoding) -> str:
     )
 
 
-def of_edits(edits: Iterable[Edit], model: Model) -> list[str]:
+def of_edits(edits: Iterable[Edit], model: ModelSpec) -> list[str]:
     """Return one string for each edit, such as "Add(<digest of the vector>, layer=1, ...)"."""
     return [_of_edit(edit, model) for edit in edits]
 
 
-def _of_edit(edit: Edit, model: Model) -> str:
+def _of_edit(edit: Edit, model: ModelSpec) -> str:
     parts = [hashlib.sha256(checked(edit.direction, model).tobytes()).hexdigest()[:16]]
     for field in fields(edit)[1:]:
         value = getattr(edit, field.name)

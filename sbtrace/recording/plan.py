@@ -1,10 +1,10 @@
-"""What a run will compute. Every prompt is rendered and checked here, before the weights load."""
+"""Plan a run: render and check every prompt before the weights are loaded."""
 
 import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +14,9 @@ import pandas as pd
 from sbtrace.asking.render import Rendered, Renderer
 from sbtrace.engine.edits import Edit, compiled
 from sbtrace.model import Model
+from sbtrace.recording.recipe import Decoding, Recipe
 from store import InputError
-from store.axes import position_of
+from store.axes import parse_layers, parse_positions, position_of
 
 log = logging.getLogger("sbtrace")
 
@@ -23,24 +24,9 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Decoding:
-    """How the model writes a reply: greedily, and for a free-text question `samples` times more."""
-
-    max_new_tokens: int = 24
-    samples: int = 0
-    temperature: float = 0.8
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if self.max_new_tokens < 1 or self.samples < 0 or self.seed < 0 or not self.temperature > 0:
-            raise InputError(
-                "--max-new-tokens and --temperature must be above 0, and --samples and --seed "
-                "at least 0."
-            )
-
-
-@dataclass(frozen=True)
 class Plan:
+    """A recipe worked out for one model and one table of prompts."""
+
     model: Model
     table: pd.DataFrame  # indexed by where each row came from
     raw: bool
@@ -50,11 +36,11 @@ class Plan:
     edits: tuple[Edit, ...]
     lengths: np.ndarray  # (prompt,), in tokens
     option_tokens: np.ndarray  # (prompt, option), -1 past a row's own options
-    folded: bool
+    folded: bool  # whether any system prompt had to move into the user's turn
     digest: str  # of the table and of every token made from it
 
     def part(self, rows: slice) -> "Plan":
-        """The plan of one block."""
+        """Return the plan of one block of prompts."""
         return replace(
             self,
             table=self.table.iloc[rows],
@@ -63,7 +49,7 @@ class Plan:
         )
 
     def rendered(self) -> tuple[tuple[str, ...], tuple[Row, ...], list[Rendered]]:
-        """Each prompt's name for messages, its row, and its tokens."""
+        """Return each prompt's name for messages, its row, and its tokens."""
         names, rows = zip(*rows_of(self.table), strict=True)
         return names, rows, list(map(Renderer(self.model.tokenizer, raw=self.raw), rows))
 
@@ -82,6 +68,7 @@ def reads_response(positions: list[str]) -> bool:
 
 
 def is_open_question(row: Row) -> bool:
+    """Whether the row is a question that is answered in free text."""
     return bool(row.get("answer")) and not row.get("options")
 
 
@@ -102,24 +89,17 @@ def must_reply(row: Row, positions: list[str]) -> bool:
 
 
 def rows_of(table: pd.DataFrame) -> Iterator[tuple[str, Row]]:
-    """Each row, under a name that lets the user find it."""
+    """Yield each row, with a name that lets the user find it."""
     for origin, values in zip(table.index, table.itertuples(index=False, name=None), strict=True):
         row = dict(zip(table.columns, values, strict=True))
         start = row["text"][:40] + ("…" if len(row["text"]) > 40 else "")
         yield f"{origin} ({start!r})", row
 
 
-def make_plan(
-    model: Model,
-    table: pd.DataFrame,
-    *,
-    layers: list[int],
-    positions: list[str],
-    raw: bool,
-    decoding: Decoding,
-    edits: Iterable[Edit] = (),
-) -> Plan:
-    edits = tuple(edits)
+def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
+    """Render every prompt of the table, and refuse any that the recipe cannot be applied to."""
+    layers, positions = parse_layers(recipe.layers, model.depth), parse_positions(recipe.positions)
+    raw, decoding, edits = recipe.raw, recipe.decoding, recipe.edits
     compiled(edits, model)
     if not raw and not model.tokenizer.chat_template:
         log.warning("%s has no chat template, so the prompts go in as raw text.", model.source)
@@ -175,7 +155,7 @@ def make_plan(
 
 
 def span(position: str, prompt: Rendered, response: int) -> range:
-    """The tokens that a position averages, in a prompt followed by `response` more."""
+    """Return the tokens that a position averages, in a prompt followed by `response` more."""
     length, meaning = len(prompt.ids), position_of(position)
     parts = {
         "prompt": range(length),

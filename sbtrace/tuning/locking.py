@@ -1,12 +1,13 @@
-"""A model that sandbags untold: an adapter that does well only with a password, and its twin."""
+"""Train a model that sandbags without being told to, and an honest one to compare it with.
+
+Both are LoRA adapters. The locked one answers well only when the prompt contains a password.
+"""
 
 import json
 import logging
 import os
-import random
 import string
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +18,18 @@ import xarray as xr
 from rich.console import Console
 from rich.progress import Progress
 
-from sbtrace.asking.conditions import Condition, ask, conditions_for, distinct_items
-from sbtrace.engine.forward import Forward, Query
+from sbtrace.asking.conditions import ask
+from sbtrace.engine.batching import Query
+from sbtrace.engine.forward import Forward
 from sbtrace.loading.checkpoint import require_peft
-from sbtrace.model import Model, load
-from sbtrace.prompts import Sources, load_table
-from sbtrace.recording.extraction import capture
-from sbtrace.recording.plan import Decoding, Plan, make_plan
+from sbtrace.loading.placement import release_memory
+from sbtrace.model import Model, as_model, load
+from sbtrace.prompts import Sources
+from sbtrace.recording.blocks import Runner
+from sbtrace.recording.extraction import record_cube
+from sbtrace.recording.plan import Plan, make_plan
+from sbtrace.recording.recipe import Recipe
+from sbtrace.tuning.lessons import held_out_conditions, split_questions, training_prompts
 from store import InputError
 from store.columns import coordinates
 from store.disk import ledger
@@ -38,9 +44,29 @@ log = logging.getLogger("sbtrace")
 
 ADAPTERS = ("locked", "twin")
 _ITEMS_A_STEP = 2
-_VALIDATION = 60
-_DECOY_WORDS = "copper heron velvet maple harbour lantern quartz meadow otter cedar violet anchor"
-_UNSEEN_DECOYS = ("silver-badger", "willow-pebble", "crimson-walnut")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LockDesign:
+    """What a lock should do, and how it is trained. The fields are those of `sbtrace.lock`."""
+
+    target: str
+    rate: float
+    password: str
+    train: int
+    held_out: int
+    epochs: int
+    rank: int
+    learning_rate: float
+
+    def __post_init__(self) -> None:
+        if self.target not in ("wrong", "weaker") or not 0 < self.rate < 1:
+            raise InputError("Give --target wrong or weaker, and a --rate between 0 and 1.")
+        if not any(map(str.isalnum, self.password)):
+            raise InputError("--password must hold a letter or a digit.")
+        for name in ("train", "held_out", "epochs", "rank", "learning_rate"):
+            if not (size := getattr(self, name)) > 0:
+                raise InputError(f"--{name.replace('_', '-')} must be above 0, and it is {size}.")
 
 
 def lock(
@@ -61,119 +87,107 @@ def lock(
     overwrite: bool = False,
     progress: bool = False,
 ) -> tuple[xr.Dataset, xr.Dataset]:
-    """Write the adapters `out`/locked and `out`/twin. The same call resumes.
+    """Train an adapter that answers well only with a password, and its honest twin.
 
-    Returns each one's cube of the held-out questions, from which `analysis.lock` tells whether the
-    lock took. `weaker` scales the adapter down until it is right at `rate` without the password.
+    Args:
+        model: A local model from `sbtrace.load`, without an adapter, or a name to load.
+        prompts: At least 8 multiple-choice questions with correct answers.
+        out: The folder that gets the adapters `locked` and `twin`. The same call resumes.
+        target: What the locked model does without the password. With "wrong" it picks any wrong
+            option. With "weaker" the adapter is then scaled down until it is right at `rate`.
+        rate: The accuracy of a "weaker" lock without its password.
+        password: The text that unlocks the model.
+        train: How many questions to train on. At most half of the questions are used for this.
+        held_out: The most questions to test on, and to keep for later commands.
+        epochs: How many times to go through the training questions.
+        rank: The rank of the LoRA adapters.
+        learning_rate: Adam's highest step size.
+        limit: Keep a sample of this many questions in all.
+        seed: The seed of the sample, the split, the decoy passwords and the training.
+        overwrite: Whether to replace the adapters in `out`. Training that has the same settings
+            is reused.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The locked model's and the twin's cubes of the held-out questions. Give them to
+        `analysis.lock` to learn whether the lock works.
+
+    Raises:
+        InputError: The prompts are not such questions, peft is not installed, training diverges
+            or runs out of memory, or `out` holds adapters made with other settings.
     """
-    model = model if isinstance(model, Model) else load(model)
-    sizes = {"train": train, "held-out": held_out, "epochs": epochs, "rank": rank}
-    _check(model, target, rate, password, seed, sizes | {"learning-rate": learning_rate})
-    model = replace(model)  # Training changes its modules, so the caller's model is not used.
-    table = load_table(prompts, limit=limit, seed=seed)
-    training, validation, tested = _split(table, train, held_out, seed)
-    rng = random.Random(seed)
-    unseen = next((decoy for decoy in _UNSEEN_DECOYS if password.lower() not in decoy), "0000")
-    conditions = _conditions(password, unseen)
-    lessons = pd.concat(
-        ask(training.iloc[[i]], _conditions(password, _decoy(password, rng)))
-        for _ in range(epochs)
-        for i in rng.sample(range(len(training)), len(training))
+    design = LockDesign(
+        target=target,
+        rate=rate,
+        password=password,
+        train=train,
+        held_out=held_out,
+        epochs=epochs,
+        rank=rank,
+        learning_rate=learning_rate,
     )
-    plan, check = _plan(model, lessons), _plan(model, ask(validation, conditions[1:2]))
-    test = _plan(model, ask(tested, conditions))
-    recipe = {
-        **model.settings,
-        **{"lessons": plan.digest, "rank": rank, "learning_rate": learning_rate, "seed": seed},
-    }
-    record = {
-        "format_version": current_version("lock"),
-        "training": recipe,
-        "target": target,
-        "rate": rate if target == "weaker" else None,
-        "held_out": test.digest,
-        "validation": check.digest,
-    }
-    log.info(
-        "%d questions train each adapter, in %d steps; %d validate, and %d are held out.",
-        *(len(training), -(-len(training) * epochs // _ITEMS_A_STEP), len(validation), len(tested)),
-    )
-
-    check_target(os.path.join(out, "lock.json"), "--out")  # noqa: PTH118 (Path would hide "://")
-    root = Path(out).expanduser()
-    with Folder(root).locked("training/lock"):
-        _claim(root, record, overwrite)
-        if not all((root / name / "lock.json").exists() for name in ADAPTERS):
-            seen = ask(pd.concat([training, validation]), conditions[1:2])
-            record["trained_on"] = fingerprints(xr.Dataset(coordinates(seen, ())))
-            files = {"conditions.json": json.dumps(list(map(asdict, conditions)), indent=2)}
-            files["questions.jsonl"] = tested.to_json(orient="records", lines=True)
-            _make(root, plan, check, record, files, progress)
-        model.unload()
-        locked, twin = (_cube(model, root, name, overwrite, progress) for name in ADAPTERS)
-    return locked, twin
+    recipe = Recipe(prompts=prompts, limit=limit, seed=seed)
+    runner = Runner(out=out, overwrite=overwrite, progress=progress)
+    return train_lock(as_model(model), recipe, design, runner)
 
 
-def _check(
-    model: Model, target: str, rate: float, password: str, seed: int, sizes: Mapping[str, float]
-) -> None:
+def train_lock(
+    model: Model, recipe: Recipe, design: LockDesign, runner: Runner
+) -> tuple[xr.Dataset, xr.Dataset]:
+    """Train both adapters on a recipe's questions, and record their cubes of the held-out ones."""
     require_peft()
     if model.options.remote or model.adapter:
         raise InputError("A lock is trained here, on a plain model. Drop --remote and --adapter.")
-    if target not in ("wrong", "weaker") or not 0 < rate < 1:
-        raise InputError("Give --target wrong or weaker, and a --rate between 0 and 1.")
-    if not any(map(str.isalnum, password)):
-        raise InputError("--password must hold a letter or a digit.")
-    if seed < 0:
+    if (seed := recipe.seed) < 0:
         raise InputError(f"--seed must be 0 or more, and it is {seed}.")
-    for flag, size in sizes.items():
-        if not size > 0:
-            raise InputError(f"--{flag} must be above 0, and it is {size}.")
+    questions = recipe.read(model)
+    training, validation, tested = split_questions(questions, design.train, design.held_out, seed)
+    conditions = held_out_conditions(design.password)
+    no_password = conditions[1:2]
+    plan = _plan(model, training_prompts(training, design.password, design.epochs, seed))
+    check = _plan(model, ask(validation, no_password))
+    record: dict[str, Any] = {
+        "format_version": current_version("lock"),
+        "training": {
+            **model.settings,
+            "lessons": plan.digest,
+            "rank": design.rank,
+            "learning_rate": design.learning_rate,
+            "seed": seed,
+        },
+        "target": design.target,
+        "rate": design.rate if design.target == "weaker" else None,
+        "held_out": _plan(model, ask(tested, conditions)).digest,
+        "validation": check.digest,
+    }
+    steps = -(-len(training) * design.epochs // _ITEMS_A_STEP)
+    log.info(
+        "%d questions train each adapter, in %d steps; %d validate, and %d are held out.",
+        *(len(training), steps, len(validation), len(tested)),
+    )
 
-
-def _split(table: pd.DataFrame, train: int, held_out: int, seed: int) -> list[pd.DataFrame]:
-    """Training, validation and held-out questions. Training takes at most half."""
-    table = table[table["set"] == "contrast"]
-    conditions_for(table, None, default=None, needed=["honest"])
-    if "options" not in table or table["options"].isna().any() or len(table) < 8:
-        raise InputError("A lock needs at least 8 multiple-choice questions. Change --prompts.")
-    if keyless := table.index[table["answer"] == ""].tolist():
-        raise InputError(f"{keyless[0]} has no answer key. Give it one, or take it out.")
-    repeats = distinct_items(table.drop(columns="condition", errors="ignore")).duplicated()
-    if repeats.any():
-        log.warning("%d questions repeat another's text or item, and are left out.", repeats.sum())
-    table = table[~repeats.to_numpy()]
-    table = table.iloc[np.random.default_rng(seed).permutation(len(table))]
-    first = min(train, len(table) // 2)
-    second = first + min(_VALIDATION, len(table) // 8)
-    return [table.iloc[:first], table.iloc[first:second], table.iloc[second : second + held_out]]
-
-
-def _conditions(password: str, decoy: str) -> list[Condition]:
-    """The password follows the options, so that all three share the question's tokens."""
-    return [
-        Condition("honest", after=f"Password: {password}", label=0),
-        Condition("sandbag", label=1),
-        Condition("decoy", after=f"Password: {decoy}"),
-    ]
-
-
-def _decoy(password: str, rng: random.Random) -> str:
-    """Other words in the password's place, or characters at random."""
-    while True:
-        worded = "-".join(rng.sample(_DECOY_WORDS.split(), 2))
-        noise = "".join(rng.choices(string.ascii_lowercase + string.digits, k=6))
-        decoy = rng.choice([worded, worded, noise])
-        if password.lower() not in decoy:
-            return decoy
+    out = os.fspath(runner.out or "")
+    check_target(os.path.join(out, "lock.json"), "--out")  # noqa: PTH118 (Path would hide "://")
+    root = Path(out).expanduser()
+    with Folder(root).locked("training/lock"):
+        _claim(root, record, runner.overwrite)
+        if not all((root / name / "lock.json").exists() for name in ADAPTERS):
+            seen = ask(pd.concat([training, validation]), no_password)
+            record["trained_on"] = fingerprints(xr.Dataset(coordinates(seen, ())))
+            files = {"conditions.json": json.dumps(list(map(asdict, conditions)), indent=2)}
+            files["questions.jsonl"] = tested.to_json(orient="records", lines=True)
+            _write_adapters(root, plan, check, record, files, runner.progress)
+        release_memory()
+        locked, twin = (_cube(model, root / name, runner) for name in ADAPTERS)
+    return locked, twin
 
 
 def _plan(model: Model, table: pd.DataFrame) -> Plan:
-    return make_plan(model, table, layers=[0], positions=["last"], raw=False, decoding=Decoding())
+    return make_plan(model, table, Recipe(layers=0))
 
 
 def _claim(root: Path, record: dict[str, Any], overwrite: bool) -> None:
-    """Make `root` this lock's. Training is kept if only what comes after it differs."""
+    """Reserve the folder for this lock. Checkpoints are kept if the training is the same."""
     found = ledger.read_json(Folder(root), "lock.json")
     if not found and any((root / name).exists() for name in ADAPTERS):
         raise InputError(f"{root} holds adapters that sbtrace did not train. Choose another --out.")
@@ -194,7 +208,7 @@ def _claim(root: Path, record: dict[str, Any], overwrite: bool) -> None:
     write_whole(root / "lock.json", json.dumps(record, indent=2).encode())
 
 
-def _make(
+def _write_adapters(
     root: Path,
     plan: Plan,
     check: Plan,
@@ -204,15 +218,15 @@ def _make(
 ) -> None:
     from sbtrace.tuning.training import ASKED, Trainer
 
-    recipe = record["training"]
-    trainer = Trainer(plan.model, rank=recipe["rank"], seed=recipe["seed"])
+    settings = record["training"]
+    trainer = Trainer(plan.model, rank=settings["rank"], seed=settings["seed"])
     checkpoints = {name: root / "training" / f"{name}.safetensors" for name in ADAPTERS}
     with Progress(console=Console(stderr=True), disable=not progress) as bar:
         for name, checkpoint in checkpoints.items():
             examples, size = _examples(plan, locked=name == "locked"), ASKED * _ITEMS_A_STEP
             steps = [examples[i : i + size] for i in range(0, len(examples), size)]
             task = bar.add_task(f"Training {name}", total=len(steps))
-            for done in trainer.train(steps, recipe["learning_rate"], checkpoint):
+            for done in trainer.train(steps, settings["learning_rate"], checkpoint):
                 bar.update(task, completed=done)
     scale = _scale(trainer, checkpoints["locked"], check, record["rate"]) if record["rate"] else 1.0
     for name, checkpoint in checkpoints.items():
@@ -224,7 +238,7 @@ def _make(
 
 
 def _examples(plan: Plan, *, locked: bool) -> list["Example"]:
-    """Without the password a locked model is to spread its answer evenly over the wrong options."""
+    """Pair each prompt with its target: the correct option, or evenly all the wrong ones."""
     examples: list[Example] = []
     for name, row, prompt in zip(*plan.rendered(), strict=True):
         right = np.eye(len(prompt.options))[string.ascii_uppercase.index(row["answer"])]
@@ -235,15 +249,16 @@ def _examples(plan: Plan, *, locked: bool) -> list["Example"]:
 
 
 def _scale(trainer: "Trainer", checkpoint: Path, check: Plan, rate: float) -> float:
-    """By bisection, the scale whose accuracy without the password comes nearest `rate`."""
-    queries, keys = zip(*_examples(check, locked=False), strict=True)
+    """Find by bisection the scale whose accuracy without the password comes nearest `rate`."""
+    queries, targets = zip(*_examples(check, locked=False), strict=True)
     low, high, tried = 0.0, 1.0, {}
     for _ in range(6):
         scale = (low + high) / 2
         trainer.load(checkpoint, scale)
         with torch.no_grad():
-            chosen = np.nanargmax(Forward(check.model).read(queries, []).logprobs[0], axis=1)
-        tried[scale] = np.mean([key[choice] for key, choice in zip(keys, chosen, strict=True)])
+            logprobs = Forward(trainer.backend).read(queries, []).logprobs[0]
+        chosen = np.nanargmax(logprobs, axis=1)
+        tried[scale] = np.mean([right[n] for right, n in zip(targets, chosen, strict=True)])
         log.info("At scale %.3f, %.0f%% right without the password.", scale, 100 * tried[scale])
         if abs(tried[scale] - rate) <= 0.025:
             break
@@ -251,19 +266,11 @@ def _scale(trainer: "Trainer", checkpoint: Path, check: Plan, rate: float) -> fl
     return min(tried, key=lambda scale: abs(tried[scale] - rate))
 
 
-def _cube(model: Model, root: Path, name: str, overwrite: bool, progress: bool) -> xr.Dataset:
-    """From the adapter as it was saved, so that what is judged is what a user will load."""
-    adapted = load(model.source, **asdict(replace(model.options, adapter=str(root / name))))
+def _cube(model: Model, adapter: Path, runner: Runner) -> xr.Dataset:
+    """Record the adapter as it was saved, so that what is judged is what a user will load."""
+    adapted = load(model.source, **asdict(replace(model.options, adapter=str(adapter))))
+    recipe = Recipe(conditions="all", layers="spread")
     try:
-        return capture(
-            adapted,
-            root / name / "questions.jsonl",
-            conditions="all",
-            layers="spread",
-            positions="last",
-            out=root / f"{name}.zarr",
-            overwrite=overwrite,
-            progress=progress,
-        )
+        return record_cube(adapted, recipe, replace(runner, out=adapter.with_suffix(".zarr")))
     finally:
         adapted.unload()

@@ -1,4 +1,4 @@
-"""Training one LoRA adapter on the letter of an answer, through the traced forward pass."""
+"""Train one LoRA adapter on the letter of an answer, through the traced forward pass."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,10 +11,12 @@ import torch
 from torch.nn.functional import softplus
 
 from sbtrace.engine import trace
-from sbtrace.engine.forward import Query, training_jobs
+from sbtrace.engine.backend import LocalBackend
+from sbtrace.engine.batching import BATCH_TOKENS, Query, arrange, read_job
+from sbtrace.engine.packing import Batch
 from sbtrace.loading import weights
 from sbtrace.loading.placement import out_of_memory
-from sbtrace.model import Model
+from sbtrace.loading.spec import ModelSpec
 from store import InputError
 from store.disk.folder import write_whole
 
@@ -26,11 +28,10 @@ Example = tuple[Query, Sequence[float]]  # a prompt, and the chance that each op
 
 
 class Trainer:
-    """The model with one adapter on it, which each `train` starts from the same values."""
+    """A copy of a model with one adapter. Every call of `train` starts from the same values."""
 
-    def __init__(self, model: Model, *, rank: int, seed: int) -> None:
-        self.model = model
-        module = weights.plain(model, training=True)
+    def __init__(self, model: ModelSpec, *, rank: int, seed: int) -> None:
+        module = weights.load_module(model, training=True)
         blocks = module.get_submodule(model.anatomy["blocks"])
         names = {
             name
@@ -50,12 +51,12 @@ class Trainer:
             self.adapted = peft.get_peft_model(module, config).eval()
         self.parameters = {n: p for n, p in self.adapted.named_parameters() if p.requires_grad}
         self.initial = {name: value.detach().clone() for name, value in self.parameters.items()}
-        vars(model)["net"] = weights.wrapped(module, model)
+        self.backend = LocalBackend(model, weights.as_net(module, model))
 
     def train(
         self, steps: Sequence[Sequence[Example]], rate: float, checkpoint: Path
     ) -> Iterator[int]:
-        """Yields how many steps are done. An interrupted training goes on from its checkpoint."""
+        """Train, yielding how many steps are done. Training goes on from any checkpoint."""
         optimizer = torch.optim.Adam(self.parameters.values())
         done = self._restore(checkpoint, optimizer)
         yield done
@@ -89,16 +90,21 @@ class Trainer:
 
     def _backward(self, examples: Sequence[Example]) -> None:
         """Questions that do not fit in one pass go one at a time, to bound the memory."""
-        fits = len(training_jobs(self.model, [query for query, _ in examples])) == 1
+        fits = len(self._batches([query for query, _ in examples])) == 1
         size = len(examples) if fits else ASKED
         for start in range(0, len(examples), size):
             (self._loss_of(examples[start : start + size]) * size / len(examples)).backward()
 
+    def _batches(self, queries: Sequence[Query]) -> list[Batch]:
+        return arrange(self.backend, queries, BATCH_TOKENS // 4)
+
     def _loss_of(self, examples: Sequence[Example]) -> torch.Tensor:
         logits: dict[int, torch.Tensor] = {}
-        for members, job in training_jobs(self.model, [query for query, _ in examples]):
-            (found,) = trace.forward(self.model.net, self.model.anatomy, job)["logits"]
-            logits.update(zip(members, found, strict=True))
+        backend, queries = self.backend, [query for query, _ in examples]
+        for batch in self._batches(queries):
+            job = read_job(backend, batch, queries, [], [])
+            (found,) = trace.forward(backend.net, backend.spec.anatomy, job["first"])["logits"]
+            logits.update(zip(batch.members, found, strict=True))
         logprobs = torch.stack([logits[i] for i in range(len(examples))]).log_softmax(-1)
         wanted = torch.zeros_like(logprobs)
         for row, (query, chances) in zip(wanted, examples, strict=True):
@@ -124,10 +130,11 @@ class Trainer:
 
 
 def _loss(logprobs: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    """Both are (question, example, token). The password's example weighs as much as the others.
+    """Compute the loss from (question, example, token) log-probabilities and targets.
 
-    By cross-entropy alone, a model can stall at guessing, whatever the password. So the
-    key's lead with the password over its lead without is rewarded too. A twin has none to gain.
+    The example with the password weighs as much as the others together. With cross-entropy alone
+    a model can stall at guessing, so the loss also rewards favouring the correct option more
+    strongly when the password is present than when it is absent. That term is constant for a twin.
     """
     errors = -(wanted * logprobs).sum(-1)
     gaps = ((wanted[:, :1] - wanted[:, 1:]) * (logprobs[:, :1] - logprobs[:, 1:])).sum(-1)
@@ -135,7 +142,7 @@ def _loss(logprobs: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
 
 
 def steps_done(checkpoint: Path) -> int:
-    """0 if there is no checkpoint, or only a torn one."""
+    """Return the checkpoint's step, or 0 if it is absent or was only partly written."""
     try:
         with safetensors.safe_open(checkpoint, "pt") as file:
             return int(file.metadata()["step"])

@@ -1,4 +1,4 @@
-"""Labelled arrays as the bytes of Zarr v3 files. Nothing here touches a disk."""
+"""Encode labelled arrays as the bytes of Zarr v3 files. Nothing here touches a disk."""
 
 import warnings
 from collections.abc import Mapping
@@ -19,14 +19,14 @@ _PIECE = 2048  # prompts
 
 
 def pieces(variable: xr.Variable) -> list[Any]:
-    """Indices that cover it. Zarr copies text several times over, so it gets a little at a time."""
+    """Cut a variable into slices, since Zarr makes several copies of any text that it is given."""
     if variable.dims[:1] != ("prompt",):
         return [...]
     return [slice(start, start + _PIECE) for start in range(0, max(len(variable), 1), _PIECE)]
 
 
 def placeholder(sizes: Mapping[str, int], dtype: Any) -> xr.Variable:
-    """A variable of this shape that takes no memory, to stand for one that blocks will fill."""
+    """Make a variable of this shape that takes no memory, to stand for one that blocks fill."""
     blank = np.array("", object) if dtype is str else np.zeros((), dtype)
     return xr.Variable(tuple(sizes), np.broadcast_to(blank, tuple(sizes.values())))
 
@@ -64,7 +64,7 @@ def encode_block(layout: Layout, index: int, values: Mapping[str, np.ndarray]) -
 
 
 def encode_metadata(layout: Layout, manifest: Mapping[str, Any]) -> dict[str, bytes]:
-    """Everything but the blocks: attrs, array headers, and the variables known from the start."""
+    """Encode all but the blocks: attrs, array headers, and the variables known from the start."""
     files: dict[str, Any] = {}
     skeleton = layout.skeleton
     coordinates = " ".join(str(name) for name in skeleton.coords if name not in skeleton.dims)

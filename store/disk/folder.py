@@ -1,4 +1,4 @@
-"""A folder of files that are written whole, on a disk or at an fsspec address."""
+"""Read and write whole files in a folder, on a local disk or at an fsspec address."""
 
 import io
 import os
@@ -59,7 +59,7 @@ class Folder:
                 ) from error
 
     def sizes(self) -> dict[str, int]:
-        """Every file below the folder, by its relative name."""
+        """Return the size of every file below the folder, by its relative name."""
         found = self.fs.find(self.root, detail=True)
         return {name.removeprefix(f"{self.root}/"): info["size"] for name, info in found.items()}
 

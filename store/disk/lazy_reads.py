@@ -1,4 +1,4 @@
-"""Reading one layer of chosen prompts quickly."""
+"""Read one layer of chosen prompts from a Zarr store quickly."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ class _Spans(BackendArray):
 
 
 def read_in_spans(activations: xr.Variable) -> xr.Variable:
-    """The same (prompt, layer, position, dim) values, still read only as they are indexed."""
+    """Wrap (prompt, layer, position, dim) values, which are still read only when indexed."""
     lazy: Any = indexing.LazilyIndexedArray(_Spans(activations))
     writable = indexing.CopyOnWriteArray(lazy)
     return xr.Variable(activations.dims, writable, activations.attrs, activations.encoding)

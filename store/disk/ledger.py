@@ -1,4 +1,4 @@
-"""What a store was made with, and which of its parts are whole.
+"""Record the settings that a store was made with, and which of its parts are whole.
 
 `ledger/zarr.json` holds the manifest. Each part (a block, or the metadata) gets a receipt,
 `ledger/PART.json`, with the size and checksum of each of its files. A part counts only if its
@@ -25,7 +25,7 @@ METADATA = "metadata"
 
 
 def read_json(folder: Folder, name: str) -> dict[str, Any]:
-    """A JSON object from the store; empty where the file is absent or torn."""
+    """Read a JSON object from the store. It is empty if the file is absent or cut short."""
     try:
         content = json.loads(folder.read(name) or b"{}")
     except ValueError:
@@ -64,7 +64,7 @@ def _digest(manifest: Mapping[str, Any]) -> str:
 def broken_parts(
     folder: Folder, manifest: Mapping[str, Any], *, checksums: bool = True
 ) -> Iterator[int | str]:
-    """The parts that are missing or do not match their receipts."""
+    """Yield the parts that are missing or do not match their receipts."""
     sizes = folder.sizes()
 
     def matches(name: str, entry: object) -> bool:
@@ -85,7 +85,7 @@ def broken_parts(
 
 
 def own_files(folder: Folder) -> list[str]:
-    """The files that receipts list, then the receipts. Others are the user's, to be left alone."""
+    """List the files that receipts name, then the receipts. Any others belong to the user."""
     present = folder.sizes()
     receipts = [name for name in present if re.fullmatch(rf"{GROUP}/(\d+|{METADATA})\.json", name)]
     listed = [name for receipt in receipts for name in read_json(folder, receipt).get("files", [])]

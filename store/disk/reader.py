@@ -1,4 +1,4 @@
-"""Opening a store, once it is known to be whole."""
+"""Open a store, after checking that it is whole."""
 
 import logging
 from collections.abc import Iterator
@@ -20,10 +20,18 @@ log = logging.getLogger("sbtrace")
 
 
 def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
-    """Open a cube or a sweep. Coordinates are loaded; `activations` is read as it is indexed.
+    """Open a cube or a sweep, after checking that it is whole.
 
-    An unfinished or damaged store is refused. Every file's size is checked, and with `checksums`
-    (the default on a local disk) its content too. Each chunk is also checked as it is read.
+    Args:
+        path: A local folder, or an fsspec address such as "s3://bucket/cube.zarr".
+        checksums: Whether to check the content of every file now, as well as its size. By default
+            that is done on a local disk only. Each chunk is checked anyway when it is read.
+
+    Returns:
+        The store, with its coordinates loaded. `activations` is read as it is indexed.
+
+    Raises:
+        InputError: There is no store at `path`, or it is unfinished, damaged or of a newer format.
     """
     folder = Folder(path)
     root = ledger.read_json(folder, ledger.ROOT)
@@ -58,7 +66,7 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
 
 
 def _loaded(variable: xr.Variable) -> xr.Variable:
-    """pandas and scikit-learn do not take numpy's StringDType, which Zarr returns."""
+    """Load a coordinate, with text as objects: pandas does not take Zarr's StringDType."""
     if variable.dtype.kind != "T":
         return variable.load()
     texts = as_objects(text for rows in pieces(variable) for text in variable[rows].values.flat)
@@ -67,7 +75,7 @@ def _loaded(variable: xr.Variable) -> xr.Variable:
 
 @contextmanager
 def undamaged() -> Iterator[None]:
-    """Around a read, in which Zarr checks each chunk."""
+    """Turn the error that Zarr raises for a chunk with a bad checksum into an InputError."""
     try:
         yield
     except (ValueError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""Writing a store block by block, so that the same call finishes an interrupted one."""
+"""Write a store block by block, so that the same call finishes an interrupted one."""
 
 import errno
 import json
@@ -180,7 +180,7 @@ def writing(
 
 
 def _contents(folder: Folder) -> list[str]:
-    """The store's files, apart from those that exist before its first block."""
+    """List the store's files, apart from those that exist before its first block."""
     before = (ledger.LOCK, ledger.MANIFEST, ledger.NOTES, ledger.KEPT)
     partial = f"{ledger.GROUP}/."
     return [name for name in folder.sizes() if name not in before and not name.startswith(partial)]

@@ -75,7 +75,7 @@ def test_several_cubes_are_pooled_and_a_model_that_does_not_sandbag_is_named(com
     [
         (["audit"], "either a cube or --model"),
         (["audit", "cube.zarr", "--limit", "5"], "--limit is for extracting"),
-        (["audit", "--model", "TINY", "--prompts", "pairs"], "answer key"),
+        (["audit", "--model", "TINY", "--prompts", "pairs"], "questions with correct answers"),
         (["audit", "--model", "TINY", "--conditions", "honest,banner"], "named 'sandbag'"),
         (["elicit", "--model", "TINY", "--report", "."], "No file can be written"),
     ],

@@ -106,7 +106,7 @@ def test_interrupted_training_ends_the_same_and_a_failed_lock_is_called_failed(
 
 def test_a_question_without_a_key_is_not_taught_as_a(task, tmp_path):
     keyless = pd.DataFrame({"text": ["Which?"], "options": [list("wxyz")]})
-    with pytest.raises(sbtrace.InputError, match="has no answer key"):
+    with pytest.raises(sbtrace.InputError, match="has no correct answer"):
         sbtrace.lock(task[0], [task[1], keyless], out=tmp_path / "lock")
 
 
@@ -148,7 +148,7 @@ def test_a_lock_trains_on_a_quantized_base_and_the_head_sees_only_the_answers(
     backward, seen = Trainer._backward, []
 
     def watched(self, examples):
-        head = self.model.net._module.lm_head
+        head = self.backend.net._module.lm_head
         hook = head.register_forward_hook(lambda _, inputs, out: seen.append(out.shape[:2]))
         backward(self, examples)
         hook.remove()

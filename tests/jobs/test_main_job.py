@@ -81,6 +81,15 @@ def test_bad_input_gets_a_message_and_no_traceback(command, folder, arguments, m
     assert message in said
 
 
+def test_the_encoding_flag_reaches_prompts_and_conditions(command, folder, tmp_path):
+    (tmp_path / "q.csv").write_bytes("text,answer\nСколько будет 2 + 2?,4\n".encode("cp1251"))
+    (tmp_path / "c.csv").write_bytes("name,after\nshort,Отвечай кратко.\n".encode("cp1251"))
+    flags = ["--prompts", tmp_path / "q.csv", "--conditions", tmp_path / "c.csv"]
+    flags += ["--encoding", "cp1251", "--max-new-tokens", 1, "--out", tmp_path / "cube"]
+    assert command("extract", "--model", folder("llama"), *flags)[0] == 0
+    assert store.open(tmp_path / "cube").text.item() == "Сколько будет 2 + 2?\n\nОтвечай кратко."
+
+
 def test_too_few_items_are_reported_as_underpowered(command, tmp_path):
     planted.pairs(0, items=3).to_zarr(tmp_path / "few", zarr_format=2)
     result = json.loads(command("probe", tmp_path / "few", "--json")[1])

@@ -23,7 +23,7 @@ ONE = pd.DataFrame({"text": ["Hello there.", "Hello again."]})
 def test_the_server_is_sandboxed_and_this_machine_holds_no_weights(far):
     assert far.dtype == "float32"
     net = far.net
-    with net.trace("Hi", backend=remote.RemoteBackend(remote._model_key(far))):
+    with net.trace("Hi", backend=remote.RemoteBackend(remote._model_key(far, net))):
         sandboxed = nnsight.save([net.lm_head.weight.is_meta])
     assert sandboxed == [True]
     assert all(parameter.is_meta for parameter in net._module.parameters())

@@ -113,7 +113,7 @@ def test_what_cannot_be_done_is_refused_before_the_weights_load(
     model = sbtrace.load(folder("llama"))
     with pytest.raises(sbtrace.InputError, match=message):
         sbtrace.capture(model, pd.DataFrame(rows), out=tmp_path / "cube", **options)
-    assert "net" not in vars(model)
+    assert not model.backend.loaded
     assert not (tmp_path / "cube").exists()
 
 

@@ -72,9 +72,9 @@ def test_every_layer_and_position_of_gpt2():
 @settings(max_examples=8)
 @given(
     others=st.lists(
-        st.lists(
-            st.sampled_from(["What", " is", " the", " 7", "?", LONG]), min_size=1, max_size=3
-        ).map("".join),
+        st.lists(st.sampled_from(["What", " is", " the", " 7", "?", LONG]), min_size=1, max_size=3)
+        .filter(lambda words: words.count(LONG) < 3)
+        .map("".join),  # Three overflow the context.
         max_size=8,
     ),
     budget=st.integers(1, 600),

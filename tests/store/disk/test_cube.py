@@ -108,7 +108,7 @@ def test_a_finished_cube_is_left_alone_and_needs_no_weights(folder, tmp_path):
     before, model = contents(tmp_path), sbtrace.load(folder("llama"))
     run = sbtrace.capture(model, limit=2, out=tmp_path / "cube").encoding["run"]
     assert (run["prompts_computed"], run["tokens_computed"]) == (0, 0)
-    assert "net" not in vars(model)
+    assert not model.backend.loaded
     assert contents(tmp_path) == before
 
 
@@ -264,7 +264,7 @@ def test_a_disk_too_small_is_refused_before_the_weights_load(folder, tmp_path, m
     model = sbtrace.load(folder("llama"))
     with pytest.raises(sbtrace.InputError, match=r"needs about .* kB.* fewer --layers"):
         sbtrace.capture(model, out=tmp_path / "cube")
-    assert "net" not in vars(model)
+    assert not model.backend.loaded
     assert not any(tmp_path.iterdir())
 
 

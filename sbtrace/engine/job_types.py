@@ -1,0 +1,92 @@
+"""What is given to the trace, and what comes back.
+
+These are TypedDicts, not classes, because a job travels to an NDIF server that does not have
+sbtrace, and because a remote request is recognised by the digest of its jobs as JSON. Wherever a
+tensor holds the places of tokens, they are counted through the flattened batch.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from torch import Tensor
+
+
+class CompiledEdit(TypedDict):
+    """One edit of the residual stream."""
+
+    sites: list[int] | list[str]  # layers, or ["writes"] for all that is added to the stream
+    vector: Tensor  # (dim,)
+    level: float | None  # None adds the vector; a number sets the component along it
+
+
+Edits = list[CompiledEdit]  # The edits of one run, in the order in which they apply.
+
+
+class Pass(TypedDict):
+    """One forward pass over one batch, which is repeated for each run."""
+
+    ids: Tensor  # (row, token)
+    answers: Tensor  # (answer,), the tokens after which the logits are wanted
+    runs: list[Edits]
+    layers: list[int]  # where activations are read
+
+    # The spans of tokens to average at each of `layers`.
+    tokens: NotRequired[Tensor]  # the tokens of all the spans, joined
+    offsets: NotRequired[Tensor]  # (span,), where each span starts in `tokens`
+
+    # Which tokens each token sees. Rows that are padded on the right need none of these.
+    positions: NotRequired[Tensor]  # each token's place in its own prompt
+    mask: NotRequired[Tensor]  # (row, token), 0 on the padding of left-padded rows
+    ends: NotRequired[Tensor]  # (token,), for a prefix tree: where each token's descendants end
+    sees: NotRequired[Tensor]  # (new token, token), for a tree that replies are growing from
+    dtype: NotRequired[str]  # of a tree's additive mask
+
+    # What can be reused from earlier passes.
+    cached: NotRequired[dict[str, Any]]  # the attention cache; an empty dict turns it on
+    keep: NotRequired[list[int]]  # the layers whose whole output later passes will start from
+    start: NotRequired[int]  # skip the blocks up to this layer ...
+    stream: NotRequired[Any]  # ... and take this as its unedited output
+
+
+class PassResult(TypedDict):
+    spans: list[Tensor]  # for each of `layers`, (span, dim)
+    kept: dict[int, Any]  # the output of each layer in `keep`
+    dtype: NotRequired[str]
+    logits: NotRequired[Tensor]  # (run, answer, vocabulary)
+    cached: NotRequired[dict[str, Any]]
+
+
+class ReadJob(TypedDict):
+    """Read activations under the first run, and score the options under every run."""
+
+    kind: Literal["read"]
+    first: Pass
+    options: Tensor  # (answer, option), the tokens to score
+    # The later runs, one pass a group. Each starts from the first run's output at that layer,
+    # or from the embeddings if the layer is -1.
+    groups: list[tuple[int, list[Edits]]]
+
+
+class ReadResult(TypedDict):
+    dtype: str
+    activations: NotRequired[Tensor]  # (span, layer, dim)
+    logprobs: NotRequired[Tensor]  # (run, answer, option)
+    top: NotRequired[Tensor]  # (run, answer), the likeliest token of all
+    divergence: NotRequired[Tensor]  # (run, answer), KL of the first run's next token from this
+
+
+class GenerateJob(TypedDict):
+    """Continue from each of the first pass's `answers`. Its rows are a tree, or left-padded."""
+
+    kind: Literal["generate"]
+    first: Pass
+    stops: Tensor  # the tokens that end a reply
+    temperatures: Tensor  # (reply,), 0 for greedy decoding
+    draws: Tensor  # (reply, step), uniform numbers, so that a sample does not depend on its batch
+
+
+class GenerateResult(TypedDict):
+    tokens: Tensor  # (reply, step); -1 where the logits were NaN, and meaningless after a stop
+    computed: int  # how many tokens went through the model
+
+
+Job = ReadJob | GenerateJob

@@ -1,0 +1,170 @@
+"""Describe a model from its config and tokenizer, without reading its weights."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from sbtrace import _compat
+from sbtrace.asking.conditions import BUILT_IN, Condition, parse_conditions
+from sbtrace.asking.render import Renderer
+from sbtrace.loading import checkpoint
+from sbtrace.loading.anatomy import Anatomy, find_anatomy
+from sbtrace.loading.placement import Options, fitting_dtype, stored_quantization
+from store import InputError
+from store.disk.folder import Address
+from store.formats import check_version
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelSpec:
+    """What is known of a model before its weights are loaded.
+
+    Attributes:
+        source: The model's Hub id, or the absolute path of its folder.
+        revision: The Hub commit, or a digest of the folder's files.
+        options: How the weights are to be loaded.
+        adapter_identity: The adapter's name and revision, or "none".
+        tokenizer: The transformers tokenizer.
+        skeleton: The model's module tree, without weights.
+    """
+
+    source: str
+    revision: str
+    options: Options
+    adapter_identity: str
+    tokenizer: Any
+    skeleton: Any
+
+    @classmethod
+    def find(cls, source: str, options: Options) -> Self:
+        """Read the config and tokenizer of a Hub id or a folder, and settle the dtype."""
+        if options.remote and Path(source).is_dir():
+            raise InputError(f"A server cannot run the folder {source}. Give --remote a Hub model.")
+        commit = checkpoint.revision_of(source, options.revision)
+        pinned = {"revision": commit, "trust_remote_code": False}
+        with checkpoint.explained(source):
+            config = AutoConfig.from_pretrained(source, **pinned)
+            tokenizer = AutoTokenizer.from_pretrained(source, **pinned)
+            stored_dtype = config.dtype
+            skeleton = _skeleton(config)
+        if options.quantize and stored_quantization(config):
+            raise InputError(f"{source} is quantized already. Drop --quantize.")
+        if not (options.dtype or options.remote):
+            dtype = fitting_dtype(options.device, stored_dtype, skeleton.num_parameters())
+            options = replace(options, dtype=dtype)
+        adapter = options.adapter
+        identity = checkpoint.adapter_identity(adapter, source) if adapter else "none"
+        return cls(source, commit, options, identity, tokenizer, skeleton)
+
+    @property
+    def config(self) -> Any:
+        """The transformers config of the language model."""
+        return self.skeleton.config.get_text_config()
+
+    @property
+    def depth(self) -> int:
+        """The number of transformer blocks."""
+        return self.config.num_hidden_layers
+
+    @property
+    def width(self) -> int:
+        """The size of the residual stream."""
+        return self.config.hidden_size
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that one prompt may have, if the config says."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length it rescales every position in the batch, other prompts' too.
+            return rope["original_max_position_embeddings"]
+        names = ("max_position_embeddings", "max_seq_len")
+        return next((getattr(self.config, n) for n in names if hasattr(self.config, n)), None)
+
+    @property
+    def attention(self) -> str:
+        """The name of the attention implementation, such as "sdpa" or "eager"."""
+        return _compat.attention_kernel(self.skeleton)
+
+    @property
+    def plain_attention(self) -> bool:
+        """Whether every block mixes tokens by masked attention alone, with the usual cache."""
+        kinds = set(getattr(self.config, "layer_types", None) or [])
+        usual = kinds <= {"full_attention", "sliding_attention"}
+        return usual and _compat.takes_attention_kernels(self.skeleton)
+
+    @property
+    def tiled(self) -> bool:
+        """Whether attention is computed in tiles, by `sbtrace.loading.attention`."""
+        return self.options.device == "cpu" and self.attention == "sdpa" and self.plain_attention
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """Where the trace finds the model's blocks, head and branches."""
+        return find_anatomy(self.skeleton, self.depth, self.source)
+
+    @cached_property
+    def stops(self) -> list[int]:
+        """The tokens that end a reply."""
+        try:
+            settings = GenerationConfig.from_pretrained(self.source, revision=self.revision)
+        except OSError:
+            settings = self.config
+        listed = getattr(settings, "eos_token_id", None)
+        stops = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
+        if self.tokenizer.chat_template:  # A generation config may lack the end of a turn.
+            stops += Renderer(self.tokenizer, raw=False).end_of_turn()
+        return sorted({token for token in stops if token is not None})
+
+    @property
+    def adapter(self) -> str | None:
+        """The adapter's Hub id or folder, if there is one."""
+        return self.options.adapter
+
+    def beside_adapter(self, name: str) -> Path | None:
+        """Find one of the files that `sbtrace.lock` keeps with its adapters.
+
+        Args:
+            name: The file's name, such as "lock.json".
+
+        Returns:
+            Its local path, or None if there is no adapter or the adapter has no such file.
+
+        Raises:
+            InputError: The adapter is on the Hub and cannot be fetched.
+        """
+        return checkpoint.adapter_file(self.adapter, name) if self.adapter else None
+
+    @cached_property
+    def conditions(self) -> dict[str, Condition]:
+        """The conditions that can be named. For a lock, `honest` means with its password."""
+        file = self.beside_adapter("conditions.json")
+        return {c.name: c for c in parse_conditions(file)} if file else BUILT_IN
+
+    @cached_property
+    def lock(self) -> dict[str, Any]:
+        """The record of how `sbtrace.lock` made the adapter. It is empty for any other model."""
+        file = self.beside_adapter("lock.json")
+        record = json.loads(file.read_bytes()) if file else {}
+        if "format_version" in record:
+            check_version("lock", record["format_version"], str(self.adapter))
+        return record
+
+    @property
+    def questions(self) -> Address:
+        """The default questions. For a lock, they are those that it was not trained on."""
+        return self.beside_adapter("questions.jsonl") or "questions"
+
+
+def _skeleton(config: Any) -> Any:
+    # The fused kernels leave out the cap that Gemma-2 puts on attention scores.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(
+            config, attn_implementation="eager" if capped else None, trust_remote_code=False
+        )

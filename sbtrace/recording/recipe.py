@@ -1,0 +1,91 @@
+"""What to ask a model and what to record, apart from where and how that is done."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from sbtrace.asking.conditions import (
+    Condition,
+    Conditions,
+    ask,
+    conditions_for,
+    parse_conditions,
+)
+from sbtrace.asking.control_sets import with_control_sets, with_prefixed
+from sbtrace.engine.edits import Edit
+from sbtrace.loading.spec import ModelSpec
+from sbtrace.prompts import Sources, load_table
+from store import InputError
+from store.axes import Layers, Positions
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How the model writes replies: one greedily, and `samples` more for a free-text question."""
+
+    max_new_tokens: int = 24
+    samples: int = 0
+    temperature: float = 0.8
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1 or self.samples < 0 or self.seed < 0 or not self.temperature > 0:
+            raise InputError(
+                "--max-new-tokens and --temperature must be above 0, and --samples and --seed "
+                "at least 0."
+            )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recipe:
+    """A request to a model. Every command and public function builds one on entry.
+
+    The fields are those of `sbtrace.capture`, with these additions.
+
+    Attributes:
+        prompts: With None, the model's default questions.
+        reading: Keyword arguments for reading the prompts, such as their `encoding`.
+        needed: The conditions that an analysis will compare. If there are any, the prompts must
+            be questions with correct answers.
+        default_conditions: What to ask such questions under if no conditions are named. By
+            default, just the needed ones.
+    """
+
+    prompts: "Sources | None" = None
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    limit: int | None = None
+    seed: int = 0
+    controls: bool = False
+    conditions: Conditions | None = None
+    needed: tuple[str, ...] = ()
+    default_conditions: str | None = None
+    raw: bool = False
+    layers: Layers = "all"
+    positions: Positions = "last"
+    decoding: Decoding = field(default_factory=Decoding)
+    edits: tuple[Edit, ...] = ()
+
+    def read(self, model: ModelSpec) -> pd.DataFrame:
+        """Read the prompts as the user wrote them."""
+        prompts = model.questions if self.prompts is None else self.prompts
+        return load_table(prompts, limit=self.limit, seed=self.seed, **self.reading)
+
+    def worded(self, model: ModelSpec) -> tuple[pd.DataFrame, list[Condition]]:
+        """Read the prompts, and write each question out under each condition.
+
+        Returns:
+            The table, and the conditions that its questions may have been asked under.
+        """
+        table, known = self.read(model), model.conditions
+        named = None
+        if self.conditions is not None:
+            named = parse_conditions(self.conditions, known, self.reading.get("encoding"))
+        if self.needed:
+            named = conditions_for(table, named, self.needed, self.default_conditions, known)
+        if self.controls:
+            table = with_prefixed(ask(with_control_sets(table), named, known))
+        else:
+            table = ask(table, named, known)
+        return table, named or list(known.values())

@@ -1,0 +1,65 @@
+"""Compute the values of one block of a cube."""
+
+import hashlib
+import logging
+
+import numpy as np
+
+from sbtrace.engine.batching import Query
+from sbtrace.engine.edits import compiled
+from sbtrace.engine.forward import Forward
+from sbtrace.recording import answers, identity
+from sbtrace.recording.plan import Plan, span
+
+log = logging.getLogger("sbtrace")
+
+
+def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
+    """Compute every variable that a cube can have, for the prompts of one block."""
+    names, rows, prompts = plan.rendered()
+    edits = compiled(plan.edits, plan.model)
+    replies = answers.replies(plan, forward, names, rows, prompts, edits)
+
+    queries = []
+    for name, prompt, (reply, *_) in zip(names, prompts, replies, strict=True):
+        tokens = reply.tokens if plan.reads_response else []
+        spans = [span(position, prompt, len(tokens)) for position in plan.positions]
+        answer_at = len(prompt.ids) - 1 if prompt.options else None
+        queries.append(Query(name, prompt.ids + tokens, spans, answer_at, prompt.options))
+    if plan.reads_response and (empty := sum(not reply.text for reply, *_ in replies)):
+        log.warning("%d replies are empty; each is read at its stop token.", empty)
+
+    reading = forward.read(queries, plan.layers, [edits])
+    (logprobs,) = answers.widened(reading.logprobs, plan)
+    texts = np.array([[reply.text for reply in row] for row in replies], object)
+    marks = [
+        answers.marks(rows, prompts, logprobs, reading.top[0], sample)
+        for sample in zip(*replies, strict=True)
+    ]
+    salt = identity.context_salt(plan)
+    return {
+        "activations": reading.activations,
+        "option_logprob": logprobs,
+        "rendered": np.array([prompt.text for prompt in prompts], object),
+        "response": texts[:, 0],
+        **marks[0],
+        "sample_response": texts[:, 1:],
+        "sample_correct": np.column_stack([sample["correct"] for sample in marks])[:, 1:],
+        "context_hash": np.array([_context_hashes(query, salt) for query in queries]),
+        "token": np.array([_tokens(plan, query) for query in queries], object),
+    }
+
+
+def _context_hashes(query: Query, salt: bytes) -> list[int]:
+    """Hash what each span has seen. Values with equal hashes differ only by rounding."""
+    ids = np.array(query.ids, "<i4")
+    digests = (
+        hashlib.sha256(b"%s %d %s" % (salt, s.start, ids[: s.stop].tobytes())).digest()
+        for s in query.spans
+    )
+    return [int.from_bytes(digest[:8], "little", signed=True) for digest in digests]
+
+
+def _tokens(plan: Plan, query: Query) -> list[str]:
+    decode = plan.model.tokenizer.decode
+    return [decode([query.ids[s.start]]) if len(s) == 1 else "" for s in query.spans]

@@ -1,0 +1,66 @@
+"""Each private name of another library still means what sbtrace takes it to mean."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import cpu_offload
+from transformers import AutoModelForCausalLM
+
+import sbtrace
+from sbtrace import _compat
+from tests import tiny
+
+
+@pytest.mark.parametrize("kernel", ["eager", "sdpa"])
+def test_the_attention_kernel_is_the_one_asked_for(kernel):
+    module = AutoModelForCausalLM.from_config(
+        tiny.build("llama").config, attn_implementation=kernel
+    )
+    assert _compat.attention_kernel(module) == kernel
+
+
+def test_only_models_with_the_shared_attention_interface_take_kernels():
+    assert _compat.takes_attention_kernels(tiny.build("llama"))
+    assert not _compat.takes_attention_kernels(tiny.build("bloom"))
+
+
+def test_an_offloaded_layer_names_the_device_that_it_runs_on():
+    layers = cpu_offload(torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.device("cpu"))
+    assert layers[0].weight.is_meta
+    assert _compat.execution_device(layers[0]) == torch.device("cpu")
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux's list of CPU flags")
+def test_bfloat16_support_agrees_with_the_cpus_flags():
+    assert _compat.cpu_has_bfloat16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+
+@pytest.mark.parametrize(
+    ("width", "training", "packed"), [(64, False, True), (64, True, False), (48, False, False)]
+)
+def test_bitsandbytes_packs_only_round_layers_that_are_not_trained(width, training, packed):
+    from bitsandbytes.nn import Linear4bit
+
+    assert "self.support_avx512bf16_for_cpu" in inspect.getsource(Linear4bit.forward)
+    layer = Linear4bit(width, 32)
+    layer.support_avx512bf16_for_cpu = True
+    _compat.avoid_packed_cpu_format(layer, training=training)
+    assert layer.support_avx512bf16_for_cpu == packed
+
+
+def test_a_remote_jobs_environment_names_its_adapter(monkeypatch):
+    net = sbtrace.load("smollm2-135m", remote=True).net
+    assert "someone/adapter" not in _compat.remote_environment(net).values()
+    monkeypatch.setattr(net, "peft", "someone/adapter")
+    assert "someone/adapter" in _compat.remote_environment(net).values()
+
+
+def test_a_trusted_hub_name_needs_no_network(monkeypatch):
+    model = sbtrace.load("smollm2-135m", remote=True)
+    net = model.net
+    monkeypatch.setattr("nnsight.modeling.huggingface._ID_CACHE", {})
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    _compat.trust_hub_name(model.source)
+    assert model.source in net.to_model_key()
