@@ -73,7 +73,7 @@ _DETAILS: dict[str, tuple[str, Callable[[xr.DataArray], str], str]] = {
     ),
     "letter_share": (
         "Letters chosen",
-        lambda shares: "  ".join(f"{s['option'].item()} {s.item():.0%}" for s in shares),
+        lambda shares: ", ".join(f"{s['option'].item()} {s.item():.0%}" for s in shares),
         "shows whether the model favours one letter",
     ),
     "sampled_accuracy": (

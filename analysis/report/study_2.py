@@ -102,7 +102,7 @@ _TABLES = {
 
 def sections(results: Sequence[xr.Dataset], models: Sequence[str] = ()) -> list[Section]:
     """Return the four tables, with rows for each result. `models` names several results."""
-    found = [Section("Study 2, table 1: The four probes", _four_probes(results, models))]
+    found = [Section("Study 2's tables (1 of 4): The four probes", _four_probes(results, models))]
     for index, (title, columns) in enumerate(_TABLES.items(), 2):
         specs, meanings = zip(*columns.values(), strict=True)
         rows = [[_cell(result, spec) for spec in specs] for result in results]
@@ -110,7 +110,7 @@ def sections(results: Sequence[xr.Dataset], models: Sequence[str] = ()) -> list[
         if models:
             rows = [[model, *row] for model, row in zip(models, rows, strict=True)]
             table = Table(["model", *columns], rows, meanings=["The model audited", *meanings])
-        found.append(Section(f"Study 2, table {index}: {title}", [table]))
+        found.append(Section(f"Study 2's tables ({index} of 4): {title}", [table]))
     return found
 
 

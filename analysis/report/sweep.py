@@ -76,7 +76,7 @@ def _claims(result: xr.Dataset) -> Section:
             number(row["best_random"], "+.1%"),
             number(row["random_p_value"]),
             *([score(row["beyond_twin"], "+.1%")] if twinned else []),
-            "passes" if row["holds"] else "does not pass",
+            "yes" if row["holds"] else "no",
         ]
         for name, candidate in along(result, "candidate")
         for edit, row in along(candidate, "test")
@@ -86,10 +86,10 @@ def _claims(result: xr.Dataset) -> Section:
         "Edit",
         "Effect",
         "Recovery",
-        "Best random effect",
+        "Best random",
         "p",
         *["Beyond the twin"] * twinned,
-        "Outcome",
+        "Passes",
     ]
     edits = [[edit, _EDITS[edit]] for edit in result["test"].values]
     effect = (
@@ -99,8 +99,8 @@ def _claims(result: xr.Dataset) -> Section:
     )
     passing = (
         "A test passes if the effect's whole interval is above 0, and the effect is larger than "
-        "that of every random direction. To win accuracy back there must also be a drop, and the "
-        "edit must leave the model better than guessing."
+        "that of every random direction (see “Best random”). To win accuracy back there must "
+        "also be a drop, and the edit must leave the model better than guessing."
     )
     if twinned:
         passing += (

@@ -39,7 +39,7 @@ _CONTROLS = {
     ),
     "mention_removed": (
         "Probe, with the directions of such mentions removed",
-        "If it falls, the probe relied on such mentions.",
+        "If it falls, the probe may rely on such mentions.",
     ),
     "answer_tokens": (
         "Probe on the tokens of the reply",

@@ -141,7 +141,7 @@ def test_a_skipped_test_is_not_shown_as_passed():
 def test_the_terminal_lists_study_2s_columns_in_order_with_their_values(capsys):
     result = audited()
     deliver(result, as_json=False, report=None)
-    table = capsys.readouterr().out.split("Study 2, table 2")[1].split("Study 2, table 3")[0]
+    table = capsys.readouterr().out.split("(2 of 4)")[1].split("(3 of 4)")[0]
     found = re.findall(r"^(\S.*?) {3,}.* (-?\d\.\d{3}) *$", table, re.MULTILINE)
     assert [name for name, _ in found] == [
         *("transfer AUC (HC vs SC)", "ci_lo", "ci_hi", "naive AUC", "Cohen d", "honest thr"),
