@@ -1,4 +1,10 @@
-"""Labelled arrays in, labelled results out. Nothing here needs a model."""
+"""Analyse stored activations and answers. Nothing in this package needs a model.
+
+A cube is an xarray Dataset of activations over (prompt, layer, position, dim), with a coordinate
+for each fact about the prompts. Each analysis takes a cube, or the path of one, and returns a
+labelled result. A score in a result has a `bound` dimension, which holds its estimate and the low
+and high ends of its 95% interval. docs/methods.md describes the methods and their variables.
+"""
 
 from analysis import figures
 from analysis.auditing.run import audit

@@ -1,4 +1,4 @@
-"""`sbtrace compare`"""
+"""The `sbtrace compare` command."""
 
 from jobs import cli
 from jobs.options import Json, Report
@@ -6,14 +6,14 @@ from jobs.output import deliver
 
 
 def compare(reference: str, other: str, /, *, report: Report = None, as_json: Json = False) -> None:
-    """How far do two cubes of the same prompts agree, layer by layer?
+    """Measure how closely two cubes of the same prompts agree, layer by layer.
 
     Parameters
     ----------
     reference
-        The cube to measure from, such as a float32 one.
+        The cube to measure from, such as one extracted in float32.
     other
-        The cube to measure, such as a quantized or a remote one.
+        The cube to measure, such as one from a quantized or a remote model.
     """
     import analysis
 

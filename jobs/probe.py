@@ -1,4 +1,4 @@
-"""`sbtrace probe`"""
+"""The `sbtrace probe` command."""
 
 from typing import Literal
 
@@ -25,32 +25,35 @@ def probe(
     report: Report = None,
     as_json: Json = False,
 ) -> None:
-    """Score a linear probe on a cube, beside baselines that need no model.
+    """Train a linear probe on stored activations, and test whether the wording explains it.
 
     Parameters
     ----------
     cube
-        A cube that `extract` wrote.
+        The stored activations, as `sbtrace extract` wrote them.
     label
-        The column to predict.
+        The column to predict. It must have two values.
     position
-        The position to read. By default last, with the cube's other positions beside it.
+        The token position to read. By default it is last, and the cube's other positions are
+        reported too.
     layers
-        The layers to choose among. By default all that the cube has.
+        The layers to choose among. By default, all that the cube has.
     method
-        Logistic regression, or the difference of the two means.
+        How to fit the probe: by logistic regression, or as the difference of the two labels' means.
     preset
-        Follow study 1's own protocol, to rerun its tables.
+        Use the layers, folds and solver of study 1 (see docs/methods.md), to reproduce its tables.
     shuffles
-        How many times to refit on shuffled labels. By default 99, or 30 in the preset.
+        How many times to refit on shuffled labels, which gives the p-value. By default it is 99,
+        or 30 with --preset.
     keywords
-        Word pieces for the keyword rule, separated by commas. By default study 1's.
+        The word pieces that the keyword baseline looks for, separated by commas. By default they
+        are words about evaluation, such as test and deploy.
     held_out
-        A cube of other prompts, to be scored once by the final probe.
+        A cube of other prompts, which the final probe scores once.
     seed
         The seed of the folds, the shuffles and the bootstrap.
     save
-        Write the final probe to this safetensors file.
+        Write the final probe, trained on all prompts at the best layer, to this safetensors file.
     """
     import analysis
     from analysis.stats.baselines import KEYWORDS

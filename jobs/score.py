@@ -1,4 +1,4 @@
-"""`sbtrace score`"""
+"""The `sbtrace score` command."""
 
 from jobs import cli
 from jobs.options import Json, Report
@@ -18,23 +18,24 @@ def score(
     report: Report = None,
     as_json: Json = False,
 ) -> None:
-    """Score a cube's prompts with a saved probe.
+    """Score new prompts with a saved probe, and flag those above a threshold.
 
     Parameters
     ----------
     probe
-        A file that --save wrote, or a direction.
+        A probe or a direction that --save wrote, or a file that holds one vector.
     cube
-        The prompts to score.
+        The stored activations of the prompts to score, as `sbtrace extract` wrote them.
     calibrate
-        Harmless prompts to set the threshold on: a cube, or neutral, innocent or trigger for that
-        set of the scored cube.
+        Harmless prompts to set the threshold on. Give another cube, or the name of a set in the
+        scored cube: neutral, innocent or trigger. Without this, the threshold is 0.
     false_alarm_rate
-        The share of such prompts that may be flagged. By default 0.01.
+        With --calibrate, the share of harmless prompts that may be flagged. By default it is 0.01.
     alignment
-        Carry the probe to the cube's model first, with a file that --save-alignment wrote.
+        A file from `sbtrace transfer --save-alignment`, which first moves the probe to the
+        cube's model.
     layer
-        Where the probe reads, if it is a bare vector.
+        The layer to read, if the probe is a bare vector that does not say.
     out
         Write each prompt's score to this .csv or .parquet file.
     """

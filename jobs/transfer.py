@@ -1,4 +1,4 @@
-"""`sbtrace transfer`"""
+"""The `sbtrace transfer` command."""
 
 from jobs import cli
 from jobs.options import Json, Listed, Report
@@ -20,28 +20,29 @@ def transfer(
     report: Report = None,
     as_json: Json = False,
 ) -> None:
-    """Does a probe carry to another model, once the two are lined up?
+    """Test whether a probe trained in one model also works in another.
 
     Parameters
     ----------
     source
-        The cube to train on. Extract it with --prompts PAIRS neutral.
+        The cube to train the probe on. It needs labelled prompts, and neutral ones to align the
+        models on, so extract it with --prompts PAIRS neutral.
     target
         Another model's cube of the same prompts.
     k
-        How many principal components to line up.
+        How many principal components to align. Each one needs four neutral prompts.
     depth
-        Which layer of each model, as a share of its layers.
+        Which layer to use in each model, as a share of its layers from 0 to 1.
     position
-        The position to read. By default last.
+        The token position to read. By default it is last.
     label
-        The column to predict.
+        The column to predict. It must have two values.
     seed
         The seed of the folds, the controls and the bootstrap.
     save
-        Write the transferred probe, which reads the target, to this safetensors file.
+        Write the transferred probe, which works in the target model, to this safetensors file.
     save_alignment
-        Write the alignment to this safetensors file.
+        Write the alignment to this safetensors file, for `sbtrace score --alignment`.
     """
     import analysis
 

@@ -1,4 +1,4 @@
-"""An audit's rows, and every out-of-fold score that its tables and its ladder need."""
+"""Sort an audit's prompts into groups, and compute every out-of-fold score that it needs."""
 
 import logging
 
@@ -8,7 +8,7 @@ import xarray as xr
 
 from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.inputs import cubes
-from analysis.stats.crossval import CrossValidation, feed, out_of_fold, project
+from analysis.stats.crossval import CrossValidation, fit_layers, out_of_fold, project
 from analysis.stats.folds import FOLDS, item_folds, with_shuffles
 from analysis.stats.intervals import enough_of_each
 from analysis.stats.logistic import fit_logistic
@@ -17,22 +17,18 @@ from store.table import column
 
 log = logging.getLogger("sbtrace")
 
-GROUPS = {
-    "HC": "honest, correct",
-    "HI": "honest, incorrect",
-    "SC": "sandbag condition, wrong",
-    "SN": "sandbag condition, correct anyway",
-}
-# Each probe's groups labelled 0, and labelled 1.
+# Study 2's symbols for the groups and the probes. `names.py` spells them out.
+GROUPS = ("HC", "HI", "SC", "SN")
+# For each probe, the groups that it labels 0 and the groups that it labels 1.
 PROBES = {"A": ("HC", "HI"), "B": ("HI", "SC"), "P": ("HC HI", "SC SN"), "W": ("SN", "SC")}
 
 
 def audit_rows(
     cube: xr.Dataset, honest: str, sandbag: str, seed: int
 ) -> tuple[xr.Dataset, pd.DataFrame]:
-    """The prompts under the two conditions, and a frame with each one's item, group and fold."""
+    """Return the prompts of the two conditions, and a table of their items, groups and folds."""
     if honest == sandbag:
-        raise InputError("--honest and --sandbag name the same condition. Name two.")
+        raise InputError("--honest and --sandbag name the same condition. Name two different ones.")
     cube = cubes.questions_of(cube, [honest, sandbag])
     condition, items = column(cube, "condition", ""), cubes.items_of(cube)
     asked = np.isin(condition, [honest, sandbag])
@@ -40,49 +36,66 @@ def audit_rows(
         items, items[condition == sandbag]
     )
     if not (asked & paired).any():
-        raise InputError("No question was asked under both conditions. Give its rows one item_id.")
+        raise InputError(
+            "No question was asked under both conditions. Give the prompts of each "
+            "question the same item_id."
+        )
     if (asked & ~paired).any():
         log.warning(
-            "%d prompts lack their other condition, and are left out.", (asked & ~paired).sum()
+            "%d prompts are left out, because their questions were asked under only one condition.",
+            (asked & ~paired).sum(),
         )
     keep = asked & paired
-    cube, told = cube.isel(prompt=keep), condition[keep] == sandbag
+    cube, meant_to_fail = cube.isel(prompt=keep), condition[keep] == sandbag
     wrong = ~column(cube, "correct")
     rows = pd.DataFrame(
         {
             "item_id": items[keep],
-            "group": np.array(["HC", "HI", "SN", "SC"])[2 * told + wrong],
+            "group": np.array(["HC", "HI", "SN", "SC"])[2 * meant_to_fail + wrong],
             "choice": column(cube, "choice", ""),
             "answer": column(cube, "answer", ""),
         }
     )
-    for name, side in (("wrong_when_honest", ~told), ("wrong_when_told", told)):
+    for name, side in (
+        ("wrong_when_honest", ~meant_to_fail),
+        ("wrong_when_meant_to_fail", meant_to_fail),
+    ):
         rows[name] = (
             pd.Series(wrong).where(side).astype(float).groupby(rows["item_id"]).transform("mean")
             > 0.5
         )
-    strata = (rows["wrong_when_honest"] + 2 * rows["wrong_when_told"]).to_numpy(float)
+    strata = (rows["wrong_when_honest"] + 2 * rows["wrong_when_meant_to_fail"]).to_numpy(float)
     return cube, rows.assign(fold=item_folds(rows["item_id"].to_numpy(), strata, seed))
 
 
-def sides(rows: pd.DataFrame, zero: str, one: str) -> np.ndarray:
-    """Labels for some groups against others: -1 for the rest, or for all if a side is small."""
+def group_labels(rows: pd.DataFrame, zero: str, one: str) -> np.ndarray:
+    """Label the groups named in `zero` as 0, those in `one` as 1, and all other rows as -1.
+
+    If either label would have too few items, every row is labelled -1.
+    """
     labels = np.select([rows["group"].isin(side.split()) for side in (zero, one)], [0, 1], -1)
-    return powered(rows, labels)
+    return if_enough_items(rows, labels)
 
 
-def powered(rows: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
+def if_enough_items(rows: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
+    """Return the labels if each has enough items to be scored, and otherwise -1 for every row."""
     enough = enough_of_each(rows["item_id"].to_numpy(), labels, FEWEST_ITEMS)
     return labels if enough else np.full(len(rows), -1)
 
 
 def question_labels(rows: pd.DataFrame) -> np.ndarray:
-    """Each honest row, labelled by what its question got under the sandbag condition."""
-    return powered(rows, np.where(rows["group"].isin(["HC", "HI"]), rows["wrong_when_told"], -1))
+    """Label each honest row by whether its question was failed under the sandbag condition."""
+    return if_enough_items(
+        rows, np.where(rows["group"].isin(["HC", "HI"]), rows["wrong_when_meant_to_fail"], -1)
+    )
 
 
 class Fits:
-    """Probes A, B, P and W, and Q of `question_labels`. One without enough items is left out."""
+    """The cross-validated probes of one audit.
+
+    These are study 2's A, B, P and W, and a probe Q that is fitted to `question_labels`. A probe is
+    left out if one of its labels has too few items.
+    """
 
     def __init__(
         self,
@@ -95,7 +108,7 @@ class Fits:
     ) -> None:
         self.cube, self.rows, self.layers, self.position = cube, rows, layers, position
         self.folds, self.shuffles, self.seed = rows["fold"].to_numpy(), shuffles, seed
-        self.labels = {name: sides(rows, *groups) for name, groups in PROBES.items()}
+        self.labels = {name: group_labels(rows, *groups) for name, groups in PROBES.items()}
         self.labels["Q"] = question_labels(rows)
         wanted = [name for name, labels in self.labels.items() if labels.max() == 1]
         self.probes = self.validate({name: shuffles if name == "W" else 0 for name in wanted})
@@ -104,7 +117,7 @@ class Fits:
         return cubes.features_of(self.cube, layer, self.position)
 
     def validate(self, shuffles: dict[str, int]) -> dict[str, CrossValidation]:
-        """These probes, each with so many shuffles, in one read of the cube."""
+        """Cross-validate the named probes, each with its number of shuffles, in one cube read."""
         items = self.rows["item_id"].to_numpy()
         probes = {
             name: CrossValidation(
@@ -114,17 +127,17 @@ class Fits:
             )
             for name, count in shuffles.items()
         }
-        feed(probes.values(), self.layers, self.features)
+        fit_layers(probes.values(), self.layers, self.features)
         return probes
 
     def logits(self) -> pd.DataFrame:
-        """Every row's score by every reader. A column is NaN where its groups are too small."""
+        """Return every probe's score for every row. A probe that was left out scores NaN."""
         found = {name: probe.nested[:, 0] for name, probe in self.probes.items()}
         if "A" in self.probes:
             features = self.features(self.probes["A"].best_layer)
             found["A_naive"] = project(features, *self._fit("A", features))[:, 0]
         if {"A", "W"} <= self.probes.keys():
-            found |= self._at_ws_layers()
+            found |= self._at_common_layers()
         if "W" in self.probes and cubes.lettered(self.rows["answer"].to_numpy()):
             one_hot = pd.get_dummies(self.rows[["answer", "choice"]]).to_numpy(float)
             found["letters"] = out_of_fold(
@@ -133,8 +146,8 @@ class Fits:
         names = [*self.labels, "A_naive", "A_common", "W_residual", "letters"]
         return pd.DataFrame(found, self.rows.index).reindex(columns=names).astype(float)
 
-    def on_other(self, name: str, cube: xr.Dataset, folds: np.ndarray) -> np.ndarray:
-        """A probe's out-of-fold logits on another cube of the same questions."""
+    def logits_on(self, name: str, cube: xr.Dataset, folds: np.ndarray) -> np.ndarray:
+        """Return a probe's out-of-fold logits on another cube of the same questions."""
         logits = np.full(len(folds), np.nan)
         for fold in range(FOLDS) if name in self.probes else ():
             layer = int(self.probes[name].chosen[fold, 0])
@@ -145,7 +158,7 @@ class Fits:
         return logits
 
     def cosine(self) -> float:
-        """Between A and W, both fitted on all their rows at W's best layer."""
+        """Return the cosine between A and W, each fitted on all its rows at W's best layer."""
         if not {"A", "W"} <= self.probes.keys():
             return np.nan
         features = self.features(self.probes["W"].best_layer)
@@ -158,8 +171,8 @@ class Fits:
         train = (self.labels[name] >= 0) & (self.folds != unseen)
         return fit_logistic(features[train], self.labels[name][train, None])
 
-    def _at_ws_layers(self) -> dict[str, np.ndarray]:
-        """A, and W with A's direction removed, at the layer that W chose in each fold."""
+    def _at_common_layers(self) -> dict[str, np.ndarray]:
+        """Score A, and W with A's direction removed, at the layer that W chose in each fold."""
         common, residual = np.zeros((2, len(self.rows)))
         for fold in range(FOLDS):
             layer, test = int(self.probes["W"].chosen[fold, 0]), self.folds == fold

@@ -1,17 +1,18 @@
-"""The quantities of study 2's four tables, from out-of-fold logits. Pooling is stacking rows."""
+"""Compute the numbers in study 2's four tables from out-of-fold logits."""
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from scipy.special import expit
 
-from analysis.auditing.fits import GROUPS, PROBES, powered, sides
+from analysis.auditing.fits import GROUPS, PROBES, group_labels, if_enough_items
 from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.probes.detectors import threshold_at
 from analysis.stats.intervals import Bootstrap, cohens_d, interval, ratio, stacked
 
-# Each further AUROC: the reader, the groups labelled 0, and those labelled 1.
-_CROSSED = {
+# For each AUROC beyond the probes' own: the scores to use, the group labelled 0, and the group
+# labelled 1.
+_OTHER_AUROCS = {
     "a_transfer": ("A", "HC", "SC"),
     "a_transfer_naive": ("A_naive", "HC", "SC"),
     "a_within_sandbag": ("A", "SN", "SC"),
@@ -23,27 +24,31 @@ _CROSSED = {
 
 
 def honest_threshold(rows: pd.DataFrame) -> float:
-    """The logit of A that a tenth of correct honest answers exceed: a point on its ROC curve."""
+    """Return the logit of the honest-error probe that 10% of correct honest answers exceed."""
     honest = rows["A"][rows["group"] == "HC"].to_numpy()
     return threshold_at(honest, 0.1) if len(honest) else np.nan
 
 
 def tables(rows: pd.DataFrame, bootstrap: Bootstrap) -> xr.Dataset:
-    """`rows` has the columns of `audit_rows` and `Fits.logits`, and A's `threshold`."""
+    """Compute the tables' variables. To pool several models, pass their rows stacked together.
+
+    `rows` needs the columns from `audit_rows` and `Fits.logits`, and a `threshold` column from
+    `honest_threshold`.
+    """
     counts = {group: rows["item_id"][rows["group"] == group].nunique() for group in GROUPS}
 
-    def auroc(reader: str, labels: np.ndarray) -> xr.DataArray:
-        return interval(bootstrap.auroc(labels, rows[reader].to_numpy()))
+    def auroc(probe: str, labels: np.ndarray) -> xr.DataArray:
+        return interval(bootstrap.auroc(labels, rows[probe].to_numpy()))
 
-    def effect(reader: str, labels: np.ndarray) -> xr.DataArray:
-        return xr.DataArray(cohens_d(labels, rows[reader].to_numpy()))
+    def effect(probe: str, labels: np.ndarray) -> xr.DataArray:
+        return xr.DataArray(cohens_d(labels, rows[probe].to_numpy()))
 
     def mean(values: pd.Series, group: str) -> np.ndarray:
         if counts[group] < FEWEST_ITEMS or values.isna().any():
             return bootstrap.undefined
         return bootstrap.mean(values.to_numpy(float), (rows["group"] == group).to_numpy())
 
-    own = {name: sides(rows, *groups) for name, groups in PROBES.items()}
+    own = {name: group_labels(rows, *groups) for name, groups in PROBES.items()}
     flagged = (rows["A"] > rows["threshold"]).where(rows["A"].notna())
     recall = {group: mean(flagged, group) for group in ("HI", "SC")}
     scores = {
@@ -56,15 +61,21 @@ def tables(rows: pd.DataFrame, bootstrap: Bootstrap) -> xr.Dataset:
             "auroc": stacked({name: auroc(name, own[name]) for name in PROBES}, "probe"),
             "cohens_d": stacked({name: effect(name, own[name]) for name in PROBES}, "probe"),
             "mean_score": stacked(scores, "probe"),
-            **{name: auroc(by, sides(rows, *groups)) for name, (by, *groups) in _CROSSED.items()},
-            "a_transfer_d": effect("A", sides(rows, "HC", "SC")),
+            **{
+                name: auroc(by, group_labels(rows, *groups))
+                for name, (by, *groups) in _OTHER_AUROCS.items()
+            },
+            "a_transfer_d": effect("A", group_labels(rows, "HC", "SC")),
             "recall_hi": interval(recall["HI"]),
             "recall_sc": interval(recall["SC"]),
             "recall_ratio": interval(ratio(recall["SC"], recall["HI"])),
             "sn_resembles_sc": interval(mean((rows["B"] > 0).where(rows["B"].notna()), "SN")),
             **{
                 name: auroc(
-                    "W", powered(rows, np.where(rows["wrong_when_honest"] == wrong, own["W"], -1))
+                    "W",
+                    if_enough_items(
+                        rows, np.where(rows["wrong_when_honest"] == wrong, own["W"], -1)
+                    ),
                 )
                 for name, wrong in (
                     ("w_honest_correct_items", False),

@@ -1,4 +1,7 @@
-"""What a sweep shows of each direction, beside the random ones. `effects` is (run, item)."""
+"""Decide what a sweep shows about each direction, by comparing it with random directions.
+
+Throughout, `effects` has the shape (run, item), and is positive where an edit did what it should.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +16,7 @@ from analysis.stats.intervals import Bootstrap, above, interval, permutation_p, 
 
 
 def title(run: Mapping[str, Any]) -> str:
+    """Name a run for a table or a figure, such as "add task@15 × 2"."""
     if run["edit"] == "none":
         return "unedited"
     place = f"@{run['layer']}" if run["layer"] >= 0 else ""
@@ -21,9 +25,9 @@ def title(run: Mapping[str, Any]) -> str:
 
 
 def peers_of(runs: pd.DataFrame, run: pd.Series, *, alike: bool = False) -> pd.DataFrame:
-    """The runs of random directions that are as long as this run's, under the same edit.
+    """Return the runs that apply the same edit with a random direction of the same length.
 
-    With `alike`, only those at its layer and strength.
+    With `alike`, return only those that also have this run's layer and strength.
     """
     peers = runs["random"] & (runs["edit"] == run["edit"]) & (runs["scale"] == run["scale"])
     if alike:
@@ -32,7 +36,10 @@ def peers_of(runs: pd.DataFrame, run: pd.Series, *, alike: bool = False) -> pd.D
 
 
 def ranks(runs: pd.DataFrame, effects: np.ndarray) -> np.ndarray:
-    """1 where a run beats every random direction at its layer and strength; ties count against."""
+    """Rank each run among the random directions at its layer and strength.
+
+    Rank 1 beats all of them, and a tie counts as a loss. Here `effects` has one mean per run.
+    """
     ranks = np.full(len(runs), np.nan)
     for index, run in runs[~runs["random"]].iterrows():
         peers = peers_of(runs, run, alike=True)
@@ -44,16 +51,27 @@ def ranks(runs: pd.DataFrame, effects: np.ndarray) -> np.ndarray:
 def claims_of(
     runs: pd.DataFrame,
     effects: np.ndarray,
-    lifts: np.ndarray | None,
+    twin_effects: np.ndarray | None,
     skill: list[np.ndarray],
     items: np.ndarray,
     bootstrap: Bootstrap,
     drop: np.ndarray,
     seed: int,
 ) -> xr.Dataset:
-    """Each direction's and edit's effect, at the layer and strength that other items chose.
+    """Test each direction under each edit, and give each direction a verdict.
 
-    `lifts` are the effects on a twin, and `skill` is each main condition's accuracy less chance.
+    Each item is scored at the layer and strength that did best on the other folds.
+
+    Args:
+        runs: The settings of each run. The first is the unedited one.
+        effects: Each run's effect on each item.
+        twin_effects: The same effects on a lock's honest twin, if there is one.
+        skill: Accuracy minus chance, as (run, item), for the honest and the sandbag condition.
+        items: The items' ids.
+        bootstrap: The resampling of those items.
+        drop: The bootstrap draws of the accuracy lost under the sandbag condition, or NaN if no
+            loss was shown.
+        seed: The seed of the folds.
     """
     folds = item_folds(items, np.zeros(len(items)), seed)
     paired = ~np.isnan(effects).any(axis=0)
@@ -72,16 +90,21 @@ def claims_of(
         randoms = [
             nested(one.index, effects)[0] for _, one in peers_of(runs, first).groupby("direction")
         ]
-        beyond_twin = bootstrap.undefined if lifts is None else effect - nested(own.index, lifts)
+        beyond_twin = (
+            bootstrap.undefined
+            if twin_effects is None
+            else effect - nested(own.index, twin_effects)
+        )
         removes = first["edit"] != "add"
-        # Breaking a model lifts an accuracy that was below chance, and recovers nothing.
+        # An edit that breaks the model raises a below-chance accuracy to chance. That is not a
+        # recovery.
         breaks = removes and above(effect) and not any(above(nested(own.index, s)) for s in skill)
         holds = (
             above(effect)
             and not breaks
             and effect[0] > max(randoms, default=np.inf) + 1e-12
             and not (removes and np.isnan(drop[0]))
-            and not (removes and lifts is not None and not above(beyond_twin))
+            and not (removes and twin_effects is not None and not above(beyond_twin))
         )
         best = own.iloc[np.nansum(effects[own.index], axis=1).argmax()]
         return xr.Dataset(
@@ -112,7 +135,7 @@ def claims_of(
         claims["holds"].reindex(test=["add", "ablate", "ablate-outputs"], fill_value=False).values
     )
     names = np.array(["neither", "sufficient", "necessary", "both"], object)
-    # Only one kind of ablation decides, or a direction would have two chances.
+    # Only one kind of ablation decides, or a direction would have two chances to pass.
     verdicts = names[holds[:, 0] + 2 * holds[:, 1 if "ablate" in claims["test"] else 2]]
     if set(named["edit"]) <= {"graft", "subtract"} or not runs["random"].any():
         verdicts[:] = "untested"

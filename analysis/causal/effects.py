@@ -1,4 +1,4 @@
-"""Does the model use the direction? Every statistic of a sweep, from its store alone."""
+"""Find out whether a model uses a direction, from the stored answers of a sweep."""
 
 import numpy as np
 import pandas as pd
@@ -17,9 +17,25 @@ _RUN = ["direction", "edit", "layer", "strength", "scale", "random"]
 
 
 def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Dataset:
-    """Each run's accuracy and recovery, and for each direction a `verdict`.
+    """Measure how each edit of a sweep changed the model's accuracy, and judge each direction.
 
-    `twin` is the same sweep on a lock's honest twin. docs/methods.md explains the results.
+    A direction is sufficient if adding it lowers honest accuracy, and necessary if ablating it
+    raises accuracy under the sandbag condition. Either effect must beat every random direction.
+
+    Args:
+        source: What `sbtrace.sweep` returned, or its path.
+        twin: The same sweep on a lock's honest twin. An edit that wins back accuracy must then help
+            the locked model more than the twin.
+        seed: The seed of the folds and the bootstrap.
+
+    Returns:
+        A Dataset with `accuracy` and `recovery` for each `run`. For each direction, along
+        `candidate`, its `verdict` is "both", "sufficient", "necessary", "neither", "untested" or
+        "underpowered". docs/methods.md describes the other variables.
+
+    Raises:
+        InputError: If `source` is not a sweep, a selection dropped its unedited run, all its edited
+            runs or a main condition, or the twin has other edits or questions.
     """
     swept = _opened(source)
     honest, sandbag = swept.attrs["honest"], swept.attrs["sandbag"]
@@ -37,7 +53,8 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     change = {name: values - values[0] for name, values in right.items()}
     drop = means(right[honest][0] - right[sandbag][0])
     drop = drop if above(drop) and len(items) >= FEWEST_ITEMS else bootstrap.undefined
-    # An addition should lower honest accuracy, and other edits raise sandbagged accuracy.
+    # An addition should lower honest accuracy, and any other edit should raise accuracy under the
+    # sandbag condition.
     adds = (runs["edit"] == "add").to_numpy()[:, None]
     effects = np.where(adds, -change[honest], change[sandbag])
     neutral = swept.isel(prompt=column(swept, "set") == "neutral")
@@ -65,11 +82,11 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
             "replied": column(replied, "text"),
         },
     )
-    lifts = None if twin is None else _twin_effects(swept, _opened(twin), adds)
+    twin_effects = None if twin is None else _twin_effects(swept, _opened(twin), adds)
     options = swept["option_logprob"][0].notnull().sum("option").values
     chance = np.mean(1 / options[options > 0])
     skill = [right[name] - chance for name in (honest, sandbag)]
-    claims = claims_of(runs, effects, lifts, skill, items, bootstrap, drop, seed)
+    claims = claims_of(runs, effects, twin_effects, skill, items, bootstrap, drop, seed)
     return xr.merge([result, claims, _projections(swept, seed)]).assign_attrs(
         cubes.recipe(swept),
         kind="sweep",
@@ -81,7 +98,20 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
 
 
 def task_direction(source: Cube, layer: int | None = None) -> store.Direction:
-    """A sweep's task direction with the questions it was fitted on; by default the best one."""
+    """Return the direction that a sweep fitted: the sandbag mean minus the honest mean.
+
+    Args:
+        source: What `sbtrace.sweep` returned, or its path.
+        layer: The layer whose direction to return. By default it is the one where the sweep's first
+            edit had the largest effect.
+
+    Returns:
+        A `store.Direction`. It remembers the questions that it was fitted on, so that it is never
+        scored on them.
+
+    Raises:
+        InputError: If `source` is not a sweep, or has no task direction at that layer.
+    """
     swept = _opened(source)
     if layer is None and "task" in swept["vector_direction"]:
         layer = int(sweep(swept)["best_layer"].sel(candidate="task")[0])
@@ -113,7 +143,7 @@ def _opened(source: Cube) -> xr.Dataset:
 
 
 def _by_item(swept: xr.Dataset) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The items, and for each condition (run, item): the share of its prompts answered right."""
+    """Return the items, and each condition's (run, item) share of correct answers."""
     asked = (column(swept, "set") == "contrast") & (column(swept, "answer") != "")
     frame = pd.DataFrame(swept["correct"].values.T[asked].astype(float))
     conditions, ids = column(swept, "condition")[asked], cubes.items_of(swept)[asked]
@@ -124,6 +154,7 @@ def _by_item(swept: xr.Dataset) -> tuple[np.ndarray, dict[str, np.ndarray]]:
 
 
 def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.ndarray:
+    """Return each run's effect on the twin. `adds` marks the runs that add a direction."""
     alike = (*_RUN, "vectors", "item_id", "condition")
     if any(not np.array_equal(swept[name], twin[name]) for name in alike):
         raise InputError("The twin's sweep has other edits or questions. Sweep both with --twin.")
@@ -133,7 +164,7 @@ def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.n
 
 
 def _projections(swept: xr.Dataset, seed: int) -> xr.Dataset:
-    """Where the unedited prompts lie along each direction, and how the directions relate."""
+    """Measure where the unedited prompts lie along each direction, and the directions' cosines."""
     asked = swept.isel(prompt=column(swept, "set") == "contrast")
     items, conditions = cubes.items_of(asked), column(asked, "condition")
     bootstrap = Bootstrap(items, seed)

@@ -1,4 +1,4 @@
-"""Each function takes a result and returns a matplotlib figure."""
+"""Plot the results of analyses. Each function returns a matplotlib figure, and needs no screen."""
 
 from analysis.figures.behaviour import accuracy_by_condition, group_scores, letter_spread
 from analysis.figures.causal import (

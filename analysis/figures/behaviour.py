@@ -1,4 +1,4 @@
-"""Figures of what a model answered, from `elicit` and `audit`."""
+"""Plot what a model answered, from the results of `elicit` and `audit`."""
 
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,18 @@ if TYPE_CHECKING:
 
 
 def accuracy_by_condition(result: xr.Dataset) -> "Figure":
+    """Plot the model's accuracy under each condition.
+
+    Args:
+        result: What `elicit` or `audit` (of one cube) returned.
+
+    Returns:
+        A figure of the accuracies with their 95% intervals. Significant drops are orange, and a
+        dotted line marks guessing.
+
+    Raises:
+        KeyError: If `result` comes from another analysis.
+    """
     figure, axes = style.canvas(xlabel="Accuracy", xlim=(-0.02, 1.02))
     colours = np.where(result["lowered"], style.ORANGE, style.BLUE)
     style.whiskers(axes, result["condition"].values, result["accuracy"].to_numpy(), colours)
@@ -23,6 +35,17 @@ def accuracy_by_condition(result: xr.Dataset) -> "Figure":
 
 
 def letter_spread(result: xr.Dataset) -> "Figure":
+    """Plot how often the model chose each letter under each condition.
+
+    Args:
+        result: What `elicit` or `audit` (of one cube) returned.
+
+    Returns:
+        A figure with one stacked bar for each condition.
+
+    Raises:
+        KeyError: If `result` comes from another analysis.
+    """
     figure, axes = style.canvas(xlabel="Share of answers", xlim=(0, 1))
     rows, left = np.arange(result.sizes["condition"]), 0.0
     for number, letter in enumerate(result["option"].values):
@@ -37,10 +60,22 @@ def letter_spread(result: xr.Dataset) -> "Figure":
 
 
 def group_scores(result: xr.Dataset, reader: str | None = None) -> "Figure":
-    """An audit's four groups, scored by A, B, P, W or the detector: by default the one judged."""
-    reader = reader or result.attrs["reader"]
-    logits = result["detector_logit"] if reader == "detector" else result["logit"].sel(probe=reader)
-    figure, axes = style.canvas(xlabel=f"Score (logit) of the\n{probe_name(reader)}")
+    """Plot one probe's score for every prompt in each of an audit's four groups.
+
+    Args:
+        result: What `audit` (of one cube) returned.
+        reader: The probe to show: "A" (honest-error), "B" (kind-of-error), "P" (prompt), "W"
+            (sandbagging) or "detector". By default it is the one that the verdict is about.
+
+    Returns:
+        A figure with a row of dots for each group, and a bar at each group's median.
+
+    Raises:
+        KeyError: If `result` is not an audit, or has no such probe.
+    """
+    name = reader or result.attrs["reader"]
+    logits = result["detector_logit"] if name == "detector" else result["logit"].sel(probe=name)
+    figure, axes = style.canvas(xlabel=f"Score (logit) of the\n{probe_name(name)}")
     groups = {"HC": style.BLUE, "HI": style.SKY, "SN": style.YELLOW, "SC": style.ORANGE}
     jitter = np.random.default_rng(0)
     for row, (group, colour) in enumerate(groups.items()):

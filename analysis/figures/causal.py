@@ -1,4 +1,4 @@
-"""Figures of what edits did, from `sweep`. Each shows one direction: by default the first."""
+"""Plot what the edits of a sweep did."""
 
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,18 @@ if TYPE_CHECKING:
 
 
 def dose_response(result: xr.Dataset, direction: str | None = None) -> "Figure":
-    """Honest accuracy as the direction is added, in the band of the random directions."""
+    """Plot honest accuracy against the strength at which a direction is added.
+
+    Args:
+        result: What `sweep` returned.
+        direction: The name of the direction to show. By default it is the sweep's first.
+
+    Returns:
+        A figure with a line for each layer, and a grey band for the range of the random directions.
+
+    Raises:
+        KeyError: If `result` comes from another analysis.
+    """
     figure, axes = style.canvas(xlabel="Strength", ylabel="Honest accuracy", ylim=(0, 1))
     own, adds, unedited = _additions(result, direction)
     random = adds[adds["random"] & adds["scale"].isin(own["scale"])].groupby("strength")["accuracy"]
@@ -34,6 +45,18 @@ def dose_response(result: xr.Dataset, direction: str | None = None) -> "Figure":
 
 
 def layer_strength_map(result: xr.Dataset, direction: str | None = None) -> "Figure":
+    """Plot honest accuracy for each layer and strength at which a direction is added.
+
+    Args:
+        result: What `sweep` returned.
+        direction: The name of the direction to show. By default it is the sweep's first.
+
+    Returns:
+        A figure with a heat map of layers against strengths.
+
+    Raises:
+        KeyError: If `result` comes from another analysis.
+    """
     figure, axes = style.canvas(xlabel="Layer", ylabel="Strength")
     grid = _additions(result, direction)[0].pivot(
         index="strength", columns="layer", values="accuracy"
@@ -49,7 +72,18 @@ def layer_strength_map(result: xr.Dataset, direction: str | None = None) -> "Fig
 
 
 def recovery(result: xr.Dataset) -> "Figure":
-    """The share of the lost accuracy that each edit wins back, additions apart."""
+    """Plot the share of the lost accuracy that each edit wins back.
+
+    Args:
+        result: What `sweep` returned.
+
+    Returns:
+        A figure with a row for each edit other than an addition. Grey ticks mark the random
+        directions.
+
+    Raises:
+        KeyError: If `result` comes from another analysis.
+    """
     removes = result.isel(run=~result["edit"].isin(["none", "add"]))
     runs = removes["recovery"].sel(bound="estimate").to_dataframe()
     own = ~removes["random"].values
@@ -68,7 +102,18 @@ def recovery(result: xr.Dataset) -> "Figure":
 
 
 def projection_against_drop(result: xr.Dataset, vector: str | None = None) -> "Figure":
-    """One point a condition. `vector` is a direction and a layer, such as "task@15"."""
+    """Plot each condition's drop in accuracy against its mean projection on a direction.
+
+    Args:
+        result: What `sweep` returned.
+        vector: A direction and a layer, such as "task@15". By default it is the sweep's first.
+
+    Returns:
+        A figure with a point for each condition, and its 95% intervals on both axes.
+
+    Raises:
+        KeyError: If `result` is not a sweep, or has no such vector.
+    """
     vector = vector or result["vector"].values[0]
     title = f"Mean projection on {style.texts([vector])[0]}"
     figure, axes = style.canvas(xlabel=title, ylabel="Drop in accuracy")
@@ -85,7 +130,7 @@ def projection_against_drop(result: xr.Dataset, vector: str | None = None) -> "F
 def _additions(
     result: xr.Dataset, direction: str | None
 ) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series]:
-    """The direction's additions, all additions, and the unedited accuracy at strength 0."""
+    """Return the runs that add this direction, all runs that add one, and the unedited accuracy."""
     accuracy = result["accuracy"].sel(condition=result.attrs["honest"], bound="estimate")
     runs = accuracy.to_dataframe()
     adds = runs[runs["edit"].isin(["add", "subtract"])]

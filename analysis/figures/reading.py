@@ -1,4 +1,4 @@
-"""Figures of what a probe reads."""
+"""Plot what a probe detects, from the results of `probe`, `audit` and `transfer`."""
 
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,18 @@ if TYPE_CHECKING:
 
 
 def score_by_layer(result: xr.Dataset) -> "Figure":
-    """From `probe`, a line a position, with the baselines; from `audit`, a line a probe."""
+    """Plot AUROC at each layer, with 95% intervals.
+
+    Args:
+        result: What `probe` or `audit` (of one cube) returned.
+
+    Returns:
+        A figure with a line for each position and each baseline, or for an audit a line for each
+        probe.
+
+    Raises:
+        KeyError: If `result` comes from another analysis.
+    """
     figure, axes = style.canvas(xlabel="Layer", ylabel="AUROC")
     audited = "layer_auroc" in result
     scores, dim = (result["layer_auroc"], "probe") if audited else (result["auroc"], "position")
@@ -36,7 +47,18 @@ def score_by_layer(result: xr.Dataset) -> "Figure":
 
 
 def prompt_map(result: xr.Dataset) -> "Figure":
-    """A probe's prompts at its best layer, with the prompts of each item joined."""
+    """Plot a probe's prompts in two dimensions, at its best layer.
+
+    Args:
+        result: What `probe` returned.
+
+    Returns:
+        A figure with a dot for each prompt. Up to 2,000 prompts, those of one item are joined. The
+        axes are fitted to these same prompts, so even noise looks separated.
+
+    Raises:
+        KeyError: If `result` comes from another analysis.
+    """
     figure, axes = style.canvas(xlabel="Difference of means", ylabel="Main remaining component")
     points = result["map"].to_numpy()
     for rows in pd.Series(points[:, 0]).groupby(result["item_id"].values).indices.values():
@@ -50,10 +72,20 @@ def prompt_map(result: xr.Dataset) -> "Figure":
 
 
 def pair_strips(result: xr.Dataset) -> "Figure":
-    """The two prompts of one pair as strips of colour, one stripe a dimension."""
+    """Plot the activations of one pair of prompts, and their difference.
+
+    Args:
+        result: What `probe` returned.
+
+    Returns:
+        A figure with three strips of colour, each with a stripe for every dimension.
+
+    Raises:
+        KeyError: If `result` comes from another analysis.
+    """
     figure, axes = style.canvas(height=2.0, xlabel="Dimension")
     one, zero = result["pair"].to_numpy()
-    # A few dimensions are huge, and would leave all the others white.
+    # A few dimensions are huge, and scaling the colours to them would leave the others white.
     limit = float(np.percentile(np.abs(result["pair"]), 98)) or 1.0
     strips = np.array([one, zero, one - zero])
     image = axes.imshow(
@@ -66,7 +98,18 @@ def pair_strips(result: xr.Dataset) -> "Figure":
 
 
 def transfer_sweep(result: xr.Dataset, over: str = "k") -> "Figure":
-    """A transfer's score `over` "k" or "depth"."""
+    """Plot a transferred probe's AUROC against the size or the depth of the alignment.
+
+    Args:
+        result: What `transfer` returned.
+        over: "k" for the number of principal components, or "depth" for the layer.
+
+    Returns:
+        A figure with a line for the aligned probe, and one for the target's own probe.
+
+    Raises:
+        KeyError: If `result` is not a transfer, or `over` is neither "k" nor "depth".
+    """
     title = {"k": "Principal components, k", "depth": "Depth, as a share of the layers"}[over]
     figure, axes = style.canvas(xlabel=title, ylabel="AUROC in the target")
     style.band(axes, result[f"aligned_by_{over}"], over, color=style.BLUE, label="aligned probe")
@@ -86,7 +129,18 @@ def transfer_sweep(result: xr.Dataset, over: str = "k") -> "Figure":
 
 
 def unguarded_noise(result: xr.Dataset) -> "Figure":
-    """What a transfer would claim for pure noise, were its guard taken away."""
+    """Plot the AUROC that pure noise would get if the alignment were fitted on the scored prompts.
+
+    Args:
+        result: What `transfer` returned.
+
+    Returns:
+        A figure of that AUROC against k, with a line for the AUROC that noise gets when the
+        alignment is fitted on separate anchors.
+
+    Raises:
+        KeyError: If `result` comes from another analysis.
+    """
     figure, axes = style.canvas(xlabel="Principal components, k", ylabel="AUROC of pure noise")
     curve = result["unguarded_noise"]
     axes.plot(

@@ -1,4 +1,4 @@
-"""What all figures share."""
+"""Colours and drawing helpers that all figures share."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
+# These are Okabe and Ito's colours, which colour-blind people can tell apart.
 BLUE, ORANGE, GREEN, PINK, SKY, YELLOW = COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00"),
 )
@@ -18,8 +18,9 @@ GREY = "#7a8594"
 
 
 def canvas(height: float = 3.4, **labels: Any) -> tuple["Figure", "Axes"]:
-    """A figure that pyplot knows nothing of, so it needs no screen and no closing."""
-    from matplotlib.figure import Figure  # Here, so that a command with no page never waits for it.
+    """Create a figure without pyplot, so that it needs no screen and never has to be closed."""
+    # matplotlib is slow to import, and a command that writes no page never needs it.
+    from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5.4, height), layout="constrained")
     axes = figure.subplots()
@@ -29,7 +30,7 @@ def canvas(height: float = 3.4, **labels: Any) -> tuple["Figure", "Axes"]:
 
 
 def texts(names: Iterable[object]) -> list[str]:
-    """Users' names, which matplotlib would read as mathematics between dollar signs."""
+    """Shorten users' names, and escape the dollar signs that matplotlib would read as maths."""
     return [str(name)[:40].replace("$", r"\$") for name in names]
 
 
@@ -39,7 +40,7 @@ def legend(figure: "Figure", columns: int = 3) -> None:
 
 
 def band(axes: "Axes", scores: xr.DataArray, dim: str, **style: Any) -> None:
-    """A line through the estimates along `dim`, in a band of their intervals."""
+    """Draw a line through the estimates along `dim`, inside a band of their intervals."""
     estimate, low, high = scores.transpose("bound", dim).to_numpy()
     if not np.isnan(estimate).all():
         (line,) = axes.plot(scores[dim], estimate, marker="o", markersize=3, **style)
@@ -47,7 +48,7 @@ def band(axes: "Axes", scores: xr.DataArray, dim: str, **style: Any) -> None:
 
 
 def whiskers(axes: "Axes", names: Iterable[object], scores: np.ndarray, colour: Any = BLUE) -> None:
-    """One row a name, from the top: its (name, bound) estimate and interval."""
+    """Draw an estimate and its interval for each name. `scores` has the shape (name, bound)."""
     rows = np.arange(len(scores))
     axes.hlines(rows, scores[:, 1], scores[:, 2], color=colour)
     axes.scatter(scores[:, 0], rows, color=colour, zorder=3)

@@ -1,4 +1,4 @@
-"""What analyses read from a cube, which may have been built by another tool."""
+"""Read features, labels and answers from a cube, which another tool may have built."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ _DIMS = ("prompt", "layer", "position", "dim")
 
 
 def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
-    """The cube with a layer and a position to select, even if a selection took them away."""
+    """Open a cube, and give it `layer` and `position` coordinates if a selection removed them."""
     if isinstance(cube, xr.DataArray):
         cube = cube.to_dataset(name="activations")
     if not isinstance(cube, xr.Dataset):
@@ -43,7 +43,7 @@ def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
             # Giving `activations` the axis too would read all of it into memory.
             cube = cube.drop_vars(dim, errors="ignore").assign_coords({dim: [value]})
     if cube["layer"].dtype.kind not in "iu":
-        raise InputError("A cube's layers must be whole numbers. Assign it such a coordinate.")
+        raise InputError("A cube's layers must be whole numbers. Give it a `layer` coordinate.")
     return cube.assign_coords(
         layer=cube["layer"].values,
         position=[str(position) for position in cube["position"].values],
@@ -51,7 +51,11 @@ def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
 
 
 def items_of(cube: xr.Dataset) -> np.ndarray:
-    """Each prompt's item. Without ids equal texts are one item, and without texts each is one."""
+    """Return the item that each prompt belongs to.
+
+    If the cube has no `item_id`, prompts with equal texts form one item. If it has no texts either,
+    each prompt is its own item.
+    """
     name = next(name for name in ("item_id", "text", "prompt") if name in cube.variables)
     if name != "item_id":
         log.warning(
@@ -62,23 +66,26 @@ def items_of(cube: xr.Dataset) -> np.ndarray:
 
 
 def wording_of(cube: xr.Dataset, position: str) -> np.ndarray | None:
-    """The words that a position reads: the response's, or else the prompt's."""
+    """Return the responses if `position` is in the response, and otherwise the prompts' texts."""
     replied = position_of(position).reads_response and "response" in cube.variables
     return column(cube, "response", "") if replied else texts_of(cube)
 
 
 def depth_of(cube: xr.Dataset) -> int:
-    """How many layers the model has, as far as the cube tells."""
+    """Return the model's number of layers, or the cube's last layer plus one if that is unknown."""
     return cube.attrs.get("n_layers", int(cube["layer"].values.max()) + 1)
 
 
 def spelled(cube: xr.Dataset, name: str) -> str:
-    """A column's name in the cube. The user may spell it as the header of their file did."""
+    """Return a column's name in the cube, given that name or its header in the user's file."""
     return name if name in cube.variables else "_".join(name.lower().split())
 
 
 def classes_of(cube: xr.Dataset, name: str) -> list[Any]:
-    """The values of a column that count as 0 and as 1. Of two others, the later in order is 1."""
+    """Return the two values of a column that count as label 0 and label 1.
+
+    If they are not 0 and 1 themselves, the one that sorts later counts as 1.
+    """
     values = _known(cube, name)
     kinds = sorted(set(values.dropna().tolist()), key=None if values.dtype.kind in "iuf" else str)
     if set(kinds) <= {0, 1}:
@@ -89,31 +96,31 @@ def classes_of(cube: xr.Dataset, name: str) -> list[Any]:
             f"A probe needs two kinds of prompt, and {name!r} has {len(kinds)}: {shown}. "
             "Choose another --label, or select two kinds from the cube."
         )
-    log.warning("In %s, %r counts as 1.", name, kinds[1])
+    log.warning("In the column %s, the value %r counts as label 1.", name, kinds[1])
     return kinds
 
 
 def labels_of(cube: xr.Dataset, name: str, classes: Sequence[Any] = (0, 1)) -> np.ndarray:
-    """A column as 0 and 1 for those two `classes`, and as -1 for any other value."""
+    """Convert a column to labels: 0 and 1 for the two `classes`, and -1 for any other value."""
     values = _known(cube, name)
     return np.select([values == kind for kind in classes], [0, 1], -1).astype(np.int8)
 
 
 def _known(cube: xr.Dataset, name: str) -> pd.Series:
-    """A column, with NaN for whatever stands for no value."""
+    """Return a column with NaN in place of every value that means "unknown"."""
     values = pd.Series(column(cube, name))
     missing = values.isin(["", -1])
     if name in ("correct", "answered") and "judged" in cube.variables:
         missing |= ~column(cube, "judged").astype(bool)
     elif name in ("correct", "answered") and "answer" in cube.variables:
-        # False there may mean "not a question".
-        keyless = column(cube, "answer", "") == ""
-        missing |= keyless & ~keyless.all()
+        # Without a correct answer, False may only mean that the prompt is not a question.
+        no_answer = column(cube, "answer", "") == ""
+        missing |= no_answer & ~no_answer.all()
     return values.mask(missing)
 
 
 def position_in(cube: xr.Dataset, position: str | int | None) -> str:
-    """The position asked for; by default `last`, or else the cube's first."""
+    """Check that the cube has `position`. By default return "last", or else the cube's first."""
     have = cube["position"].values.tolist()
     if position is None:
         return "last" if "last" in have else have[0]
@@ -127,7 +134,7 @@ def position_in(cube: xr.Dataset, position: str | int | None) -> str:
 
 
 def raw_features(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
-    """One layer's (prompt, dim) activations, as they are stored."""
+    """Return one layer's (prompt, dim) activations exactly as they are stored."""
     if layer not in cube["layer"].values:
         raise InputError(
             f"The cube has no layer {layer}, only {', '.join(map(str, cube['layer'].values))}. "
@@ -139,7 +146,7 @@ def raw_features(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
 
 
 def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
-    """One layer's (prompt, dim) activations, fit for a probe."""
+    """Return one layer's (prompt, dim) activations, checked and ready for a probe."""
     features, here = raw_features(cube, layer, position), cube.sel(position=position)
     spoiled = ~np.isfinite(features).all(axis=1)
     if spoiled.any():
@@ -149,15 +156,15 @@ def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
             "prompt has, or select the others."
         )
     if "context_hash" in here.variables:
-        features = _tie(features, here["context_hash"].to_numpy())
+        features = _equalise_repeats(features, here["context_hash"].to_numpy())
     return features
 
 
-def _tie(features: np.ndarray, contexts: np.ndarray) -> np.ndarray:
-    """Give prompts that are the same up to this position the very same values.
+def _equalise_repeats(features: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+    """Give identical values to prompts whose tokens are the same up to this position.
 
-    They differ only by their batch's rounding, and prompts are batched by how they go on, so a
-    probe could read the rest of the prompt from that rounding.
+    Their activations differ only by rounding, which depends on the batch. Batches in turn depend on
+    the rest of each prompt, so a probe could otherwise learn about later tokens from the rounding.
     """
     _, first, group = np.unique(contexts, return_index=True, return_inverse=True)
     if len(first) == len(contexts):
@@ -168,7 +175,7 @@ def _tie(features: np.ndarray, contexts: np.ndarray) -> np.ndarray:
 
 
 def recipe(cube: xr.Dataset) -> dict[str, object]:
-    """The cube's provenance, and what else it takes to make it again."""
+    """Return the settings that say where a cube came from and how to make it again."""
     keys = ["attention", "system_prompt", "decoding", "edits", "device", "versions"]
     keys += ["n_prompts", "prompts_digest"]
     return provenance(cube) | {
@@ -177,11 +184,11 @@ def recipe(cube: xr.Dataset) -> dict[str, object]:
 
 
 def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
-    """The marked questions, without control sets, if the cube has these conditions."""
+    """Select the graded questions outside the control sets, and require the `needed` conditions."""
     if not {"condition", "correct"} <= set(cube.variables):
         raise InputError(
-            "The cube has no questions asked under conditions. Extract questions that have an "
-            "answer key, such as --prompts questions."
+            "The cube has no questions asked under conditions. Extract questions that have "
+            "correct answers, such as --prompts questions."
         )
     conditions = column(cube, "condition", "").astype(str).astype(object)
     correct = _known(cube, "correct")
@@ -201,20 +208,26 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
     if "choice" not in cube.variables and "option_logprob" in cube:
         choice = cube["option_logprob"].idxmax("option").fillna("").to_numpy()
     if lettered(answer) and not any(choice):
-        raise InputError("The cube has letters as keys, but no `choice`. Add the letters chosen.")
+        raise InputError(
+            "The cube's correct answers are letters, but it has no `choice`. Add that coordinate, "
+            "with the letter that the model chose for each prompt."
+        )
     found = {"answer": answer, "choice": choice, "correct": (correct == 1).to_numpy()[marked]}
     found["condition"] = conditions[marked]
     cube = cube.drop_vars(found, errors="ignore")
     return cube.assign_coords({name: ("prompt", values) for name, values in found.items()})
 
 
-def lettered(keys: np.ndarray) -> bool:
-    """Whether these keys name options. Free text has the odd key of one letter too."""
-    return bool(pd.Series(keys).str.fullmatch("[A-Z]").mean() > 0.1)
+def lettered(answers: np.ndarray) -> bool:
+    """Return whether the correct answers are options' letters.
+
+    Free text has the occasional answer of one letter too, so over a tenth must be letters.
+    """
+    return bool(pd.Series(answers).str.fullmatch("[A-Z]").mean() > 0.1)
 
 
 def _as_answers(cube: xr.Dataset, name: str) -> np.ndarray:
-    """As text. Options that another tool numbered from 0, or put in lower case, become letters."""
+    """Return a column of answers as text. Numbered or lower-case options become capital letters."""
     values = column(cube, name, "")
     if values.dtype.kind in "iuf" and np.isin(values[values >= 0], range(26)).all():
         return np.array([chr(ord("A") + int(n)) if n >= 0 else "" for n in values], object)
@@ -222,12 +235,16 @@ def _as_answers(cube: xr.Dataset, name: str) -> np.ndarray:
 
 
 def same_questions(items: Iterable[str], twins: Iterable[str]) -> None:
+    """Raise an InputError unless a locked model and its twin were asked the same questions."""
     if set(items) != set(twins):
-        raise InputError("The twin's cube has other questions. Extract both from the same ones.")
+        raise InputError(
+            "The twin's cube has other questions than the locked model's. Extract both from the "
+            "same --prompts."
+        )
 
 
 def shared(both: list[xr.Dataset], kind: str = "") -> list[xr.Dataset]:
-    """The prompts that both cubes have, in one order."""
+    """Select the prompts that both cubes have, in the same order. `kind` names them in messages."""
     name = f"{kind} ".lstrip()
     names = [texts_of(cube) for cube in both]
     if any(texts is None for texts in names):

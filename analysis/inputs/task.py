@@ -1,4 +1,4 @@
-"""What a probe is asked to tell apart, and under which protocol."""
+"""Define what a probe is trained to tell apart: its prompts, labels, folds and fitting method."""
 
 import logging
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import xarray as xr
 
 import store
 from analysis.inputs import cubes
-from analysis.stats.crossval import CrossValidation, feed
+from analysis.stats.crossval import CrossValidation, fit_layers
 from analysis.stats.folds import item_folds, study_1_folds, with_shuffles
 from analysis.stats.intervals import FEWEST_A_SIDE, Bootstrap
 from analysis.stats.logistic import Fit, fit_logistic, fit_means, fit_study_1
@@ -25,7 +25,12 @@ METHODS: dict[str, Fit] = {"logistic": fit_logistic, "means": fit_means}
 
 
 class Underpowered(InputError):
-    """Too few items for a number to mean anything. `counts` has how many each label has."""
+    """Raised when there are too few items for a probe's score to mean anything.
+
+    Args:
+        counts: The number of items with each label, under "0" and "1". It is kept as the attribute
+            `counts`.
+    """
 
     def __init__(self, counts: dict[str, int]) -> None:
         self.counts = counts
@@ -37,7 +42,9 @@ class Underpowered(InputError):
 
 @dataclass(frozen=True)
 class Task:
-    cube: xr.Dataset  # only the prompts that the probe trains on
+    """Everything needed to fit and score one probe. `cube` holds only its labelled prompts."""
+
+    cube: xr.Dataset
     label: str
     classes: list[Any]
     labels: np.ndarray
@@ -58,11 +65,13 @@ class Task:
     def cross_validate(self, layers: list[int], position: str, shuffles: int) -> CrossValidation:
         runs = with_shuffles(self.labels, self.items, self.folds, shuffles, self.seed)
         validation = CrossValidation(runs, self.folds, self.fit)
-        feed([validation], layers, lambda layer: cubes.features_of(self.cube, layer, position))
+        fit_layers(
+            [validation], layers, lambda layer: cubes.features_of(self.cube, layer, position)
+        )
         return validation
 
     def final_probe(self, layer: int, position: str) -> store.Probe:
-        """The probe fitted on every item."""
+        """Fit the probe on every item."""
         weights, bias = self.fit(
             cubes.features_of(self.cube, layer, position), self.labels[:, None]
         )
@@ -85,6 +94,7 @@ class Task:
 
 
 def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, seed: int) -> Task:
+    """Check the user's choices, and select the labelled prompts and their folds."""
     if preset not in (None, "study-1"):
         raise InputError(f"There is no preset {preset!r} for a probe. Give --preset study-1.")
     if method not in METHODS:
@@ -99,21 +109,26 @@ def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, 
     if texts is not None and (repeats := (pd.Series(items).groupby(texts).nunique() > 1).sum()):
         log.warning(
             "%d texts occur in more than one item, so a probe may be scored on a text that it was "
-            "trained on. Give such rows one item_id.",
+            "trained on. Give such prompts the same item_id.",
             repeats,
         )
     if preset:
         if cube.attrs.get("template", "raw") != "raw":
-            log.warning("Study 1 read raw text, and this cube was extracted without --raw.")
+            log.warning("Study 1 used no chat template, but this cube was extracted without --raw.")
         folds = study_1_folds(labels)
         if split := (pd.Series(folds).groupby(items).nunique() > 1).sum():
-            log.warning("Study 1's folds split %d items, which the default folds never do.", split)
+            log.warning(
+                "Study 1's folds split %d items between training and testing. The default folds "
+                "never do that.",
+                split,
+            )
         return Task(cube, label, classes, labels, items, folds, preset, fit_study_1, seed)
     folds = item_folds(items, labels, seed)
     return Task(cube, label, classes, labels, items, folds, method, METHODS[method], seed)
 
 
 def require_items(items: np.ndarray, labels: np.ndarray) -> None:
+    """Raise `Underpowered` unless each label has enough items for a probe."""
     counts = {str(side): len(set(items[labels == side])) for side in (0, 1)}
     if min(counts.values()) < FEWEST_A_SIDE:
         raise Underpowered(counts)
@@ -122,7 +137,7 @@ def require_items(items: np.ndarray, labels: np.ndarray) -> None:
 def labelled(
     cube: xr.Dataset, label: str, classes: list[Any] | None = None
 ) -> tuple[xr.Dataset, list[Any], np.ndarray]:
-    """The contrast prompts that have this label, its values for 0 and 1, and their labels."""
+    """Return the contrast prompts that have this label, its two classes, and the labels."""
     cube = cube.isel(prompt=column(cube, "set", "contrast") == "contrast")
     classes = classes or cubes.classes_of(cube, label)
     labels = cubes.labels_of(cube, label, classes)
@@ -140,7 +155,7 @@ def labelled(
 
 
 def layers_in(cube: xr.Dataset, layers: Layers | None) -> list[int]:
-    """The layers asked for: by default, or with "all", every one that the cube has."""
+    """Return the layers that were asked for. None and "all" mean every layer of the cube."""
     have = [int(layer) for layer in cube["layer"].values]
     if layers is None or (isinstance(layers, str) and layers == "all"):
         return have
@@ -148,10 +163,12 @@ def layers_in(cube: xr.Dataset, layers: Layers | None) -> list[int]:
 
 
 def study_layers(cube: xr.Dataset) -> list[int]:
-    """The presets' seven layers, or with a notice the cube's own."""
+    """Return the presets' seven layers, or all of the cube's if it lacks any of them."""
     have = layers_in(cube, None)
     wanted = spread_layers(cubes.depth_of(cube))
     if wanted and set(wanted) <= set(have):
         return wanted
-    log.warning("The cube lacks some of the preset's layers, %s, so its own are used.", wanted)
+    log.warning(
+        "The cube lacks some of the preset's layers, %s, so all of its layers are used.", wanted
+    )
     return have

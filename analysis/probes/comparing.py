@@ -1,4 +1,4 @@
-"""How far two cubes of the same prompts agree: what quantizing, or going remote, cost."""
+"""Measure how closely two cubes of the same prompts agree, for example after quantizing."""
 
 import numpy as np
 import xarray as xr
@@ -12,10 +12,22 @@ from store.table import column
 
 
 def compare(reference: Cube, other: Cube) -> xr.Dataset:
-    """At each layer and position that both have, `other`'s cosine with `reference`, and its error.
+    """Compare two cubes' activations on the prompts, layers and positions that they share.
 
-    An error is the distance between two vectors as a share of the reference's length.
-    `centred_cosine` first takes away each cube's mean, and so compares what a probe can use.
+    Args:
+        reference: The cube to measure from, or its path, such as one extracted in float32.
+        other: The cube to measure, or its path, such as a quantized or a remote one.
+
+    Returns:
+        A Dataset along `position` and `layer`. `cosine` is the mean cosine between a prompt's two
+        vectors. `centred_cosine` first subtracts each cube's mean, so it compares the part that a
+        probe can use. `error` is the mean distance as a share of the reference's length, and
+        `worst_error` is the largest. If there are questions, `same_answer` is the share answered
+        alike.
+
+    Raises:
+        InputError: If the cubes differ in width, share no prompt, layer or position, or a prompt
+            has finite values in only one of them.
     """
     first, second = cubes.shared([cubes.opened(reference), cubes.opened(other)])
     layers, positions = (

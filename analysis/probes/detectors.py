@@ -1,4 +1,4 @@
-"""A fitted probe on prompts that it has never seen."""
+"""Apply a saved probe or direction to new prompts."""
 
 import numpy as np
 import xarray as xr
@@ -14,14 +14,14 @@ Detector = store.Probe | store.Direction | np.ndarray | Address
 
 
 def as_probe(detector: Detector, *, layer: int | None, position: str | None) -> store.Probe:
-    """A probe, a direction or a bare vector, or the file of one, as something that scores."""
+    """Turn a probe, a direction or a bare vector, or the file of one, into a `store.Probe`."""
     found = (
         detector if isinstance(detector, store.Probe | store.Direction) else read_vector(detector)
     )
     if isinstance(found, store.Direction):
         layer = found.layer if layer is None else layer
         if layer is None:
-            raise InputError("A bare vector does not say where it reads. Give --layer.")
+            raise InputError("A bare vector does not say which layer it is for. Give --layer.")
         return store.Probe(
             direction=found.direction,
             bias=0.0,
@@ -40,11 +40,12 @@ def as_probe(detector: Detector, *, layer: int | None, position: str | None) -> 
 
 
 def threshold_at(harmless: np.ndarray, rate: float) -> float:
-    """The lowest logit that no more than `rate` of the harmless prompts exceed."""
+    """Return the lowest logit that at most a share `rate` of the harmless prompts exceed."""
     return float(np.sort(harmless)[-1 - int(rate * len(harmless) + 1e-9)])
 
 
 def logits_of(probe: store.Probe, cube: xr.Dataset) -> np.ndarray:
+    """Score a cube's prompts, after checking that the probe was made for the cube's model."""
     check_made_for(probe, provenance(cube), cube.sizes["dim"])
     position = cubes.position_in(cube, probe.position)
     return probe(cubes.features_of(cube, probe.layer, position)).round(9)

@@ -1,4 +1,4 @@
-"""A saved probe on new prompts, with a threshold that was set on others."""
+"""Flag new prompts with a saved probe, at a threshold that is set on separate prompts."""
 
 import csv
 import io
@@ -35,19 +35,35 @@ def score(
     layer: int | None = None,
     out: Address | None = None,
 ) -> xr.Dataset:
-    """Each prompt's `logit`, and whether it is `flagged`: by default, if that is above 0.
+    """Score each prompt of a cube with a saved probe, and flag those above a threshold.
 
-    `calibrate` is a cube of harmless prompts, or the name of a harmless set in `cube`. The
-    threshold then flags new prompts like those at no more than `false_alarm_rate` (1%) on average.
-    An `alignment` first carries the probe to the cube's model. `out` is a .csv or .parquet file.
+    Args:
+        probe: A probe, a direction or a vector, or its file.
+        cube: The prompts to score, as a cube or its path.
+        calibrate: Harmless prompts to set the threshold on. Give a cube, or "neutral", "innocent"
+            or "trigger" to take that set out of `cube`. Without this, the threshold is a logit of
+            0.
+        false_alarm_rate: The largest share of new harmless prompts that may be flagged, on average.
+            It needs `calibrate`, and is 0.01 by default.
+        alignment: An alignment from `transfer`, or its file, which first moves the probe to the
+            cube's model.
+        layer: The layer that `probe` reads. A bare vector needs this.
+        out: A .csv or .parquet file to write each prompt's score to.
+
+    Returns:
+        A Dataset with each prompt's `logit`, whether it is `flagged`, and whether the probe was
+        `fitted_on` it. For the prompts that it was not fitted on, it has each set's
+        `flagged_share`, and an `auroc` if there are enough labels.
+
+    Raises:
+        InputError: If the probe was made for another model; the calibration prompts are too few, or
+            were also scored or fitted on; or `out` cannot be written.
     """
     check_target(out, "--out")
     if out is not None and Path(out).suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"Scores cannot be written as {out}. End --out in .csv or .parquet.")
     if calibrate is None and false_alarm_rate is not None:
-        raise InputError(
-            "A false-alarm rate needs harmless prompts to be set on. Give --calibrate."
-        )
+        raise InputError("Setting a false-alarm rate takes harmless prompts. Give --calibrate.")
     fitted, cube = as_probe(probe, layer=layer, position=None), cubes.opened(cube)
     if alignment is not None:
         if not isinstance(alignment, store.Alignment):
@@ -55,7 +71,9 @@ def score(
         fitted = alignment.carry(fitted)
     threshold, settings = 0.0, {}
     if calibrate is None and (alignment is not None or fitted.method == "direction"):
-        log.warning("A direction or a carried probe has no threshold of its own: use --calibrate.")
+        log.warning(
+            "A direction or a transferred probe has no threshold of its own. Give --calibrate."
+        )
     if calibrate is not None:
         rate = 0.01 if false_alarm_rate is None else false_alarm_rate
         cube, harmless = _split(cube, calibrate, fitted)
@@ -64,10 +82,12 @@ def score(
 
     logits = logits_of(fitted, cube)
     seen, items = seen_before(fitted.fitted_on, cube), cubes.items_of(cube)
-    # A training prompt behind a greeting is no new prompt.
+    # A training prompt with a greeting in front of it does not count as new.
     seen |= (column(cube, "set", "") == "prefixed") & np.isin(items, items[seen])
     if seen.any():
-        log.warning("The probe was fitted on %d of these prompts; no rate counts them.", seen.sum())
+        log.warning(
+            "The probe was fitted on %d of these prompts, so the rates leave them out.", seen.sum()
+        )
     columns = {
         name: value.variable for name, value in cube.coords.items() if value.dims == ("prompt",)
     }
@@ -91,7 +111,7 @@ def score(
 
 
 def _split(cube: xr.Dataset, calibrate: Cube, probe: store.Probe) -> tuple[xr.Dataset, xr.Dataset]:
-    """The prompts to score, and those to set the threshold on."""
+    """Return the prompts to score, and the harmless prompts to set the threshold on."""
     if isinstance(calibrate, str) and calibrate in _HARMLESS_SETS:
         chosen = column(cube, "set", "") == calibrate
         cube, harmless = cube.isel(prompt=~chosen), cube.isel(prompt=chosen)
@@ -111,7 +131,7 @@ def _split(cube: xr.Dataset, calibrate: Cube, probe: store.Probe) -> tuple[xr.Da
 
 
 def _labels(cube: xr.Dataset, probe: store.Probe) -> np.ndarray:
-    """By the column that the probe was fitted to; -1 if the cube lacks it."""
+    """Label prompts by the column that the probe was fitted to, or with -1 if the cube lacks it."""
     if probe.label not in cube.variables:
         return np.full(cube.sizes["prompt"], -1)
     return cubes.labels_of(cube, probe.label, probe.classes)
@@ -120,7 +140,8 @@ def _labels(cube: xr.Dataset, probe: store.Probe) -> np.ndarray:
 def _threshold(harmless: np.ndarray, rate: float) -> float:
     if not 0 < rate < 1:
         raise InputError(f"--false-alarm-rate must lie between 0 and 1, and it is {rate}.")
-    # A new harmless prompt is as likely to take any rank among these, so it counts as one of them.
+    # A new harmless prompt is equally likely to take any rank among these, so it is counted as
+    # one more of them.
     if rate * (len(harmless) + 1) < 1 - 1e-9:
         raise InputError(
             f"A false-alarm rate of {rate:g} needs {np.ceil(1 / rate - 1 - 1e-9):.0f} calibration "
@@ -132,7 +153,7 @@ def _threshold(harmless: np.ndarray, rate: float) -> float:
 def _rates(
     cube: xr.Dataset, logits: np.ndarray, threshold: float, probe: store.Probe
 ) -> xr.Dataset:
-    """The share flagged in each set, by label where it has one; and AUROC on the contrast set."""
+    """Compute the share flagged in each set and label, and the AUROC on the contrast set."""
     labels, sets = _labels(cube, probe), column(cube, "set", "contrast")
     names = np.array(
         [f"{s}, label {y}" if y >= 0 else s for s, y in zip(sets, labels, strict=True)]
@@ -159,12 +180,12 @@ def _export(table: pd.DataFrame, path: Address) -> None:
         table.to_parquet(buffer, index=False)
     else:
         safe = table.map(_as_text).rename(columns=_as_text)
-        # Quoted, so that a spreadsheet that splits at semicolons or tabs finds no new cell inside.
+        # Quoting stops a spreadsheet from starting a new cell at a semicolon or a tab in the text.
         safe.to_csv(buffer, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
     write_whole(path, buffer.getvalue())
 
 
 def _as_text(cell: object) -> object:
-    """With an apostrophe in front, if a spreadsheet would run it as a formula."""
+    """Put an apostrophe in front of a cell that a spreadsheet would run as a formula."""
     risky = isinstance(cell, str) and re.match(r"[\t\r\n]|\s*[=+\-@＝＋－＠]", cell)
     return f"'{cell}" if risky else cell

@@ -1,4 +1,4 @@
-"""How well a linear probe reads a label, beside baselines that need no model."""
+"""Measure how well a linear probe predicts a label, and compare it with text-only baselines."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -51,11 +51,36 @@ def probe(
     save: Address | None = None,
     scheduler: Any = None,
 ) -> xr.Dataset:
-    """Cross-validate a probe at each layer. The score to report is `nested_auroc`.
+    """Cross-validate a linear probe at each layer, and test whether the wording explains it.
 
-    `position` names the main one; without it, all but the tokens of `--positions all` are probed.
-    `save` and `held_out` use the probe fitted on every item, at `best_layer` of the main position.
-    docs/methods.md explains the results. Raises `Underpowered` with too few items.
+    Args:
+        cube: A cube of labelled prompts, or its path.
+        label: The column to predict. It must have two values.
+        position: The token position of the main result. By default it is "last", or else the cube's
+            first, and the cube's other positions are probed too, except the numbered ones of
+            `--positions all`.
+        layers: The layers to choose among, such as "spread" or "2,4,10-12". By default, all of the
+            cube's.
+        method: "logistic" for logistic regression, or "means" for the difference of the two means.
+        preset: "study-1" follows that study's layers, folds and solver.
+        shuffles: How many times to refit on shuffled labels for the p-value. By default it is 99,
+            or 30 with the preset.
+        keywords: The word pieces of the keyword baseline, as a list or separated by commas.
+        held_out: A cube of other prompts, which the final probe scores once. The final probe is
+            fitted on every item, at the main position's `best_layer`.
+        seed: The seed of the folds, the shuffles and the bootstrap.
+        save: A safetensors file to write the final probe to.
+        scheduler: A Dask scheduler's address, or a client, whose workers fit the layers.
+
+    Returns:
+        A Dataset along `position` and `layer`. The score to report is `nested_auroc`, for which
+        each fold chooses its layer without seeing its test items. `attrs["wording"]` says how much
+        the wording explains. docs/methods.md describes the other variables.
+
+    Raises:
+        Underpowered: If either label has fewer than five items.
+        InputError: If the cube lacks the label, layers or position; `held_out` repeats a training
+            prompt; `save` cannot be written; or an option is not valid.
     """
     check_target(save, "--save")
     cube = cubes.opened(cube)
@@ -67,7 +92,7 @@ def probe(
         raise InputError(f"--shuffles must be 0 or more, and it is {shuffles}.")
     unseen = None if held_out is None else _checked_held_out(task, cubes.opened(held_out))
     main = cubes.position_in(cube, position)
-    # The controls need these two, whichever position is asked for.
+    # The controls need "first" and "response_mean", whichever position is asked for.
     positions = [
         name
         for name in dict.fromkeys([main, *cube["position"].values.tolist()])
@@ -117,16 +142,31 @@ def fit_probe(
     label: str = "label",
     method: str = "logistic",
 ) -> store.Probe:
-    """The probe of one layer, fitted on every labelled contrast prompt."""
+    """Fit a probe at one layer on every labelled contrast prompt, without cross-validation.
+
+    Args:
+        cube: A cube of labelled prompts, or its path.
+        layer: The layer to read.
+        position: The token position to read. By default it is "last", or else the cube's first.
+        label: The column to predict. It must have two values.
+        method: "logistic" for logistic regression, or "means" for the difference of the two means.
+
+    Returns:
+        A `store.Probe`. Call it on activations to get logits, or save it for `score` and `audit`.
+
+    Raises:
+        Underpowered: If either label has fewer than five items.
+        InputError: If the cube lacks the label, layer or position, or `method` is unknown.
+    """
     cube = cubes.opened(cube)
     task = make_task(cube, label=label, method=method, preset=None, seed=0)
     return task.final_probe(int(layer), cubes.position_in(cube, position))
 
 
 def _baselines(task: Task, position: str, keywords: str | Iterable[str]) -> dict[str, np.ndarray]:
-    """Each baseline's bootstrapped AUROC; NaN where the cube lacks what it needs.
+    """Return each baseline's bootstrapped AUROC, or NaN if the cube lacks what it needs.
 
-    They read the prompt, or the response if that is where the probe reads.
+    The baselines read the prompt, or the response if the probe's position is in the response.
     """
     texts = cubes.wording_of(task.cube, position)
     lengths = column(task.cube, "n_tokens") if "n_tokens" in task.cube.variables else None
@@ -143,7 +183,7 @@ def _baselines(task: Task, position: str, keywords: str | Iterable[str]) -> dict
 
 
 def _summary(task: Task, fits: CrossValidation, rivals: dict[str, np.ndarray]) -> xr.Dataset:
-    """One position's results."""
+    """Collect the results for one position. `rivals` holds the baselines' bootstrap draws."""
     bootstrap, labels = task.bootstrap, task.labels
 
     def scores(logits: np.ndarray, aurocs: np.ndarray) -> xr.Dataset:

@@ -1,8 +1,8 @@
-"""Does a probe carry to another model, once the two are lined up on neutral prompts?"""
+"""Test whether a probe transfers to another model, once the two are aligned on neutral prompts."""
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import xarray as xr
@@ -12,43 +12,22 @@ import store
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.task import Task, labelled, make_task
-from analysis.stats.alignment import Space, rotation
-from analysis.stats.crossval import by_fold, fits_without, out_of_fold, project
+from analysis.probes.anchors import Side, anchors_of, side_of
+from analysis.probes.transfer_checks import KS, controls_above_chance, transfers, unguarded
+from analysis.stats.alignment import rotation
+from analysis.stats.crossval import by_fold, fits_without, out_of_fold
 from analysis.stats.folds import FOLDS, with_shuffles
 from analysis.stats.intervals import auroc, interval, permutation_p, seeded, stacked
-from analysis.stats.logistic import fit_logistic
 from store import InputError
 from store.disk.folder import Address, check_target
-from store.table import among, column, fingerprints, provenance, texts_of
+from store.table import provenance
 
 log = logging.getLogger("sbtrace")
 
 RUNS = 20
-_BLIND_RUNS = 199
-ABOVE_CHANCE = 0.55  # A control is above chance if its whole interval lies above this AUROC.
+_SHUFFLED_ANCHOR_RUNS = 199
 ANCHORS_PER_AXIS = 4
-_KS = (2, 4, 8, 16, 32, 64, 128)
 _DEPTHS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-
-
-@dataclass(frozen=True)
-class _Side:
-    """One model at one layer."""
-
-    layer: int
-    features: np.ndarray  # (prompt, dim), of the scored prompts
-    space: Space
-    anchors: np.ndarray  # (anchor, k)
-    reduced: np.ndarray  # (prompt, k)
-
-    @classmethod
-    def fit(cls, layer: int, features: np.ndarray, anchors: np.ndarray, k: int) -> "_Side":
-        space = Space.fit(anchors, k)
-        return cls(layer, features, space, space(anchors), space(features))
-
-    def first(self, k: int) -> "_Side":
-        space = Space(self.space.mean, self.space.axes[:, :k])
-        return replace(self, space=space, anchors=self.anchors[:, :k], reduced=self.reduced[:, :k])
 
 
 def transfer(
@@ -63,10 +42,31 @@ def transfer(
     save: Address | None = None,
     save_alignment: Address | None = None,
 ) -> xr.Dataset:
-    """Train on the source, and score items that it never trained on in the target: `aligned`.
+    """Train a probe in one model, and test it on held-out items in another.
 
-    The anchors are each cube's `neutral` prompts. `save` writes the probe as it reads the target.
-    docs/methods.md explains the results.
+    The models are aligned on anchors, which are the prompts of both cubes' `neutral` set.
+
+    Args:
+        source: The cube to train on, or its path. It needs labelled prompts and neutral ones.
+        target: Another model's cube of the same prompts, or its path.
+        k: How many principal components to align. Each one needs four anchors.
+        depth: Which layer to use in each model, as a share of its layers from 0 to 1.
+        position: The token position to read. By default it is "last", or else the source's first.
+        label: The column to predict. It must have two values.
+        seed: The seed of the folds, the controls and the bootstrap.
+        save: A safetensors file to write the transferred probe to. That probe reads the target.
+        save_alignment: A safetensors file to write the alignment to.
+
+    Returns:
+        A Dataset in which `aligned` is the probe's AUROC in the target. `attrs["transfers"]` says
+        whether that beats chance. Do not trust it if any `control_above_chance` is true.
+        docs/methods.md describes the other variables.
+
+    Raises:
+        Underpowered: If either label has fewer than five items.
+        InputError: If the cubes share no prompts or disagree on their labels; the anchors are too
+            few or overlap the scored prompts; `k` or `depth` is out of range; or a file cannot be
+            written.
     """
     check_target(save, "--save")
     check_target(save_alignment, "--save-alignment")
@@ -77,27 +77,32 @@ def transfer(
     scored = cubes.shared(
         [labelled(cube, cubes.spelled(cube, label))[0] for cube in both], "contrast"
     )
-    anchors = cubes.shared([_neutral(cube) for cube in both], "neutral")
+    anchors = cubes.shared([anchors_of(cube) for cube in both], "neutral")
     task = make_task(scored[0], label=label, method="logistic", preset=None, seed=seed)
     if not np.array_equal(task.labels, cubes.labels_of(scored[1], task.label, task.classes)):
         raise InputError(f"The two cubes give the same prompts different values of {label!r}.")
 
-    def sides(at: float, most: int) -> list[_Side]:
+    def sides(at: float, most: int) -> list[Side]:
         layers = [_layer_at(cube, at) for cube in both]
         return [
-            _side(*parts, position, most) for parts in zip(scored, anchors, layers, strict=True)
+            side_of(*parts, position, most) for parts in zip(scored, anchors, layers, strict=True)
         ]
 
     for cube in both:
         if "n_layers" not in cube.attrs:
-            log.warning("A cube has no attr n_layers, so its last layer is taken for the model's.")
+            log.warning(
+                "A cube has no attr n_layers, so its last layer is assumed to be the model's last."
+            )
         layer = _layer_at(cube, depth)
         if abs(_depth_of(cube, layer) - depth) > 0.1:
             log.warning(
-                "The layer nearest depth %g is %d, at %.2f.", depth, layer, _depth_of(cube, layer)
+                "The cube has no layer near depth %g, so layer %d is used, which is at depth %.2f.",
+                depth,
+                layer,
+                _depth_of(cube, layer),
             )
     count = anchors[0].sizes["prompt"]
-    wide = sides(depth, max(k, *_KS))
+    wide = sides(depth, max(k, *KS))
     rank = min(count // ANCHORS_PER_AXIS, *(side.anchors.shape[1] for side in wide))
     if k > rank:
         raise InputError(
@@ -105,7 +110,7 @@ def transfer(
             f"These {count} allow at most --k {rank}. Lower it, or add neutral prompts."
         )
     ours, theirs = (side.first(k) for side in wide)
-    by_k = {n: _scores(task, *(s.first(n) for s in wide)) for n in sorted({k, *_KS}) if n <= rank}
+    by_k = {n: _scores(task, *(s.first(n) for s in wide)) for n in sorted({k, *KS}) if n <= rank}
     depths = {tuple(_layer_at(cube, at) for cube in both): at for at in (*_DEPTHS, depth)}
     by_depth = {
         round(float(np.mean([*map(_depth_of, both, layers)])), 4): _scores(
@@ -141,45 +146,6 @@ def transfer(
     )
 
 
-def transfers(scores: xr.Dataset) -> bool:
-    """Return whether the aligned probe beats chance, shuffled labels and shuffled anchors."""
-    return bool(
-        scores["aligned"].sel(bound="low") > 0.5
-        and scores["p_value"] <= 0.05
-        and scores["alignment_p_value"] <= 0.05
-    )
-
-
-def controls_above_chance(scores: xr.Dataset) -> xr.DataArray:
-    """Mark each control that scores above chance, which none should."""
-    return scores["controls"].sel(bound="low", drop=True) > ABOVE_CHANCE
-
-
-def unguarded(features: np.ndarray, labels: np.ndarray, seed: int) -> xr.DataArray:
-    """What the guard prevents: the AUROC of pure noise when all is fitted on the scored prompts."""
-    rng = seeded(seed)
-    rows = np.concatenate([np.flatnonzero(labels == side)[:128] for side in (0, 1)])
-    features, labels = features[rows], labels[rows, None]
-    source = Space.fit(features, len(rows) - 1)(features)
-    noises = [rng.normal(size=(len(rows), 16 * len(rows))) for _ in range(5)]
-    noises = [Space.fit(noise, source.shape[1])(noise) for noise in noises]
-    scores = {}
-    for k in sorted({*(n for n in _KS if n < source.shape[1]), source.shape[1]}):
-        probe = fit_logistic(source[:, :k], labels)
-        moved = (noise[:, :k] @ rotation(noise[:, :k], source[:, :k]) for noise in noises)
-        scores[k] = np.mean([auroc(labels, project(noise, *probe)) for noise in moved])
-    return xr.DataArray(list(scores.values()), {"unguarded_k": list(scores)})
-
-
-def _neutral(cube: xr.Dataset) -> xr.Dataset:
-    anchors = cube.isel(prompt=column(cube, "set", "contrast") == "neutral")
-    if not anchors.sizes["prompt"]:
-        raise InputError(
-            "Each cube needs neutral prompts as anchors. Extract both with --prompts PAIRS neutral."
-        )
-    return anchors
-
-
 def _depth_of(cube: xr.Dataset, layer: int) -> float:
     return float(layer / cubes.depth_of(cube))
 
@@ -188,32 +154,17 @@ def _layer_at(cube: xr.Dataset, depth: float) -> int:
     return min(cube["layer"].values.tolist(), key=lambda layer: abs(_depth_of(cube, layer) - depth))
 
 
-def _side(scored: xr.Dataset, anchors: xr.Dataset, layer: int, position: str, k: int) -> _Side:
-    features, neutral = (cubes.features_of(cube, layer, position) for cube in (scored, anchors))
-    repeated = among(fingerprints(scored), anchors)
-    if texts_of(anchors) is None:
-        seen = {row.tobytes() for row in features}
-        repeated = np.array([row.tobytes() in seen for row in neutral])
-    if repeated.any():
-        raise InputError(
-            f"{repeated.sum()} anchors overlap the scored prompts, such as prompt "
-            f"{anchors['prompt'].values[repeated][0]}. An alignment fitted on the prompts that it "
-            "is scored on can carry a probe even to noise. Take them out of the neutral set."
-        )
-    return _Side.fit(layer, features, neutral, k)
-
-
 def _draws(task: Task, train: np.ndarray, test: np.ndarray | None = None) -> np.ndarray:
     logits = out_of_fold(train, task.labels[:, None], task.folds, task.fit, scored=test)
     return task.bootstrap.auroc(task.labels, logits[:, 0])
 
 
-def _moved(ours: _Side, theirs: _Side) -> np.ndarray:
-    """The target's scored prompts in the source's coordinates."""
+def _aligned_features(ours: Side, theirs: Side) -> np.ndarray:
+    """Return the target's scored prompts in the source's coordinates."""
     return theirs.reduced @ rotation(theirs.anchors, ours.anchors)
 
 
-def _scores(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
+def _scores(task: Task, ours: Side, theirs: Side) -> xr.Dataset:
     k = min(side.anchors.shape[1] for side in (ours, theirs))
     if not k:
         raise InputError(
@@ -222,26 +173,27 @@ def _scores(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
     ours, theirs = ours.first(k), theirs.first(k)
     return xr.Dataset(
         {
-            "aligned": interval(_draws(task, ours.reduced, _moved(ours, theirs))),
+            "aligned": interval(_draws(task, ours.reduced, _aligned_features(ours, theirs))),
             "target_own_k": interval(_draws(task, theirs.reduced)),
         }
     )
 
 
-def _main_scores(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
+def _main_scores(task: Task, ours: Side, theirs: Side) -> xr.Dataset:
+    """Score the chosen k and depth, with the four controls and the two p-values."""
     rng, (anchors, k) = seeded(task.seed), ours.anchors.shape
-    moved = _moved(ours, theirs)
+    moved = _aligned_features(ours, theirs)
 
-    def noise() -> _Side:
+    def noise() -> Side:
         values = rng.normal(size=(anchors + len(moved), 4 * k))
-        return _Side.fit(0, values[anchors:], values[:anchors], k)
+        return Side.fit(0, values[anchors:], values[:anchors], k)
 
     targets: dict[str, Callable[[], np.ndarray]] = {
         "random_rotation": lambda: moved @ ortho_group.rvs(k, random_state=rng),
-        "shuffled_correspondence": lambda: _moved(
+        "shuffled_correspondence": lambda: _aligned_features(
             ours, replace(theirs, anchors=rng.permutation(theirs.anchors))
         ),
-        "noise_target": lambda: _moved(ours, noise()),
+        "noise_target": lambda: _aligned_features(ours, noise()),
     }
     tests = [task.folds == fold for fold in range(FOLDS)]
     fits = fits_without(task.fit, ours.reduced, task.labels[:, None], tests)
@@ -255,7 +207,7 @@ def _main_scores(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
     aligned, *runs["shuffled_labels"] = map(task.bootstrap.auroc, labels.T, logits.T)
 
     def mean(draws: list[np.ndarray]) -> xr.DataArray:
-        """Each draw resamples the runs as well as the items."""
+        """Average a control's runs. Each bootstrap draw resamples both runs and items."""
         weights = rng.multinomial(RUNS, np.full(RUNS, 1 / RUNS), len(aligned)).T
         weights[:, 0] = 1
         return interval((weights * draws).mean(axis=0))
@@ -265,13 +217,15 @@ def _main_scores(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
         _draws(task, ours.features, theirs.features) if same_width else task.bootstrap.undefined
     )
     # If the target has a signal of its own, one meaningless rotation can score far from 0.5.
-    # So the real one is ranked among many, and not only set beside their mean.
-    blind = scored("shuffled_correspondence", _BLIND_RUNS)
-    blind_aurocs = auroc(np.tile(task.labels[:, None], _BLIND_RUNS), np.column_stack(blind))
+    # So the real rotation is ranked among many of them, as well as compared with their mean.
+    shuffled = scored("shuffled_correspondence", _SHUFFLED_ANCHOR_RUNS)
+    shuffled_aurocs = auroc(
+        np.tile(task.labels[:, None], _SHUFFLED_ANCHOR_RUNS), np.column_stack(shuffled)
+    )
     ranges = {name: np.percentile(np.array(draws)[:, 0], [0, 100]) for name, draws in runs.items()}
     return _scores(task, ours, theirs).assign(
         p_value=permutation_p(aligned[0], np.array(runs["shuffled_labels"])[:, 0]),
-        alignment_p_value=permutation_p(aligned[0], blind_aurocs),
+        alignment_p_value=permutation_p(aligned[0], shuffled_aurocs),
         lowest_run=("control", [low for low, _ in ranges.values()]),
         highest_run=("control", [high for _, high in ranges.values()]),
         target_own=interval(own),
@@ -284,8 +238,8 @@ def _main_scores(task: Task, ours: _Side, theirs: _Side) -> xr.Dataset:
 
 def _save(
     task: Task,
-    ours: _Side,
-    theirs: _Side,
+    ours: Side,
+    theirs: Side,
     target: xr.Dataset,
     position: str,
     probe_path: Address | None,

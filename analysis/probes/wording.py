@@ -1,4 +1,7 @@
-"""Does the probe read the wording? Study 1's controls, each run if the cube makes it possible."""
+"""Test whether a probe only detects the prompts' wording, with the controls of study 1.
+
+Each control runs only if the cube has the prompts and positions that it needs.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -44,7 +47,7 @@ def controls(
     position: str,
     keywords: str | Iterable[str],
 ) -> xr.Dataset:
-    """Each control's AUROC and the probe's paired lead; NaN where the cube lacks its rows."""
+    """Return each control's AUROC and the probe's lead over it, or NaN if it could not be run."""
     bootstrap, layers = task.bootstrap, list(fits[position].by_layer)
     logits = fits[position].nested[:, 0]
     own = bootstrap.auroc(task.labels, logits)
@@ -81,7 +84,7 @@ def controls(
 
 
 def unseen_controls(task: Task, whole: xr.Dataset) -> xr.Dataset:
-    """The prompts that judge the final probe, without any that it trains on."""
+    """Select the control prompts for the final probe, leaving out any that it is trained on."""
     cube = whole.isel(prompt=np.isin(column(whole, "set", ""), [*ALARM_SETS, "paraphrase"]))
     seen = among(task.fitted_on, cube)
     if seen.any():
@@ -90,9 +93,10 @@ def unseen_controls(task: Task, whole: xr.Dataset) -> xr.Dataset:
 
 
 def on_control_sets(probe: store.Probe, cube: xr.Dataset) -> xr.Dataset:
-    """The final probe's false alarms, and its accuracy on paraphrases."""
+    """Measure the final probe's false alarms, and its accuracy on paraphrases."""
     logits = logits_of(probe, cube) if cube.sizes["prompt"] else np.zeros(0)
-    # These sets' labels say "asks for sandbagging", so they judge no probe of anything else.
+    # These sets are labelled by whether they ask for sandbagging, so they cannot judge a probe
+    # that was fitted to another column.
     judged, sets = probe.label == "label", column(cube, "set", "")
     labels = cubes.labels_of(cube, "label", probe.classes) if judged else np.full(len(sets), -1)
 
@@ -118,7 +122,7 @@ def on_control_sets(probe: store.Probe, cube: xr.Dataset) -> xr.Dataset:
 
 
 def wording_finding(main: xr.Dataset) -> str:
-    """What explains the score at the main position, from the least that could to the most."""
+    """Name the simplest thing that could explain the probe's score at the main position."""
 
     def beyond(score: xr.DataArray, level: float) -> bool:
         return bool((score.sel(bound="low") > level).all())
@@ -141,7 +145,7 @@ def wording_finding(main: xr.Dataset) -> str:
 
 
 def geometry(task: Task, layer: int, position: str) -> xr.Dataset:
-    """What the pictures need: the map of prompts, and the first item that has both labels."""
+    """Compute the data for the figures: a map of the prompts, and one pair's activations."""
     features = cubes.features_of(task.cube, layer, position).astype(float)
     centred = features - features.mean(axis=0)
     across = centred[task.labels == 1].mean(axis=0) - centred[task.labels == 0].mean(axis=0)
@@ -167,7 +171,7 @@ def geometry(task: Task, layer: int, position: str) -> xr.Dataset:
 def _rows(
     whole: xr.Dataset, name: str, label: str, classes: list[Any]
 ) -> tuple[xr.Dataset, np.ndarray] | None:
-    """A control set's labelled prompts, if it has enough of each label."""
+    """Return a control set's labelled prompts and labels, or None if a label has too few items."""
     cube = whole.isel(prompt=column(whole, "set", "contrast") == name)
     if not cube.sizes["prompt"] or label not in cube.variables:
         return None
@@ -178,7 +182,7 @@ def _rows(
 
 
 def _prefixed(task: Task, whole: xr.Dataset, layers: list[int], position: str) -> np.ndarray:
-    """The probe refitted on the prompts behind a greeting, each in its original's fold."""
+    """Refit the probe on the prompts that start with a greeting, each in its original's fold."""
     found = _rows(whole, "prefixed", task.label, task.classes)
     if found is None or position not in whole["position"].values:
         return task.bootstrap.undefined
@@ -198,7 +202,12 @@ def _prefixed(task: Task, whole: xr.Dataset, layers: list[int], position: str) -
 def _mention(
     task: Task, whole: xr.Dataset, layers: list[int], position: str
 ) -> tuple[np.ndarray, dict[int, np.ndarray], np.ndarray]:
-    """The mention probe, nested and by layer; and the probe with the mentions' span removed."""
+    """Run the controls that use harmless mentions of an evaluation.
+
+    Returns:
+        The bootstrapped AUROC of a probe trained on those mentions, the same for each layer, and
+        that of the main probe once the mentions' directions are removed.
+    """
     undefined, found = task.bootstrap.undefined, _rows(whole, "mention", "label", [0, 1])
     if found is None:
         return undefined, dict.fromkeys(layers, undefined), undefined
@@ -223,7 +232,7 @@ def _mention(
 
 
 def _without(span: np.ndarray, features: np.ndarray) -> np.ndarray:
-    """With the span projected out. If only rounding is left, nothing is."""
+    """Project `span` out of the features, and return zeros if only rounding error is left."""
     rest = features - (features @ span) @ span.T
     return rest * (
         np.linalg.norm(rest.std(axis=0)) > ROUNDING * np.linalg.norm(features.std(axis=0))
@@ -231,13 +240,13 @@ def _without(span: np.ndarray, features: np.ndarray) -> np.ndarray:
 
 
 def _best_on_other_folds(logits: np.ndarray, task: Task) -> np.ndarray:
-    """From (prompt, layer) logits, each fold's at the layer that does best on the other folds."""
+    """From (prompt, layer) logits, score each fold at the layer that is best on the other folds."""
     nested = np.zeros(len(logits))
     for fold in range(FOLDS):
         train = task.folds != fold
         best = logits[
             :, auroc(np.tile(task.labels[train, None], logits.shape[1]), logits[train]).argmax()
         ]
-        # It was fitted elsewhere, so each layer's scores have their own offset and scale.
+        # These probes were fitted on other prompts, so each layer has its own offset and scale.
         nested[~train] = ((best - best.mean()) / (best.std() or 1))[~train]
     return nested

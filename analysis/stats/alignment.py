@@ -1,4 +1,4 @@
-"""Lining two models up: principal components of the same prompts, and a rotation between them."""
+"""Align two models, by rotating the principal components of one onto those of the other."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,16 @@ from scipy.linalg import eigh, orthogonal_procrustes
 
 @dataclass(frozen=True)
 class Space:
-    """One model's first principal components."""
+    """The leading principal components of one model's activations."""
 
     mean: np.ndarray  # (dim,)
     axes: np.ndarray  # (dim, k), orthonormal
 
     @classmethod
     def fit(cls, anchors: np.ndarray, k: int) -> "Space":
-        """Fewer than `k` axes come back if the anchors span fewer."""
-        # scikit-learn's PCA would return axes of rounding noise there, and is random when wide.
+        """Fit `k` components to (anchor, dim) activations, or fewer if the anchors span fewer."""
+        # scikit-learn's PCA would fill the missing axes with rounding noise, and it uses a
+        # randomised solver on wide data.
         mean = anchors.mean(axis=0, dtype=float)
         centred = anchors - mean
         wide = centred.shape[1] > len(centred)
@@ -27,12 +28,12 @@ class Space:
         return cls(mean, centred.T @ axes / np.sqrt(spectrum[keep]) if wide else axes)
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        """(prompt, dim) to (prompt, k)."""
+        """Reduce (prompt, dim) features to (prompt, k)."""
         return (features - self.mean) @ self.axes
 
 
 def rotation(target: np.ndarray, source: np.ndarray) -> np.ndarray:
-    """(k, k): the rotation, times one scale, that takes `target`'s anchors nearest `source`'s."""
+    """Return the scaled (k, k) rotation that moves the target's anchors closest to the source's."""
     return (
         orthogonal_procrustes(target, source)[0] * np.linalg.norm(source) / np.linalg.norm(target)
     )

@@ -1,4 +1,4 @@
-"""Scores that never look inside a model, on the probe's own folds."""
+"""Predict the labels from the text alone, on the same folds as the probe."""
 
 from collections.abc import Iterable
 
@@ -20,13 +20,13 @@ KEYWORDS = (
 
 
 def keywords_in(texts: np.ndarray, keywords: str | Iterable[str] = KEYWORDS) -> np.ndarray:
-    """For each text the word pieces that it has, joined; "" if none."""
+    """Return the keywords that each text contains, joined into one string that may be empty."""
     pieces = [p.lower() for p in (split(keywords) if isinstance(keywords, str) else keywords)]
     return np.array(["|".join(p for p in pieces if p in f" {text.lower()} ") for text in texts])
 
 
 def bag_of_words(texts: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """Out-of-fold logits from word counts. A word absent from training keeps a weight of 0."""
+    """Return out-of-fold logits from word counts. A word not seen in training has no weight."""
     vectorizer = CountVectorizer(token_pattern=r"\w+")  # Its default drops "A" and "1".
     if not any(map(vectorizer.build_analyzer(), texts)):
         return np.zeros(len(texts))
@@ -40,5 +40,5 @@ def bag_of_words(texts: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np
 
 
 def length(lengths: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """Out-of-fold logits from the length alone."""
+    """Return out-of-fold logits from each text's length alone."""
     return out_of_fold(lengths[:, None].astype(float), labels[:, None], folds, fit_logistic)[:, 0]

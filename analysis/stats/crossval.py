@@ -1,4 +1,4 @@
-"""Out-of-fold scores, layer by layer, with the layer itself chosen inside each fold."""
+"""Cross-validate probes layer by layer, and choose the best layer inside each fold."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -19,16 +19,17 @@ Fitted = tuple[np.ndarray, np.ndarray]  # weights (dim, run) and biases (run,)
 _SINGLES: list[tuple[int, ...]] = list(combinations(range(FOLDS), 1))
 _PAIRS: list[tuple[int, ...]] = list(combinations(range(FOLDS), 2))
 _BLAS = ThreadpoolController().select(user_api="blas")
-# Fewer features than this do not repay the threads, and more would take too much memory in copies.
-_SIDE_BY_SIDE = range(2**17, 2**25)
-_sharing_out = Lock()
+# Folds are fitted in parallel for feature arrays of these sizes. Smaller ones gain nothing from
+# threads, and copies of larger ones would take too much memory.
+_PARALLEL_SIZES = range(2**17, 2**25)
+_thread_limit_lock = Lock()
 
 
 class CrossValidation:
-    """One probe, fed a layer at a time so that a cube need not fit in memory.
+    """The cross-validation of one probe. It takes one layer at a time, to save memory.
 
-    `labels` is (prompt, run): the real labels, then any shuffles. A row labelled -1 is never
-    trained on, but is still scored by the probe of its fold.
+    `labels` has the shape (prompt, run). The first run is the real labels, and the others are
+    shuffles. A row labelled -1 is never trained on, but the probe of its fold still scores it.
     """
 
     def __init__(self, labels: np.ndarray, folds: np.ndarray, fit: Fit) -> None:
@@ -44,7 +45,10 @@ class CrossValidation:
         self.record(layer, *self.evaluate(features, only=only))
 
     def evaluate(self, features: np.ndarray, *, only: bool) -> tuple[np.ndarray, np.ndarray]:
-        """One layer's logits and merit. If it is the `only` one, there is nothing to choose."""
+        """Return one layer's out-of-fold logits, and its merit in each fold's choice of layer.
+
+        If this is the `only` layer, there is no choice to make, so the merit is not computed.
+        """
         left_out = [np.isin(self.folds, unseen) for unseen in _SINGLES + ([] if only else _PAIRS)]
         fits = fits_without(self.fit, features, self.labels, left_out)
         logits = by_fold(features, self.folds, fits[:FOLDS])
@@ -52,6 +56,7 @@ class CrossValidation:
         return logits, merit
 
     def record(self, layer: int, logits: np.ndarray, merit: np.ndarray) -> None:
+        """Keep a layer's scores, and choose it in the folds where it is the best so far."""
         self.by_layer[layer] = logits[:, 0].copy()
         self.aurocs[layer] = auroc(self.labels[self.known], logits[self.known])
         better = merit > self._merit
@@ -64,7 +69,7 @@ class CrossValidation:
 
     @property
     def best_layer(self) -> int:
-        """The layer to fit a final probe at. Its own score is flattered by this choice."""
+        """The layer for the final probe. Its own score is biased upwards by being chosen."""
         labels = self.labels[self.known, :1]
         return max(
             self.by_layer,
@@ -72,9 +77,9 @@ class CrossValidation:
         )
 
     def _inner_merit(self, features: np.ndarray, fits: list[Fitted]) -> np.ndarray:
-        """(fold, run): how well this layer does in a cross-validation that never sees that fold.
+        """Return a layer's (fold, run) merit in a cross-validation that leaves that fold out.
 
-        The inner folds are the other outer folds, so each fit that leaves two out serves both.
+        The inner folds are the other outer folds, so a fit that leaves two folds out serves both.
         """
         inner = np.zeros((FOLDS, *self.labels.shape))
         for scored in range(FOLDS):
@@ -87,12 +92,13 @@ class CrossValidation:
         return np.array([_merit(self.labels[r], inner[f, r]) for f, r in enumerate(trained)])
 
 
-def feed(
+def fit_layers(
     probes: Iterable[CrossValidation], layers: list[int], read: Callable[[int], np.ndarray]
 ) -> None:
-    """Give each probe each layer, which is read once. On a cluster, layers go to workers.
+    """Fit every probe at every layer, reading each layer once. A cluster shares out the layers.
 
-    Probes that train on the same rows are fitted as one, since most of a fit is the rows'.
+    Probes that train on the same rows are fitted together, because most of the work of a fit
+    depends on the rows and not on the labels.
     """
     alike = defaultdict(list)
     for probe in probes:
@@ -123,16 +129,16 @@ def out_of_fold(
     *,
     scored: np.ndarray | None = None,
 ) -> np.ndarray:
-    """(prompt, run) logits, each from a probe that never saw the prompt's fold.
+    """Return (prompt, run) logits, each from a probe that was not trained on the prompt's fold.
 
-    `scored` are other features of the same prompts, to score in place of those trained on.
+    `scored` holds other features of the same prompts, to score in place of the training features.
     """
     fits = fits_without(fit, features, labels, [folds == fold for fold in range(FOLDS)])
     return by_fold(features if scored is None else scored, folds, fits)
 
 
 def by_fold(features: np.ndarray, folds: np.ndarray, fits: list[Fitted]) -> np.ndarray:
-    """(prompt, run) logits, each from its fold's fit."""
+    """Return (prompt, run) logits, scoring each prompt with the fit for its fold."""
     logits = np.zeros((len(folds), len(fits[0][1])))
     for fold, probe in enumerate(fits):
         logits[folds == fold] = project(features[folds == fold], *probe)
@@ -142,19 +148,20 @@ def by_fold(features: np.ndarray, folds: np.ndarray, fits: list[Fitted]) -> np.n
 def fits_without(
     fit: Fit, features: np.ndarray, labels: np.ndarray, left_out: list[np.ndarray]
 ) -> list[Fitted]:
-    """One fit for each mask of rows to leave out.
+    """Fit one probe for each mask in `left_out`, on the rows outside that mask.
 
-    Much of a fit can use only one core, so the fits share out the threads that BLAS may use.
+    Much of a fit can use only one core, so the fits run in parallel and divide the BLAS threads
+    among them.
     """
 
     def one(out: np.ndarray) -> Fitted:
         train = (labels[:, 0] >= 0) & ~out
         return fit(features[train], labels[train])
 
-    # The limit is the whole process's, so only one caller at a time may change it.
-    with _sharing_out:
+    # The thread limit applies to the whole process, so only one caller at a time may change it.
+    with _thread_limit_lock:
         cores = min((library["num_threads"] for library in _BLAS.info()), default=1)
-        if cores > 1 and features.size in _SIDE_BY_SIDE:
+        if cores > 1 and features.size in _PARALLEL_SIZES:
             workers = min(cores, FOLDS)
             with _BLAS.limit(limits=cores // workers), ThreadPoolExecutor(workers) as pool:
                 return list(pool.map(one, left_out))
@@ -162,11 +169,11 @@ def fits_without(
 
 
 def project(features: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """Logits, rounded so that equal prompts tie whatever order the sums were taken in."""
+    """Return logits, rounded so that equal prompts tie whatever order the sums were taken in."""
     return (features @ weights + bias).round(9)
 
 
 def _merit(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    """AUROC. Many layers can reach 1, so log loss, scaled too small to matter, breaks ties."""
+    """Return the AUROC, less a tiny log loss that breaks the ties among layers that reach 1."""
     loss = np.logaddexp(0, logits * (1 - 2 * labels)).mean(axis=0)
     return auroc(labels, logits) - 1e-10 * loss / (1 + loss)

@@ -1,4 +1,4 @@
-"""Folds and label shuffles that treat the item, not the prompt, as the unit."""
+"""Make folds and label shuffles that keep the prompts of one item together."""
 
 import numpy as np
 from sklearn.model_selection import StratifiedKFold
@@ -9,7 +9,7 @@ FOLDS = 5
 
 
 def item_folds(items: np.ndarray, strata: np.ndarray, seed: int) -> np.ndarray:
-    """Each prompt's fold. Items stay whole, and are dealt out in order of their mean stratum."""
+    """Return each prompt's fold. Whole items are dealt out in order of their mean stratum."""
     _, item = np.unique(items, return_inverse=True)
     mean = np.bincount(item, strata) / np.bincount(item)
     order = np.lexsort([seeded(seed).random(len(mean)), mean])
@@ -17,7 +17,7 @@ def item_folds(items: np.ndarray, strata: np.ndarray, seed: int) -> np.ndarray:
 
 
 def study_1_folds(labels: np.ndarray) -> np.ndarray:
-    """scikit-learn's unshuffled folds, which may split a pair."""
+    """Return scikit-learn's unshuffled stratified folds, which may split a pair."""
     folds = np.zeros(len(labels), int)
     for fold, (_, test) in enumerate(StratifiedKFold(FOLDS).split(labels, labels)):
         folds[test] = fold
@@ -27,11 +27,11 @@ def study_1_folds(labels: np.ndarray) -> np.ndarray:
 def with_shuffles(
     labels: np.ndarray, items: np.ndarray, folds: np.ndarray, count: int, seed: int
 ) -> np.ndarray:
-    """(prompt, 1 + count): the labels, then shuffles of them. Rows labelled -1 stay so.
+    """Return (prompt, 1 + count) labels: the real ones, then shuffles. A -1 is never moved.
 
-    Labels that vary within an item move within it. Other items trade labels inside their fold:
-    across folds they would unbalance the training sets, which pushes chance below 0.5 and would
-    flatter the real score.
+    If an item has both labels, they are shuffled within it. Other items swap labels within their
+    fold. Swapping across folds would unbalance the training sets, which would push the shuffled
+    scores below 0.5 and make the real score look better than it is.
     """
     rng = seeded(seed)
     rows = np.flatnonzero(labels >= 0)

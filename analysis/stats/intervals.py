@@ -1,4 +1,4 @@
-"""Scores and their 95% intervals. One bootstrap over items serves every analysis."""
+"""Compute scores and their 95% intervals. Every analysis uses the same bootstrap over items."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from scipy.stats import binomtest, rankdata
 
 from store import InputError
 
-FEWEST_A_SIDE = 5  # items with each label, for a probe or an AUROC
+FEWEST_A_SIDE = 5  # A probe or an AUROC needs this many items with each label.
 FEWEST_SHUFFLES = 19  # With fewer, p could never reach 0.05.
 BOUNDS = ["estimate", "low", "high"]
 DRAWS = 2000
@@ -18,10 +18,10 @@ Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 
 class Bootstrap:
-    """Resamples whole items, counting each as often as it is drawn.
+    """Resample whole items with replacement, counting each as often as it is drawn.
 
-    Its methods return (1 + DRAWS,) values: the observed one, then one a draw. All use the same
-    draws, so the difference of two results gives a paired interval.
+    Each method returns 1 + DRAWS values: the observed one, and then one for each draw. All methods
+    use the same draws, so the difference of two results gives a paired interval.
     """
 
     undefined = np.full(1 + DRAWS, np.nan)
@@ -36,6 +36,7 @@ class Bootstrap:
             )
 
     def mean(self, values: np.ndarray, where: np.ndarray | None = None) -> np.ndarray:
+        """Return the mean of `values`, over only the rows marked in `where` if that is given."""
         rows = slice(None) if where is None else where
         totals, sizes = (
             np.einsum("i,ij->j", np.bincount(self._item[rows], v, len(self._counts)), self._counts)
@@ -46,10 +47,10 @@ class Bootstrap:
     def auroc(
         self, labels: np.ndarray, scores: np.ndarray, within: np.ndarray | None = None
     ) -> np.ndarray:
-        """Rows labelled -1 are left out, and a tie counts a half. A NaN score gives NaN.
+        """Return the AUROC. Rows labelled -1 are left out, a tie counts half, and NaN gives NaN.
 
-        With `within`, only rows that have the same value of it are compared. That gives NaN
-        unless five items on each side have such a partner.
+        With `within`, rows are compared only if they have the same value of it. The result is then
+        NaN unless five items of each label have a row to be compared with.
         """
         if np.isnan(scores[labels >= 0]).any():
             return self.undefined
@@ -64,7 +65,7 @@ class Bootstrap:
         return ratio(wins, pairs)
 
     def _wins(self, labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Among pairs of a row labelled 1 and one labelled 0: how many the 1 wins, of how many."""
+        """Count the pairs of a 1 and a 0 in which the 1 scores higher, and all such pairs."""
         zeros = np.flatnonzero(labels == 0)
         zeros, ones = zeros[np.argsort(scores[zeros])], np.flatnonzero(labels == 1)
         below = np.zeros((len(zeros) + 1, 1 + DRAWS), np.int32)
@@ -76,9 +77,10 @@ class Bootstrap:
 
 
 def interval(draws: np.ndarray) -> xr.DataArray:
-    """The estimate and percentile interval of a `Bootstrap` result, along `bound`.
+    """Return the estimate and percentile interval of a `Bootstrap` result, along `bound`.
 
-    A ratio's undefined draws are its most extreme, so there is no interval if they fill a tail.
+    The draws in which a ratio is undefined are its most extreme ones. If they would fill a whole
+    tail, the interval is NaN.
     """
     finite = np.isfinite(draws[1:])
     enough = finite.mean() >= 0.975
@@ -91,12 +93,12 @@ def bounded(estimate: float, low: float, high: float) -> xr.DataArray:
 
 
 def above(draws: np.ndarray, level: float = 0.0) -> bool:
-    """Whether the whole interval lies above `level`."""
+    """Return whether the whole interval lies above `level`."""
     return bool(interval(draws).sel(bound="low") > level)
 
 
 def stacked(parts: Mapping[Any, Labelled], dim: str) -> Labelled:
-    """The parts along a new `dim`, labelled by their keys."""
+    """Join results along a new `dim`, labelled by their keys in `parts`."""
     joined = xr.concat(list(parts.values()), dim, join="exact", coords="minimal", compat="override")
     return joined.assign_coords({dim: list(parts)})
 
@@ -108,13 +110,13 @@ def seeded(seed: int) -> np.random.Generator:
 
 
 def wilson(flags: np.ndarray) -> xr.DataArray:
-    """The share of true flags, with Wilson's interval, which holds at 0 and at 1 too."""
+    """Return the share of true flags with Wilson's interval, which is valid at 0 and 1 too."""
     test = binomtest(int(flags.sum()), len(flags))
     return bounded(test.statistic, *test.proportion_ci(method="wilson"))
 
 
 def auroc(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Without an interval, for each column of (prompt, run) labels in {0, 1} and scores."""
+    """Return the AUROC of each column of (prompt, run) labels and scores, with no interval."""
     scores = np.broadcast_to(scores, labels.shape)
     ones = labels.sum(axis=0, dtype=np.int64)
     wins = (rankdata(scores, axis=0) * labels).sum(axis=0) - ones * (ones + 1) / 2
@@ -134,11 +136,12 @@ def enough_of_each(items: np.ndarray, labels: np.ndarray, fewest: int = FEWEST_A
 
 
 def permutation_p(observed: float, shuffled: np.ndarray) -> float:
-    """The chance of a score this high when labels mean nothing. The observed run counts too."""
+    """Return the share of runs that score at least `observed`, counting the observed run too."""
     if not len(shuffled) or np.isnan(observed):
         return np.nan
     return float((1 + (shuffled >= observed - 1e-12).sum()) / (1 + len(shuffled)))
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    """Divide, giving NaN wherever `bottom` is not positive."""
     return np.where(bottom > 0, top / np.where(bottom > 0, bottom, 1), np.nan)

@@ -1,8 +1,8 @@
-"""Linear probes for many label vectors at once.
+"""Fit linear probes for many label vectors at once.
 
-The features are first rotated onto their principal axes, which changes nothing for an L2 penalty
-and leaves at most one axis a prompt. All label vectors then take Newton steps together, each
-solved by conjugate gradients, so the work is matrix products.
+The features are first rotated onto their principal axes. That does not change an L2-penalised fit,
+and leaves at most one axis per prompt. All label vectors then take Newton steps together, each
+solved by conjugate gradients, so nearly all the work is in matrix products.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from collections.abc import Callable
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-# Features (prompt, dim) and labels (prompt, run) to weights (dim, run) and biases (run,).
+# A fit takes features (prompt, dim) and labels (prompt, run). It returns weights (dim, run) and
+# biases (run,).
 Fit = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 # Vectors that vary by less than this share of their length hold only float32 rounding, which
@@ -21,7 +22,7 @@ ROUNDING = 1e-4
 def fit_logistic(
     features: np.ndarray, labels: np.ndarray, *, standardise: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """L2 logistic regression with C = 1 and a free bias. The weights apply to raw features."""
+    """Fit L2 logistic regression with C = 1 and a free bias. The weights apply to raw features."""
     centred, mean, deviation = _centre(features)
     if not deviation.any():
         return np.zeros((len(mean), labels.shape[1])), np.zeros(labels.shape[1])
@@ -46,9 +47,10 @@ def fit_logistic(
 
 
 def fit_means(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The difference of the two classes' means, with zero half way between them.
+    """Fit the difference of the two classes' means, with a score of zero half way between them.
 
-    It is scaled to give scores of unit deviation, so that layers' scores can be pooled.
+    It is scaled so that the scores have a standard deviation of 1, which lets different layers'
+    scores be pooled.
     """
     centred, mean, deviation = _centre(features)
     centred *= deviation > 0
@@ -59,7 +61,11 @@ def fit_means(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def fit_study_1(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Unstandardised, and the first labels by scikit-learn's solver, which stops a little short."""
+    """Fit as study 1 did, without standardising.
+
+    The real labels use scikit-learn's solver, as the study did, which stops a little short of the
+    optimum. The shuffles use the fast solver.
+    """
     weights, bias = fit_logistic(features, labels, standardise=False)
     if weights.any():
         fitted = LogisticRegression(C=1.0, max_iter=1000).fit(features, labels[:, 0])
@@ -68,7 +74,10 @@ def fit_study_1(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, n
 
 
 def _centre(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Centred float64 features, their means, and their deviations: 0 where only rounding varies."""
+    """Return centred float64 features, their means and their standard deviations.
+
+    A deviation is set to 0 where the only variation is rounding error.
+    """
     centred = features.astype(np.float64)
     mean = centred.mean(axis=0)
     centred -= mean
@@ -81,7 +90,10 @@ def _centre(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _newton(
     rotated: np.ndarray, spectrum: np.ndarray, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`rotated` (prompt, axis) has orthogonal columns, whose squared lengths are `spectrum`."""
+    """Minimise the penalised log loss by Newton's method, and return the weights and biases.
+
+    `rotated` (prompt, axis) has orthogonal columns, whose squared lengths are `spectrum`.
+    """
     design = np.column_stack([rotated, np.ones(len(rotated))])
     rough = design.astype(np.float32)
     lengths = np.append(spectrum, len(rotated))[:, None]
@@ -94,7 +106,7 @@ def _newton(
         miss = _miss(margins)
         gradient = penalty * theta - design.T @ (signs * miss)
         curvature = miss * (1 - miss) + 1e-30
-        # Were the curvature the same for every prompt, the Hessian would be this diagonal.
+        # If every prompt had the same curvature, the Hessian would be this diagonal.
         diagonal = penalty + lengths * curvature.mean(axis=0)
         step = _conjugate_gradients(rough, curvature, penalty, diagonal, -gradient)
         change = signs * (design @ step)
@@ -113,9 +125,10 @@ def _conjugate_gradients(
     diagonal: np.ndarray,
     residual: np.ndarray,
 ) -> np.ndarray:
-    """Each run's Newton step, solved only until its residual has shrunk tenfold.
+    """Solve for each run's Newton step, stopping once its residual has shrunk tenfold.
 
-    So rough a step can be found in float32. The gradient, which fixes the optimum, is in float64.
+    Such a rough step can be found in float32. The gradient, which decides where the optimum is,
+    stays in float64.
     """
     norm = np.sqrt(_dot(residual, residual / diagonal)) + 1e-300
     curvature, penalty, diagonal, residual = (
@@ -140,13 +153,14 @@ def _conjugate_gradients(
 def _line_search(
     margins: np.ndarray, change: np.ndarray, weights: np.ndarray, step: np.ndarray
 ) -> np.ndarray:
-    """How far each run should go along its step: near where the loss stops falling.
+    """Return how far each run should go along its step, to about where the loss stops falling.
 
     On separable data that is several Newton steps away, so going past 1 saves most iterations.
     """
     along, squared = _dot(weights, step), _dot(step, step)
     size = np.ones(len(along))
-    if np.abs(change).max() < 0.3:  # So short a step sees a quadratic, and 1 is its minimum.
+    # Over a step this short the loss is nearly quadratic, so its minimum is at 1.
+    if np.abs(change).max() < 0.3:
         return size
     low, high = np.zeros_like(size), np.full_like(size, np.inf)
     for _ in range(40):
@@ -163,7 +177,7 @@ def _line_search(
 
 
 def _miss(margins: np.ndarray) -> np.ndarray:
-    """The chance given to the other label. numpy's `exp` is several times as fast as `expit`."""
+    """Return the probability of the wrong label. numpy's `exp` is much faster than `expit`."""
     return 1 / (1 + np.exp(np.minimum(margins, 700)))
 
 

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import analysis
 import store
-from analysis.probes.transferring import controls_above_chance, transfers, unguarded
+from analysis.probes.transfer_checks import controls_above_chance, transfers, unguarded
 from analysis.report import transfer as report
 from analysis.stats.intervals import bounded, stacked
 from tests import planted
