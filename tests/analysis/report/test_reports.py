@@ -108,8 +108,10 @@ def test_each_verdict_has_its_own_finding_and_next_step():
 def test_a_users_names_stay_text_in_the_suggested_command():
     name = "it's $(here); a b"
     result = audited().assign_attrs(model=name, sandbag=name)
-    found = parse(report_module(result).document(result).next_step.command)
-    assert (found["model"], found["sandbag"]) == (name, name)
+    command = report_module(result).document(result).next_step.command
+    assert parse(command)["model"] == name
+    words = shlex.split(command)
+    assert words[words.index("--sandbag") + 1] == name
 
 
 def test_the_suggested_command_loads_the_model_as_it_was_loaded():
