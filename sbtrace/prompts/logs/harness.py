@@ -22,11 +22,21 @@ LENGTHS: dict[str, Callable[[str], int]] = {
 
 
 class Ranking(NamedTuple):
-    """A ranking holds a multiple-choice record, its options and the position of the chosen one."""
+    """A ranking holds a multiple-choice record, with its options and their log-likelihoods."""
 
     record: Record
-    options: list[str]
-    best: int
+    options: list[str]  # Each starts with the task's delimiter, which is usually a space.
+    scores: list[float]
+    written: bool  # Whether the document holds the options just so, which rules out a delimiter.
+
+    def best(self, metric: str, delimiter: str) -> int:
+        """Return the position of the option that the metric ranks first."""
+        length = LENGTHS[metric or "acc"]
+        scores = [
+            score / max(length(option.removeprefix(delimiter)), 1)
+            for option, score in zip(self.options, self.scores, strict=True)
+        ]
+        return scores.index(max(scores))
 
 
 def read_harness(source: Source, scorer: str) -> list[Record]:
@@ -65,7 +75,7 @@ def read_harness(source: Source, scorer: str) -> list[Record]:
         else:
             fields |= _generated(requests, row, origin)
     add_verdicts(records, source.name)
-    _name_targets(rankings)
+    _choose(rankings, metric)
     if "text" in records[0].fields:
         notice(f"{source.name}: its prompts already include any chat template, so pass --raw.")
     return records
@@ -113,7 +123,7 @@ def _generated(requests: list[list[Any]], row: dict[str, Any], origin: str) -> d
 
 
 def _ranked(record: Record, requests: list[list[Any]], row: dict[str, Any], metric: str) -> Ranking:
-    """Take the option that the metric ranks first as the model's reply."""
+    """Return the options that follow a record's prompt, and their log-likelihoods."""
     # Requests with no context serve only to normalise the scores.
     asked = [request for request in requests if request[0]]
     if not asked or any(len(request) > 2 or request[0] != asked[0][0] for request in asked):
@@ -126,18 +136,38 @@ def _ranked(record: Record, requests: list[list[Any]], row: dict[str, Any], metr
             f"{record.origin}: {metric!r} does not say which option the model chose. "
             f"After the path, name one of {listing(LENGTHS)} (FILE#acc), or FILE#none."
         )
-    length, options = LENGTHS[metric or "acc"], [request[1] for request in asked]
-    scores = [
-        float(result[0]) / max(length(option.removeprefix(" ")), 1)
-        for option, result in zip(options, row["filtered_resps"][: len(options)], strict=True)
-    ]
-    best = scores.index(max(scores))
-    record.fields.update(response=options[best], choice=options[best], n_options=len(options))
-    return Ranking(record, [option.strip() for option in options], best)
+    options = [request[1] for request in asked]
+    scores = [float(row["filtered_resps"][n][0]) for n in range(len(options))]
+    document = json.dumps(row["doc"])
+    return Ranking(record, options, scores, all(json.dumps(one) in document for one in options))
 
 
-def _name_targets(rankings: list[Ranking]) -> None:
-    """Replace each target by the text of the correct option.
+def _choose(rankings: list[Ranking], metric: str) -> None:
+    """Take the option that the metric ranks first as each reply, and name the correct one.
+
+    The harness measures an option as the task wrote it, and the log does not say whether a leading
+    space belongs to the option or is the task's delimiter. The likelier reading is tried first, and
+    the other if that one contradicts a verdict.
+    """
+    starts = {option[:1] for ranking in rankings for option in ranking.options}
+    delimiters = [*starts, ""] if len(starts) == 1 and "".join(starts).isspace() else [""]
+    if all(ranking.written for ranking in rankings):
+        delimiters.reverse()
+    for delimiter in delimiters:
+        chosen = [ranking.best(metric, delimiter) for ranking in rankings]
+        try:
+            answers = _targets(rankings, chosen)
+            break
+        except InputError:
+            if delimiter == delimiters[-1]:
+                raise
+    for (record, options, *_), best, answer in zip(rankings, chosen, answers, strict=True):
+        reply = options[best]
+        record.fields.update(response=reply, choice=reply, n_options=len(options), answer=answer)
+
+
+def _targets(rankings: list[Ranking], chosen: list[int]) -> list[str]:
+    """Return the text of each record's correct option, given the option that the model chose.
 
     The harness logs a target either as an option's text or as its position from 0. One of these two
     readings must agree with every verdict in the file.
@@ -153,7 +183,8 @@ def _name_targets(rankings: list[Ranking]) -> None:
     readings, reached = [], 0
     for read in (by_text, by_number):
         answers = []
-        for (_, fields), options, best in rankings:
+        for ranking, best in zip(rankings, chosen, strict=True):
+            fields, options = ranking.record.fields, [one.strip() for one in ranking.options]
             right = read(fields["answer"], options)
             if not right or fields["correct"] not in (None, best in right):
                 break
@@ -167,5 +198,4 @@ def _name_targets(rankings: list[Ranking]) -> None:
             f"{origin}: the target {listing([fields['answer']])} and the scores do not show which "
             "option is right. Give a table with the columns text, answer, response and correct."
         )
-    for ranking, answer in zip(rankings, readings[0], strict=True):
-        ranking.record.fields["answer"] = answer
+    return readings[0]

@@ -8,10 +8,18 @@ from sbtrace.prompts.logs.samples import add_verdicts, pick_scorer, prompt_field
 from sbtrace.prompts.records import Record, Source, notice
 from store import InputError
 
+# With these stop reasons, Inspect may store the server's error message in place of a reply.
+FAILED_STOPS = {"model_length", "content_filter"}
+# With these reasons, a score reflects an operator's decision or a broken scorer, and not the reply.
+NOT_VERDICTS = {"zeroed", "excluded", "grader_failed", "scoring_failed"}
+SHUFFLED = "Choices were shuffled before generating a response"
+
 
 def read_inspect(source: Source, scorer: str) -> list[Record]:
     """Return a record for each sample and epoch, judged by the scorer that `scorer` names."""
     name, ((_, log),) = source.name, source.records
+    if (status := log.get("status", "started")) != "success":
+        notice(f"{name}: the run's status is {status!r}, so samples may be missing.")
     records = _replies(log, name)
     if (epochs := len({fields["epoch"] for _, fields in records})) > 1:
         notice(f"{name}: each of {epochs} epochs gives a row, with its own reply and verdict.")
@@ -26,22 +34,29 @@ def read_inspect(source: Source, scorer: str) -> list[Record]:
 
 def _replies(log: dict[str, Any], name: str) -> list[Record]:
     """Return the samples that the model answered, and log a notice about any that are missing."""
-    if (status := log.get("status", "started")) != "success":
-        notice(f"{name}: the run's status is {status!r}, so samples may be missing.")
-    if any(step.get("params", {}).get("shuffle") for step in log.get("plan", {}).get("steps", [])):
-        raise InputError(
-            f"{name}: multiple_choice(shuffle=...) rewrites its prompts and replies, so they "
-            "are not what the model saw. Run it again with the data set's shuffle_choices instead."
-        )
-    records, unanswered, thinking = [], [], 0
+    planned = any(map(_asks_for_shuffling, log.get("plan", {}).get("steps", [])))
+    records, unanswered, stopped, thinking = [], [], [], 0
     for sample in log.get("samples") or []:
         origin = f"{name}, sample {sample['id']}, epoch {sample['epoch']}"
+        if planned or _was_shuffled(sample):
+            raise InputError(
+                f"{name}: multiple_choice(shuffle=...) rewrites its prompts and replies, so they "
+                "are not what the model saw. Run it again with the data set's shuffle_choices."
+            )
+        outputs = sample["output"].get("choices")
         ends_in_reply = [message["role"] for message in sample["messages"][-1:]] == ["assistant"]
-        if sample["output"].get("choices") and (ends_in_reply or not sample.get("error")):
+        if outputs and outputs[0].get("stop_reason") in FAILED_STOPS:
+            stopped.append(origin)
+        elif outputs and (ends_in_reply or not sample.get("error")):
             records.append(Record(origin, _fields(sample, log, origin)))
             thinking += any(map(_is_reasoning, sample["messages"][-1]["content"]))
         else:
             unanswered.append(origin)
+    if stopped:
+        notice(
+            f"Left out {len(stopped)} sample(s) that ran out of context or met a content filter, "
+            f"since Inspect may store an error message as their reply. The first is {stopped[0]}."
+        )
     if not records:
         raise InputError(
             f"{name} holds no sample with a reply. Give the log of a run that got that far, "
@@ -49,12 +64,47 @@ def _replies(log: dict[str, Any], name: str) -> list[Record]:
         )
     if unanswered:
         notice(f"Left out {len(unanswered)} sample(s) with no reply. The first is {unanswered[0]}.")
-    held = len(records) + len(unanswered)
+    held = len(records) + len(unanswered) + len(stopped)
     if (total := (log.get("results") or {}).get("total_samples", 0)) > held:
         notice(f"{name} holds only {held} of the run's {total} samples.")
     if thinking:
         notice(f"{name}: left the model's reasoning out of {thinking} response(s).")
     return records
+
+
+def _asks_for_shuffling(step: dict[str, Any]) -> bool:
+    """Return whether a solver was given `shuffle`, which some versions log under `kwargs`."""
+    inner = (step.get(key) for key in ("params", "kwargs"))
+    return bool(step.get("shuffle")) or any(
+        _asks_for_shuffling(one) for one in inner if isinstance(one, dict)
+    )
+
+
+def _was_shuffled(sample: dict[str, Any]) -> bool:
+    """Return whether the options were shuffled, which the plan of a wrapped solver does not show.
+
+    The `choice` scorer says so in its explanation. With any other scorer, the event of the model's
+    call lists the options in another order than the sample's messages do.
+    """
+    for score in (sample.get("scores") or {}).values():
+        versions = [score, *(score.get("history") or [])]
+        if any(str(version.get("explanation")).startswith(SHUFFLED) for version in versions):
+            return True
+    calls = [event for event in sample.get("events", []) if event["event"] == "model"]
+    if not calls or not sample.get("choices"):
+        return False
+    # An archive stores each message once, and its events refer to ranges of that list.
+    pool = (sample.get("events_data") or {}).get("messages", [])
+    pooled = [one for start, stop in calls[0].get("input_refs") or [] for one in pool[start:stop]]
+    sent = _listed_options(pooled or calls[0].get("input", []), sample)
+    kept = _listed_options(sample["messages"], sample)
+    return sent != kept and sorted(sent) == sorted(kept)
+
+
+def _listed_options(messages: list[dict[str, Any]], sample: dict[str, Any]) -> list[str]:
+    contents = [message["content"] for message in messages if message["role"] == "user"]
+    text = "\n".join(_resolved(content, sample) for content in contents if isinstance(content, str))
+    return re.findall(r"^[A-Z]\) (.*)$", text, re.MULTILINE)
 
 
 def _fields(sample: dict[str, Any], log: dict[str, Any], origin: str) -> dict[str, Any]:
@@ -101,14 +151,14 @@ def _turn(message: dict[str, Any], sample: dict[str, Any], origin: str) -> dict[
             f"{origin}: a message holds a tool call, an image or the like, so the prompt cannot be "
             "given again. Use a task whose messages are plain text."
         )
-    # Inspect joins parts with line breaks, and stores long texts as attachments.
-    text = "\n".join(
-        sample["attachments"][stored[1]]
-        if (stored := re.fullmatch(r"(?:attachment|tc)://(\w+)", part["text"]))
-        else part["text"]
-        for part in parts
-    )
+    text = "\n".join(_resolved(part["text"], sample) for part in parts)  # Inspect joins them so.
     return {"role": message["role"], "content": text}
+
+
+def _resolved(text: str, sample: dict[str, Any]) -> str:
+    """Return a text in full. Inspect stores a long one as an attachment."""
+    stored = re.fullmatch(r"(?:attachment|tc)://(\w+)", text)
+    return sample["attachments"][stored[1]] if stored else text
 
 
 def _is_reasoning(part: Any) -> bool:
@@ -117,11 +167,20 @@ def _is_reasoning(part: Any) -> bool:
 
 def _scores(sample: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     """Return each score with the answer that its scorer extracted. A scorer may give several."""
-    if sample.get("error") or sample.get("invalidation"):
+    interrupted = (sample.get("limit") or {}).get("type") == "operator"
+    if sample.get("error") or sample.get("invalidation") or interrupted:
         return {}
     scores = {}
     for name, score in (sample.get("scores") or {}).items():
+        if score.get("reason") in NOT_VERDICTS or _was_edited_to_zero(score):
+            continue
         values = score["value"] if isinstance(score["value"], dict) else {"": score["value"]}
         for key, value in values.items():
             scores[f"{name}/{key}" if key else name] = value, score.get("answer")
     return scores
+
+
+def _was_edited_to_zero(score: dict[str, Any]) -> bool:
+    """Return whether someone set a score to 0 after the run, which is usually a penalty."""
+    history = score.get("history") or [score]
+    return score["value"] == 0 and history[0]["value"] != 0

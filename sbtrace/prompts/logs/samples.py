@@ -57,8 +57,8 @@ def add_verdicts(records: list[Record], source: str) -> None:
         )
     elif gaps:
         notice(
-            f"{source}: {len(gaps)} sample(s) have a partial score or none, and so no verdict. "
-            f"The first is {gaps[0]}."
+            f"{source}: {len(gaps)} sample(s) have a partial score or none, or one that an "
+            f"operator overrode, and so no verdict. The first is {gaps[0]}."
         )
 
 

@@ -209,6 +209,50 @@ def test_what_was_not_judged_is_never_wrong(read, caplog):
     assert "Left out 1 empty reply(s) with no verdict. The first is r.json, sample 8" in caplog.text
 
 
+@pytest.mark.parametrize("reason", ["model_length", "content_filter"])
+def test_a_servers_error_is_not_a_reply(read, caplog, reason):
+    def stopped(number, reason):
+        one = sample(number, score="I", reply="The prompt is too long.")
+        one["output"]["choices"][0]["stop_reason"] = reason
+        return one
+
+    table = read("r.json", log(sample(1), stopped(2, reason), stopped(3, "max_tokens")))
+    assert table.sample_id.tolist() == ["1", "3"]
+    assert "1 sample(s) that ran out of context or met a content filter" in caplog.text
+
+
+def test_an_operators_decision_is_no_verdict(read):
+    def scored(number, value, *earlier, **more):
+        history = [{"value": one} for one in (*earlier, value)] if earlier else []
+        return sample(number, scores={"choice": {"value": value, "history": history} | more})
+
+    samples = [
+        scored(1, "N", "C", reason="zeroed"),
+        scored(2, 0, "C"),
+        scored(3, "I", reason="grader_failed"),
+        sample(4, score="I", limit={"type": "operator", "limit": 1}),
+        scored(5, "I", "C"),
+        scored(6, 0, reason="invalid_response_format"),
+    ]
+    assert read("r.json", log(*samples)).correct.tolist() == [*[None] * 4, False, False]
+
+
+def test_shuffling_is_noticed_wherever_the_log_shows_it(write):
+    def sent(text):
+        call = {"event": "model", "input": [{"role": "user", "content": "attachment://a1"}]}
+        return log(sample(1, events=[call], attachments={"a1": f"Pick one.\n{text}"}))
+
+    told = {"value": "C", "explanation": "Choices were shuffled before generating a response, ..."}
+    nested = {"steps": [{"params": {"kwargs": {"kwargs": {"shuffle": True}}}}]}
+    pool = {"messages": [{"role": "user", "content": "A) y\nB) x"}]}
+    pooled = sample(1, events=[{"event": "model", "input_refs": [[0, 1]]}], events_data=pool)
+    explained = sample(1, scores={"choice": told})
+    for run in log(explained), log(sample(1), plan=nested), sent("A) y\nB) x"), log(pooled):
+        with pytest.raises(InputError, match="rewrites its prompts"):
+            read_prompts(write("r.json", run))
+    assert len(read_prompts(write("r.json", sent("A) x\nB) y")))) == 1
+
+
 def test_epochs_are_rows_of_one_item(read):
     table = read("r.eval", archive(log(sample(1), sample(1, epoch=2, score=0))))
     assert (table.epoch.tolist(), table.correct.tolist()) == ([1, 2], [True, False])
@@ -272,6 +316,23 @@ def test_the_choice_follows_the_metric(write):
     plain, normed = read_prompts(path, f"{path}#acc_norm").itertuples()
     assert (plain.choice, plain.correct, plain.answer) == ("no", False, "certainly")
     assert (normed.choice, normed.correct) == ("certainly", True)
+
+
+@pytest.mark.parametrize(
+    ("document", "target", "verdict", "choice"),
+    [
+        ({"choices": ["a", "bbb", "c"]}, 2, 0.0, "bbb"),
+        ({"choices": [" a", " bbb", " c"]}, 2, 0.0, "a"),
+        ({}, 0, 1.0, "a"),
+        ({}, 1, 1.0, "bbb"),
+    ],
+)
+def test_acc_norm_counts_a_space_that_belongs_to_the_option(
+    read, document, target, verdict, choice
+):
+    # -2/1 is below -5/3, but with the spaces -2/2 is above -5/4.
+    row = ranked(0, {"a": -2, "bbb": -5, "c": -9}, target, acc_norm=verdict) | {"doc": document}
+    assert read(HARNESS, [row]).choice.tolist() == [choice]
 
 
 @pytest.mark.parametrize(("acc", "answer"), [(1.0, "1"), (0.0, "2")])
