@@ -13,6 +13,8 @@ from store import InputError
 USUAL = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
 WITHOUT_BOM = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 NOT_PLAIN = re.compile(r"[^\t-\r -~]")  # This matches all but printable ASCII and whitespace.
+# Nearly any bytes are valid Windows-1252, but Western text has no three such characters in a row.
+NOT_WESTERN = re.compile(r"[^\x00-\x7f“”‘’«»…–—\xa0]{3}")
 REMEDY = "name the file's encoding with --encoding, or save it as UTF-8 (in Excel: CSV UTF-8)."
 
 
@@ -32,7 +34,7 @@ def decode(data: bytes, name: str, encoding: str | None) -> str:
     elif encoding:
         text = _decode_as(data, name, encoding).lstrip("\ufeff")
         _show_words(text, name, encoding, REMEDY)
-    elif found is not None:
+    elif found is not None and not (found.encoding == "cp1252" and NOT_WESTERN.search(str(found))):
         text = str(found)
         _show_words(text, name, _label(found.encoding), REMEDY)
     else:

@@ -10,12 +10,24 @@ from store import InputError
 from tests.sbtrace.prompts.seeded import SEEDED
 
 # charset-normalizer's own first choice is wrong for several of these.
-WESTERN = ["é", "café", "£5", "5 €", "½ cup", "“Hi” – ok…", "¿Qué año?", "# coding: cp1251 é"]
+WESTERN = [
+    "é",
+    "café",
+    "£5",
+    "5 €",
+    "½ cup",
+    "“Hi” – ok…",
+    "¿Qué año?",
+    "“é…” «à»",
+    "# coding: cp1251 é",
+]
 FOREIGN = [
     ("Привет", "cp1251"),
     ("日本語です", "shift_jis"),
     ("はい、そうです。", "shift_jis"),
     ("zażółć", "cp1250"),
+    ("Καλημέρα", "cp1253"),
+    ("你好世界", "gbk"),
     ("café", "mac_roman"),
     ("школа", "utf-16-le"),
     ("日本語", "iso2022_jp"),
@@ -48,7 +60,7 @@ def test_any_utf8_is_read_as_utf8(write, text):
 @pytest.mark.parametrize(("text", "encoding"), FOREIGN)
 def test_another_code_page_is_never_misread_in_silence(write, caplog, text, encoding):
     path = write("p.txt", text.encode(encoding))
-    if b"\x81" in path.read_bytes():  # Windows-1252 has no character for this byte.
+    if encoding in ("cp1251", "shift_jis", "cp1250", "cp1253", "gbk"):
         with pytest.raises(InputError, match=r"p\.txt is not in UTF-8.*--encoding"):
             read_prompts(path)
     else:
