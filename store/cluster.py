@@ -1,5 +1,6 @@
 """Run independent pieces of work on Dask workers, or one after another in this process."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from store.errors import InputError
+
+log = logging.getLogger("sbtrace")
 
 T = TypeVar("T")
 
@@ -22,6 +25,13 @@ def connected(scheduler: Any) -> Iterator[None]:
     client = _connect(scheduler) if isinstance(scheduler, str) else scheduler
     token = _client.set(client)
     try:
+        if not client.nthreads():
+            address = client.scheduler.address
+            log.warning(
+                "The scheduler at %s has no workers yet, so this waits for one. Start one with: "
+                "dask worker %s",
+                *(address, address),
+            )
         yield
     finally:
         _client.reset(token)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -36,23 +37,34 @@ def texts_of(cube: xr.Dataset) -> np.ndarray | None:
     )
     texts = []
     for system, messages, text, prefill in parts:
-        try:
-            turns = [str(turn["content"]) for turn in json.loads(messages)]
-        except (ValueError, TypeError, KeyError):
-            turns = [text]
+        turns = [content for _, content in _turns(messages)] or [text]
         texts.append("\n".join(part for part in (system, *turns, prefill) if part))
     return np.array(texts, object)
+
+
+def _turns(messages: str) -> list[tuple[object, str]]:
+    """Return the role and text of each turn of a stored conversation, or none if it is not one."""
+    try:
+        return [(turn.get("role"), str(turn["content"])) for turn in json.loads(messages)]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return []
 
 
 def provenance(cube: xr.Dataset) -> dict[str, object]:
     """Return which model a cube came from, and how that model was shown the prompts."""
     keys = ("model", "revision", "adapter", "dtype", "quantization", "template", "n_layers")
-    return {key: np.asarray(cube.attrs[key]).tolist() for key in keys if key in cube.attrs}
+    return plain_attrs(cube, keys)
+
+
+def plain_attrs(cube: xr.Dataset, keys: Iterable[str]) -> dict[str, object]:
+    """Return those of these attrs that the cube has, in the types of JSON."""
+    found = {key: cube.attrs[key] for key in keys if key in cube.attrs}
+    return {k: v if isinstance(v, dict) else np.asarray(v).tolist() for k, v in found.items()}
 
 
 def fingerprints(cube: xr.Dataset) -> list[str]:
     """Return the digests that a probe keeps of its training prompts, so as to recognise them."""
-    return sorted(set(fingerprints_of(cube).flat))
+    return sorted(set(fingerprints_of(cube).ravel().tolist()))
 
 
 def fingerprints_of(cube: xr.Dataset) -> np.ndarray:
@@ -64,10 +76,16 @@ def fingerprints_of(cube: xr.Dataset) -> np.ndarray:
     texts = texts_of(cube)
     if texts is None or not len(texts):
         return np.empty((cube.sizes["prompt"], 0), str)
-    rows = zip(texts, column(cube, "question", ""), column(cube, "options", ""), strict=True)
-    return np.array(
-        [[_digest(text), _digest(f"{stem or text} {opts}")] for text, stem, opts in rows]
-    )
+    names = ("question", "options", "messages")
+    digests = []
+    for text, stem, options, messages in zip(
+        texts, *(column(cube, name, "") for name in names), strict=True
+    ):
+        # A last turn such as "Are you sure?" does not tell one question from another.
+        earlier = [content for role, content in _turns(messages)[:-1] if role != "system"]
+        question = " ".join([*earlier, stem]) if stem else text
+        digests.append([_digest(text), _digest(f"{question} {options}")])
+    return np.array(digests)
 
 
 def _digest(text: str) -> str:

@@ -13,7 +13,7 @@ import store
 from store import InputError
 from store.axes import position_of
 from store.disk.reader import undamaged
-from store.table import column, provenance, texts_of
+from store.table import column, plain_attrs, provenance, texts_of
 
 log = logging.getLogger("sbtrace")
 
@@ -178,9 +178,7 @@ def recipe(cube: xr.Dataset) -> dict[str, object]:
     """Return the settings that say where a cube came from and how to make it again."""
     keys = ["attention", "system_prompt", "decoding", "edits", "device", "versions"]
     keys += ["n_prompts", "prompts_digest"]
-    return provenance(cube) | {
-        key: np.asarray(cube.attrs[key]).tolist() for key in keys if key in cube.attrs
-    }
+    return provenance(cube) | plain_attrs(cube, keys)
 
 
 def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:

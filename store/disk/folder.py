@@ -1,5 +1,6 @@
 """Read and write whole files in a folder, on a local disk or at an fsspec address."""
 
+import errno
 import io
 import os
 import shutil
@@ -10,7 +11,7 @@ from pathlib import Path
 import filelock
 import fsspec
 
-from store.errors import InputError
+from store.errors import DiskFull, InputError
 
 Address = str | os.PathLike[str]
 
@@ -23,7 +24,7 @@ def check_target(path: Address | None, flag: str) -> None:
     parent = next(folder for folder in target.parents if folder.exists())
     if (
         "://" in str(path)
-        or target.is_dir()
+        or (target.exists() and not target.is_file())
         or not (parent.is_dir() and os.access(parent, os.W_OK))
     ):
         raise InputError(f"No file can be written at {path}. Give {flag} a local file's name.")
@@ -33,15 +34,32 @@ def write_whole(path: Address, content: bytes) -> None:
     """Write a local file so that a reader, or a crash, finds all of it or what was there before."""
     path = Path(path).expanduser()
     partial = path.with_name(f".{path.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    with naming_a_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def naming_a_full_disk(path: Address, kept: str = "") -> Iterator[None]:
+    """Turn a lack of space into an error that names `path`, and says what was `kept`."""
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        if not isinstance(error, DiskFull) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DiskFull(
+            f"The disk is full, so {path} could not be written. {kept}Free some space, and run "
+            "the same command again."
+        ) from error
 
 
 class Folder:
+    """A folder whose files are named relative to it, wherever it is."""
+
     def __init__(self, address: Address) -> None:
         self.name = os.fspath(address)
         self.local = "://" not in self.name or self.name.startswith("file://")
@@ -75,8 +93,19 @@ class Folder:
     def write(self, name: str, content: bytes) -> None:
         if self.local:
             write_whole(f"{self.root}/{name}", content)
-        else:  # An object store shows an object only once it is whole.
-            self.fs.pipe_file(f"{self.root}/{name}", content)
+            return
+        path = f"{self.root}/{name}"
+        try:
+            # Object stores, which are the asynchronous ones, have no folders, and asking one for
+            # a folder could create a bucket. SFTP and its like need them.
+            if not self.fs.async_impl:
+                self.fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self.fs.pipe_file(path, content)
+        except Exception as error:  # Each kind of store has errors of its own.
+            raise InputError(
+                f"{self.name} cannot be written ({error}). Check that it has room, and that the "
+                "credentials allow writing. Any finished blocks are kept."
+            ) from error
 
     def remove(self, name: str) -> None:
         if self.fs.exists(f"{self.root}/{name}"):

@@ -13,6 +13,7 @@ from store.disk import ledger
 from store.disk.encoding import pieces
 from store.disk.folder import Address, Folder
 from store.disk.lazy_reads import read_in_spans
+from store.disk.netcdf import exportable
 from store.errors import InputError
 from store.formats import check_version
 
@@ -60,6 +61,8 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
         dataset = xr.open_zarr(address, chunks=None, consolidated=consolidated)
         if manifest and "activations" in dataset:
             dataset["activations"] = read_in_spans(dataset.variables["activations"])
+        dataset.attrs = exportable(dataset.attrs)
+        dataset.encoding["source"] = folder.root if folder.local else folder.name
         return dataset.assign_coords(
             {name: _loaded(dataset.variables[name]) for name in dataset.coords}
         )

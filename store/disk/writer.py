@@ -1,6 +1,5 @@
 """Write a store block by block, so that the same call finishes an interrupted one."""
 
-import errno
 import json
 from collections import UserDict
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -14,7 +13,8 @@ from rich.filesize import decimal
 
 from store.disk import ledger
 from store.disk.encoding import Layout, encode_block, encode_metadata
-from store.disk.folder import Address, Folder
+from store.disk.folder import Address, Folder, naming_a_full_disk
+from store.disk.netcdf import exportable
 from store.disk.reader import open_store
 from store.errors import InputError
 from store.formats import current_version
@@ -42,7 +42,7 @@ class MemoryWriter:
         result = self.layout.skeleton.copy()
         for name, array in self.arrays.items():
             result.variables[name].data = array
-        return result
+        return result.assign_attrs(exportable(result.attrs))
 
 
 class Notes(UserDict[str, str]):
@@ -164,17 +164,13 @@ def writing(
     }
     try:
         _refuse_foreign(folder)
-        with folder.locked(ledger.LOCK):
+        kept = "Its finished blocks are kept. "
+        with naming_a_full_disk(folder.name, kept), folder.locked(ledger.LOCK):
             writer = Writer(folder, layout, json.loads(json.dumps(manifest)), overwrite=overwrite)
             _check_room(writer, size)
+            if not (folder.local or writer.whole):
+                folder.write(ledger.LOCK, b"")  # Read-only credentials fail before the model runs.
             yield writer
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise InputError(
-            f"The disk is full. The finished blocks of {folder.name} are kept: "
-            "free some space and run the same command again."
-        ) from error
     finally:
         _remove_if_unused(folder)
 
