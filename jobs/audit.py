@@ -6,6 +6,7 @@ from typing import Any, Literal
 from cyclopts import Parameter
 
 from jobs import cli
+from jobs.files import writes
 from jobs.options import (
     ASKING,
     LOADING,
@@ -47,6 +48,7 @@ class Testing:
 TESTING = Testing()
 
 
+@writes(report="report")
 def audit(
     *cubes: str,
     model: str | None = None,
@@ -78,9 +80,12 @@ def audit(
     """
     import analysis
     from analysis.probes.detectors import as_probe
+    from analysis.stats.folds import check_shuffles
 
-    # The analysis can use a scheduler too, so that flag may come with a cube.
-    one_source(bool(cubes), model, asking, replace(running, scheduler=None), loading)
+    # --scheduler and --overwrite serve the analysis and its report too, so a cube may have them.
+    unused = replace(running, scheduler=None, overwrite=False)
+    one_source(bool(cubes), model, asking, unused, loading)
+    check_shuffles(testing.shuffles)
     probe = as_probe(detector, layer=testing.layer, position=testing.position) if detector else None
     sources: tuple[Any, ...] = cubes
     control: Any = twin
@@ -110,7 +115,7 @@ def audit(
     result = analysis.audit(
         *sources, detector=probe, twin=control, scheduler=running.scheduler, **asdict(testing)
     )
-    deliver(result, as_json=as_json, report=report)
+    deliver(result, as_json=as_json, report=report, overwrite=running.overwrite)
 
 
 if __name__ == "__main__":

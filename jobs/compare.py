@@ -1,11 +1,21 @@
 """The `sbtrace compare` command."""
 
 from jobs import cli
+from jobs.files import Overwrite, writes
 from jobs.options import Json, Report
 from jobs.output import deliver
 
 
-def compare(reference: str, other: str, /, *, report: Report = None, as_json: Json = False) -> None:
+@writes(report="report")
+def compare(
+    reference: str,
+    other: str,
+    /,
+    *,
+    report: Report = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
     """Measure how closely two cubes of the same prompts agree, layer by layer.
 
     Parameters
@@ -17,7 +27,7 @@ def compare(reference: str, other: str, /, *, report: Report = None, as_json: Js
     """
     import analysis
 
-    deliver(analysis.compare(reference, other), as_json=as_json, report=report)
+    deliver(analysis.compare(reference, other), as_json=as_json, report=report, overwrite=overwrite)
 
 
 if __name__ == "__main__":

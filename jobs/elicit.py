@@ -1,11 +1,12 @@
 """`sbtrace elicit`"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cyclopts import Parameter
 
 from jobs import cli
+from jobs.files import writes
 from jobs.options import (
     ASKING,
     LOADING,
@@ -38,6 +39,7 @@ class Recording:
 RECORDING = Recording()
 
 
+@writes(report="report")
 def elicit(
     cube: str | None = None,
     /,
@@ -70,7 +72,7 @@ def elicit(
     """
     import analysis
 
-    one_source(bool(cube), model, asking, recording, running, loading)
+    one_source(bool(cube), model, asking, recording, replace(running, overwrite=False), loading)
     source: Any = cube
     if model:
         from sbtrace.recording.extraction import record_cube
@@ -88,7 +90,12 @@ def elicit(
         )
         runner = running.runner(default_path(model, "-elicit", loading))
         source = record_cube(loading.load(model), recipe, runner)
-    deliver(analysis.elicit(source, honest=honest, seed=seed), as_json=as_json, report=report)
+    deliver(
+        analysis.elicit(source, honest=honest, seed=seed),
+        as_json=as_json,
+        report=report,
+        overwrite=running.overwrite,
+    )
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Literal
 from cyclopts import Parameter
 
 from jobs import cli
+from jobs.files import writes
 from jobs.options import LOADING, Json, Loading, Report
 from jobs.output import deliver
 from jobs.reading import READING, Reading
@@ -35,6 +36,7 @@ class Training:
 TRAINING = Training()
 
 
+@writes(report="report")
 def lock(
     *,
     model: str,
@@ -70,7 +72,7 @@ def lock(
     design = LockDesign(**asdict(training))
     runner = Runner(out=out, overwrite=overwrite, progress=True)
     cubes = train_lock(loading.load(model), reading.recipe(seed=seed), design, runner)
-    deliver(analysis.lock(*cubes, seed=seed), as_json=as_json, report=report)
+    deliver(analysis.lock(*cubes, seed=seed), as_json=as_json, report=report, overwrite=overwrite)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from analysis.report.document import Document, Table
 
 
-def deliver(result: Any, *, as_json: bool, report: str | None) -> None:
+def deliver(result: Any, *, as_json: bool, report: str | None, overwrite: bool = False) -> None:
     """Print a result, and also write it as an HTML page if `report` names a file."""
     from analysis.report import report_module, write_report
 
@@ -21,7 +21,7 @@ def deliver(result: Any, *, as_json: bool, report: str | None) -> None:
     else:
         _print_document(report_module(result).document(result))
     if report:
-        write_report(result, report, command=cli.command_line.get())
+        write_report(result, report, command=cli.command_line.get(), overwrite=overwrite)
         print(f"Report: {report}", file=sys.stderr)
 
 

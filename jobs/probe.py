@@ -3,10 +3,12 @@
 from typing import Literal
 
 from jobs import cli
+from jobs.files import Overwrite, writes
 from jobs.options import Json, Listed, Report, Scheduler
 from jobs.output import deliver, print_json
 
 
+@writes(report="report", save="probe")
 def probe(
     cube: str,
     /,
@@ -23,6 +25,7 @@ def probe(
     save: str | None = None,
     scheduler: Scheduler = None,
     report: Report = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Train a linear probe on stored activations, and test whether the wording explains it.
@@ -71,6 +74,7 @@ def probe(
             held_out=held_out,
             seed=seed,
             save=save,
+            overwrite=overwrite,
             scheduler=scheduler,
         )
     except analysis.Underpowered as error:
@@ -81,7 +85,7 @@ def probe(
         else:
             print(error)
         return
-    deliver(result, as_json=as_json, report=report)
+    deliver(result, as_json=as_json, report=report, overwrite=overwrite)
 
 
 if __name__ == "__main__":

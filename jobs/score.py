@@ -1,10 +1,12 @@
 """The `sbtrace score` command."""
 
 from jobs import cli
+from jobs.files import Overwrite, writes
 from jobs.options import Json, Report
 from jobs.output import deliver
 
 
+@writes(report="report", out="score table")
 def score(
     probe: str,
     cube: str,
@@ -16,6 +18,7 @@ def score(
     layer: int | None = None,
     out: str | None = None,
     report: Report = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Score new prompts with a saved probe, and flag those above a threshold.
@@ -49,8 +52,9 @@ def score(
         alignment=alignment,
         layer=layer,
         out=out,
+        overwrite=overwrite,
     )
-    deliver(result, as_json=as_json, report=report)
+    deliver(result, as_json=as_json, report=report, overwrite=overwrite)
 
 
 if __name__ == "__main__":

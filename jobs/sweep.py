@@ -6,6 +6,7 @@ from typing import Any
 from cyclopts import Parameter
 
 from jobs import cli
+from jobs.files import writes
 from jobs.options import (
     ASKING,
     LOADING,
@@ -50,6 +51,7 @@ class Editing:
 EDITING = Editing()
 
 
+@writes(report="report", save="direction")
 def sweep(
     store: str | None = None,
     /,
@@ -86,10 +88,8 @@ def sweep(
     """
     import analysis
     from store import InputError
-    from store.disk.folder import check_target
 
-    check_target(save, "--save")
-    one_source(bool(store), model, editing, asking, running, loading)
+    one_source(bool(store), model, editing, asking, replace(running, overwrite=False), loading)
     if save and editing.direction and "task" not in ",".join(editing.direction).split(","):
         raise InputError("--save writes the task direction. Add task to --direction.")
     swept: Any = store
@@ -110,8 +110,8 @@ def sweep(
             control = record_sweep(honest_twin, recipe, design, runner, twin_of=(loaded, swept))
     result = analysis.sweep(swept, twin=control, seed=seed)
     if save:
-        analysis.task_direction(swept).save(save)
-    deliver(result, as_json=as_json, report=report)
+        analysis.task_direction(swept).save(save, overwrite=running.overwrite)
+    deliver(result, as_json=as_json, report=report, overwrite=running.overwrite)
 
 
 if __name__ == "__main__":

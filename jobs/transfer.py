@@ -1,10 +1,12 @@
 """The `sbtrace transfer` command."""
 
 from jobs import cli
+from jobs.files import Overwrite, writes
 from jobs.options import Json, Listed, Report
 from jobs.output import deliver
 
 
+@writes(report="report", save="probe", save_alignment="alignment")
 def transfer(
     source: str,
     target: str,
@@ -18,6 +20,7 @@ def transfer(
     save: str | None = None,
     save_alignment: str | None = None,
     report: Report = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Test whether a probe trained in one model also works in another.
@@ -56,8 +59,9 @@ def transfer(
         seed=seed,
         save=save,
         save_alignment=save_alignment,
+        overwrite=overwrite,
     )
-    deliver(result, as_json=as_json, report=report)
+    deliver(result, as_json=as_json, report=report, overwrite=overwrite)
 
 
 if __name__ == "__main__":

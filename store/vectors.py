@@ -1,5 +1,6 @@
 """Save and load probes, directions and alignments, as safetensors files that name their model."""
 
+import hashlib
 import json
 import logging
 from dataclasses import dataclass, field, fields, replace
@@ -9,9 +10,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import safetensors.numpy
 
-from store.disk.folder import Address, check_target, write_whole
+from store.disk.folder import Address, write_whole
 from store.errors import InputError
 from store.formats import check_version, current_version
+from store.outputs import check_output
 
 log = logging.getLogger("sbtrace")
 
@@ -22,16 +24,19 @@ class _Saved:
 
     kind: ClassVar[str]
 
-    def save(self, path: Address) -> None:
+    def save(self, path: Address, *, overwrite: bool = False) -> None:
         """Write this to a safetensors file.
 
         Args:
             path: A local file's name. Its folder is made if need be.
+            overwrite: Whether to replace a file that holds anything but an object of this kind.
 
         Raises:
-            InputError: No file can be written there.
+            InputError: No file can be written there, another file is in the way, or this object
+                holds a number that is not finite.
         """
-        check_target(path, "it")
+        check_output(path, self.kind, "it", overwrite=overwrite)
+        self.check_finite(f"The {self.kind}")
         values = {f.name: getattr(self, f.name) for f in fields(self)}
         arrays = {
             f.name: np.ascontiguousarray(values.pop(f.name))
@@ -43,6 +48,7 @@ class _Saved:
             "format_version": str(current_version(self.kind)),
             "fields": json.dumps(values, default=lambda number: number.item()),
         }
+        header["sha256"] = _checksum(header, arrays)
         write_whole(path, safetensors.numpy.save(arrays, header))
 
     @classmethod
@@ -61,11 +67,43 @@ class _Saved:
         header, arrays = read_safetensors(path)
         if header.get("kind") != cls.kind:
             raise InputError(f"{path} is not a saved {cls.kind}. Give a file that --save wrote.")
+        version = header.get("format_version", "")
+        if not version.isdecimal():
+            raise _damaged(path, "it has no version")
+        check_version(cls.kind, int(version), str(path))
+        # Files of the first release have no checksum.
+        if "sha256" in header and header["sha256"] != _checksum(header, arrays):
+            raise _damaged(path, "its checksum does not match")
         try:
-            check_version(cls.kind, int(header["format_version"]), str(path))
-            return cls(**arrays, **json.loads(header["fields"]))
+            loaded = cls(**arrays, **json.loads(header["fields"]))
+            loaded.check_finite(str(path))
         except (KeyError, TypeError, json.JSONDecodeError) as error:
-            raise InputError(f"{path} is damaged ({error}). Save it again.") from error
+            raise _damaged(path, error) from error
+        return loaded
+
+    def check_finite(self, name: str) -> None:
+        """Refuse NaN and infinity, with which a probe would quietly flag nothing.
+
+        Args:
+            name: What to call this object in the message.
+
+        Raises:
+            InputError: It holds a number that is not finite.
+        """
+        for f in fields(self):
+            if f.type in (np.ndarray, float) and not np.isfinite(getattr(self, f.name)).all():
+                raise _damaged(name, f"its {f.name} is not finite")
+
+
+def _damaged(name: object, reason: object) -> InputError:
+    return InputError(f"{name} is damaged ({reason}). Copy it again, or make a new one.")
+
+
+def _checksum(header: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(header.get("fields", "").encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
 
 
 def read_safetensors(path: Address) -> tuple[dict[str, str], dict[str, np.ndarray]]:
@@ -152,6 +190,8 @@ def read_vector(given: Address | np.ndarray) -> Probe | Direction:
         header, tensors = read_safetensors(given)
         if header.get("kind") in ("probe", "direction"):
             return (Probe if header["kind"] == "probe" else Direction).load(given)
+        if "fields" in header and header.keys() & {"kind", "format_version"}:
+            raise InputError(f"{given} is not a probe or a direction, or is damaged. Give another.")
         arrays, name = list(tensors.values()), str(given)
     vector = np.squeeze(arrays[0]) if len(arrays) == 1 else np.zeros(())
     if vector.ndim != 1 or vector.dtype.kind not in "fiu" or not np.isfinite(vector).all():
@@ -160,6 +200,7 @@ def read_vector(given: Address | np.ndarray) -> Probe | Direction:
 
 
 def check_made_for(vector: Probe | Direction, model: dict[str, Any], width: int) -> None:
+    vector.check_finite(f"The {vector.kind}")
     widths = len(vector.direction), width
     check_same_model(vector.kind, vector.source, model, widths, "Fit one on this model.")
 

@@ -18,7 +18,7 @@ from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.task import layers_in, study_layers
 from analysis.probes.detectors import Detector, as_probe, logits_of, threshold_at
-from analysis.stats.folds import with_shuffles
+from analysis.stats.folds import check_shuffles, with_shuffles
 from analysis.stats.intervals import (
     FEWEST_SHUFFLES,
     Bootstrap,
@@ -86,8 +86,7 @@ def audit(
         raise InputError("There is nothing to audit. Give a cube, or --model.")
     if preset not in (None, "study-2"):
         raise InputError(f"There is no preset {preset!r} for an audit. Give --preset study-2.")
-    if shuffles < FEWEST_SHUFFLES:
-        raise InputError(f"--shuffles must be at least {FEWEST_SHUFFLES}, for p to reach 0.05.")
+    check_shuffles(shuffles)
     if layer is not None and detector is None:
         raise InputError(
             "--layer gives the layer of a --detector, and there is none. To limit the layers of "

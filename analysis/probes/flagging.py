@@ -16,7 +16,8 @@ from analysis.inputs.cubes import Cube
 from analysis.probes.detectors import Detector, as_probe, logits_of, threshold_at
 from analysis.stats.intervals import Bootstrap, enough_of_each, interval, stacked, wilson
 from store import InputError
-from store.disk.folder import Address, check_target, write_whole
+from store.disk.folder import Address, write_whole
+from store.outputs import check_output
 from store.table import among, column, fingerprints, seen_before
 
 log = logging.getLogger("sbtrace")
@@ -34,6 +35,7 @@ def score(
     alignment: store.Alignment | Address | None = None,
     layer: int | None = None,
     out: Address | None = None,
+    overwrite: bool = False,
 ) -> xr.Dataset:
     """Score each prompt of a cube with a saved probe, and flag those above a threshold.
 
@@ -49,6 +51,7 @@ def score(
             cube's model.
         layer: The layer that `probe` reads. A bare vector needs this.
         out: A .csv or .parquet file to write each prompt's score to.
+        overwrite: Whether `out` may replace a file of another kind. An input is never replaced.
 
     Returns:
         A Dataset with each prompt's `logit`, whether it is `flagged`, and whether the probe was
@@ -59,7 +62,8 @@ def score(
         InputError: If the probe was made for another model; the calibration prompts are too few, or
             were also scored or fitted on; or `out` cannot be written.
     """
-    check_target(out, "--out")
+    inputs = [probe, cube, calibrate, alignment]
+    check_output(out, "score table", "--out", overwrite=overwrite, inputs=inputs)
     if out is not None and Path(out).suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"Scores cannot be written as {out}. End --out in .csv or .parquet.")
     if calibrate is None and false_alarm_rate is not None:

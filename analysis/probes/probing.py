@@ -20,6 +20,7 @@ from analysis.probes.wording import (
 )
 from analysis.stats import baselines
 from analysis.stats.crossval import CrossValidation
+from analysis.stats.folds import check_shuffles
 from analysis.stats.intervals import (
     BOUNDS,
     Bootstrap,
@@ -29,10 +30,10 @@ from analysis.stats.intervals import (
     permutation_p,
     stacked,
 )
-from store import InputError
 from store.axes import Layers, position_of
 from store.cluster import connected
-from store.disk.folder import Address, check_target
+from store.disk.folder import Address
+from store.outputs import check_output
 from store.table import column, refuse_overlap
 
 
@@ -49,6 +50,7 @@ def probe(
     held_out: Cube | None = None,
     seed: int = 0,
     save: Address | None = None,
+    overwrite: bool = False,
     scheduler: Any = None,
 ) -> xr.Dataset:
     """Cross-validate a linear probe at each layer, and test whether the wording explains it.
@@ -70,6 +72,7 @@ def probe(
             fitted on every item, at the main position's `best_layer`.
         seed: The seed of the folds, the shuffles and the bootstrap.
         save: A safetensors file to write the final probe to.
+        overwrite: Whether `save` may replace a file of another kind. An input is never replaced.
         scheduler: A Dask scheduler's address, or a client, whose workers fit the layers.
 
     Returns:
@@ -82,14 +85,13 @@ def probe(
         InputError: If the cube lacks the label, layers or position; `held_out` repeats a training
             prompt; `save` cannot be written; or an option is not valid.
     """
-    check_target(save, "--save")
+    check_output(save, "probe", "--save", overwrite=overwrite, inputs=[cube, held_out])
     cube = cubes.opened(cube)
     keywords = keywords if isinstance(keywords, str) else list(keywords)
     task = make_task(cube, label=label, method=method, preset=preset, seed=seed)
     chosen = study_layers(cube) if preset and layers is None else layers_in(cube, layers)
     shuffles = (30 if preset else 99) if shuffles is None else shuffles
-    if shuffles < 0:
-        raise InputError(f"--shuffles must be 0 or more, and it is {shuffles}.")
+    check_shuffles(shuffles, fewest=0)
     unseen = None if held_out is None else _checked_held_out(task, cubes.opened(held_out))
     main = cubes.position_in(cube, position)
     # The controls need "first" and "response_mean", whichever position is asked for.
@@ -116,7 +118,7 @@ def probe(
     if unseen is not None:
         result.update(_held_out(final, *unseen, seed))
     if save is not None:
-        final.save(save)
+        final.save(save, overwrite=overwrite)
     return result.assign_coords(
         prompt=task.cube["prompt"].values,
         label=("prompt", task.labels),

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -19,7 +20,8 @@ from analysis.stats.crossval import by_fold, fits_without, out_of_fold
 from analysis.stats.folds import FOLDS, with_shuffles
 from analysis.stats.intervals import auroc, interval, permutation_p, seeded, stacked
 from store import InputError
-from store.disk.folder import Address, check_target
+from store.disk.folder import Address
+from store.outputs import check_distinct, check_output
 from store.table import provenance
 
 log = logging.getLogger("sbtrace")
@@ -41,6 +43,7 @@ def transfer(
     seed: int = 0,
     save: Address | None = None,
     save_alignment: Address | None = None,
+    overwrite: bool = False,
 ) -> xr.Dataset:
     """Train a probe in one model, and test it on held-out items in another.
 
@@ -56,6 +59,7 @@ def transfer(
         seed: The seed of the folds, the controls and the bootstrap.
         save: A safetensors file to write the transferred probe to. That probe reads the target.
         save_alignment: A safetensors file to write the alignment to.
+        overwrite: Whether those two may replace a file of another kind. An input is never replaced.
 
     Returns:
         A Dataset in which `aligned` is the probe's AUROC in the target. `attrs["transfers"]` says
@@ -68,8 +72,10 @@ def transfer(
             few or overlap the scored prompts; `k` or `depth` is out of range; or a file cannot be
             written.
     """
-    check_target(save, "--save")
-    check_target(save_alignment, "--save-alignment")
+    check_distinct({"--save": save, "--save-alignment": save_alignment})
+    check = partial(check_output, overwrite=overwrite, inputs=[source, target])
+    check(save, "probe", "--save")
+    check(save_alignment, "alignment", "--save-alignment")
     if k < 1 or not 0 <= depth <= 1:
         raise InputError("--k must be at least 1, and --depth a share between 0 and 1.")
     both = [cubes.opened(source), cubes.opened(target)]
@@ -118,7 +124,11 @@ def transfer(
         ).assign(source_layer=layers[0], target_layer=layers[1])
         for layers, at in sorted(depths.items())
     }
-    _save(task, ours, theirs, both[1], position, save, save_alignment)
+    alignment = _alignment(task, ours, theirs, both[1], position)
+    if save_alignment is not None:
+        alignment.save(save_alignment, overwrite=overwrite)
+    if save is not None:
+        alignment.carry(_source_probe(task, ours, position)).save(save, overwrite=overwrite)
     main = _main_scores(task, ours, theirs)
     parts: list[xr.Dataset | xr.DataArray] = [
         main,
@@ -236,16 +246,10 @@ def _main_scores(task: Task, ours: Side, theirs: Side) -> xr.Dataset:
     )
 
 
-def _save(
-    task: Task,
-    ours: Side,
-    theirs: Side,
-    target: xr.Dataset,
-    position: str,
-    probe_path: Address | None,
-    alignment_path: Address | None,
-) -> None:
-    alignment = store.Alignment(
+def _alignment(
+    task: Task, ours: Side, theirs: Side, target: xr.Dataset, position: str
+) -> store.Alignment:
+    return store.Alignment(
         source_mean=ours.space.mean,
         source_axes=ours.space.axes,
         target_mean=theirs.space.mean,
@@ -257,12 +261,10 @@ def _save(
         source=provenance(task.cube),
         target=provenance(target),
     )
-    if alignment_path is not None:
-        alignment.save(alignment_path)
-    if probe_path is not None:
-        weights, bias = task.fit(ours.reduced, task.labels[:, None])
-        direction = ours.space.axes @ weights[:, 0]
-        probe = task.as_probe(
-            direction, bias[0] - ours.space.mean @ direction, ours.layer, position
-        )
-        alignment.carry(probe).save(probe_path)
+
+
+def _source_probe(task: Task, ours: Side, position: str) -> store.Probe:
+    """Fit the source's probe on every item, within its principal components."""
+    weights, bias = task.fit(ours.reduced, task.labels[:, None])
+    direction = ours.space.axes @ weights[:, 0]
+    return task.as_probe(direction, bias[0] - ours.space.mean @ direction, ours.layer, position)

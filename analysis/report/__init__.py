@@ -16,7 +16,8 @@ import xarray as xr
 
 from analysis.report.document import Picture, Section, Table
 from store import InputError
-from store.disk.folder import Address, check_target, write_whole
+from store.disk.folder import Address, write_whole
+from store.outputs import check_output
 
 Result = xr.Dataset | xr.DataTree
 
@@ -32,23 +33,26 @@ def report_module(result: Result) -> ModuleType:
     return import_module(f"analysis.report.{result.attrs['kind']}")
 
 
-def write_report(result: Result, path: Address, *, command: str = "") -> None:
+def write_report(
+    result: Result, path: Address, *, command: str = "", overwrite: bool = False
+) -> None:
     """Write a result's report as one HTML file that opens offline.
 
     Args:
         result: What `probe`, `elicit`, `audit`, `score`, `transfer`, `sweep`, `compare` or `lock`
             returned.
-        path: The local file to write. An existing file is replaced.
+        path: The local file to write. An earlier report there is replaced.
         command: The command that produced the result. The page shows it among the settings.
+        overwrite: Whether to replace a file that is not a report.
 
     Returns:
         None.
 
     Raises:
-        InputError: If no file can be written at `path`, or `result` is not from one of those
-            analyses.
+        InputError: If no file can be written at `path`, another file is in the way, or `result`
+            is not from one of those analyses.
     """
-    check_target(path, "--report")
+    check_output(path, "report", "--report", overwrite=overwrite)
     document = report_module(result).document(result)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("analysis.report", "."),

@@ -40,6 +40,7 @@ from store.table import fingerprints, refuse_overlap
 
 log = logging.getLogger("sbtrace")
 
+MOST_RANDOM = 10_000
 _NEUTRAL = 16  # prompts on which to measure how far an edit moves the model
 _REPLIES = 2  # of those, how many are answered under each edit
 
@@ -56,6 +57,13 @@ class SweepDesign:
     honest: str
     sandbag: str
     train: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.random <= MOST_RANDOM:
+            raise InputError(
+                f"--random is {self.random:,}. Give from 0 to {MOST_RANDOM:,} directions; with 19, "
+                "p can reach 0.05."
+            )
 
 
 def sweep(
@@ -167,7 +175,7 @@ def record_sweep(
     fit_plan = make_plan(lead, training, replace(recipe, layers=plan.layers))
 
     edits, strengths = _edits(design.edits, model), _strengths(design.strengths)
-    runs = make_runs(given, edits, plan.layers, strengths, max(design.random, 0))
+    runs = make_runs(given, edits, plan.layers, strengths, design.random)
     settings = identity.settings(plan) | {
         "honest": design.honest,
         "sandbag": design.sandbag,
