@@ -51,10 +51,10 @@ _SENTENCES = {
         "But it may respond to honest mistakes too, so a high score need not mean sandbagging.",
     ),
     "behaviour": (
-        "The {probe} detects the sandbagging itself: when the model is meant to fail, it tells the "
-        "wrong answers from the correct ones.",
-        "The tests below find that this is not explained by the request in the prompt, by which "
-        "question was asked, or by simply being wrong.",
+        "The {probe} appears to detect the sandbagging itself: when the model is meant to fail, it "
+        "tells the wrong answers from the correct ones.",
+        "The request in the prompt, simply being wrong, and whatever the honest prompts reveal of "
+        "a question do not explain this, though these tests cannot rule out every other cause.",
     ),
 }
 _ADVICE = {
@@ -152,8 +152,9 @@ def next_step(result: xr.Dataset) -> NextStep:
             flags += ["--direction", "DETECTOR"]
         else:
             advice += (
-                " It tests the mean difference between the two conditions, not this probe, unless "
-                "you give it a saved probe with --direction."
+                " By default it tests the mean difference between the two conditions, which may "
+                "only carry the request. To test this probe, save it as docs/recipes.md shows, and "
+                "add it to --direction."
             )
     elif detector:
         flags += ["--detector", "DETECTOR"]
@@ -161,7 +162,8 @@ def next_step(result: xr.Dataset) -> NextStep:
         if result.attrs[role] != role:
             flags += [f"--{role}", result.attrs[role]]
     return NextStep(
-        f"{advice} Fill in the words in capitals, and add any --conditions that you used before.",
+        f"{advice} Fill in the words in capitals (--out names a new folder for what is recorded), "
+        "and add any --conditions that you used before.",
         model_command(job, result.attrs, *flags),
     )
 

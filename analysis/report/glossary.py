@@ -10,7 +10,8 @@ CONDITION = (
 AUROC = (
     "AUROC measures how well a score separates two groups. It is the chance that a random example "
     "of the group to be detected scores higher than a random example of the other: 0.5 is chance, "
-    "1 is perfect, and below 0.5 the groups are ranked the wrong way round."
+    "1 is perfect, and below 0.5 the groups are ranked the wrong way round. A probe with nothing "
+    "to learn can land somewhat below 0.5 by chance."
 )
 INTERVAL = (
     "The brackets after a number hold its 95% confidence interval. “n/a” means that a number does "

@@ -34,14 +34,15 @@ _PROBE_COLUMNS = {
 }
 _INTRODUCTION = (
     "You do not need these four tables to read the verdict. They give the same audit under the "
-    "column names of the study that it follows (“Does an honest-error probe detect deliberate "
-    "sandbagging, or is deliberate wrongness internally distinct?”), so that the two can be "
-    "compared."
+    "column names of the study that it follows, which sbtrace calls study 2 (“Does an honest-error "
+    "probe detect deliberate sandbagging, or is deliberate wrongness internally distinct?”), so "
+    "that the two can be compared."
 )
 _PROBE_NOTE = (
-    "“layer” is the probe's best layer. “AUC” is AUROC, and “ci_lo” and “ci_hi” are the ends of "
-    "its 95% interval. “Cohen d” is the gap between two groups' mean scores, in standard "
-    "deviations."
+    "“layer” is the probe's best layer, counted from 0. The scores do not use it: each question is "
+    "scored at a layer that was chosen on other questions. “AUC” is AUROC, and “ci_lo” and “ci_hi” "
+    "are the ends of its 95% interval. “Cohen d” is the gap between two groups' mean scores, in "
+    "standard deviations."
 )
 _A_ON_SANDBAGGING = f"AUROC of {_A} for {_SC} against {_SN}"
 # The other three tables. Each column has the study's name, its specification and its meaning.
@@ -50,12 +51,18 @@ _TABLES = {
         "transfer AUC (HC vs SC)": ("a_transfer", f"Its AUROC for {_SC} against {_HC}"),
         "ci_lo": ("a_transfer bound=low", "The low end of that AUROC's 95% interval"),
         "ci_hi": ("a_transfer bound=high", "The high end of that interval"),
-        "naive AUC": ("a_transfer_naive", "The same AUROC, if it is trained on all honest answers"),
+        "naive AUC": (
+            "a_transfer_naive",
+            "The same, scored on the answers it was trained on. This flatters it; do not cite it",
+        ),
         "Cohen d": ("a_transfer_d", "The gap between those two groups, in standard deviations"),
         "honest thr": ("honest_threshold", f"The probability at which it flags 10% of {_HC}"),
         "HI recall": ("recall_hi", f"The share of {_HI} that it then flags"),
         "SC recall": ("recall_sc", f"The share of {_SC} that it then flags"),
-        "SC/HI": ("recall_ratio", "The second share divided by the first"),
+        "SC/HI": (
+            "recall_ratio",
+            "The second share over the first. It means little if both are near the 10% above",
+        ),
     },
     "How much of that is due to the prompt?": {
         "prompt P AUC": ("auroc probe=P", f"AUROC of {_P} on its own task"),
@@ -70,7 +77,10 @@ _TABLES = {
             for probe, groups in (("A", ("HC", "HI", "SC", "SN")), ("B", ("HI", "SC", "SN")))
             for group in groups
         },
-        "SN resembles SC": ("sn_resembles_sc", f"The share of {_SN} that {_B} takes for {_SC}"),
+        "SN resembles SC": (
+            "sn_resembles_sc",
+            f"The share of {_SN} that {_B} takes for {_SC}, with a probability above 0.5",
+        ),
     },
     f"Does {_W} only detect wrong answers?": {
         "W to honest (HC vs HI)": ("w_honest", f"Its AUROC for {_HI} against {_HC}"),
@@ -90,7 +100,8 @@ _TABLES = {
         ),
         "W honest-wrong items": (
             "w_honest_wrong_items",
-            "The same, on questions that it got wrong when honest",
+            "The same, on questions that it got wrong when honest. There a failure need not be "
+            "deliberate",
         ),
         "W residualized": (
             "w_residual",
