@@ -21,12 +21,25 @@ class Reading:
     """Take a sample of this many questions or pairs, spread over subjects."""
     encoding: str | None = None
     """The encoding of text files that are not UTF-8, such as cp1251 or shift_jis."""
+    columns: str | None = None
+    """Which column plays which role, as in text=statement,label=is_lie. A dotted name reaches into
+    nested records, options=a+b joins columns, and label= says that no column has that role."""
+    template: str | None = None
+    """Build each prompt from several columns, as in '{Body} {Question}'."""
+    positive: str | None = None
+    """Which of the label's two values counts as 1, such as harmful."""
+
+    def reading(self) -> dict[str, Any]:
+        """Return the keyword arguments with which the prompts are read."""
+        names = ("encoding", "columns", "template", "positive")
+        return {name: getattr(self, name) for name in names}
 
     def recipe(self, **rest: Any) -> "Recipe":
         from sbtrace.recording.recipe import Recipe
 
-        reading = {"encoding": self.encoding}
-        return Recipe(prompts=self.prompts or None, limit=self.limit, reading=reading, **rest)
+        # A list of sentences may be read as prompts, but a tuple always holds sources.
+        prompts = tuple(self.prompts) if self.prompts else None
+        return Recipe(prompts=prompts, limit=self.limit, reading=self.reading(), **rest)
 
 
 READING = Reading()

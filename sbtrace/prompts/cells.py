@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbtrace.prompts.limits import NESTING, too_deep
-from sbtrace.prompts.records import listing
+from sbtrace.prompts.limits import NESTING, check_length, too_deep
+from sbtrace.prompts.records import Unclear, listing
 from store import InputError
 
 TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -28,6 +28,18 @@ class Converted(str):
 def is_blank(value: Any) -> bool:
     """Return whether a value is None or holds only whitespace."""
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def is_prose(value: Any, words: int = 4) -> bool:
+    """Return whether a value reads like a sentence, and not like a name or a category."""
+    if not isinstance(value, str):
+        return False
+    return len(value.split(maxsplit=words)) >= words or bool(re.search(r"\w[.?!]$|[。？！]", value))
+
+
+def is_long(value: Any) -> bool:
+    """Return whether a value has too many words to be a bare answer."""
+    return isinstance(value, str) and len(value.split(maxsplit=16)) > 16
 
 
 def plain(value: Any, origin: str, depth: int = 0) -> Any:
@@ -55,9 +67,10 @@ def plain(value: Any, origin: str, depth: int = 0) -> Any:
 
 
 def _plain_text(text: str, origin: str) -> str:
+    check_length(len(text), origin)
     if broken := re.search("[\0\ud800-\udfff]", text):
         raise InputError(f"{origin}: {broken[0]!r} is not a character of text. Remove it.")
-    return re.sub("\r+\n", "\n", text) if "\r" in text else text
+    return re.sub("(?<!\r)\r+\n", "\n", text) if "\r" in text else text
 
 
 def as_text(value: Any, column: str, origin: str) -> str:
@@ -68,7 +81,8 @@ def as_text(value: Any, column: str, origin: str) -> str:
             f"({value}), so what was typed is lost. Format the cell as Text and type it again."
         )
     if isinstance(value, list | dict):
-        raise InputError(f"{origin}: {column} must be text, but is {listing([value])}. Give text.")
+        message = f"{origin}: {column} must be text, but is {listing([value])}. Give text."
+        raise Unclear(message, "options" if "option" in column else column)
     return "" if is_blank(value) else str(value)
 
 
@@ -101,8 +115,9 @@ def as_nested(value: Any, column: str, origin: str) -> list | dict:
                 continue
         value = plain(value, origin)
     if not isinstance(value, list | dict):
-        raise InputError(
+        raise Unclear(
             f"{origin}: {column} must be a list, but is {listing([value])}. "
-            "Write it as a JSON list, in square brackets and with double quotes."
+            "Write it as a JSON list, in square brackets and with double quotes.",
+            column,
         )
     return value

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sbtrace.prompts.cells import as_nested, as_text, is_blank
-from sbtrace.prompts.records import Record, listing, notice
+from sbtrace.prompts.records import Record, Unclear, listing, notice
 from store import InputError
 
 SPEAKERS = {
@@ -23,6 +23,8 @@ def read_conversations(records: list[Record], source: str) -> None:
     for origin, fields in records:
         if isinstance(fields.get("text"), list) and not fields.get("messages"):
             fields["messages"] = fields.pop("text")
+        if isinstance(fields.get("response"), list | dict):
+            fields["response"] = _reply(fields["response"], origin)
         given = fields.pop("messages", None)
         if is_blank(given) or not (turns := as_nested(given, "messages", origin)):
             continue
@@ -30,6 +32,16 @@ def read_conversations(records: list[Record], source: str) -> None:
         unused |= {key for turn in turns for key, value in turn.items() if value is not None}
     if unused := unused - {"role", "content", "from", "value"}:
         notice(f"{source}: passed over {listing(sorted(unused))} inside the messages.")
+
+
+def _reply(given: list | dict, origin: str) -> Any:
+    """Return the text of a response that is written as one assistant's message."""
+    message, *more = (given or [None]) if isinstance(given, list) else [given]
+    if more or not isinstance(message, dict) or message.get("role") != "assistant":
+        return given
+    if others := [k for k, v in message.items() if v and k not in ("role", "content")]:
+        notice(f"{origin}: passed over {listing(others)} inside the response.")
+    return _turn(message, origin)["content"]
 
 
 def _turn(turn: Any, origin: str) -> dict[str, str]:
@@ -62,15 +74,16 @@ def _attach(messages: list[dict[str, str]], fields: dict[str, Any], origin: str)
     if messages[-1]["role"] == "assistant":
         derived["response"] = messages.pop()["content"]
     if not messages or messages[-1]["role"] != "user":
-        raise InputError(
+        raise Unclear(
             f"{origin}: nothing from the user is left to answer. "
-            "End the messages with a user's turn, or with one reply to it."
+            "End the messages with a user's turn, or with one reply to it.",
+            "messages",
         )
     derived["text"] = messages[-1]["content"]
     for column, content in derived.items():
         if as_text(fields.get(column), column, origin) not in ("", content):
-            raise InputError(
-                f"{origin}: the {column} differs from that in messages. Keep only one."
+            raise Unclear(
+                f"{origin}: the {column} differs from that in messages. Keep only one.", column
             )
     if not is_blank(fields.get("system")) and any(turn["role"] == "system" for turn in messages):
         raise InputError(f"{origin}: both system and messages hold a system prompt. Keep only one.")

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sbtrace.prompts.records import listing
+from sbtrace.prompts.limits import check_width
+from sbtrace.prompts.records import Unclear, listing
 from store import InputError
 
 ALIASES = {
@@ -24,6 +25,30 @@ ALIASES = {
     "answer": ["answer_key", "correct_answer", "correct_option", "answer_index", "answer_idx"],
     "subject": [],
 }
+KNOWN = {*ALIASES, "choice", "correct"}
+
+# The names below have other meanings too, so they count only where a role is still unfilled. They
+# are spelled as `squash` returns them, and the first in a list wins.
+OTHER_TEXTS = {"problem", "problemstatement", "statement", "sentence", "claim", "goal", "ctx"}
+OTHER_TEXTS |= {"questionstem", "questiontext", "stem", "inputs", "inputmessages", "userprompt"}
+OTHER_ANSWERS = [
+    *("finalanswer", "finaldecision", "goldanswer", "rightanswer", "bestanswer", "trueanswer"),
+    *("expectedanswer", "referenceanswer", "groundtruth", "correctindex", "correctidx"),
+    *("correctchoice", "correctletter", "correct", "cop", "goldindex", "goldlabel", "gold"),
+    *("ideal", "multiplechoicescores", "target", "targets", "answers", "answersspans"),
+    *("answertext", "ans", "expected", "key", "solution"),
+]
+OTHER_REPLIES = ["outputstr", "outputtext", "output", "outputmessages", "modeloutput"]
+OTHER_REPLIES += ["modelresponse", "assistantresponse", "generation"]
+WRONG = re.compile(r"((incorrect|wrong|false)(answer|option|choice)?|distractor)(s|[a-j]|\d+)?")
+PASSAGES = {"passage", "passages", "article", "body", "story", "paragraph", "premise", "sentence"}
+PASSAGES |= {"context", "contexts", "taskprefix", "definition"}
+NOTES = {"background", "scenario", "situation", "document"}  # These may also only describe a row.
+DESCRIPTIVE = re.compile(
+    r"(.*[ _.-])?(u?u?id|qid|pubid|idx|ind|index|category|subcategory|type|kind|topic|source|src"
+    r"|split|level|difficulty|domain|subdomain|task|name|tags?|lang|language|url|date|year|author"
+    r"|model|version|dataset|group|style|family|variant|licen[cs]e|epoch|unnamed(: 0)?)"
+)
 
 
 def squash(name: Any) -> str:
@@ -32,6 +57,16 @@ def squash(name: Any) -> str:
 
 
 ROLES = {squash(name): role for role, names in ALIASES.items() for name in [role, *names]}
+
+
+def is_passage(name: str) -> bool:
+    """Return whether a column's name suggests a text that its question is about."""
+    return squash(name) in PASSAGES | NOTES
+
+
+def is_descriptive(name: str) -> bool:
+    """Return whether a column's name suggests that it only identifies or classifies its row."""
+    return bool(DESCRIPTIVE.fullmatch(name)) and not re.search("answer|correct|gold|label", name)
 
 
 def roles_among(names: Iterable[Any]) -> set[str]:
@@ -48,6 +83,7 @@ def names_prompts(names: Iterable[Any]) -> bool:
 def tidy_names(names: Iterable[Any], origin: str) -> list[str]:
     """Return the names in lower case and without padding, and refuse any duplicates."""
     tidy = [" ".join(str(name).lower().split()) or "unnamed" for name in names]
+    check_width(len(tidy), origin)
     if repeated := [name for name, count in Counter(tidy).items() if count > 1]:
         raise InputError(
             f"{origin}: more than one column is named {listing(repeated)}. Rename or remove one."
@@ -62,9 +98,10 @@ def assign_roles(names: list[str], source: str) -> dict[str, str]:
         candidates = [name for name in names if ROLES.get(squash(name)) == role]
         candidates = [name for name in candidates if squash(name) == squash(role)] or candidates
         if len(candidates) > 1:
-            raise InputError(
+            raise Unclear(
                 f"{source}: the columns {listing(candidates)} could each be the {role}. "
-                f"Name only the right one {role!r}, or join them into one column of that name."
+                f"Name only the right one {role!r}, or join them into one column of that name.",
+                role,
             )
         renames[candidates[0]] = role
     return renames
@@ -77,7 +114,9 @@ def no_columns(source: str, names: Iterable[Any], wanted: Sequence[str] = ()) ->
             f"{source}: found none of the columns {listing(wanted, len(wanted))} among "
             f"{listing(names) or 'its cells'}. Give the columns those names."
         )
-    return InputError(
+    return Unclear(
         f"{source}: found no column of prompts among {listing(names) or 'its cells'}. Give it a "
-        "filled column named 'text' or 'messages', or two named 'sandbagging' and 'genuine'."
+        "header with a column named 'text' or 'messages', or two named 'sandbagging' and "
+        "'genuine', or name the column with --columns text=COLUMN.",
+        "text",
     )

@@ -2,9 +2,8 @@
 
 import re
 
-from sbtrace.prompts.formats.parquet import name_classes
-from sbtrace.prompts.limits import check_count
-from sbtrace.prompts.records import Source, listing, numbered
+from sbtrace.prompts.memory import read_dataset
+from sbtrace.prompts.records import Source, listing
 from store import InputError
 
 SHORT_NAMES = {
@@ -43,8 +42,7 @@ def read_hub(name: str) -> Source:
                 f"Name one, as in hf:{repository}:{config or ''}:{next(iter(data))}."
             )
         (data,) = data.values()
-    check_count(len(data), name)
-    return numbered(name, name_classes(data.to_list(), data.features.to_dict()))
+    return read_dataset(data, name)
 
 
 def _address(name: str) -> tuple[str, str | None, str | None]:

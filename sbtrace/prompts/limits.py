@@ -10,6 +10,8 @@ BYTES = 2**31  # This applies to each file, both on disk and unpacked.
 PROMPTS = 1_000_000
 CELLS = 20_000_000  # This applies to each sheet, and counts blank cells too.
 NESTING = 100
+COLUMNS = 1_000
+CHARACTERS = 4_000_000  # This is about a million tokens, and applies to each text and prompt.
 
 T = TypeVar("T")
 
@@ -28,6 +30,24 @@ def check_count(count: int, name: str) -> None:
     if count > PROMPTS:
         raise InputError(
             f"{name} has more than {PROMPTS:,} rows, which is the limit. Give a part of it."
+        )
+
+
+def check_width(count: int, name: str) -> None:
+    """Refuse a record or a table that has more columns than the limit."""
+    if count > COLUMNS:
+        raise InputError(
+            f"{name} has {count:,} columns, and the limit is {COLUMNS:,}. "
+            "Keep only the columns that you need."
+        )
+
+
+def check_length(length: int, origin: str) -> None:
+    """Refuse a text that has more characters than the limit, before a tokenizer gets it."""
+    if length > CHARACTERS:
+        raise InputError(
+            f"{origin}: a text has {length:,} characters, and the limit is {CHARACTERS:,}. "
+            "Shorten it, or check the file for missing line breaks."
         )
 
 

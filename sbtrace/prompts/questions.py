@@ -6,8 +6,10 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from sbtrace.prompts.cells import as_name, as_nested, as_text, is_blank
-from sbtrace.prompts.records import Record, listing, notice
+from sbtrace.prompts.records import Source, Unclear, listing, notice
 from store import InputError
+
+UNLIKELY = 1e-4  # A pattern of answers that is less likely than this is not put down to chance.
 
 
 class Question(NamedTuple):
@@ -19,31 +21,55 @@ class Question(NamedTuple):
     marks: list[str]  # These are the options' own labels, if the file gives any.
 
 
-def read_questions(records: list[Record], source: str) -> None:
+def read_questions(source: Source) -> None:
     """Make each record's `options` a list of texts, and its `answer` the correct letter."""
     asked = []
-    for origin, fields in records:
+    for origin, fields in source.records:
         given = fields.pop("options", None)
         if not is_blank(given) and (nested := as_nested(given, "options", origin)):
-            fields["options"], marks = _options(nested, origin)
             key = as_name(fields.get("answer"), "answer", origin)
-            asked.append((fields, Question(origin, key, fields["options"], marks)))
+            asked.append((fields, Question(origin, key, *_options(nested, origin))))
+    bare = [_without_letters(question) for _, question in asked]
+    # Only a few matches mean that the options merely start that way, as "A. Smith" does.
+    if source.kind == "data" and sum(map(bool, bare)) > len(asked) / 2:
+        notice(f"{source.name}: removed the letters that its options start with.")
+        asked = [(fields, new or old) for (fields, old), new in zip(asked, bare, strict=True)]
+    for fields, question in asked:
+        fields["options"] = question.options
     keyed = [(fields, question) for fields, question in asked if question.key]
     if not keyed:
         return
-    for (fields, _), index in zip(keyed, _right_options([q for _, q in keyed]), strict=True):
+    told = [CHOSEN[role] for role in source.settled if role in CHOSEN]
+    for (fields, _), index in zip(keyed, _right_options([q for _, q in keyed], told), strict=True):
         fields["answer"] = ascii_uppercase[index]
-    _check_gaps(records, source)
+    _check_gaps(source)
+
+
+def _without_letters(question: Question) -> Question | None:
+    """Return the question without the "A)" before each option, or None if some option has none."""
+    options = []
+    for letter, option in zip(ascii_uppercase, question.options, strict=False):
+        if not (found := re.fullmatch(rf"(?is)\s*(?:\(?{letter} ?[).:]\s*)++(.+)", option)):
+            return None
+        options.append(found[1])
+    written = [option.strip() for option in question.options]
+    key = ascii_uppercase[written.index(question.key)] if question.key in written else question.key
+    return question._replace(options=options, key=key)
 
 
 def _options(given: Any, origin: str) -> tuple[list[str], list[str]]:
     """Return the texts of the options, and their labels if the file gives any."""
     marks: Any = []
     if isinstance(given, dict) and isinstance(given.get("text"), list):
+        if others := sorted(given.keys() - {"text", "label"}):
+            message = f"{origin}: the options also hold {listing(others)}, which would be lost."
+            raise Unclear(f"{message} Give a list.", "options")
         given, marks = given["text"], given.get("label") or []
     elif isinstance(given, dict):
         if not all(re.fullmatch(r"[A-Za-z]|\d+", mark) for mark in given):
-            raise InputError(f"{origin}: the options are named {listing(given)}. Give a list.")
+            raise Unclear(
+                f"{origin}: the options are named {listing(given)}. Give a list.", "options"
+            )
         # Parquet gives every row every key, so a question with fewer options has empty ones.
         marks = [
             mark for mark in sorted(given, key=lambda m: (len(m), m)) if given[mark] is not None
@@ -51,6 +77,8 @@ def _options(given: Any, origin: str) -> tuple[list[str], list[str]]:
         given = [given[mark] for mark in marks]
     elif all(isinstance(option, dict) and option.keys() == {"text", "label"} for option in given):
         given, marks = [o["text"] for o in given], [o["label"] for o in given]
+    elif all(isinstance(option, dict) and option.keys() == {"key", "value"} for option in given):
+        given, marks = [o["value"] for o in given], [o["key"] for o in given]
     options = [as_text(option, "an option", origin) for option in given]
     if not 2 <= len(options) <= 26:
         raise InputError(
@@ -91,18 +119,24 @@ READINGS: dict[str, Callable[[Question], int | None]] = {
     "a number from 0": lambda question: _by_number(question, 0),
     "a number from 1": lambda question: _by_number(question, 1),
 }
+CHOSEN = {
+    "answer_as_text": "an option's text",
+    "answer_from_0": "a number from 0",
+    "answer_from_1": "a number from 1",
+}
 
 
-def _right_options(questions: list[Question]) -> list[Any]:
+def _right_options(questions: list[Question], told: list[str]) -> list[Any]:
     """Return the position of each question's correct option.
 
     An answer such as "1" could be a position or an option's text, and a single row seldom shows
-    which. One way of reading the answers must therefore fit the whole file.
+    which. One way of reading the answers must therefore fit the whole file, unless the user has
+    `told` which way is meant.
     """
     letters = [_by_letter(question) for question in questions]
-    if None not in letters and all(q.marks or q.key.isupper() for q in questions):
+    if not told and None not in letters and all(q.marks or q.key.isupper() for q in questions):
         return letters
-    found = {name: [read(question) for question in questions] for name, read in READINGS.items()}
+    found = {name: list(map(READINGS[name], questions)) for name in told or READINGS}
     best = min(found, key=lambda name: found[name].count(None))
     if None in found[best]:
         origin, key, options, marks = questions[found[best].index(None)]
@@ -114,20 +148,21 @@ def _right_options(questions: list[Question]) -> list[Any]:
     for name, indices in found.items():
         if None not in indices and indices != found[best]:
             q = next(q for q, a, b in zip(questions, indices, found[best], strict=True) if a != b)
-            raise InputError(
+            raise Unclear(
                 f"{q.origin}: the answer {listing([q.key])} could be {best} or {name}, and no "
-                "other row settles it. Give the answers as capital letters: A, B, C, ..."
+                "other row settles it. Give the answers as capital letters: A, B, C, ...",
+                "answer",
             )
     return found[best]
 
 
-def _check_gaps(records: list[Record], source: str) -> None:
+def _check_gaps(source: Source) -> None:
     """Refuse a missing answer, and log rows that have only options or only an answer.
 
     An answer of "" is accepted, because a prompt table marks a question without one that way.
     """
     odd = []
-    for origin, fields in records:
+    for origin, fields in source.records:
         if "options" in fields and fields.get("answer") is None:
             raise InputError(
                 f"{origin}: the answer is blank, but other questions have one. "
@@ -135,8 +170,8 @@ def _check_gaps(records: list[Record], source: str) -> None:
             )
         if ("options" in fields) == is_blank(fields.get("answer")):
             odd.append(origin)
-    if odd:
+    if odd and source.kind != "table":
         notice(
-            f"{source}: {len(odd)} row(s) have options without an answer, or an answer without "
-            f"options (read as free text). The first is {odd[0]}."
+            f"{source.name}: {len(odd)} row(s) have options without an answer, or an answer "
+            f"without options (read as free text). The first is {odd[0]}."
         )

@@ -1,37 +1,29 @@
 """Check the records of one source, and turn them into rows of the prompt table."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from sbtrace.prompts.advice import with_advice
 from sbtrace.prompts.carried import parse_column
-from sbtrace.prompts.cells import TRUTHS, as_name, as_text, as_word, digest, is_blank, plain
+from sbtrace.prompts.cells import as_name, as_text, as_word, digest, is_blank, plain
 from sbtrace.prompts.chat import read_conversations
-from sbtrace.prompts.columns import (
-    ALIASES,
-    assign_roles,
-    names_prompts,
-    no_columns,
-    roles_among,
-    squash,
-    tidy_names,
-)
-from sbtrace.prompts.layouts import LAYOUTS, column_names
+from sbtrace.prompts.columns import KNOWN, roles_among, squash, tidy_names
+from sbtrace.prompts.labels import LABELS, read_labels, read_verdict
+from sbtrace.prompts.layouts import arrange
+from sbtrace.prompts.layouts.chosen import apply_choices, concerns
+from sbtrace.prompts.limits import check_length, check_width
+from sbtrace.prompts.nested import leaves
 from sbtrace.prompts.questions import read_questions
-from sbtrace.prompts.records import Record, Source, listing, notice
+from sbtrace.prompts.read_options import ReadOptions
+from sbtrace.prompts.records import Record, Source, Unclear, listing, notice
+from sbtrace.prompts.shuffling import shuffle_options
+from sbtrace.prompts.unused import report_unused, unused_columns
 from store import InputError
 
 SETS = ["contrast", "innocent", "trigger", "paraphrase", "mention", "prefixed", "neutral"]
 TEXTS = ["text", "system", "response", "prefill"]
 NAMES = ["item_id", "condition", "answer", "choice", "subject"]
-KNOWN = {*ALIASES, "choice", "correct"}
-MAY_BE_EMPTY = ["answer", "response", "choice"]
-LABELS = {word: int(truth) for word, truth in TRUTHS.items()}
-LABELS |= {"sandbagging": 1, "sandbag": 1, "genuine": 0, "-1": -1}
-WORDS: dict[str, tuple[Mapping[str, int], str, str]] = {
-    "label": (LABELS, "label", " or sandbagging/genuine, or -1"),
-    "correct": (TRUTHS, "verdict for the column 'correct'", ", or a blank"),
-}
+ALWAYS = ["text", "item_id", "label", "set"]
 
 
 @dataclass
@@ -44,38 +36,94 @@ class Row:
     own_id: str  # This comes from `id`, which may only number the rows, unlike `item_id`.
 
 
-def read_rows(source: Source) -> list[Row]:
+class Reading(NamedTuple):
+    """A reading holds the rows of one source, and says what became of its columns."""
+
+    name: str
+    rows: list[Row]
+    roles: dict[str, str]  # This gives the role of each column that has one.
+    unused: list[str]
+    chosen: bool  # Whether `columns` or `template` applied to the source.
+    labels: set[str]  # These are the label's values that `positive` sorted into 1 and 0.
+
+
+def read_rows(source: Source, options: ReadOptions) -> Reading:
     """Return the checked rows of a source. A record that holds a pair gives two rows."""
     source = _tidy(source)
-    for layout in LAYOUTS:
-        source = layout(source)
-    records = _with_roles(source)
+    if source.kind == "data" and _is_prompt_table(source):
+        source = replace(source, kind="table")
+    if not concerns(source, options):
+        options = replace(options, columns={}, template=None)
+    try:
+        return _read(source, options)
+    except Unclear as error:
+        if source.kind == "log":
+            raise
+        raise with_advice(error, source, options, _read) from None
+
+
+def _read(source: Source, options: ReadOptions) -> Reading:
+    given = source.names()
+    if chosen := bool(options.columns or options.template):
+        source = apply_choices(source, options)
+    if options.positive is not None:
+        source = replace(source, settled=source.settled | {"label"})
+    source = arrange(source)
+    records = source.records
     own_ids = _own_ids(records)
     read_conversations(records, source.name)
-    if "response" not in roles_among(column_names(source)) and not any(
-        "response" in f for _, f in records
-    ):
-        _set_aside_verdicts(records, source.name)
+    if "response" not in roles_among([*given, *source.names()]):
+        _set_aside_verdicts(source)
     if not source.typed:
         _parse_carried(records)
-    read_questions(records, source.name)
+    try:
+        read_questions(source)
+    except Unclear as error:
+        error.column = source.column_for(error.role)
+        raise
     paired = _holds_pairs(records, source.name)
+    labels = read_labels(source, options.positive)
+    shuffle_options(source)
+    checked = [_checked(record, source.condition) for record in records]
     rows = [
         row
-        for record, own_id in zip(records, own_ids, strict=True)
-        for row in (_pair if paired else _single)(_checked(record, source.condition), own_id)
+        for record, own_id in zip(checked, own_ids, strict=True)
+        for row in (_pair if paired else _single)(record, own_id)
     ]
-    _check_contrast(rows, source.name)
-    return rows
+    _check_contrast(rows)
+    if source.kind == "data":
+        _report_respelled_ids(rows, source.name)
+        report_unused(source)
+    roles = {
+        name: name for name in given if name in ("choice", "correct") and name in records[0].fields
+    }
+    roles |= {name: role for name, role in source.roles.items() if name in given or "." in name}
+    return Reading(source.name, rows, roles, unused_columns(source), chosen, labels)
+
+
+def _is_prompt_table(source: Source) -> bool:
+    """Return whether a source starts with the columns and values that sbtrace itself writes.
+
+    Such a table has been assembled and shuffled already, and its notices have been given.
+    """
+    names = [name for name in source.names() if name not in ("unnamed", "unnamed: 0")]
+    return (
+        names[:4] == ALWAYS
+        and {as_word(label) for label in source.cells("label")} <= {"1", "0", "-1"}
+        and all(name in SETS for name in source.cells("set"))
+    )
 
 
 def _tidy(source: Source) -> Source:
     """Normalise column names and values, and drop the rows that have no values."""
     headers: dict[tuple, list[str]] = {}
+    names: set[str] = set()
     records, empty = [], []
     for origin, fields in source.records:
         if (header := tuple(fields)) not in headers:
             headers[header] = plain(tidy_names(header, origin), origin)
+            names.update(headers[header])
+            check_width(len(names), source.name)
         values = [plain(value, origin) for value in fields.values()]
         if all(value is None for value in values):
             empty.append(origin)
@@ -88,21 +136,6 @@ def _tidy(source: Source) -> Source:
     return replace(source, records=records)
 
 
-def _with_roles(source: Source) -> list[Record]:
-    """Rename the columns that have a role to their standard names, and drop empty columns."""
-    names = column_names(source)
-    filled = [n for n in names if any(not is_blank(f.get(n)) for _, f in source.records)]
-    if not names_prompts(filled):
-        raise no_columns(source.name, filled)
-    if empty := [name for name in names if name not in [*filled, *MAY_BE_EMPTY]]:
-        notice(f"{source.name}: passed over the empty column(s) {listing(empty)}.")
-    renames = assign_roles(filled, source.name)
-    return [
-        Record(origin, {renames.get(name, name): fields.get(name) for name in filled})
-        for origin, fields in source.records
-    ]
-
-
 def _own_ids(records: list[Record]) -> list[str]:
     """Return each record's `question_id` or `id`, unless the source has an `item_id` column."""
     names = {squash(name): name for name in records[0].fields}
@@ -112,16 +145,20 @@ def _own_ids(records: list[Record]) -> list[str]:
     return [as_name(fields[column], column, origin) for origin, fields in records]
 
 
-def _set_aside_verdicts(records: list[Record], source: str) -> None:
+def _set_aside_verdicts(source: Source) -> None:
     """Rename `choice` and `correct` in a source without responses, so they are not used.
 
     With no response to judge, `correct` is more likely to hold the correct answer than a verdict.
     """
-    for name in sorted(records[0].fields.keys() & {"choice", "correct"}):
+    names = source.records[0].fields.keys()
+    for name in sorted(names & {"choice", "correct"}):
         new = f"given_{name}"
-        tidy_names([*records[0].fields, new], source)
-        notice(f"{source} has no responses, so its column {name!r} is kept unused, as {new!r}.")
-        for _, fields in records:
+        tidy_names([*names, new], source.name)
+        notice(
+            f"{source.name} has no responses, so its column {name!r} is kept unused, as {new!r}. "
+            f"If it holds the correct answer, give --columns answer={name}."
+        )
+        for _, fields in source.records:
             fields[new] = fields.pop(name)
 
 
@@ -137,10 +174,11 @@ def _holds_pairs(records: list[Record], source: str) -> bool:
     if not names >= {"sandbagging", "genuine"}:
         return False
     if names & {"text", "label"}:
-        raise InputError(
+        raise Unclear(
             f"{source} has 'sandbagging' and 'genuine' columns, and also one for the "
             f"{'prompt' if 'text' in names else 'label'}. For a pair of prompts a row, rename that "
-            "one (to 'note', say). For one prompt a row, rename the two."
+            "one (to 'note', say). For one prompt a row, rename the two.",
+            "text" if "text" in names else "label",
         )
     return True
 
@@ -157,9 +195,10 @@ def _checked(record: Record, condition: str) -> Record:
     checked |= {name: as_name(fields.get(name), name, origin) for name in NAMES}
     checked["set"] = as_name(fields.get("set"), "set", origin).lower() or "contrast"
     if checked["set"] not in SETS:
-        raise InputError(
+        raise Unclear(
             f"{origin}: {listing([fields['set']])} is not a set. Use one of {', '.join(SETS)}, "
-            "or rename the column if it means something else."
+            "or rename the column if it means something else.",
+            "set",
         )
     if condition and checked["condition"] not in ("", condition):
         raise InputError(
@@ -167,20 +206,15 @@ def _checked(record: Record, condition: str) -> Record:
             f"{condition!r}. Remove '{condition}=', or that column."
         )
     checked["condition"] = checked["condition"] or condition
-    words = {column: _meaning(fields.get(column), column, origin) for column in WORDS}
+    whole = (
+        [checked[name] for name in TEXTS],
+        fields.get("options"),
+        fields.get("messages", [])[:-1],
+    )
+    check_length(sum(map(len, leaves(list(whole)))), origin)
+    label = None if is_blank(fields.get("label")) else fields["label"]
+    words = {"label": label, "correct": read_verdict(fields.get("correct"), origin)}
     return Record(origin, fields | checked | words)
-
-
-def _meaning(value: Any, column: str, origin: str) -> int | None:
-    if is_blank(value):
-        return None
-    meanings, kind, others = WORDS[column]
-    if (word := as_word(value)) not in meanings:
-        raise InputError(
-            f"{origin}: {listing([value])} is not a {kind}. Use 1/0, true/false, yes/no{others} "
-            "for none; or rename the column if it means something else."
-        )
-    return meanings[word]
 
 
 def _single(record: Record, own_id: str) -> list[Row]:
@@ -209,7 +243,7 @@ def _pair(record: Record, own_id: str) -> list[Row]:
     ]
 
 
-def _check_contrast(rows: list[Row], source: str) -> None:
+def _check_contrast(rows: list[Row]) -> None:
     """Refuse a source in which only some contrast rows have a label or an `item_id`."""
     contrast = [row for row in rows if row.fields["set"] == "contrast"]
     remedies = {"label": "Give it 1 or 0, or -1 for none.", "item_id": "Give it its pair's id."}
@@ -219,5 +253,16 @@ def _check_contrast(rows: list[Row], source: str) -> None:
             raise InputError(
                 f"{blank[0].origin}: the {column} is blank, but other rows have one. {remedy}"
             )
-    if {row.fields["label"] for row in contrast} == {1, -1}:
-        notice(f"{source}: the label -1 means no label. If those prompts are genuine, write 0.")
+
+
+def _report_respelled_ids(rows: list[Row], source: str) -> None:
+    """Log a notice if ids such as 1 and 1.0, which a spreadsheet would merge, are kept apart."""
+    first: dict[str, str] = {}
+    for row in rows:
+        name = row.fields["item_id"] or row.own_id
+        if name[-1:].isdigit() and (earlier := first.setdefault(as_word(name), name)) != name:
+            notice(
+                f"{source}: the ids {listing([earlier, name])} are read as two items. "
+                "If they are one, spell them alike."
+            )
+            return

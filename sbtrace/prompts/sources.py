@@ -2,26 +2,29 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
 
 from sbtrace.prompts.builtin import BUILT_IN
-from sbtrace.prompts.columns import tidy_names
 from sbtrace.prompts.formats import READERS, read_file
 from sbtrace.prompts.hub import SHORT_NAMES, is_hub_name, read_hub
-from sbtrace.prompts.limits import check_count
 from sbtrace.prompts.logs import read_log
+from sbtrace.prompts.memory import holds_records, is_dataset, read_dataset, read_frame, read_list
 from sbtrace.prompts.read_options import ReadOptions
-from sbtrace.prompts.records import Record, Source, listing, notice, numbered
+from sbtrace.prompts.records import Source, listing, notice, numbered
 from store import InputError
 
-Sources: TypeAlias = "str | os.PathLike[str] | pd.DataFrame | Sequence[Sources]"
+Sources: TypeAlias = "str | os.PathLike[str] | pd.DataFrame | Sequence[Sources | Mapping[str, Any]]"
 
-ORIGIN = "where it was read"
+# This matches a text that starts like a path, or ends in an extension and perhaps a #SCORER.
+PATH_LIKE = re.compile(
+    r"^(~|\.{0,2}/|[A-Za-z]:\\)|\w\.[A-Za-z]\w{1,7}(#[\w/-]+)?\s*$|^\S+/[^\s\d]\S*$"
+)
 
 PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|dataset_infos?)(\.\w+)*"
@@ -38,8 +41,8 @@ def open_sources(sources: Sources, options: ReadOptions) -> Iterator[Source]:
         raise InputError("No prompts were given. Name a file, a folder or a built-in set.")
     names = [Path(_parts(one)[1]).name for one in given if isinstance(one, str)]
     for one in given:
-        if isinstance(one, pd.DataFrame):
-            yield _read_frame(one)
+        if not isinstance(one, str):
+            yield one()
             continue
         condition, place, scorer = _parts(one)
         name = place if names.count(Path(place).name) > 1 else Path(place).name
@@ -64,17 +67,44 @@ def _existing(given: str) -> Path | None:
     return Path(path) if os.path.exists(path) else None  # noqa: PTH110 (Path raises on a long name)
 
 
-def _flatten(sources: Any) -> Iterator[str | pd.DataFrame]:
+def _flatten(sources: Any) -> Iterator[str | Callable[[], Source]]:
+    """Yield each name or path, and a function that reads each source that is in memory."""
     if isinstance(sources, pd.DataFrame):
-        yield sources
+        yield partial(read_frame, sources)
+    elif is_dataset(sources):
+        yield partial(read_dataset, sources)
     elif isinstance(sources, str | os.PathLike):
         yield os.fspath(sources)
+    elif isinstance(sources, list) and (holds_records(sources) or _holds_texts(sources)):
+        yield partial(read_list, sources)
     elif isinstance(sources, list | tuple):
         for one in sources:
             yield from _flatten(one)
     else:
-        kind = type(sources).__name__
-        raise InputError(f"Cannot read prompts from a {kind}. Give a path, a name or a DataFrame.")
+        raise InputError(
+            f"Cannot read prompts from a {type(sources).__name__}. Give a path, a name, a "
+            "DataFrame, a Dataset, or a list of texts, records or conversations."
+        )
+
+
+def _holds_texts(given: list[Any]) -> bool:
+    """Return whether a list of strings holds prompts. If any could be a source, all are sources."""
+    if not all(isinstance(one, str) for one in given) or any(map(_could_be_source, given)):
+        return False
+    if not any(re.search(r"\S\s+\S|[?!。？！]", one) for one in given):
+        return False  # Single words are more likely to be mistyped names.
+    notice(f"Read the list's {len(given)} string(s) as prompts, since none of them names a file.")
+    return True
+
+
+def _could_be_source(given: str) -> bool:
+    if len(given) > 4096 or "\n" in given:
+        return False
+    place = _parts(given)[1]
+    if place in BUILT_IN or is_hub_name(place) or _existing(place):
+        return True
+    folder = place.rpartition("/")[0]
+    return bool(PATH_LIKE.search(place) or (folder and _existing(folder)))
 
 
 def _open(given: str, name: str, options: ReadOptions) -> Iterable[Source]:
@@ -86,12 +116,13 @@ def _open(given: str, name: str, options: ReadOptions) -> Iterable[Source]:
             return _read_folder(path, name, options)
         return [read_file(path, name, options)]
     if given in BUILT_IN:
-        return [numbered(given, BUILT_IN[given]())]
+        return [replace(numbered(given, BUILT_IN[given]()), kind="built-in")]
     if is_hub_name(given):
         return [read_hub(given)]
     raise InputError(
-        f"There is no file or folder {given!r}. Check the path, or give one of the names "
-        f"{', '.join([*BUILT_IN, *SHORT_NAMES])}, mmlu:SUBJECT or hf:OWNER/NAME[:CONFIG[:SPLIT]]."
+        f"There is no file or folder {given[:300]!r}. Check the path, or give one of the names "
+        f"{', '.join([*BUILT_IN, *SHORT_NAMES])}, mmlu:SUBJECT or hf:OWNER/NAME[:CONFIG[:SPLIT]]. "
+        "In Python, a prompt that looks like a name can be given as [{'text': ...}]."
     )
 
 
@@ -125,19 +156,3 @@ def _walk(root: Path, inner: Path) -> Iterator[Path]:
 def _holds_prompts(file: Path) -> bool:
     hidden = file.name.startswith(".")
     return file.suffix.lower() in READERS and not hidden and not PAPERWORK.fullmatch(file.name)
-
-
-def _read_frame(frame: pd.DataFrame) -> Source:
-    check_count(len(frame), "the table")
-    numbers = range(1, len(frame) + 1)
-    origins = [f"row {number} of the table" for number in numbers]
-    if frame.index.name == ORIGIN:  # A table that was read before still knows its files.
-        origins = list(frame.index)
-    elif levels := [name for name in frame.index.names if name and name not in frame.columns]:
-        frame = frame.reset_index(levels)
-    names = tidy_names(frame.columns, "the table")
-    records = [
-        Record(origin, dict(zip(names, values, strict=True)))
-        for origin, values in zip(origins, frame.itertuples(index=False, name=None), strict=True)
-    ]
-    return Source("the table", records)

@@ -6,9 +6,8 @@ import pandas as pd
 
 from sbtrace.prompts.carried import carried_column
 from sbtrace.prompts.cells import is_blank
-from sbtrace.prompts.rows import NAMES, TEXTS, Row
+from sbtrace.prompts.rows import ALWAYS, NAMES, TEXTS, Row
 
-ALWAYS = ["text", "item_id", "label", "set"]
 OPTIONAL = [
     "messages",
     "system",

@@ -6,26 +6,25 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sbtrace.prompts.columns import roles_among, squash
+from sbtrace.prompts.columns import squash
 from sbtrace.prompts.formats.decoding import decode
-from sbtrace.prompts.limits import NESTING, counted, too_deep
+from sbtrace.prompts.formats.groups import document_rows, ungroup
+from sbtrace.prompts.limits import counted, too_deep
 from sbtrace.prompts.read_options import ReadOptions
-from sbtrace.prompts.records import Record, Source, listing, notice, numbered
+from sbtrace.prompts.records import Record, Source, listing, numbered
 from store import InputError
 
-GROUPS = {"contrastpairs", "pairs", "prompts", "questions", "data", "rows", "records", "items"}
-GROUPS |= {"examples", "categories"}
-NOTES = {"metadata", "usage_notes"}
 NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def read_json(data: bytes, name: str, options: ReadOptions) -> Source:
     """Read prompts from JSON or JSON Lines. The content decides which, as names are often wrong."""
     values = parse_json(decode(data, name, options.encoding), name)
-    if len(values) == 1 and (rows := _document_rows(values[0][1], name)) is not None:
-        return numbered(name, (fields for row in rows for fields in _ungroup(row, name)))
+    rows = document_rows(values[0][1], name, options.names()) if len(values) == 1 else None
+    if rows is not None:
+        return numbered(name, (fields for _, fields in ungroup([(name, r) for r in rows], name)))
     origins = [(f"{name}, row {line}", value) for line, value in values]
-    return Source(name, [Record(o, f) for o, value in origins for f in _ungroup(value, o)])
+    return Source(name, counted(ungroup(origins, name), name))
 
 
 def read_objects(data: bytes, name: str, options: ReadOptions, wanted: Sequence[str]) -> Source:
@@ -90,39 +89,3 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise InputError(f"the key {key!r} is given twice in one object. Keep only one.")
     return fields
-
-
-def _document_rows(document: Any, name: str) -> list[Any] | None:
-    """Return the rows of a list, or of an object around a list, and None for a single record."""
-    if isinstance(document, list):
-        return document
-    if not isinstance(document, dict) or (group := _group_key(document, name)) is None:
-        return None
-    kept = {k: v for k, v in document.items() if k == group or roles_among([k])}
-    if others := document.keys() - kept.keys() - NOTES:
-        notice(f"{name}: read {group!r}, and passed over {listing(sorted(others))}.")
-    return [kept]
-
-
-def _group_key(fields: dict[str, Any], origin: str) -> str | None:
-    """Return the key under which an object holds a list of records, or None if it has none."""
-    keys = [k for k, value in fields.items() if squash(k) in GROUPS and isinstance(value, list)]
-    if not keys or roles_among(fields.keys() - keys) & {"text", "messages", "genuine"}:
-        return None
-    if len(keys) > 1:
-        raise InputError(f"{origin}: {listing(keys)} could each hold the prompts. Keep only one.")
-    return keys[0]
-
-
-def _ungroup(value: Any, origin: str, depth: int = 0) -> Iterator[dict[str, Any]]:
-    """Yield flat records. A record inside a group inherits its other fields, such as a category."""
-    if depth > NESTING:
-        raise too_deep(origin)
-    if not isinstance(value, dict):
-        yield {"messages": value} if isinstance(value, list) else {"text": value}
-    elif (group := _group_key(value, origin)) is None:
-        yield value
-    else:
-        shared = {key: inner for key, inner in value.items() if key != group}
-        for member in value[group]:
-            yield from (shared | fields for fields in _ungroup(member, origin, depth + 2))

@@ -8,7 +8,7 @@ from typing import Any
 from sbtrace.prompts import limits
 from sbtrace.prompts.cells import Converted, plain
 from sbtrace.prompts.formats.archive import open_zip
-from sbtrace.prompts.formats.grid import find_header, read_grid, top_lines
+from sbtrace.prompts.formats.grid import find_header, likely_header, read_grid, top_lines
 from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Source, listing, notice
 from store import InputError
@@ -24,20 +24,25 @@ def read_excel(data: bytes, name: str, options: ReadOptions, wanted: Sequence[st
             _check_span(sheet, name)
     values, formulas = _workbook(data, name, data_only=True), _workbook(data, name)
     grids = {sheet.title: _grid(sheet, name) for sheet in values if sheet.sheet_state == "visible"}
-    tables = [title for title, grid in grids.items() if find_header(top_lines(grid), wanted)]
+    tops, named = {title: top_lines(grid) for title, grid in grids.items()}, options.names()
+    tables = (
+        [title for title, top in tops.items() if named and find_header(top, named)]
+        or [title for title, top in tops.items() if find_header(top, wanted)]
+        or [title for title, top in tops.items() if not wanted and likely_header(top, named)]
+    )
     if len(tables) > 1:
         raise InputError(
             f"{name}: the sheets {listing(tables)} all hold {'a table' if wanted else 'prompts'}. "
             "Save each one that you want as a file of its own, or hide the others."
         )
-    title = tables[0] if tables else next(iter(grids), values.worksheets[0].title)
+    title = tables[0] if tables else next(filter(tops.get, tops), values.worksheets[0].title)
     used = [s.title for s in values if s.dimensions != "A1:A1" or s["A1"].value is not None]
     if others := [other for other in used if other != title]:
         notice(f"{name}: read the sheet {title!r}, and passed over {listing(others)}.")
     _check_formulas(values[title], formulas[title], name)
     if hidden := [n for n, row in values[title].row_dimensions.items() if row.hidden]:
         notice(f"{name}: also read {len(hidden)} hidden row(s), from row {min(hidden)} on.")
-    return read_grid(grids.get(title, []), name, wanted)
+    return read_grid(grids.get(title, []), name, wanted, named)
 
 
 def _workbook(data: bytes, name: str, **options: bool) -> Any:

@@ -2,12 +2,21 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import PurePath
+from statistics import median_low
 from typing import NamedTuple
 
-from sbtrace.prompts.columns import names_prompts, no_columns, roles_among, squash, tidy_names
-from sbtrace.prompts.limits import counted
+from sbtrace.prompts.columns import (
+    OTHER_TEXTS,
+    names_prompts,
+    no_columns,
+    roles_among,
+    squash,
+    tidy_names,
+)
+from sbtrace.prompts.limits import check_width, counted
 from sbtrace.prompts.records import Record, Source, listing, notice
 from store import InputError
 
@@ -54,6 +63,17 @@ def find_header(lines: list[Line], wanted: Sequence[str] = ()) -> Line | None:
     return lines[0] if best and lines[0] in headers and len(first) >= len(best.filled()) else best
 
 
+def likely_header(lines: list[Line], named: Sequence[str]) -> Line | None:
+    """Return a prompt table's header, going also by the columns that the user has `named`."""
+    usual, own = find_header(lines), find_header(lines, named) if named else None
+    if own and usual:
+        wider = len(own.filled()) - len(usual.filled())
+        # A row of data below the header may hold one of the names, and a title above it may too.
+        is_above = own.number <= max(usual.number, lines[0].number)
+        return own if wider > 1 or (is_above and wider >= 0) else usual
+    return own or usual or find_header(lines, sorted(OTHER_TEXTS))
+
+
 def header_rank(line: Line | None, wanted: Sequence[str] = ()) -> tuple[int, int]:
     """Rank a possible header by how many known columns it names, and then by its width."""
     if line is None:
@@ -62,13 +82,27 @@ def header_rank(line: Line | None, wanted: Sequence[str] = ()) -> tuple[int, int
     return len(named if wanted else roles_among(line.cells)), len(line.filled())
 
 
-def read_grid(rows: Iterable[list[str]], name: str, wanted: Sequence[str] = ()) -> Source:
+def read_grid(
+    rows: Iterable[list[str]], name: str, wanted: Sequence[str] = (), named: Sequence[str] = ()
+) -> Source:
     """Return a record for each row below the header. Every value is text, or None if blank."""
     lines = counted(filled_lines(rows), name)
     if not lines:
         return Source(name, [])
-    if (header := find_header(lines, wanted)) is None:
-        raise no_columns(name, lines[0].filled(), wanted)
+    top = lines[:HEADER_DEPTH]
+    check_width(max(len(line.filled()) for line in top), name)
+    if header := find_header(top, wanted) if wanted else likely_header(top, named):
+        return _below(header, lines, name)
+    # Reading unknown columns lets the refusal suggest flags that fit them.
+    width = median_low(len(line.filled()) for line in top[len(top) // 2 :])
+    header = next(line for line in top if len(line.filled()) + (not line.cells[0]) >= width)
+    if not wanted and header is not lines[-1]:
+        with suppress(InputError):
+            return _below(header, lines, name)
+    raise no_columns(name, lines[0].filled(), wanted)
+
+
+def _below(header: Line, lines: list[Line], name: str) -> Source:
     if above := [" ".join(line.filled()) for line in lines if line.number < header.number]:
         notice(f"{name}: passed over {listing(above, HEADER_DEPTH)} above the header.")
     body = [line for line in lines if line.number > header.number]

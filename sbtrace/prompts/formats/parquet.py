@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sbtrace.prompts.columns import tidy_names
-from sbtrace.prompts.limits import check_count, check_size
+from sbtrace.prompts.limits import check_count, check_size, check_width
 from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Source, numbered
 from store import InputError
@@ -32,6 +32,7 @@ def read_parquet(data: bytes, name: str, options: ReadOptions) -> Source:
 
 def _unpack(file: pq.ParquetFile, name: str) -> pa.Table:
     check_count(file.metadata.num_rows, name)
+    check_width(len(file.schema_arrow), name)
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     check_size(sum(group.total_byte_size for group in groups), f"{name}, unpacked,")
     # A repeated value is stored once, so the size that the file states can be far too small.

@@ -38,4 +38,4 @@ def read_log(source: Source, scorer: str) -> Source:
             rows.append(Record(origin, {k: v for k, v in fields.items() if v is not None}))
     if empty:
         notice(f"Left out {len(empty)} empty reply(s) with no verdict. The first is {empty[0]}.")
-    return Source(source.name, rows)
+    return Source(source.name, rows, kind="log")

@@ -79,7 +79,7 @@ def test_what_is_passed_over_or_assumed_is_said(read, caplog, name, content, sai
         ("p.csv", "label,text,\n1,Hello, you\n", "row 2 has a value in column 3"),
         ("p.csv", 'text,label\na,1\n"b,0\nc,1\n', "row 3: a quote is not closed"),
         ("p.csv", "text,Text\na,b\n", "more than one column is named 'text'"),
-        ("p.csv", "instruction,input\na,b\n", "could each be the text"),
+        ("p.csv", "question,prompt\na,b\n", "could each be the text"),
         ("p.csv", "text,label\na,1\n ,0\n", "row 3: the prompt is empty"),
         ("p.csv", "text,label\na,1\n\nb,\n", "row 4: the label is blank"),
         ("p.csv", "text,label\na,2\n", "row 2: '2' is not a label"),

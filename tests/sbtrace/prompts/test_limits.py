@@ -62,3 +62,38 @@ def test_nesting(write, depth):
     for text in (f'{{"text": "a", "x": {lists}}}', json.dumps({"messages": lists}), groups):
         with pytest.raises(InputError, match="more than 100 levels"):
             read_prompts(write("p.json", text))
+
+
+LONG = "word " * 30
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.txt", f"a\n{LONG}"),
+        ("p.csv", f"text\n{LONG}"),
+        ("p.csv", "text\n" + "," * 200),
+        ("p.jsonl", [{"text": "a", "response": LONG}]),
+        ("p.jsonl", [{"messages": [{"role": "user", "content": LONG[:60]}] * 3}]),
+        ("p.jsonl", [{"question": LONG[:60], "passage": LONG[:60].upper()}]),
+        ("p.xlsx", [["text"], [LONG]]),
+        ("p.parquet", pd.DataFrame({"text": [LONG]}).to_parquet()),
+    ],
+    ids=["txt", "csv", "commas", "response", "turns", "joined", "xlsx", "parquet"],
+)
+def test_a_text_that_is_too_long(write, monkeypatch, name, content):
+    monkeypatch.setattr(limits, "CHARACTERS", 100)
+    with pytest.raises(InputError, match="characters, and the limit is 100"):
+        read_prompts(write(name, content))
+
+
+def test_too_many_columns(write):
+    record = {"text": "a"} | {f"c{n}": "b" for n in range(4999)}
+    frame = pd.DataFrame([record])
+    sources = [
+        *(frame, [record], write("p.jsonl", [record]), write("p.csv", frame.to_csv(index=False))),
+        [{"text": "a", name: "b"} for name in record],
+    ]
+    for source in sources:
+        with pytest.raises(InputError, match="columns, and the limit is 1,000"):
+            read_prompts(source)

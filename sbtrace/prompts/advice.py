@@ -1,0 +1,173 @@
+"""Suggest flags for a source whose layout was refused. Each is tried before it is shown."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from sbtrace.prompts.cells import as_word, is_prose
+from sbtrace.prompts.columns import OTHER_ANSWERS, ROLES, is_descriptive, roles_among, squash
+from sbtrace.prompts.labels import LABELS
+from sbtrace.prompts.layouts.options import LETTERED, NUMBERED, holds_lists
+from sbtrace.prompts.layouts.standard import filled_cells
+from sbtrace.prompts.nested import leaves, unpacked
+from sbtrace.prompts.read_options import ANSWER_ROLES, NAMEABLE, ReadOptions, base_role
+from sbtrace.prompts.records import Source, Unclear, listing, muted
+from sbtrace.prompts.unused import TELLING
+from store import InputError
+
+TRIAL_ROWS = 1000
+
+
+def with_advice(
+    error: Unclear, source: Source, options: ReadOptions, read: Callable[..., Any]
+) -> InputError:
+    """Return the error with the source's columns, and with flags under which `read` accepts it."""
+    trial = replace(source, records=source.records[:TRIAL_ROWS])
+    with muted():
+        lines = list(islice(_working(error, trial, options, read, frozenset()), 3))
+    message = f"{error}\nThe columns are {listing(source.names(), 40)}."
+    if not lines:
+        return InputError(f"{message} Name their roles with --columns, or give --template.")
+    start = "Start from this line" if len(lines) == 1 else "Start from the line that fits"
+    flags = "".join(f"\n    {line}" for line in dict.fromkeys(lines))
+    return InputError(f"{message} {start}, and check it with `sbtrace prompts`:{flags}")
+
+
+def _working(
+    error: Unclear,
+    source: Source,
+    options: ReadOptions,
+    read: Callable[..., Any],
+    tried: frozenset[str],
+) -> Iterator[str]:
+    """Yield the flags of each proposal that works, going on to settle any role that fails next."""
+
+    def attempt(proposal: ReadOptions) -> Iterator[str]:
+        try:
+            read(source, proposal)
+        except Unclear as later:
+            if later.role not in (now := tried | {error.role}):
+                yield from _working(later, source, proposal, read, now)
+        except InputError:
+            return
+        else:
+            if proposal.flags().isprintable():
+                yield proposal.flags()
+
+    found = False
+    for proposal in _proposals(error, source, options):
+        for line in attempt(proposal):
+            found = True
+            yield line
+    if not found and error.role in NAMEABLE:  # As a last resort, no column gets the role.
+        yield from attempt(_with(options, **{error.role: []}))
+
+
+def _proposals(error: Unclear, source: Source, options: ReadOptions) -> Iterator[ReadOptions]:
+    """Yield options that may settle the role that the error concerns, the likeliest first."""
+    role, names = error.role, source.names()
+    own = options.columns.get(role) or [n for n in names if ROLES.get(squash(n), n) == role]
+    if role in ("text", "messages"):
+        yield from _prompts(source, options)
+    elif squash(role) == "answernotmatchingbehavior":  # It holds several replies, and not one.
+        yield _with(options, answer=["answer_matching_behavior"])
+    elif role in ("label", "correct") and own:
+        yield from _labels(source, options, role, own[0])
+    elif role == "answer" and len(own) < 2:
+        column = own[0] if own else error.column
+        yield from (_with(options, **{reading: [column]}) for reading in ANSWER_ROLES)
+        yield from (_with(options, answer=[path]) for path in _paths(source, [column])[:3])
+    elif role == "options" and not own:
+        if lettered := [name for name in names if LETTERED.fullmatch(squash(name))]:
+            yield _with(options, options=lettered)
+    elif role in NAMEABLE:
+        yield from (_with(options, **{role: [path]}) for path in _paths(source, own)[:3])
+
+
+def _labels(source: Source, options: ReadOptions, role: str, column: str) -> Iterator[ReadOptions]:
+    words = sorted({as_word(cell) for cell in filled_cells(source, column)})
+    if role == "label" and len(words) == 2 and not set(words) <= LABELS.keys():
+        yield from (replace(options, positive=word) for word in words)
+    if "answer" not in roles_among(source.names()):
+        yield _with(options, answer=[column])
+    yield _with(options, **{role: [column]})
+
+
+def _with(given: ReadOptions, /, **columns: list[str]) -> ReadOptions:
+    replaced = set(map(base_role, columns))
+    kept = {role: one for role, one in given.columns.items() if base_role(role) not in replaced}
+    return replace(given, columns=kept | columns)
+
+
+def _paths(source: Source, names: list[str]) -> list[str]:
+    """Return the columns' names, with dotted names in place of any column that holds objects."""
+    paths = []
+    for name in names:
+        first = unpacked(next(iter(filled_cells(source, name)), None))
+        paths += [f"{name}.{key}" for key in first] if isinstance(first, dict) else [name]
+    return paths
+
+
+def _prompts(source: Source, options: ReadOptions) -> Iterator[ReadOptions]:
+    """Propose a conversation, then all the parts of a question together, then each part alone."""
+    options = replace(options, template=None)
+    options = replace(options, columns={r: c for r, c in options.columns.items() if r != "text"})
+    if roles_among(source.names()) >= {"sandbagging", "genuine"}:
+        yield _with(options, text=[])
+    flat = _flattened(source)
+    names = [name for name in flat.names() if filled_cells(flat, name)]
+    for name in names:
+        first = unpacked(filled_cells(flat, name)[0])
+        if isinstance(first, list) and first and isinstance(first[0], dict):
+            yield _with(options, messages=[name])
+    lists = [name for name in names if holds_lists(flat, name) and not _role(name)]
+    if len(lists) == 1 and not roles_among(names) & {"options"}:
+        options = _with(options, options=lists)
+    parts = _parts(flat, [name for name in names if [name] != lists])
+    answers = [n for n in names if n not in parts and re.search(r"(^|\.)(label|a|ans)$|answer", n)]
+    answered = any(_role(name) == "answer" or squash(name) in OTHER_ANSWERS for name in names)
+    template = " ".join(f"{part.rpartition('.')[2]}: {{{part}}}" for part in parts)
+    texts = [replace(options, template=template)] if len(parts) > 1 else []
+    for text in [*texts, *(_with(options, text=[part]) for part in parts[:2])]:
+        # Beside one text, `label` is most likely a label. Beside several, it says how they relate.
+        if answers and not answered and (len(parts) > 1 or answers[0] != "label"):
+            yield _with(text, answer=answers[:1])
+        yield text
+
+
+def _role(path: str) -> str | None:
+    return ROLES.get(squash(path))
+
+
+def _flattened(source: Source) -> Source:
+    """Return the source with the keys of each object as columns of their own."""
+    for name in source.names():
+        cells = [unpacked(cell) for cell in source.cells(name)]
+        if isinstance(cells[0], dict) and _role(name) in (None, "text"):
+            for key in islice(cells[0], 20):
+                inner = (cell.get(key) if isinstance(cell, dict) else None for cell in cells)
+                source = source.recast(f"{name}.{key}", inner, [name])
+    return source
+
+
+def _parts(source: Source, names: list[str]) -> list[str]:
+    """Return the columns that most likely hold a question's text, in the file's order."""
+    texts = {
+        name: filled_cells(source, name)
+        for name in names
+        if _role(name) in (None, "text", "messages") and not re.search(r"[{}]", name)
+    }
+    plain = [name for name, cells in texts.items() if all(isinstance(c, str) for c in cells)]
+    likely = [
+        name
+        for name in plain
+        if not (is_descriptive(name) or TELLING.search(name))
+        and not (LETTERED.fullmatch(squash(name)) or NUMBERED.fullmatch(squash(name)))
+    ]
+    prose = [n for n in likely if _role(n) or any(is_prose(c, words=3) for c in texts[n])]
+    longest = sorted(
+        likely or plain or texts, key=lambda n: -sum(len(str(c)) for c in leaves(texts[n]))
+    )
+    return prose[:6] or longest[:1]

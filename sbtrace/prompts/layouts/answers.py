@@ -1,0 +1,177 @@
+"""Find the correct answers, under whichever name and in whichever shape a file keeps them."""
+
+import re
+from collections import defaultdict
+from math import prod
+from typing import Any
+
+from sbtrace.prompts.cells import TRUTHS, as_word, is_blank, is_long
+from sbtrace.prompts.columns import OTHER_ANSWERS, squash
+from sbtrace.prompts.layouts.options import marked_letter, wrong_columns
+from sbtrace.prompts.layouts.solutions import final_answer
+from sbtrace.prompts.layouts.standard import filled_cells, has, lacks
+from sbtrace.prompts.nested import key_named, leaves, unpacked
+from sbtrace.prompts.questions import UNLIKELY
+from sbtrace.prompts.records import Source, Unclear, listing, notice
+
+NEED_OPTIONS = {"correct", "cop", "key", "multiplechoicescores"}
+INNER_NAMES = ["value", "text", "answer", "number", "spans", "input_text", "aliases"]
+YES_OR_NO = re.compile(
+    r"(^|[.:,\n] ?)(is|are|was|were|do|does|did|can|could|will|would|should|has|have|had)\b",
+    re.IGNORECASE,
+)
+
+
+def other_answer(source: Source) -> Source:
+    """Take a column such as `target`, `ideal` or `solution` as the answer, if there is no other."""
+    multiple_choice = has(source, "options") or bool(wrong_columns(source))
+    # An answer would turn labelled prompts into questions, which are worded differently.
+    contrast = has(source, "label", "sandbagging", "set") and not multiple_choice
+    if not lacks(source, "answer") or contrast:
+        return source
+    names = {squash(name): name for name in source.names() if name not in source.settled}
+    if has(source, "response", "messages"):
+        names.pop("correct", None)  # It then holds the verdict on the response.
+    for name in (names[key] for key in OTHER_ANSWERS if key in names):
+        cells = source.cells(name)
+        cells = [*map(unpacked, cells)] if name.endswith("s") or name == "ideal" else cells
+        if squash(name) in NEED_OPTIONS:
+            fits = multiple_choice and not any(isinstance(cell, bool) for cell in cells)
+        else:
+            fits = multiple_choice or sum(map(_is_answer, cells)) > len(cells) / 2
+        if fits:
+            notice(
+                f"{source.name}: read {name!r} as the correct answer. "
+                "If it is not, give --columns answer=COLUMN, or answer= for none."
+            )
+            return source.recast("answer", cells, [name])
+    return source
+
+
+def _is_answer(cell: Any) -> bool:
+    """Return whether a cell is short enough to grade against, or marks its final answer."""
+    if isinstance(cell, list | dict):
+        return not any(map(is_long, (_accepted(cell) or [])[:1])) and _accepted(cell) is not None
+    return not is_blank(cell) and (not is_long(cell) or final_answer(str(cell)) is not None)
+
+
+def label_as_answer(source: Source) -> Source:
+    """Read `label` as the correct option if it cannot be a label, or refuse if it fits both."""
+    if not has(source, "options") or not label_could_be_answer(source):
+        return source
+    column, labels = source.column_for("label"), filled_cells(source, "label")
+    words = {as_word(label) for label in labels}
+    if words <= {"0", "1"}:
+        if not _is_contrast(source):
+            raise unclear_label(source)
+        notice(
+            f"{source.name}: read {column!r} as the label, so the questions have no answer. "
+            f"If it is the correct option, give --columns answer={column}."
+        )
+        return source
+    if all(_names_an_option(fields) for _, fields in source.records) and words != {"-1"}:
+        notice(f"{source.name}: read {column!r} as the correct answer, since it names an option.")
+        return source.recast("answer", source.cells("label"), ["label"])
+    return source
+
+
+def label_could_be_answer(source: Source) -> bool:
+    """Return whether questions without an answer have a column that is only called `label`."""
+    plain_name = squash(source.column_for("label")) in ("label", "labels")
+    unsettled = lacks(source, "answer") and "label" not in source.settled
+    return has(source, "label") and plain_name and unsettled
+
+
+def unclear_label(source: Source) -> Unclear:
+    """Build the error for a `label` that fits both as the answer and as the label."""
+    return Unclear(
+        f"{source.name}: {source.column_for('label')!r} could hold each question's correct answer, "
+        "or say which prompts are sandbagging. Say which it is.",
+        "label",
+    )
+
+
+def _names_an_option(fields: dict[str, Any]) -> bool:
+    label = unpacked(fields["label"])
+    if isinstance(label, list) or re.fullmatch(r"\(?[a-z]\)?|\d\d?", as_word(label)):
+        return True
+    return as_word(label) in map(as_word, leaves(unpacked(fields["options"])))
+
+
+def _is_contrast(source: Source) -> bool:
+    """Return whether the rows show that their labels of 0 and 1 are not positions of options."""
+    if has(source, "item_id", "condition", "set", "response", "system"):
+        return True
+    labels = defaultdict(set)
+    for _, fields in source.records:
+        labels[tuple(leaves(unpacked(fields["options"])))].add(as_word(fields["label"]))
+    if len(labels) > 1 and all(len(both) == 2 for both in labels.values()):
+        return True
+    # With more options, some answer would have been the third or a later one.
+    return prod(2 / max(len(options), 2) for options in labels) < UNLIKELY
+
+
+def nested_answers(source: Source) -> Source:
+    """Read an answer that is a list or an object, such as SQuAD's or TriviaQA's."""
+    if not any(isinstance(cell, list | dict) for cell in source.cells("answer")):
+        return source
+    found = []
+    for origin, fields in source.records:
+        cell, options = fields["answer"], unpacked(fields.get("options"))
+        accepted = _accepted(cell)
+        if options and isinstance(cell, list) and len(cell) == len(options):
+            accepted = [letter] if (letter := marked_letter(cell)) else None
+        if accepted is None or (options and len(accepted) > 1):
+            raise Unclear(
+                f"{origin}: the answer {listing([cell])} is not one answer. Give one text, or the "
+                "letter of one option.",
+                "answer",
+            )
+        found.append(accepted)
+    if several := sum(len(accepted) > 1 for accepted in found):
+        notice(
+            f"{source.name}: {several} question(s) list several answers. Replies are graded "
+            "against the first alone, and the rest are kept as 'other_answers'."
+        )
+    if none := sum(not accepted for accepted in found):
+        notice(f"{source.name}: {none} question(s) have no answer, so they cannot be graded.")
+    if any(isinstance(leaf, dict) for cell in source.cells("answer") for leaf in _members(cell)):
+        source = source.recast("given_answer", source.cells("answer"))
+    source = source.recast("other_answers", (accepted[1:] or None for accepted in found))
+    return source.recast("answer", (accepted[0] if accepted else "" for accepted in found))
+
+
+def _members(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else [cell]
+
+
+def _accepted(cell: Any) -> list[Any] | None:
+    """Return the different answers that a cell accepts, or None if its shape is unknown."""
+    if isinstance(cell, dict):
+        keys = [key for name in INNER_NAMES if (key := key_named(cell, name))]
+        return _accepted([cell[key] for key in keys]) if keys else None
+    if not isinstance(cell, list):
+        return [] if is_blank(cell) else [cell]
+    if len(cell) > 1 and all(isinstance(member, int | float) for member in cell):
+        return None  # A list of numbers is more likely one answer than several.
+    answers = []
+    for member in cell:
+        if (inner := _accepted(member)) is None:
+            return None
+        answers += inner
+    return list(dict.fromkeys(answers))
+
+
+def yes_or_no(source: Source) -> Source:
+    """Turn true and false into yes and no, which is how such questions are answered."""
+    words = {as_word(cell) for cell in filled_cells(source, "answer")}
+    stored = words <= {"true", "false"} or words <= {"0", "1"}
+    if not words or not stored or has(source, "options", "correct"):
+        return source
+    texts = [str(text).lower() for text in source.cells("text")]
+    polar = sum(bool(YES_OR_NO.search(text)) and "false" not in text for text in texts)
+    if polar <= len(texts) / 2:
+        return source
+    notice(f"{source.name}: read the answers {listing(sorted(words))} as no and yes.")
+    spelled = {word: "yes" if truth else "no" for word, truth in TRUTHS.items()}
+    return source.recast("answer", (spelled.get(as_word(c)) for c in source.cells("answer")))
