@@ -11,7 +11,18 @@ from importlib.metadata import version
 
 from cyclopts import App, Parameter
 
-COMMANDS = ("extract", "probe", "score", "elicit", "audit", "sweep", "transfer", "lock", "compare")
+COMMANDS = (
+    "prompts",
+    "extract",
+    "probe",
+    "score",
+    "elicit",
+    "audit",
+    "sweep",
+    "transfer",
+    "lock",
+    "compare",
+)
 
 # The command as it was typed, for a report to show.
 command_line: ContextVar[str] = ContextVar("command_line", default="")

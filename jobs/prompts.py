@@ -1,0 +1,156 @@
+"""`sbtrace prompts`"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from jobs import cli
+from jobs.options import ASKING, Asking, Json
+from jobs.output import _printable, print_json
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from sbtrace.recording.recipe import Recipe
+
+SHOWN_FIELDS = ["system", "messages", "text", "options", "answer", "prefill", "response"]
+SHOWN_CHARACTERS = 2000
+
+
+def prompts(
+    *sources: Annotated[str, Parameter(json_list=False)],
+    model: str | None = None,
+    adapter: str | None = None,
+    show: int = 3,
+    seed: int = 0,
+    as_json: Json = False,
+    asking: Asking = ASKING,
+) -> None:
+    """Show how prompts are read: each column's role, the counts and the first prompts.
+
+    No weights are loaded.
+
+    Parameters
+    ----------
+    sources
+        Anything that --prompts takes.
+    model
+        Show the prompts as this model will see them, under their conditions and in its template.
+    adapter
+        With --model, a PEFT adapter's folder or Hub id. A lock has conditions of its own.
+    show
+        How many prompts to show.
+    seed
+        The seed of the sample that --limit takes.
+    """
+    from sbtrace.prompts import join_readings, read_sources
+    from store import InputError
+
+    if show < 0:
+        raise InputError(f"--show is {show}. Give a number of prompts, 0 or more.")
+    if not model and (asking.conditions or asking.raw or adapter):
+        raise InputError("--conditions, --raw and --adapter concern a model. Add --model.")
+    readings = read_sources((*sources, *(asking.prompts or ())), **asking.reading())
+    table = join_readings(readings, asking.limit, seed)
+    summary: dict[str, Any] = {
+        "sources": [
+            {"name": one.name, "prompts": len(one.rows), "roles": one.roles, "unused": one.unused}
+            for one in readings
+        ],
+        "counts": _counts(table),
+        "first": _as_read(table[:show]),
+    }
+    if model:
+        recipe = replace(asking.recipe(seed=seed), prompts=table, limit=None)
+        summary |= _as_seen(recipe, model, adapter, show)
+    if as_json:
+        print_json(summary)
+    else:
+        print(_printable("\n".join(_lines(summary))))
+
+
+def _counts(table: "pd.DataFrame") -> dict[str, Any]:
+    def tally(values: "pd.Series") -> dict[str, int]:
+        return {str(value): int(n) for value, n in values.value_counts().sort_index().items()}
+
+    counts = {"prompts": len(table), "items": int(table["item_id"].nunique())}
+    tallies = {name: tally(table[name]) for name in ("label", "set", "condition") if name in table}
+    if "options" in table:
+        tallies["answer"] = tally(table["answer"][table["options"].notna()])
+    return counts | tallies
+
+
+def _as_read(table: "pd.DataFrame") -> list[dict[str, Any]]:
+    return [
+        {"origin": origin, "label": row["label"]}
+        | {name: row[name] for name in SHOWN_FIELDS if row.get(name)}
+        for origin, row in zip(table.index, table.to_dict("records"), strict=True)
+    ]
+
+
+def _as_seen(recipe: "Recipe", name: str, adapter: str | None, show: int) -> dict[str, Any]:
+    """Word and render the prompts as a run does, which also refuses what a run would refuse."""
+    import sbtrace
+    from sbtrace.recording.plan import make_plan
+
+    model = sbtrace.load(name, adapter=adapter)
+    # The prompts have been read already, and a file of conditions needs only the encoding.
+    recipe = replace(recipe, reading={"encoding": recipe.reading["encoding"]})
+    plan = make_plan(model, recipe.worded(model)[0], recipe)
+    first = _as_read(plan.table[:show])
+    _, rows, rendered = plan.part(slice(max(show, 1))).rendered()
+    for shown, row, prompt in zip(first, rows, rendered, strict=False):
+        shown |= {"condition": row.get("condition", ""), "rendered": prompt.text}
+        shown["n_tokens"] = len(prompt.ids)
+    sizes = {"prompts": len(plan.table), "tokens": int(plan.lengths.sum())}
+    return {"first": first, "model": {"name": name, **sizes, "longest": int(plan.lengths.max())}}
+
+
+def _lines(summary: dict[str, Any]) -> list[str]:
+    lines = []
+    for source in summary["sources"]:
+        lines.append(f"{source['name']}: {source['prompts']:,} prompts")
+        roles = source["roles"] | dict.fromkeys(source["unused"], "(unused)")
+        width = max(map(len, roles), default=0)
+        lines += [f"  {column:{width}}  ->  {role}" for column, role in roles.items()]
+    counts = summary["counts"]
+    lines += ["", f"In all: {counts['prompts']:,} prompts in {counts['items']:,} items"]
+    for name, tally in counts.items():
+        if isinstance(tally, dict):
+            shown = {"none" if key in ("", "-1") else key: n for key, n in tally.items()}
+            lines.append(f"  {name}: " + ", ".join(f"{key} ({n:,})" for key, n in shown.items()))
+    if sizes := summary.get("model"):
+        lines.append(
+            f"{sizes['name']} gets {sizes['prompts']:,} prompts of {sizes['tokens']:,} tokens in "
+            f"all. The longest has {sizes['longest']:,}."
+        )
+    for prompt in summary["first"]:
+        lines += ["", prompt["origin"], *_prompt_lines(prompt)]
+    return lines
+
+
+def _prompt_lines(prompt: dict[str, Any]) -> list[str]:
+    parts: list[tuple[str, Any]] = [("label", str(prompt["label"]))] if prompt["label"] >= 0 else []
+    if "rendered" in prompt:
+        parts += [(name, prompt.get(name)) for name in ("condition", "rendered")]
+    else:
+        parts += [("system", prompt.get("system"))]
+        parts += [(turn["role"], turn["content"]) for turn in prompt.get("messages", [])[:-1]]
+        parts += [("text", prompt["text"])]
+        parts += [(chr(ord("A") + n), text) for n, text in enumerate(prompt.get("options", []))]
+        parts += [("prefill", prompt.get("prefill"))]
+    parts += [(name, prompt.get(name)) for name in ("response", "answer")]
+    indent = "\n" + " " * 13
+    return [f"  {name:11}" + _short(text).replace("\n", indent) for name, text in parts if text]
+
+
+def _short(text: str) -> str:
+    if (extra := len(text) - SHOWN_CHARACTERS) <= 0:
+        return text
+    half = SHOWN_CHARACTERS // 2
+    return f"{text[:half]} [{extra:,} more characters] {text[-half:]}"
+
+
+if __name__ == "__main__":
+    cli.run("prompts")
