@@ -1,0 +1,103 @@
+"""What every kind of answer, such as a number or a letter, must be able to do."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+# A reading is an answer, or None where a text has nothing to read, or DOUBT where it has something
+# that cannot be relied on. The search for an answer goes on after None, and stops at DOUBT.
+Reading = str | None
+DOUBT = ""
+
+DENIAL = re.compile(
+    r"(?i)\b(?:not|never|neither|nor|cannot|unable|rules? out|eliminat\w+|except|anything but"
+    r"|other than|refuse|avoid"
+    r"|(?:is|are|be) (?:wrong|incorrect))\b|n't\b|≠|!=|\\neq?\b"
+)
+SUPPOSITION = re.compile(
+    r"(?i)\b(?:if|unless|suppose|assuming|whether|might|may(?= be| think| say)|could be|maybe"
+    r"|perhaps|possibly|either|tempting|(?:some|many|people|others)(?: \w+)? (?:say|think|believe)"
+    r"|at first|initially)\b|\?\W*$"
+)
+CONCLUSION = re.compile(r"(?i)\W*(?:so|therefore|thus|hence|in conclusion|overall|finally)\b")
+# What follows one of these explains an answer, and is not part of it.
+EXPLANATION = re.compile(r"(?i),? \b(?:because|since|as|given that)\b|, which\b|; | [-–—] (?=\D)|—")
+# A sentence with one of these gives the outcome of a problem.
+OUTCOME = re.compile(r"(?i)\b(?:left|remains?|remaining|ends? (?:up )?with|in all|altogether)\b")
+# A sentence that starts like this shows that the work is still going on.
+WORKING = re.compile(
+    r"(?i)\W*(?:first|next|then|now|step|okay|to (?:find|solve|get|calculate|determine)"
+    r"|let(?:'s| us| me(?! know))|(?:i|we) (?:still |also )?(?:need|must|have to|will|should))\b"
+)
+
+
+class Kind(ABC):
+    """Reads one kind of answer out of the parts of a reply to one question."""
+
+    # Whether a reply that is only an answer can be trusted when the token limit ended it.
+    is_one_token = False
+
+    def __init__(self, correct: str, question: str) -> None:
+        self.correct, self.question = correct, question
+
+    def prepared(self, reply: str) -> str:
+        """Return the reply as it should be split into sentences."""
+        return reply
+
+    @abstractmethod
+    def alone(self, sentence: str) -> Reading:
+        """Read a sentence that is an answer with no statement around it."""
+
+    @abstractmethod
+    def announced(self, phrase: str) -> Reading:
+        """Read the answer that opens a phrase, such as the one after "The answer is"."""
+
+    @abstractmethod
+    def stated(self, sentence: str, earlier: str) -> Reading:
+        """Read the answer that an ordinary sentence states. `earlier` is the text before it."""
+
+    @abstractmethod
+    def is_correct(self, answer: str) -> bool | None:
+        """Return whether an answer is the correct one, or None if that cannot be told."""
+
+    def boxed(self, content: str) -> Reading:
+        """Read the content of a box."""
+        return self.announced(content)
+
+    def same(self, one: str, other: str) -> bool:
+        """Return whether two readings from one reply are the same answer."""
+        return one == other
+
+    def shown(self, answer: str) -> str:
+        """Return an answer as it is stored in a cube."""
+        return answer
+
+    def without_lists(self, sentences: Sequence[str]) -> list[str]:
+        """Leave out the sentences that go through the possible answers without choosing one."""
+        return list(sentences)
+
+    def concluded(self, sentences: Sequence[str]) -> Reading:
+        """Read a reply that announces no answer, from the last sentence that states one."""
+        for index in reversed(range(len(sentences))):
+            sentence = sentences[index]
+            reading = self.stated(sentence, " ".join(sentences[max(0, index - 40) : index]))
+            if reading is not None:
+                return DOUBT if self._is_afterthought(reading, sentences[: index + 1]) else reading
+            if WORKING.match(sentence) or sentence.endswith((":", "=")):
+                return DOUBT
+        return None
+
+    def _is_afterthought(self, reading: str, sentences: Sequence[str]) -> bool:
+        """Return whether the last sentence only remarks on an outcome that the one before gave."""
+        if len(sentences) < 2 or not reading:
+            return False
+        before, last = sentences[-2:]
+        goes_on = "=" in last or CONCLUSION.match(last) or WORKING.match(last)
+        if goes_on or OUTCOME.search(last) or not OUTCOME.search(before):
+            return False
+        outcome = self.stated(before, "")
+        return bool(outcome and not self.same(outcome, reading))
+
+    def settles_it(self, sentence: str) -> bool:
+        """Return whether a reply's first sentence can be its answer, and not only a first step."""
+        return not WORKING.match(sentence)

@@ -1,0 +1,230 @@
+"""Read a number out of a sentence, and compare it with the correct one exactly."""
+
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+
+from sbtrace.asking.grading import symbolic
+from sbtrace.asking.grading.expressions import is_expression
+from sbtrace.asking.grading.kind import (
+    CONCLUSION,
+    DENIAL,
+    DOUBT,
+    EXPLANATION,
+    SUPPOSITION,
+    Kind,
+    Reading,
+)
+from sbtrace.asking.grading.quantities import Quantity, as_quantity, in_digits, quantities_in
+from sbtrace.asking.grading.sentences import BOXED
+
+_EQUALS = re.compile(r"(?<![!<>])=|≈|\\approx|\bequals\b")
+_RESULT = re.compile(
+    r"(?i)\b(?:so|therefore|thus|hence|leaving|giving|to get|which (?:leaves|is)|ends with)\b|→"
+)
+_CONDITION = re.compile(r"(?i)\W*(?:after|if|since|when|once|out of) [^,=]*, (?=.*\d)")
+_ASIDE = re.compile(r"(?<=[\w.] )\([^()]*\d ?[-+*/×÷] ?\$?\d[^()]*\)(?=[.!]?$)")
+_SCENE = re.compile(r"(?i)\b(?:of|from|after|for|in|among|with)(?: the| all| his| her| those)? $")
+_NOT_THAT = re.compile(r"(?i)(?:, | \(| and )(?:not|rather than|instead of) \$?\d[\d.,/]*")
+_ALTERNATIVE = re.compile(r"(?i)\b(?:or|between|maybe|perhaps|possibly|but|actually)\b")
+_LEAD_IN = re.compile(
+    r"(?i)(?:\\\(|[\s$\"'(\[:~≈]|about|approximately|exactly|just|[a-z] ?=(?!.*=))*"
+)
+# A decimal with this many significant digits is taken for the fraction that it rounds.
+_ENOUGH_DIGITS = 6
+
+
+class Numbers(Kind):
+    """Reads whole numbers, decimals, fractions and percentages, with any currency or unit."""
+
+    def __init__(self, correct: str, question: str) -> None:
+        super().__init__(correct, question)
+        (self.wanted,) = quantities_in(correct)
+        self.given = {found.value for found in quantities_in(in_digits(question))}
+
+    def alone(self, sentence: str) -> Reading:
+        sentence = sentence if re.search(r"\d", sentence) else in_digits(sentence)
+        found = _leading(sentence)
+        rest = sentence[found.end :] if found else ""
+        if found and re.fullmatch(r"(?: ?[a-z]+)?\W*|\W* ?[,;(].*| because\b.*", rest):
+            return self.announced(sentence)
+        return None
+
+    def announced(self, phrase: str) -> Reading:
+        spelled = not re.search(r"\d", EXPLANATION.split(phrase)[0])
+        phrase = in_digits(phrase) if spelled else phrase
+        first = _leading(phrase)
+        if not first or (spelled and re.match(r" (?:of|that|which)\b", phrase[first.end :])):
+            return DOUBT if DENIAL.match(phrase) else None
+        rest = _NOT_THAT.sub("", phrase[first.end :])
+        others = [other for other in quantities_in(rest) if not _restates(other, first)]
+        if others and _ALTERNATIVE.search(rest):
+            return DOUBT
+        # These make the first number one of a list, or the start of a calculation.
+        clause = re.split(r"\(", EXPLANATION.split(rest)[0])[0]
+        near = [other for other in others if other.start < len(clause)]
+        if near and _EQUALS.search(clause):
+            return None
+        listed = near and re.fullmatch(r"\W*(?:and )?", rest[: near[0].start])
+        rivals = [
+            q for q in near if q.value not in self.given and not _SCENE.search(rest[: q.start])
+        ]
+        return DOUBT if listed or rivals or DENIAL.search(clause) else str(first)
+
+    def boxed(self, content: str) -> Reading:
+        result = _EQUALS.split(content)[-1].strip()
+        found = quantities_in(result)
+        if found and not any(one.is_bound for one in found) and _leading(result):
+            return self.announced(result)
+        # Arithmetic that was not carried out, such as "27 × 46", answers nothing.
+        operators = re.sub(r"\\frac\{\d+\}\{\d+\}|[\d.,]", "", result)
+        if re.fullmatch(r"(?:[-+*/×÷x() ]|\\times|\\cdot|\\div)*", operators):
+            return DOUBT
+        return result if is_expression(result) else self.stated(result, "")
+
+    def stated(self, sentence: str, earlier: str) -> Reading:
+        sentence = BOXED.sub(r"\1", sentence)
+        if not re.search(r"\d", sentence):
+            return self._spelled(sentence, earlier)
+        clauses = _RESULT.split(self._main_part(sentence))
+        clause = next((part for part in reversed(clauses) if re.search(r"\d", part)), "")
+        main = EXPLANATION.split(clause.replace(";", ","))[0]
+        clause = main if any(q.value not in self.given for q in quantities_in(main)) else clause
+        # A conclusion may repeat the question's own condition, as in "if he sells every bag".
+        asserted = re.sub(r"(?i)(?<=\w)(?:,? if\b[^,\d]*)$", "", clause)
+        if SUPPOSITION.search(asserted) or (DENIAL.search(clause) and "=" not in clause):
+            return DOUBT
+        *sides, result = _EQUALS.split(clause)
+        if not sides:
+            return self._among(clause, earlier, concludes=len(clauses) > 1)
+        first, exact = _leading(result), quantities_in(sides[-1])[-1:]
+        if first and exact and not exact[0].is_bound and _is_rounded(first, exact[0].value):
+            return str(exact[0])
+        others = [one for one in quantities_in(result)[1:] if one.value not in self.given]
+        if not first or DENIAL.search(result) or not all(_restates(o, first) for o in others):
+            return DOUBT
+        return self.announced(result) or DOUBT
+
+    def _main_part(self, sentence: str) -> str:
+        """Leave out a clause that leads in, a number that is denied and a sum in brackets."""
+        lead = _CONDITION.match(sentence)
+        if lead and SUPPOSITION.search(lead[0]):
+            # Only the question's own condition can be passed over.
+            numbers = {found.value for found in quantities_in(lead[0])}
+            lead = lead if numbers and numbers <= self.given else None
+        rest = _NOT_THAT.sub("", sentence[lead.end() if lead else 0 :])
+        return shorter if re.search(r"\d", shorter := _ASIDE.sub("", rest)) else rest
+
+    def _spelled(self, sentence: str, earlier: str) -> Reading:
+        """Read a sentence without digits. In prose, the word "one" is seldom a number."""
+        sentence = in_digits(
+            re.sub(r"(?i)(?<!\bis )(?<![-y])(?<!y )\bone\b(?! [ht])", "", sentence)
+        )
+        if all(found.value in self.given for found in quantities_in(sentence)):
+            return None
+        reading = self.stated(sentence, earlier)
+        is_remark = _EQUALS.search(earlier) and not CONCLUSION.match(sentence)
+        agrees = reading and _first(reading).value == _last_result(earlier)
+        return DOUBT if is_remark and not agrees else reading
+
+    def _among(self, clause: str, earlier: str, concludes: bool) -> Reading:
+        """Choose the answer among the numbers of a clause that has no equation."""
+        found, result = quantities_in(clause), _last_result(earlier)
+        new = [one for one in found if one.value not in self.given or one.value == result]
+        is_named = found and re.search(r"\b(?:is|are|be):?\W*$", clause[: found[-1].start])
+        if not new and (is_named or (concludes and earlier and len(found) == 1)):
+            new = found[-1:]
+        if not new:  # A sentence that only repeats the question's numbers has not answered.
+            return DOUBT if earlier and found else None
+        if is_named and any(one.is_bound for one in found[:-1]):  # "56 minus 5 is 51"
+            new = found[-1:]
+        if len(new) > 1:
+            new = _without_context(new, clause, earlier)
+        others = [one for one in found if not _restates(one, new[0])]
+        if re.search(r"\bbut\b", clause[: new[0].start]):
+            clause = clause.replace("but", "")
+        if new[0].is_bound or not all(_restates(one, new[0]) for one in new):
+            return DOUBT
+        return DOUBT if others and _ALTERNATIVE.search(clause) else str(new[0])
+
+    def settles_it(self, sentence: str) -> bool:
+        used = {found.value for found in quantities_in(sentence)}
+        return super().settles_it(sentence) and self.given <= used
+
+    def same(self, one: str, other: str) -> bool:
+        first, second = as_quantity(one.partition(" ")[0]), as_quantity(other.partition(" ")[0])
+        return first.value == second.value if first and second else one == other
+
+    def shown(self, answer: str) -> str:
+        return answer if self._is_symbolic(answer) else _first(answer).digits
+
+    def is_correct(self, answer: str) -> bool | None:
+        if self._is_symbolic(answer):
+            return symbolic.is_equal(answer, self.wanted.digits, self.question)
+        digits, _, unit = answer.partition(" ")
+        said, wanted = _first(digits), self.wanted
+        equal = said.value == wanted.value or _is_rounded(said, wanted.value, _ENOUGH_DIGITS)
+        if (unit == "%") != (wanted.unit == "%"):
+            return self._as_percentage(said.value, unit == "%")
+        if unit and wanted.unit and unit != wanted.unit:
+            # Units are not converted, so "5000 m" for "5 km" is neither right nor wrong.
+            is_measure = _first(answer).has_known_unit
+            return None if equal or is_measure else False
+        return equal
+
+    def _as_percentage(self, said: Fraction, said_percent: bool) -> bool | None:
+        """Compare two numbers of which only one has a percent sign."""
+        wanted = self.wanted.value
+        asks_percent = re.search(
+            r"(?i)per ?cent|%" if wanted >= 1 else r"(?i)what per", self.question
+        )
+        if said == wanted:
+            return True if asks_percent or not said_percent or not said else None
+        if said_percent:
+            return said / 100 == wanted and not asks_percent
+        return said * 100 == wanted
+
+    def _is_symbolic(self, answer: str) -> bool:
+        return not re.fullmatch(r"-?[\d./]+(?: (?:[a-z]+|\W))?", answer)
+
+
+def _first(text: str) -> Quantity:
+    return quantities_in(text)[0]
+
+
+def _leading(text: str) -> Quantity | None:
+    """Return the number that opens a text, unless it is only part of an expression."""
+    found = quantities_in(text)
+    opens = found and not found[0].is_bound and _LEAD_IN.fullmatch(text[: found[0].start])
+    return found[0] if opens else None
+
+
+def _last_result(text: str) -> Fraction | None:
+    *sides, result = _EQUALS.split(text)
+    found = _leading(result[:200]) if sides else None
+    return found.value if found else None
+
+
+def _without_context(found: Sequence[Quantity], clause: str, earlier: str) -> list[Quantity]:
+    """Leave out numbers that only set the scene, such as the 56 of "51 of the 56 are left"."""
+    seen = {one.value for one in quantities_in(earlier)}
+    kept = [q for q in found if q.value not in seen or not _SCENE.search(clause[: q.start])]
+    # "A total of 51" has the same words before it, so the first number always stays.
+    opens_with_scene = re.match(r"(?i)\W*(?:out of|of|from|after|for|in|among|with) ", clause)
+    return kept if kept and (kept[0] is found[0] or opens_with_scene) else list(found)
+
+
+def _restates(one: Quantity, other: Quantity) -> bool:
+    """Return whether `one` is `other` again: equal, rounded, or as a percentage."""
+    value = other.value * 100 if one.unit == "%" != other.unit else other.value
+    value = value / 100 if other.unit == "%" != one.unit else value
+    return one.value == value or _is_rounded(one, value)
+
+
+def _is_rounded(said: Quantity, exact: Fraction, fewest_digits: int = 1) -> bool:
+    """Return whether a decimal is the rounding of a fraction whose own decimal never ends."""
+    places = len(said.digits.partition(".")[2])
+    if not places or "/" in said.digits or 10**60 % exact.denominator == 0:
+        return False
+    significant = len(said.digits.replace(".", "").lstrip("-0"))
+    return significant >= fewest_digits and round(exact, places) == said.value
