@@ -1,5 +1,6 @@
 """Turn a row of the prompt table into the exact tokens that the model sees."""
 
+import re
 import string
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Any
 
 import jinja2
 
+from sbtrace.asking.reasoning import CLOSING, OPENING
+from sbtrace.asking.reply_opening import reply_opening
 from store import InputError
 
 Messages = list[dict[str, str]]
@@ -100,7 +103,36 @@ class Renderer:
                     "Move that text into the last user message."
                 )
         stop = len(text) - (len(frame) - frame.rindex(_MARK) - 1)
-        return text, frame.index(_MARK), stop, folded
+        return self._up_to_answer(text), frame.index(_MARK), stop, folded
+
+    def _up_to_answer(self, text: str) -> str:
+        """Close any block of reasoning that the template opened, or finish its header."""
+        written, wanted = self._reply_opening
+        return text.removesuffix(written) + wanted if text.endswith(written) else text
+
+    @cached_property
+    def _reply_opening(self) -> tuple[str, str]:
+        return reply_opening(self._template, self.tokenizer.get_chat_template())
+
+    def has_special_tokens(self, row: Mapping[str, Any]) -> bool:
+        """Return whether any of a row's texts spells a token that the template gives a meaning."""
+        if self.raw:
+            return False
+        texts = [row.get(name) or "" for name in ("text", "system", "prefill", "response")]
+        texts += [message["content"] for message in row.get("messages") or ()]
+        return any(map(self._special_tokens.search, texts))
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        # `all_special_tokens` has only those with a role, such as BOS, and a template may also use
+        # added tokens that are not marked as special, such as DeepSeek's for the user's turn.
+        source, tokens = self.tokenizer.get_chat_template(), {*self.tokenizer.all_special_tokens}
+        for token in self.tokenizer.added_tokens_decoder.values():
+            text = token.content
+            is_markup = re.fullmatch(r"<.+>|\[.+\]", text) and text in source
+            if token.special or (is_markup and not OPENING.match(text) and not CLOSING.match(text)):
+                tokens.add(text)
+        return re.compile("|".join(re.escape(text) for text in tokens if text.strip()) or "(?!)")
 
     def _template(self, messages: Messages, *, reply: bool = True) -> str:
         # Some templates print today's date, which would make each day's cube differ.
