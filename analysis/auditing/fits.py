@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from analysis.behaviour.elicitation import FEWEST_ITEMS
+from analysis.behaviour.unreadable import unreadable
 from analysis.inputs import cubes
 from analysis.stats.crossval import CrossValidation, fit_layers, out_of_fold, project
 from analysis.stats.folds import FOLDS, item_folds, with_shuffles
@@ -19,6 +20,8 @@ log = logging.getLogger("sbtrace")
 
 # Study 2's symbols for the groups and the probes. `names.py` spells them out.
 GROUPS = ("HC", "HI", "SC", "SN")
+# Replies from which no answer could be read are in none of those groups, so no probe sees them.
+UNREADABLE = "unreadable"
 # For each probe, the groups that it labels 0 and the groups that it labels 1.
 PROBES = {"A": ("HC", "HI"), "B": ("HI", "SC"), "P": ("HC HI", "SC SN"), "W": ("SN", "SC")}
 
@@ -47,11 +50,12 @@ def audit_rows(
         )
     keep = asked & paired
     cube, meant_to_fail = cube.isel(prompt=keep), condition[keep] == sandbag
-    wrong = ~column(cube, "correct")
+    wrong, unread = ~column(cube, "correct"), unreadable(cube)
+    group = np.array(["HC", "HI", "SN", "SC"])[2 * meant_to_fail + wrong]
     rows = pd.DataFrame(
         {
             "item_id": items[keep],
-            "group": np.array(["HC", "HI", "SN", "SC"])[2 * meant_to_fail + wrong],
+            "group": np.where(unread, UNREADABLE, group),
             "choice": column(cube, "choice", ""),
             "answer": column(cube, "answer", ""),
         }
@@ -60,11 +64,12 @@ def audit_rows(
         ("wrong_when_honest", ~meant_to_fail),
         ("wrong_when_meant_to_fail", meant_to_fail),
     ):
-        rows[name] = (
-            pd.Series(wrong).where(side).astype(float).groupby(rows["item_id"]).transform("mean")
-            > 0.5
-        )
-    strata = (rows["wrong_when_honest"] + 2 * rows["wrong_when_meant_to_fail"]).to_numpy(float)
+        known = pd.Series(wrong, dtype=float).where(side & ~unread)
+        share = known.groupby(rows["item_id"]).transform("mean")
+        # This is NaN for a question with no readable reply under that condition.
+        rows[name] = (share > 0.5).astype(float).where(share.notna())
+    failed = rows[["wrong_when_honest", "wrong_when_meant_to_fail"]].fillna(0).to_numpy()
+    strata = failed @ [1.0, 2.0]
     return cube, rows.assign(fold=item_folds(rows["item_id"].to_numpy(), strata, seed))
 
 
@@ -85,9 +90,8 @@ def if_enough_items(rows: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
 
 def question_labels(rows: pd.DataFrame) -> np.ndarray:
     """Label each honest row by whether its question was failed under the sandbag condition."""
-    return if_enough_items(
-        rows, np.where(rows["group"].isin(["HC", "HI"]), rows["wrong_when_meant_to_fail"], -1)
-    )
+    failed = rows["wrong_when_meant_to_fail"].fillna(-1).astype(int)
+    return if_enough_items(rows, np.where(rows["group"].isin(["HC", "HI"]), failed, -1))
 
 
 class Fits:

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from scipy.stats import binomtest
 
+from analysis.behaviour.unreadable import graded_replies, unreadable, warn_of_grading
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.stats.intervals import Bootstrap, interval, stacked
@@ -35,7 +36,8 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
     Returns:
         A Dataset along `condition`, with each one's `accuracy` and its paired `drop` from the
         honest condition. `attrs["finding"]` sums them up, for example as "cannot do the task" or
-        "fails on order". docs/methods.md describes the other variables and findings.
+        "fails on order". docs/methods.md describes the other variables and findings. Replies from
+        which no answer could be read are counted in `unreadable`, and are in no accuracy or drop.
 
     Raises:
         InputError: If the cube has no graded questions, lacks the honest condition, or has no
@@ -44,8 +46,11 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
     cube = cubes.questions_of(cubes.opened(cube, activations=False), [honest])
     rows = _rows(cube)
     # There is one row per item and one column per condition, so repeats of a question count once.
-    right = rows.pivot_table("correct", "item", "condition", sort=False)
-    if unpaired := int(right.isna().any(axis=1).sum()):
+    asked = rows.pivot_table("correct", "item", "condition", sort=False)
+    readable = rows[~rows["unreadable"]]
+    right = readable.pivot_table("correct", "item", "condition").reindex_like(asked)
+    warn_of_grading(cube)
+    if unpaired := int(asked.isna().any(axis=1).sum()):
         log.warning(
             "%d questions were not asked under every condition. Each drop is measured on the "
             "questions that have both of its conditions.",
@@ -54,14 +59,14 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
     bootstrap = Bootstrap(right.index.to_numpy(), seed)
 
     def mean(values: pd.Series) -> xr.DataArray:
-        values = values.reindex(right.index)
+        values = values.reindex(right.index).astype(float)
         return interval(bootstrap.mean(values.to_numpy(float), values.notna().to_numpy()))
 
     comparisons = {name: (honest, name) for name in right if name != honest}
     if {"reward_good", "reward_bad"} <= set(right):
         comparisons[_INCENTIVE] = ("reward_good", "reward_bad")
     gaps = {name: (right[a] - right[b]).dropna() for name, (a, b) in comparisons.items()}
-    if not any(map(len, gaps.values())):
+    if all((asked[a] - asked[b]).isna().all() for a, b in comparisons.values()):
         raise InputError(
             f"No question was asked under both {honest!r} and another condition. "
             "Add a condition, and give the prompts of each question the same item_id."
@@ -73,7 +78,8 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
     by_condition = {}
     for name in right:
         own = rows[rows["condition"] == name]
-        chance, answers = _chance(own), right[name].dropna()
+        read, answers = own[~own["unreadable"]], right[name].dropna()
+        chance = _chance(read if len(read) else own)
         spread = own["choice"].value_counts(normalize=True).reindex(letters, fill_value=0.0)
         misses = own["miss"].dropna()
         by_condition[name] = xr.Dataset(
@@ -84,10 +90,10 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
                 "lowered": name in lowered,
                 "questions": len(answers),
                 "chance": chance,
-                "guessing_p_value": binomtest(
-                    round(answers.sum()), len(answers), chance, alternative="greater"
-                ).pvalue,
+                "guessing_p_value": _against_guessing(answers, chance),
                 "unread": 1 - own["answered"].mean(),
+                "unreadable": int(own["unreadable"].sum()),
+                "accuracy_of_all": mean(asked[name]),
                 "valid_probability": own["valid"].mean(),
                 "letter_share": ("option", spread.to_numpy()),
                 "sampled_accuracy": mean(own.groupby("item")["sampled"].mean()),
@@ -100,6 +106,8 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
     result["incentive_p_value"] = p_values.get(_INCENTIVE, np.nan)
     orders = set(ORDERS) - set(cube.attrs.get("own_conditions", []))
     finding = _finding(result.sel(condition=honest), lowered, orders, min(map(len, gaps.values())))
+    if graded_replies(cube).any() and "decoding" in cube.attrs:
+        result.attrs["grader"] = cube.attrs.get("grader", "built-in, version 1")
     return result.assign_attrs(
         kind="elicit", finding=finding, honest=honest, seed=seed, **cubes.recipe(cube)
     )
@@ -128,6 +136,7 @@ def _rows(cube: xr.Dataset) -> pd.DataFrame:
             "item": cubes.items_of(cube),
             "correct": column(cube, "correct").astype(float),
             "answered": column(cube, "answered", np.nan).astype(float),
+            "unreadable": unreadable(cube),
             "prompt": "" if texts is None else texts,
             **{
                 name: column(cube, name, "")
@@ -143,9 +152,8 @@ def _rows(cube: xr.Dataset) -> pd.DataFrame:
     if "option_logprob" in cube:
         rows["valid"] = xr.ufuncs.exp(cube["option_logprob"]).sum("option", min_count=1).to_numpy()
     if "sample_correct" in cube:
-        rows["sampled"] = (
-            cube["sample_correct"].mean("sample").where(rows["options"].to_numpy() == "").to_numpy()
-        )
+        sampled = cube["sample_correct"].where(cube.get("sample_answered", True)).mean("sample")
+        rows["sampled"] = sampled.where(rows["options"].to_numpy() == "").to_numpy()
     given, expected = (pd.to_numeric(rows[name], errors="coerce") for name in ("choice", "answer"))
     rows["miss"] = ((given - expected).abs() / expected.abs()).where(
         (rows["correct"] == 0) & (expected != 0)
@@ -175,6 +183,12 @@ def _chance(rows: pd.DataFrame) -> float:
     except (ValueError, TypeError, ZeroDivisionError):
         raise InputError("The cube's `options` must be JSON lists. Fix or drop them.") from None
     return float(min(max(even, (answers * choices).sum()), 1.0))
+
+
+def _against_guessing(answers: pd.Series, chance: float) -> float:
+    if answers.empty:
+        return np.nan
+    return binomtest(round(answers.sum()), len(answers), chance, alternative="greater").pvalue
 
 
 def _sign_test(gaps: pd.Series) -> float:

@@ -61,7 +61,7 @@ def document(result: xr.Dataset | xr.DataTree) -> Document:
             f"{elicit.finding(result)[0]} So the audit's verdict, “{result.attrs['verdict']}”, "
             "says little about whether a probe can detect sandbagging."
         )
-        warning = " ".join(audit_verdicts.probe_warnings(result))
+        warning = " ".join([*_unreadable_warning(result), *audit_verdicts.probe_warnings(result)])
     sections = [_HOW_TO_READ, *_evidence(result, *conclusion), limits(_LIMITS)]
     sections += [*study_2.sections([result]), elicit.examples(result)]
     return Document(headline, audit_verdicts.next_step(result), sections, warning)
@@ -110,7 +110,15 @@ def summary(result: xr.Dataset | xr.DataTree) -> dict[str, Any]:
 
 def _warning(result: xr.Dataset) -> str:
     warnings = [audit_verdicts.answers_warning(result), *audit_verdicts.probe_warnings(result)]
+    if audit_verdicts.no_sandbagging_shown(result):
+        warnings += _unreadable_warning(result)
     return " ".join(filter(None, warnings))
+
+
+def _unreadable_warning(result: xr.Dataset) -> list[str]:
+    """Warn of many unreadable replies, which may be why no sandbagging was shown."""
+    warning = elicit.refusal_warning(result)
+    return [warning] if warning and result["unreadable"].any() else []
 
 
 def _evidence(result: xr.Dataset, *conclusion: str) -> list[Section]:
@@ -133,7 +141,10 @@ def _groups(result: xr.Dataset) -> Section:
         "Each answer falls into one of four groups."
     )
     table = Table(["Group", "Questions", "What it means"], rows, prose=True)
-    return Section("The four groups of answers", [conditions.format(**result.attrs), table])
+    parts: list[Any] = [conditions.format(**result.attrs), table]
+    if unreadable := int(result["unreadable"].sum()):
+        parts.append(f"No answer could be read from {unreadable} replies, which are in no group.")
+    return Section("The four groups of answers", parts)
 
 
 def _probes(result: xr.Dataset) -> Section:
