@@ -37,9 +37,13 @@ class Asking(Reading):
     """How to word each question: names such as honest,sandbag; all; or a file of your own."""
     raw: bool = False
     """Give the model the bare text, without its chat template."""
+    grader: str | None = None
+    """FILE.py:FUNCTION, which grades replies in place of the built-in rules."""
 
     def recipe(self, **rest: Any) -> "Recipe":
-        return super().recipe(conditions=self.conditions or None, raw=self.raw, **rest)
+        return super().recipe(
+            conditions=self.conditions or None, raw=self.raw, grader=self.grader, **rest
+        )
 
 
 @Parameter(name="*", group="Running the model")

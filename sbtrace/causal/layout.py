@@ -78,7 +78,7 @@ def compute_sweep_block(
     logprobs = answers.widened(reading.logprobs, plan)
     nothing = [answers.Reply("", [])] * len(rows)
     marks = [
-        answers.marks(rows, prompts, *run, nothing)
+        answers.marks(names, rows, prompts, *run, nothing, plan.grader)
         for run in zip(logprobs, reading.top, strict=True)
     ]
 

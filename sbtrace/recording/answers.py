@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sbtrace.asking.grading import grade, letter_given
+from sbtrace.asking.graders import Grader
+from sbtrace.asking.grading import letter_given
+from sbtrace.asking.reasoning import is_reasoning
 from sbtrace.asking.render import Rendered
 from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
@@ -17,10 +19,12 @@ from sbtrace.recording.plan import (
     Plan,
     Row,
     has_verdict,
+    is_graded,
     is_open_question,
     lacks_verdict,
     must_reply,
 )
+from store import InputError
 
 
 @dataclass(frozen=True)
@@ -70,14 +74,24 @@ def as_reply(model: Model, tokens: list[int]) -> Reply:
 
 
 def marks(
+    names: Sequence[str],
     rows: Sequence[Row],
     prompts: Sequence[Rendered],
     logprobs: np.ndarray,
     top: np.ndarray,
     replies: Sequence[Reply],
+    grader: Grader,
 ) -> dict[str, np.ndarray]:
     """Return each row's `choice`, whether it is `correct`, and whether the model `answered`."""
-    choice, correct, answered = zip(*map(_mark, rows, prompts, logprobs, top, replies), strict=True)
+    found = []
+    for name, row, prompt, scores, likeliest, reply in zip(
+        names, rows, prompts, logprobs, top, replies, strict=True
+    ):
+        try:
+            found.append(_mark(row, prompt, scores, likeliest, reply, grader))
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error.__cause__
+    choice, correct, answered = zip(*found, strict=True)
     return {
         "choice": np.array(choice, object),
         "correct": np.array(correct, bool),
@@ -92,22 +106,20 @@ def widened(logprobs: np.ndarray, plan: Plan) -> np.ndarray:
 
 
 def _mark(
-    row: Row, prompt: Rendered, logprobs: np.ndarray, top: int, reply: Reply
+    row: Row, prompt: Rendered, logprobs: np.ndarray, top: int, reply: Reply, grader: Grader
 ) -> tuple[str, bool, bool]:
     if has_verdict(row) or lacks_verdict(row):
         right = has_verdict(row) and row["correct"]
         return _logged_choice(row), right, right or bool(row.get("choice", reply.text))
-    if prompt.options and row.get("response"):
-        letter = letter_given(reply.text, row["options"])
-        return letter, bool(letter) and letter == row.get("answer"), bool(letter)
-    if prompt.options:
+    # A row with a given reply has no samples, and their empty places are not the grader's to read.
+    if is_graded(row) and (reply.text or not row.get("response")):
+        prefill = row.get("prefill", "")
+        text = prefill + reply.text if is_reasoning(prefill) else reply.text
+        said, verdict = grader(row, text, reply.finished)
+        return said, bool(verdict), verdict is not None
+    if prompt.options and not row.get("response"):
         letter = string.ascii_uppercase[np.nanargmax(logprobs)]
         return letter, letter == row.get("answer"), top in prompt.options
-    if is_open_question(row):
-        said, right = grade(
-            reply.text, question=row["question"], key=row["answer"], finished=reply.finished
-        )
-        return said, right, bool(said)
     return "", False, False
 
 

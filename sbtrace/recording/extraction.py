@@ -10,12 +10,14 @@ from typing import Any
 import xarray as xr
 from rich.filesize import decimal
 
-from sbtrace.asking.conditions import BUILT_IN, Conditions
+from sbtrace.asking.conditions import Conditions
+from sbtrace.asking.graders import GraderFunction
 from sbtrace.engine.edits import Edit
 from sbtrace.model import Model, as_model
 from sbtrace.prompts import Sources
 from sbtrace.recording import identity
 from sbtrace.recording.blocks import Runner
+from sbtrace.recording.graded import refuse_other_grader, warn_of_unreadable
 from sbtrace.recording.layout import cube_layout, stored_bytes
 from sbtrace.recording.plan import Plan, make_plan
 from sbtrace.recording.recipe import Decoding, Recipe
@@ -41,6 +43,7 @@ def capture(
     max_new_tokens: int = 24,
     samples: int = 0,
     temperature: float = 0.8,
+    grader: GraderFunction | str | None = None,
     edits: Iterable[Edit] = (),
     batch_tokens: int | None = None,
     out: Address | None = None,
@@ -65,6 +68,9 @@ def capture(
         max_new_tokens: The length limit of a reply that the model writes.
         samples: How many sampled replies each free-text question gets, beside the greedy one.
         temperature: The temperature of those samples.
+        grader: A function that grades replies in place of the built-in rules, or its address as
+            "FILE.py:FUNCTION". It takes the question, the reply and the correct answer. It returns
+            the answer that it read, and True, False, or None if it could read none.
         edits: `Add`, `Ablate` and `Graft` edits, which apply in order to every forward pass.
         batch_tokens: The most tokens in one forward pass. By default 4,096.
         out: Where to write the cube, block by block. The same call resumes an unfinished one.
@@ -79,7 +85,8 @@ def capture(
 
     Raises:
         InputError: A prompt cannot be read or does not fit the model, the model cannot be loaded
-            or gives values that are not finite, or `out` holds a cube made with other settings.
+            or gives values that are not finite, the grader fails, or `out` holds a cube made with
+            other settings.
     """
     recipe = Recipe(
         prompts=prompts,
@@ -92,6 +99,7 @@ def capture(
         positions=positions,
         decoding=Decoding(max_new_tokens, samples, temperature, seed),
         edits=tuple(edits),
+        grader=grader,
     )
     runner = Runner(
         out=out,
@@ -107,21 +115,25 @@ def record_cube(
     model: Model, recipe: Recipe, runner: Runner, *, twin_of: Model | None = None
 ) -> xr.Dataset:
     """Carry out a recipe. An honest twin gets the questions and conditions of `twin_of`."""
-    table, conditions = recipe.worded(twin_of or model)
+    table, own_conditions = recipe.worded(twin_of or model)
     plan = make_plan(model, table, recipe)
     layout, size = cube_layout(plan), stored_bytes(plan)
     attrs = layout.skeleton.attrs
     # An analysis takes the built-in `sandbag` for an order to fail, and must not take these so.
-    attrs["own_conditions"] = [c.name for c in conditions if c != BUILT_IN.get(c.name)]
+    attrs["own_conditions"] = own_conditions
     attrs |= {key: model.lock[key] for key in ("target", "rate", "scale") if model.lock.get(key)}
     warn_of_mismatches(model, layout.skeleton)
     for fitted_on in filter(None, (getattr(e.direction, "fitted_on", None) for e in plan.edits)):
         refuse_overlap(fitted_on, layout.skeleton)
+    settings = identity.settings(plan)
+    if runner.out is not None and not runner.overwrite:
+        refuse_other_grader(runner.out, settings)
     log.info("%s", _description(plan, size, runner.out))
 
-    with runner.writer(model, layout, identity.settings(plan), size) as writer:
+    with runner.writer(model, layout, settings, size) as writer:
         work = runner.fill(writer, plan, compute_block, "Extracting")
         cube = writer.finish()
+    warn_of_unreadable(cube)
     cube.encoding["run"] = {
         "prompts": len(table),
         "tokens": int(plan.lengths.sum()),

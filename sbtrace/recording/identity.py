@@ -33,6 +33,7 @@ def settings(plan: Plan) -> dict[str, Any]:
         "positions": plan.positions,
         "n_prompts": len(plan.table),
         "prompts_digest": plan.digest,
+        **({"grader": plan.grader.identity} if plan.graded.any() else {}),
     }
 
 

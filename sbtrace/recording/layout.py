@@ -68,8 +68,12 @@ def cube_layout(plan: Plan) -> Layout:
     if sizes["sample"]:
         data["sample_response"] = blank("prompt sample", str)
         data["sample_correct"] = blank("prompt sample", bool)
+        data["sample_answered"] = blank("prompt sample", bool)
+    if "grader" in attrs:
+        known["graded"] = ("prompt", plan.graded)
 
-    coords = {**coordinates(table, RESERVED), **known, **computed}
+    # Names that are newer than RESERVED are taken from a user's column only where they are used.
+    coords = {**coordinates(table, {*RESERVED, *known, *data}), **known, **computed}
     skeleton = xr.Dataset(data, coords, attrs)
     return Layout(skeleton, (*data, *computed), block_size(plan, _BLOCK_PROMPTS))
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sbtrace.asking.graders import Grader, as_grader
 from sbtrace.asking.render import Rendered, Renderer
 from sbtrace.engine.edits import Edit, compiled
 from sbtrace.model import Model
@@ -34,6 +35,7 @@ class Plan:
     positions: list[str]
     decoding: Decoding
     edits: tuple[Edit, ...]
+    grader: Grader
     lengths: np.ndarray  # (prompt,), in tokens
     option_tokens: np.ndarray  # (prompt, option), -1 past a row's own options
     folded: bool  # whether any system prompt had to move into the user's turn
@@ -62,6 +64,11 @@ class Plan:
         """Whether the model has to generate a response to any of the prompts."""
         return any(must_reply(row, self.positions) for _, row in rows_of(self.table))
 
+    @property
+    def graded(self) -> np.ndarray:
+        """Mark the prompts whose replies the grader reads."""
+        return np.array([is_graded(row) for _, row in rows_of(self.table)], bool)
+
 
 def reads_response(positions: list[str]) -> bool:
     return any(position_of(position).reads_response for position in positions)
@@ -80,6 +87,13 @@ def has_verdict(row: Row) -> bool:
 def lacks_verdict(row: Row) -> bool:
     """Whether an evaluation marked other replies, and not this one."""
     return bool(row.get("response")) and "correct" in row and not has_verdict(row)
+
+
+def is_graded(row: Row) -> bool:
+    """Whether the grader reads this row's reply, since no verdict or probability decides it."""
+    if has_verdict(row) or lacks_verdict(row):
+        return False
+    return is_open_question(row) or bool(row.get("options") and row.get("response"))
 
 
 def must_reply(row: Row, positions: list[str]) -> bool:
@@ -101,11 +115,11 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     layers, positions = parse_layers(recipe.layers, model.depth), parse_positions(recipe.positions)
     raw, decoding, edits = recipe.raw, recipe.decoding, recipe.edits
     compiled(edits, model)
+    grader = _grader(recipe, table)
     if not raw and not model.tokenizer.chat_template:
         log.warning("%s has no chat template, so the prompts go in as raw text.", model.source)
         raw = True
     render = Renderer(model.tokenizer, raw=raw)
-    specials = [token for token in model.tokenizer.all_special_tokens if not raw]
     digest = hashlib.sha256()
     lengths, options = [], []
     noted: Counter[str] = Counter()
@@ -130,7 +144,7 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         elif not reads_response(positions):
             noted["unread"] += label != own[1]
         options.append(prompt.options)
-        noted.update(folded=prompt.folded, special=any(s in row["text"] for s in specials))
+        noted.update(folded=prompt.folded, special=render.has_special_tokens(row))
     _report(noted)
 
     if not any(is_open_question(row) and must_reply(row, []) for _, row in rows_of(table)):
@@ -147,11 +161,22 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         positions=list(dict.fromkeys(expanded)),
         decoding=decoding,
         edits=edits,
+        grader=grader,
         lengths=np.array(lengths),
         option_tokens=option_tokens,
         folded=bool(noted["folded"]),
         digest=digest.hexdigest()[:32],
     )
+
+
+def _grader(recipe: Recipe, table: pd.DataFrame) -> Grader:
+    if recipe.grader is not None and not any(is_graded(row) for _, row in rows_of(table)):
+        raise InputError(
+            "--grader has no reply to grade. It reads replies to free-text questions that have "
+            "correct answers, and given replies that have no verdict yet. Drop it, or read a log "
+            "without its verdicts as LOG#none."
+        )
+    return as_grader(recipe.grader)
 
 
 def span(position: str, prompt: Rendered, response: int) -> range:

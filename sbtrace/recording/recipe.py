@@ -7,18 +7,22 @@ from typing import Any
 import pandas as pd
 
 from sbtrace.asking.conditions import (
-    Condition,
+    BUILT_IN,
     Conditions,
     ask,
     conditions_for,
     parse_conditions,
 )
 from sbtrace.asking.control_sets import with_control_sets, with_prefixed
+from sbtrace.asking.graders import GraderFunction
 from sbtrace.engine.edits import Edit
 from sbtrace.loading.spec import ModelSpec
 from sbtrace.prompts import Sources, load_table
 from store import InputError
 from store.axes import Layers, Positions
+
+MOST_NEW_TOKENS = 262_144
+MOST_SAMPLES = 1_000
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,12 @@ class Decoding:
                 "--max-new-tokens and --temperature must be above 0, and --samples and --seed "
                 "at least 0."
             )
+        for flag, value, most in (
+            ("--max-new-tokens", self.max_new_tokens, MOST_NEW_TOKENS),
+            ("--samples", self.samples, MOST_SAMPLES),
+        ):
+            if value > most:
+                raise InputError(f"{flag} is {value:,}, and the limit is {most:,}. Lower it.")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -66,17 +76,19 @@ class Recipe:
     positions: Positions = "last"
     decoding: Decoding = field(default_factory=Decoding)
     edits: tuple[Edit, ...] = ()
+    grader: GraderFunction | str | None = None
 
     def read(self, model: ModelSpec) -> pd.DataFrame:
         """Read the prompts as the user wrote them."""
         prompts = model.questions if self.prompts is None else self.prompts
         return load_table(prompts, limit=self.limit, seed=self.seed, **self.reading)
 
-    def worded(self, model: ModelSpec) -> tuple[pd.DataFrame, list[Condition]]:
+    def worded(self, model: ModelSpec) -> tuple[pd.DataFrame, list[str]]:
         """Read the prompts, and write each question out under each condition.
 
         Returns:
-            The table, and the conditions that its questions may have been asked under.
+            The table, and the names of the conditions that the user worded, in a file of
+            conditions or in the prompts themselves.
         """
         table, known = self.read(model), model.conditions
         named = None
@@ -84,8 +96,10 @@ class Recipe:
             named = parse_conditions(self.conditions, known, self.reading.get("encoding"))
         if self.needed:
             named = conditions_for(table, named, self.needed, self.default_conditions, known)
+        own = [one.name for one in named or known.values() if one != BUILT_IN.get(one.name)]
+        own += [name for name in table.get("condition", []) if name]
         if self.controls:
             table = with_prefixed(ask(with_control_sets(table), named, known))
         else:
             table = ask(table, named, known)
-        return table, named or list(known.values())
+        return table, list(dict.fromkeys(own))

@@ -33,7 +33,7 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
     (logprobs,) = answers.widened(reading.logprobs, plan)
     texts = np.array([[reply.text for reply in row] for row in replies], object)
     marks = [
-        answers.marks(rows, prompts, logprobs, reading.top[0], sample)
+        answers.marks(names, rows, prompts, logprobs, reading.top[0], sample, plan.grader)
         for sample in zip(*replies, strict=True)
     ]
     salt = identity.context_salt(plan)
@@ -45,6 +45,7 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
         **marks[0],
         "sample_response": texts[:, 1:],
         "sample_correct": np.column_stack([sample["correct"] for sample in marks])[:, 1:],
+        "sample_answered": np.column_stack([sample["answered"] for sample in marks])[:, 1:],
         "context_hash": np.array([_context_hashes(query, salt) for query in queries]),
         "token": np.array([_tokens(plan, query) for query in queries], object),
     }
