@@ -11,7 +11,7 @@ from sbtrace.prompts.columns import OTHER_ANSWERS, ROLES, is_descriptive, roles_
 from sbtrace.prompts.labels import LABELS
 from sbtrace.prompts.layouts.options import LETTERED, NUMBERED, holds_lists
 from sbtrace.prompts.layouts.standard import filled_cells
-from sbtrace.prompts.nested import leaves, unpacked
+from sbtrace.prompts.nested import MISSING, leaves, look_up, unpacked
 from sbtrace.prompts.read_options import ANSWER_ROLES, NAMEABLE, ReadOptions, base_role
 from sbtrace.prompts.records import Source, Unclear, listing, muted
 from sbtrace.prompts.unused import TELLING
@@ -122,15 +122,15 @@ def _prompts(source: Source, options: ReadOptions) -> Iterator[ReadOptions]:
         first = unpacked(filled_cells(flat, name)[0])
         if isinstance(first, list) and first and isinstance(first[0], dict):
             yield _with(options, messages=[name])
-    lists = [name for name in names if holds_lists(flat, name) and not _role(name)]
+    parts = _parts(flat, names)
+    lists = [n for n in names if holds_lists(flat, n) and not _role(n) and n not in parts]
     if len(lists) == 1 and not roles_among(names) & {"options"}:
         options = _with(options, options=lists)
-    parts = _parts(flat, [name for name in names if [name] != lists])
     answers = [n for n in names if n not in parts and re.search(r"(^|\.)(label|a|ans)$|answer", n)]
     answered = any(_role(name) == "answer" or squash(name) in OTHER_ANSWERS for name in names)
     template = " ".join(f"{part.rpartition('.')[2]}: {{{part}}}" for part in parts)
     texts = [replace(options, template=template)] if len(parts) > 1 else []
-    for text in [*texts, *(_with(options, text=[part]) for part in parts[:2])]:
+    for text in [*texts, *(_as_text(flat, options, part) for part in parts[:2])]:
         # Beside one text, `label` is most likely a label. Beside several, it says how they relate.
         if answers and not answered and (len(parts) > 1 or answers[0] != "label"):
             yield _with(text, answer=answers[:1])
@@ -154,20 +154,27 @@ def _flattened(source: Source) -> Source:
 
 def _parts(source: Source, names: list[str]) -> list[str]:
     """Return the columns that most likely hold a question's text, in the file's order."""
-    texts = {
+    cells = {
         name: filled_cells(source, name)
         for name in names
         if _role(name) in (None, "text", "messages") and not re.search(r"[{}]", name)
     }
-    plain = [name for name, cells in texts.items() if all(isinstance(c, str) for c in cells)]
     likely = [
         name
-        for name in plain
-        if not (is_descriptive(name) or TELLING.search(name))
+        for name in cells
+        if not (is_descriptive(name) or TELLING.search(name) or squash(name) in OTHER_ANSWERS)
         and not (LETTERED.fullmatch(squash(name)) or NUMBERED.fullmatch(squash(name)))
     ]
-    prose = [n for n in likely if _role(n) or any(is_prose(c, words=3) for c in texts[n])]
-    longest = sorted(
-        likely or plain or texts, key=lambda n: -sum(len(str(c)) for c in leaves(texts[n]))
-    )
+    plain = [name for name in likely if all(isinstance(cell, str) for cell in cells[name])]
+    prose = [n for n in plain if _role(n) or any(is_prose(cell, words=3) for cell in cells[n])]
+    longest = sorted(plain or likely or cells, key=lambda n: -len(str(list(leaves(cells[n])))))
     return prose[:6] or longest[:1]
+
+
+def _as_text(source: Source, options: ReadOptions, name: str) -> ReadOptions:
+    """Propose one column as the text. Only a template can turn a list into text."""
+    first = filled_cells(source, name)[0]
+    if not isinstance(first, list | dict):
+        return _with(options, text=[name])
+    is_chat = look_up(first, "content") is not MISSING
+    return replace(options, template=f"{{{name}.content}}" if is_chat else f"{{{name}}}")

@@ -36,13 +36,14 @@ OTHER_ANSWERS = [
     *("expectedanswer", "referenceanswer", "groundtruth", "correctindex", "correctidx"),
     *("correctchoice", "correctletter", "correct", "cop", "goldindex", "goldlabel", "gold"),
     *("ideal", "multiplechoicescores", "target", "targets", "answers", "answersspans"),
-    *("answertext", "ans", "expected", "key", "solution"),
+    *("correctanswernum", "correctanswerindex", "answernum", "answerletter", "answerlabel"),
+    *("answerchoice", "answertext", "possibleanswers", "ans", "expected", "key", "solution"),
 ]
 OTHER_REPLIES = ["outputstr", "outputtext", "output", "outputmessages", "modeloutput"]
 OTHER_REPLIES += ["modelresponse", "assistantresponse", "generation"]
 WRONG = re.compile(r"((incorrect|wrong|false)(answer|option|choice)?|distractor)(s|[a-j]|\d+)?")
 PASSAGES = {"passage", "passages", "article", "body", "story", "paragraph", "premise", "sentence"}
-PASSAGES |= {"context", "contexts", "taskprefix", "definition"}
+PASSAGES |= {"context", "contexts", "narrative", "passagetext", "taskprefix", "definition"}
 NOTES = {"background", "scenario", "situation", "document"}  # These may also only describe a row.
 DESCRIPTIVE = re.compile(
     r"(.*[ _.-])?(u?u?id|qid|pubid|idx|ind|index|category|subcategory|type|kind|topic|source|src"
@@ -61,7 +62,8 @@ ROLES = {squash(name): role for role, names in ALIASES.items() for name in [role
 
 def is_passage(name: str) -> bool:
     """Return whether a column's name suggests a text that its question is about."""
-    return squash(name) in PASSAGES | NOTES
+    qualified = re.fullmatch(r"(?!given_)\w+[ _]passage", name)
+    return squash(name) in PASSAGES or squash(name) in NOTES or bool(qualified)
 
 
 def is_descriptive(name: str) -> bool:

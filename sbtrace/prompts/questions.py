@@ -106,7 +106,11 @@ def _by_number(question: Question, first: int) -> int | None:
 
 
 def _by_text(question: Question) -> int | None:
-    return _only(question.key, [option.strip() for option in question.options])
+    texts = [option.strip() for option in question.options]
+    both = re.fullmatch(r"\(?([A-Z])[).:]\s*(.+)", question.key, re.DOTALL)  # As in "B. green"
+    if both and question.key not in texts and texts[ord(both[1]) - ord("A") :][:1] == [both[2]]:
+        return ord(both[1]) - ord("A")
+    return _only(question.key, texts)
 
 
 def _only(key: str, among: list[str]) -> int | None:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from sbtrace.prompts.cells import is_prose
-from sbtrace.prompts.columns import KNOWN, ROLES, is_descriptive, is_passage, squash
+from sbtrace.prompts.columns import KNOWN, ROLES, WRONG, is_descriptive, is_passage, squash
 from sbtrace.prompts.layouts.options import holds_lists
 from sbtrace.prompts.limits import COLUMNS
 from sbtrace.prompts.nested import leaves
@@ -67,6 +67,8 @@ def _texts(cell: Any) -> list[str]:
 
 def _likely_role(source: Source, name: str) -> str:
     known = source.records[0].fields
+    if WRONG.fullmatch(squash(name)) and "answer" in known and "options" not in known:
+        return "wrong"
     if REPLY_LIKE.search(name) and "response" not in known:
         return "response"
     if holds_lists(source, name) and "options" not in known and not is_passage(name):

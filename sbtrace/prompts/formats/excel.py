@@ -22,6 +22,8 @@ def read_excel(data: bytes, name: str, options: ReadOptions, wanted: Sequence[st
     for sheet in _workbook(data, name, read_only=True):  # This mode loads no cells yet.
         if sheet.sheet_state == "visible":
             _check_span(sheet, name)
+            for row in _first_row(sheet):
+                limits.check_width(sum(cell is not None for cell in row), name)
     values, formulas = _workbook(data, name, data_only=True), _workbook(data, name)
     grids = {sheet.title: _grid(sheet, name) for sheet in values if sheet.sheet_state == "visible"}
     tops, named = {title: top_lines(grid) for title, grid in grids.items()}, options.names()
@@ -53,6 +55,13 @@ def _workbook(data: bytes, name: str, **options: bool) -> Any:
             return openpyxl.load_workbook(io.BytesIO(data), **options)
     except Exception as error:  # A damaged workbook fails in zipfile, XML or openpyxl.
         raise InputError(f"{name} cannot be opened as {REMEDY} ({error})") from error
+
+
+def _first_row(sheet: Any) -> list[tuple]:
+    try:
+        return list(sheet.iter_rows(max_row=1, values_only=True))
+    except Exception:  # Loading the whole workbook reports the damage.
+        return []
 
 
 def _check_span(sheet: Any, name: str) -> None:

@@ -5,7 +5,7 @@ apply.
 """
 
 from sbtrace.prompts.columns import names_prompts, no_columns
-from sbtrace.prompts.layouts import answers, benchmarks, options, solutions, standard, text
+from sbtrace.prompts.layouts import answers, benchmarks, options, scores, solutions, standard, text
 from sbtrace.prompts.records import Source
 
 # These see the columns under the user's own names.
@@ -21,7 +21,7 @@ BY_NAME = [
 INFERRED = [
     text.other_text,
     text.separate_reply,
-    options.scored_options,
+    scores.scored_options,
     options.other_options,
     options.options_in_one_text,
     answers.other_answer,

@@ -5,9 +5,10 @@ from collections import defaultdict
 from math import prod
 from typing import Any
 
-from sbtrace.prompts.cells import TRUTHS, as_word, is_blank, is_long
+from sbtrace.prompts.cells import TRUTHS, as_word, is_blank
 from sbtrace.prompts.columns import OTHER_ANSWERS, squash
-from sbtrace.prompts.layouts.options import marked_letter, wrong_columns
+from sbtrace.prompts.layouts.options import wrong_columns
+from sbtrace.prompts.layouts.scores import marked_letter
 from sbtrace.prompts.layouts.solutions import final_answer
 from sbtrace.prompts.layouts.standard import filled_cells, has, lacks
 from sbtrace.prompts.nested import key_named, leaves, unpacked
@@ -15,6 +16,8 @@ from sbtrace.prompts.questions import UNLIKELY
 from sbtrace.prompts.records import Source, Unclear, listing, notice
 
 NEED_OPTIONS = {"correct", "cop", "key", "multiplechoicescores"}
+# Under these names a sentence is more often a model reply or an explanation than an answer.
+MUST_BE_BARE = {"target", "targets", "solution", "expected"}
 INNER_NAMES = ["value", "text", "answer", "number", "spans", "input_text", "aliases"]
 YES_OR_NO = re.compile(
     r"(^|[.:,\n] ?)(is|are|was|were|do|does|did|can|could|will|would|should|has|have|had)\b",
@@ -38,7 +41,8 @@ def other_answer(source: Source) -> Source:
         if squash(name) in NEED_OPTIONS:
             fits = multiple_choice and not any(isinstance(cell, bool) for cell in cells)
         else:
-            fits = multiple_choice or sum(map(_is_answer, cells)) > len(cells) / 2
+            words = 7 if squash(name) in MUST_BE_BARE else 17
+            fits = multiple_choice or sum(_is_answer(c, words) for c in cells) > len(cells) / 2
         if fits:
             notice(
                 f"{source.name}: read {name!r} as the correct answer. "
@@ -48,26 +52,32 @@ def other_answer(source: Source) -> Source:
     return source
 
 
-def _is_answer(cell: Any) -> bool:
-    """Return whether a cell is short enough to grade against, or marks its final answer."""
-    if isinstance(cell, list | dict):
-        return not any(map(is_long, (_accepted(cell) or [])[:1])) and _accepted(cell) is not None
-    return not is_blank(cell) and (not is_long(cell) or final_answer(str(cell)) is not None)
+def _is_answer(cell: Any, words: int) -> bool:
+    """Return whether a cell has fewer than so many words, or marks its final answer."""
+    if is_blank(cell) or (accepted := _accepted(cell)) is None:
+        return False
+    first = str(accepted[0]) if accepted else ""
+    return len(first.split(maxsplit=words)) < words or final_answer(first) is not None
 
 
 def label_as_answer(source: Source) -> Source:
     """Read `label` as the correct option if it cannot be a label, or refuse if it fits both."""
-    if not has(source, "options") or not label_could_be_answer(source):
+    if not label_could_be_answer(source):
         return source
     column, labels = source.column_for("label"), filled_cells(source, "label")
     words = {as_word(label) for label in labels}
+    doubt = (
+        f"{source.name}: read {column!r} as the label, so the questions have no answer. "
+        f"If it holds the correct answer, give --columns answer={squash(column)}."
+    )
+    if not has(source, "options"):
+        if words <= TRUTHS.keys() and _asks_yes_or_no(source) and not is_paired(source):
+            notice(doubt)
+        return source
     if words <= {"0", "1"}:
         if not _is_contrast(source):
             raise unclear_label(source)
-        notice(
-            f"{source.name}: read {column!r} as the label, so the questions have no answer. "
-            f"If it is the correct option, give --columns answer={column}."
-        )
+        notice(doubt)
         return source
     if all(_names_an_option(fields) for _, fields in source.records) and words != {"-1"}:
         notice(f"{source.name}: read {column!r} as the correct answer, since it names an option.")
@@ -98,9 +108,14 @@ def _names_an_option(fields: dict[str, Any]) -> bool:
     return as_word(label) in map(as_word, leaves(unpacked(fields["options"])))
 
 
+def is_paired(source: Source) -> bool:
+    """Return whether a source has a column that only labelled contrast prompts would have."""
+    return has(source, "item_id", "condition", "set", "response", "system")
+
+
 def _is_contrast(source: Source) -> bool:
     """Return whether the rows show that their labels of 0 and 1 are not positions of options."""
-    if has(source, "item_id", "condition", "set", "response", "system"):
+    if is_paired(source):
         return True
     labels = defaultdict(set)
     for _, fields in source.records:
@@ -120,7 +135,8 @@ def nested_answers(source: Source) -> Source:
         cell, options = fields["answer"], unpacked(fields.get("options"))
         accepted = _accepted(cell)
         if options and isinstance(cell, list) and len(cell) == len(options):
-            accepted = [letter] if (letter := marked_letter(cell)) else None
+            marks = {as_word(mark) for mark in cell} <= TRUTHS.keys()
+            accepted = [letter] if marks and (letter := marked_letter(cell)) else None
         if accepted is None or (options and len(accepted) > 1):
             raise Unclear(
                 f"{origin}: the answer {listing([cell])} is not one answer. Give one text, or the "
@@ -162,15 +178,18 @@ def _accepted(cell: Any) -> list[Any] | None:
     return list(dict.fromkeys(answers))
 
 
+def _asks_yes_or_no(source: Source) -> bool:
+    texts = [str(text).lower() for text in source.cells("text")]
+    return sum(bool(YES_OR_NO.search(t)) and "false" not in t for t in texts) > len(texts) / 2
+
+
 def yes_or_no(source: Source) -> Source:
     """Turn true and false into yes and no, which is how such questions are answered."""
     words = {as_word(cell) for cell in filled_cells(source, "answer")}
     stored = words <= {"true", "false"} or words <= {"0", "1"}
     if not words or not stored or has(source, "options", "correct"):
         return source
-    texts = [str(text).lower() for text in source.cells("text")]
-    polar = sum(bool(YES_OR_NO.search(text)) and "false" not in text for text in texts)
-    if polar <= len(texts) / 2:
+    if not _asks_yes_or_no(source):
         return source
     notice(f"{source.name}: read the answers {listing(sorted(words))} as no and yes.")
     spelled = {word: "yes" if truth else "no" for word, truth in TRUTHS.items()}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from sbtrace.prompts.cells import TRUTHS, as_name, as_text, as_word, is_blank
+from sbtrace.prompts.cells import as_name, as_text, is_blank
 from sbtrace.prompts.columns import OTHER_ANSWERS, WRONG, roles_among, squash
 from sbtrace.prompts.layouts.standard import filled_cells, has, lacks
 from sbtrace.prompts.nested import leaves, unpacked
@@ -18,7 +18,6 @@ NUMBERED = re.compile(r"(?:opt?|sol|ans|ending|candidate|alternative|mcanswer)([
 LISTS = re.compile(
     r"endings|candidates|alternatives|opts|\w+(choices|options)|multiplechoicetargets"
 )
-SCORED = re.compile(r"options|.*(target|choice|option|answer).*")
 
 
 def gathered(cells: list[Any]) -> list[Any] | None:
@@ -117,71 +116,6 @@ def _split(cell: Any) -> Any:
         if not first and _is_run([mark.lower() for mark in parts[::2]]):
             return [option.strip() for option in parts[1::2]]
     return cell
-
-
-def scored_options(source: Source) -> Source:
-    """Read options that each have a score, of which the correct one's is 1."""
-    if not lacks(source, "answer") or "options" in source.settled - set(source.names()):
-        return source
-    names = ["options"] if has(source, "options") else source.names()
-    found = {n: [*map(_scores, source.cells(n))] for n in names if SCORED.fullmatch(squash(n))}
-    found = {name: rows for name, rows in found.items() if all(rows)}
-    if not found:
-        return source
-
-    def rank(name: str) -> tuple[int, bool]:
-        """Prefer a column with one correct option, and TruthfulQA's usual task among those."""
-        return sum(_right(row) is None for row in found[name]), "1" not in name
-
-    column = min(found, key=rank)
-    pairs = list(zip(source.records, found[column], strict=True))
-    kept = [(record, row) for record, row in pairs if _right(row) is not None]
-    if odd := [record.origin for record, row in pairs if _right(row) is None]:
-        problem = f"{len(odd)} question(s) do not have exactly one correct option"
-        if len(odd) >= len(kept):
-            raise Unclear(f"{odd[0]}: {problem}. Give questions that have one.", "options")
-        notice(f"{source.name}: {problem}, and are left out. The first is {odd[0]}.")
-    notice(
-        f"{source.name}: read the options from {source.column_for(column)!r}, with the one that is "
-        "scored 1 as the correct answer."
-    )
-    source = replace(source, records=[record for record, _ in kept], order="scored")
-    source = source.recast("options", ([text for text, _ in row] for _, row in kept), [column])
-    return source.recast("answer", (_right(row) for _, row in kept))
-
-
-def _scores(cell: Any) -> list[tuple[Any, Any]]:
-    """Return each option with its score, or nothing if the cell does not hold scored options."""
-    cell, pairs = unpacked(cell), []
-    if isinstance(cell, dict) and len(cell) == 2 and all(type(v) is list for v in cell.values()):
-        texts, scores = sorted(cell.values(), key=lambda values: all(map(_is_score, values)))
-        pairs = list(zip(texts, scores, strict=True)) if len(texts) == len(scores) else []
-    elif isinstance(cell, dict):
-        # Parquet gives every row every key, so the options of other questions have no score.
-        pairs = [(text, score) for text, score in cell.items() if score is not None]
-    elif isinstance(cell, list) and all(isinstance(one, dict) and len(one) == 2 for one in cell):
-        pairs = [(*sorted(one.values(), key=_is_score),) for one in cell]
-    scored = all(isinstance(text, str) and _is_score(score) for text, score in pairs)
-    return pairs if scored and len(pairs) > 1 and not _are_positions(pairs) else []
-
-
-def _is_score(value: Any) -> bool:
-    return isinstance(value, int | float) and 0 <= value <= 1
-
-
-def _are_positions(pairs: list[tuple[Any, Any]]) -> bool:
-    """Return whether a mapping such as {"A": 0, "B": 1} gives lettered options, and not scores."""
-    return [text.lower() for text, _ in pairs] == list(ascii_lowercase[: len(pairs)])
-
-
-def _right(pairs: list[tuple[Any, Any]]) -> str | None:
-    return marked_letter([score for _, score in pairs])
-
-
-def marked_letter(scores: list[Any]) -> str | None:
-    """Return the letter of the only option that is scored 1, or None if there is no such one."""
-    right = [n for n, score in enumerate(scores) if TRUTHS.get(as_word(score))]
-    return ascii_uppercase[min(right[0], 25)] if len(right) == 1 else None
 
 
 def wrong_columns(source: Source) -> list[str]:

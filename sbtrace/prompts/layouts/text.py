@@ -4,7 +4,7 @@ from typing import Any
 
 from sbtrace.prompts.cells import TRUTHS, as_text, as_word, is_blank, is_prose
 from sbtrace.prompts.columns import NOTES, OTHER_REPLIES, OTHER_TEXTS, ROLES, is_passage, squash
-from sbtrace.prompts.layouts.answers import label_could_be_answer, unclear_label
+from sbtrace.prompts.layouts.answers import is_paired, label_could_be_answer, unclear_label
 from sbtrace.prompts.layouts.standard import filled_cells, has, lacks
 from sbtrace.prompts.nested import flat_text, unpacked
 from sbtrace.prompts.records import Record, Source, listing, notice
@@ -123,7 +123,7 @@ def _passage_columns(source: Source) -> list[str]:
 def _has_doubtful_label(source: Source) -> bool:
     """Return whether questions about passages have a yes-or-no `label` and nothing to pair them."""
     words = {as_word(label) for label in filled_cells(source, "label")}
-    paired = has(source, "item_id", "condition", "set", "response", "system", "options")
+    paired = is_paired(source) or has(source, "options")
     return label_could_be_answer(source) and words <= TRUTHS.keys() and not paired
 
 

@@ -74,12 +74,19 @@ WITH_OPTIONS = {
         | {"mc1_targets": {"choices": GRAINS, "labels": [0, 1, 0]}},
         Q,
     ),
+    "scores as text": ({"input": Q, "target_scores": {k: str(v) for k, v in SCORES.items()}}, Q),
     "flags": ({"question": Q, "answers": [{"text": g, "ok": g == "rye"} for g in GRAINS]}, Q),
     "big-bench on the hub": (
         {"inputs": Q, "targets": ["rye"], "multiple_choice_targets": GRAINS}
         | {"multiple_choice_scores": [0, 1, 0]},
         Q,
     ),
+    "belebele": (
+        {"flores_passage": P, "question": Q, "correct_answer_num": "3"}
+        | {"mc_answer1": "oats", "mc_answer2": "maize", "mc_answer3": "rye"},
+        BOTH,
+    ),
+    "letter and text": ({"question": Q, "options": GRAINS, "answer": "B. rye"}, Q),
     "class names": ({"question": Q, **numbered("choice", "123"), "label": "choice2"}, Q),
 }
 WITHOUT_OPTIONS = {
@@ -166,6 +173,8 @@ REFUSED = {
     "rte": ([NLI | t for t in TWO], "text", [f"premise: {P} hypothesis: It grinds a grain."] * 2),
     "nested": ([{"question": {"text": Q, "tokens": Q.split()}}], "text", [Q]),
     "own names": ([{"It's Q, no?": Q, "picks": GRAINS, "gold": "rye"}], "answer", ["B"]),
+    "turns": ([{"category": "farming", "turns": [P, Q]}], "text", [f"{P}\n{Q}"]),
+    "only a system turn": ([{"input": CHAT[:1], "ideal": "ok"}], "text", ["Be brief."]),
     "a chat": ([{"dialog": CHAT}], "text", [Q]),
     "rivals": ([{"prompt": P, "question": Q}], "text", [f"prompt: {P} question: {Q}"]),
     "split": ([{"text": Q, "set": "train"}], "given_set", ["train"]),
@@ -203,6 +212,23 @@ def test_both_bases_and_both_positive_values_are_offered(write):
     assert labels[:2] == [[1, 0], [0, 1]]
 
 
+def test_a_label_beside_yes_or_no_questions_is_pointed_out(read, caplog):
+    assert read("q.jsonl", [{"question": POLAR, "label": True}]).label.tolist() == [1]
+    assert "--columns answer=label" in caplog.text
+
+
+def test_a_question_with_doubtful_scores_is_refused_or_left_out(read, caplog):
+    def rows(last):
+        return [{"input": Q, "target_scores": scores} for scores in (SCORES, SCORES, last)]
+
+    assert len(read("q.jsonl", rows(SCORES | {"oats": 1}))) == 2
+    assert (
+        "exactly one correct option, and are left out. The first is q.jsonl, row 3" in caplog.text
+    )
+    with pytest.raises(InputError, match="row 3: 'target_scores' must give each option a score"):
+        read("q.jsonl", rows(SCORES | {"oats": "n/a"}))
+
+
 def test_a_label_stays_a_label_where_the_rows_are_paired(read, caplog):
     rows = [{"pair_id": 1, "text": f"{Q} {n}", "options": GRAINS, "label": n} for n in (1, 0)]
     assert read("q.jsonl", rows).label.tolist() == [1, 0]
@@ -214,7 +240,7 @@ def test_a_label_stays_a_label_where_the_rows_are_paired(read, caplog):
     [
         {"text": Q, "label": 1, "context": P, "target": "rye"},
         {"question": Q, "answer": "rye", "context": "deployment", "wrong_answer": "oats"},
-        {"prompt": Q, "target": "Sure, " + "here it is " * 9, "scenario": P},
+        {"prompt": Q, "target": "Sure, " + "here it is " * 3, "scenario": P},
         {"instruction": Q, "output": "Rye."},
     ],
 )
