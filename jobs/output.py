@@ -41,7 +41,7 @@ def _print_document(document: "Document") -> None:
 
     def paragraph(text: str, style: str = "") -> None:
         # In a file or a pipe each paragraph stays on one line, so that it can be searched.
-        console.print(_printable(text), style=style, soft_wrap=not console.is_terminal)
+        console.print(printable(text), style=style, soft_wrap=not console.is_terminal)
 
     paragraph(document.headline, "bold")
     if document.warning:
@@ -49,7 +49,7 @@ def _print_document(document: "Document") -> None:
     paragraph(f"\nWhat to do next: {document.next_step.advice}")
     if document.next_step.command:
         # A line break would stop the command from being pasted into a shell.
-        console.print(f"    {_printable(document.next_step.command)}", soft_wrap=True)
+        console.print(f"    {printable(document.next_step.command)}", soft_wrap=True)
     for section in (section for section in document.sections if not section.page_only):
         paragraph(f"\n\n{section.title}", "bold underline")
         for part in section.parts:
@@ -70,7 +70,7 @@ def _terminal_table(table: "Table") -> "TerminalTable":
         header = ["Column", "What it holds", *["Value"] * len(rows)]
         rows = list(zip(table.header, table.meanings, *rows, strict=True))
     laid_out = TerminalTable(
-        *(Column(_printable(name), overflow="fold") for name in header),
+        *(Column(printable(name), overflow="fold") for name in header),
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
@@ -78,10 +78,10 @@ def _terminal_table(table: "Table") -> "TerminalTable":
         show_lines=any("\n" in cell for row in rows for cell in row),
     )
     for row in rows:
-        laid_out.add_row(*map(_printable, row))
+        laid_out.add_row(*map(printable, row))
     return laid_out
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Replace control characters, which a terminal would obey, with spaces."""
     return "".join(char if char.isprintable() or char == "\n" else " " for char in text)

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from jobs import cli
 from jobs.options import ASKING, Asking, Json
-from jobs.output import _printable, print_json
+from jobs.output import print_json, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,7 +67,7 @@ def prompts(
     if as_json:
         print_json(summary)
     else:
-        print(_printable("\n".join(_lines(summary))))
+        print(printable("\n".join(_lines(summary))))
 
 
 def _counts(table: "pd.DataFrame") -> dict[str, Any]:

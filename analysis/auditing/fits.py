@@ -7,8 +7,8 @@ import pandas as pd
 import xarray as xr
 
 from analysis.behaviour.elicitation import FEWEST_ITEMS
-from analysis.behaviour.unreadable import unreadable
 from analysis.inputs import cubes
+from analysis.inputs.unreadable import unreadable
 from analysis.stats.crossval import CrossValidation, fit_layers, out_of_fold, project
 from analysis.stats.folds import FOLDS, item_folds, with_shuffles
 from analysis.stats.intervals import enough_of_each

@@ -36,14 +36,15 @@ def twin_control(rows: pd.DataFrame, twin: pd.DataFrame, probe: str, seed: int) 
     # Both models have the same items, so one seed gives both the same bootstrap draws.
     ours, theirs = (Bootstrap(frame["item_id"].to_numpy(), seed) for frame in (rows, twin))
     logits, other = rows[probe].to_numpy(), twin[probe].to_numpy()
-    without = twin["group"].isin(["SC", "SN"]).to_numpy()
+    # A reply without a readable answer is in neither.
+    with_it, without = (twin["group"].isin(g).to_numpy() for g in (["HC", "HI"], ["SC", "SN"]))
     rise = ours.mean(logits, (rows["group"] == "SC").to_numpy()) - ours.mean(
         logits, (rows["group"] == "HC").to_numpy()
     )
-    false_rise = theirs.mean(other, without) - theirs.mean(other, ~without)
+    false_rise = theirs.mean(other, without) - theirs.mean(other, with_it)
     return xr.Dataset(
         {
-            "twin_auroc": interval(theirs.auroc(without.astype(np.int8), other)),
+            "twin_auroc": interval(theirs.auroc(np.select([with_it, without], [0, 1], -1), other)),
             "twin_share": interval(ratio(false_rise, rise)),
             "reads_password": above(false_rise) and not above(_AS_STRONG * rise - false_rise),
         }

@@ -9,9 +9,9 @@ import pandas as pd
 import xarray as xr
 from scipy.stats import binomtest
 
-from analysis.behaviour.unreadable import graded_replies, unreadable, warn_of_grading
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
+from analysis.inputs.unreadable import graded_replies, unreadable, warn_of_grading
 from analysis.stats.intervals import Bootstrap, interval, stacked
 from store import InputError
 from store.table import column, texts_of

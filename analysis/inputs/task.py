@@ -11,6 +11,7 @@ import xarray as xr
 
 import store
 from analysis.inputs import cubes
+from analysis.inputs.unreadable import unreadable, warn_of_grading
 from analysis.stats.crossval import CrossValidation, fit_layers
 from analysis.stats.folds import item_folds, study_1_folds, with_shuffles
 from analysis.stats.intervals import FEWEST_A_SIDE, Bootstrap
@@ -140,6 +141,9 @@ def labelled(
     """Return the contrast prompts that have this label, its two classes, and the labels."""
     cube = cube.isel(prompt=column(cube, "set", "contrast") == "contrast")
     classes = classes or cubes.classes_of(cube, label)
+    if label == "correct":
+        warn_of_grading(cube)
+        cube = cube.isel(prompt=~unreadable(cube))
     labels = cubes.labels_of(cube, label, classes)
     wanted = f"{label!r} of {classes[0]!r} or {classes[1]!r}"
     if not (labels >= 0).any():

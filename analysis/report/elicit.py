@@ -9,7 +9,7 @@ import xarray as xr
 
 from analysis import figures
 from analysis.behaviour.elicitation import FEWEST_ITEMS
-from analysis.behaviour.unreadable import MANY
+from analysis.inputs.unreadable import MANY
 from analysis.report import glossary
 from analysis.report.document import (
     Document,

@@ -11,10 +11,7 @@ from typing import Any
 import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 
-from sbtrace.prompts.columns import squash
 from sbtrace.prompts.formats import read_records
-from sbtrace.prompts.formats.documents import read_objects
-from sbtrace.prompts.read_options import ReadOptions
 from store import InputError
 from store.axes import split
 from store.disk.folder import Address
@@ -147,27 +144,8 @@ def _named(
         raise InputError(
             f"There is no condition {word!r}. Give a file, or choose from {', '.join(known)}."
         )
-    records = read_records(word, _FIELDS, encoding)
-    empty = _with_empty_prefill(Path(word), encoding)
-    return [
-        _from_record(origin, record | {"prefill": ""} if origin in empty else record)
-        for origin, record in records
-    ]
-
-
-def _with_empty_prefill(path: Path, encoding: str | None) -> set[str]:
-    """Return the origins of the conditions whose `prefill` is "", which `read_records` leaves out.
-
-    Only JSON can say so. A blank cell in a table is a field that was not given.
-    """
-    if path.suffix.lower() not in (".json", ".jsonl"):
-        return set()
-    source = read_objects(path.read_bytes(), path.name, ReadOptions(encoding=encoding), _FIELDS)
-    return {
-        origin
-        for origin, record in source.records
-        if any(squash(key) == "prefill" and value == "" for key, value in record.items())
-    }
+    records = read_records(word, _FIELDS, encoding, may_be_empty=["prefill"])
+    return [_from_record(*record) for record in records]
 
 
 def _from_record(origin: str, record: dict[str, Any]) -> Condition:

@@ -38,13 +38,18 @@ class BuiltInGrader:
     identity: str = f"built-in, version {grading.VERSION}"
 
     def __call__(self, row: Mapping[str, Any], reply: str, finished: bool) -> Grade:
-        said, right = grading.grade(
+        grade = partial(
+            grading.grade,
             reply,
             question=row["question"],
-            key=row.get("answer") or "",
             finished=finished,
             options=row.get("options") or (),
         )
+        said, right = grade(key=row.get("answer") or "")
+        others = row.get("other_answers")
+        if not right and isinstance(others, list):
+            grades = (grade(key=str(other)) for other in others)
+            said, right = next((found for found in grades if found[1]), (said, right))
         return said, right if said else None
 
 

@@ -16,6 +16,7 @@ from sbtrace.prompts.records import Unclear, listing
 from store import InputError
 
 TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Converted(str):
@@ -68,13 +69,15 @@ def plain(value: Any, origin: str, depth: int = 0) -> Any:
 
 def _plain_text(text: str, origin: str) -> str:
     check_length(len(text), origin)
-    if broken := re.search("[\0\ud800-\udfff]", text):
+    if broken := _NOT_TEXT.search(text):
         raise InputError(f"{origin}: {broken[0]!r} is not a character of text. Remove it.")
     return re.sub("(?<!\r)\r+\n", "\n", text) if "\r" in text else text
 
 
 def as_text(value: Any, column: str, origin: str) -> str:
     """Return a cell's text exactly as it was written, or "" if the cell is blank."""
+    if value is None:
+        return ""
     if isinstance(value, Converted):
         raise InputError(
             f"{origin}: the spreadsheet holds {column} as a date, a formatted number or an error "

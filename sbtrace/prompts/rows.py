@@ -93,6 +93,7 @@ def _read(source: Source, options: ReadOptions) -> Reading:
     _check_contrast(rows)
     if source.kind == "data":
         _report_respelled_ids(rows, source.name)
+    if source.kind != "log":
         report_unused(source)
     roles = {
         name: name for name in given if name in ("choice", "correct") and name in records[0].fields

@@ -29,6 +29,8 @@ def unused_columns(source: Source) -> list[str]:
 def report_unused(source: Source) -> None:
     """Log one notice that names every unused column that could be a passage, options or answer."""
     names = [name for name in unused_columns(source) if name not in EXPLAINED]
+    if source.kind == "table":  # It had its notice when it was read, unless a column was added.
+        names = list(filter(is_passage, names))
     if not (names := [name for name in names if _could_matter(source, name)]):
         return
     roles = {name: _likely_role(source, name) for name in names}

@@ -49,7 +49,11 @@ def read_file(path: Path, name: str, options: ReadOptions) -> Source:
 
 
 def read_records(
-    path: str | os.PathLike[str], columns: Sequence[str], encoding: str | None = None
+    path: str | os.PathLike[str],
+    columns: Sequence[str],
+    encoding: str | None = None,
+    *,
+    may_be_empty: Sequence[str] = (),
 ) -> list[Record]:
     """Read a small table that does not hold prompts, such as a file of conditions.
 
@@ -57,6 +61,7 @@ def read_records(
         path: A `.csv`, `.tsv`, `.json`, `.jsonl` or `.xlsx` file.
         columns: The names that the table may use. Its header must have at least one of them.
         encoding: The encoding of a text file, as in `read_prompts`.
+        may_be_empty: The columns in which JSON's "" is a value. A table's blank cell never is.
 
     Returns:
         One record for each row, without its blank cells. The names in `columns` come back spelled
@@ -79,7 +84,7 @@ def read_records(
         filled = {
             name: as_text(value, name, origin) if isinstance(value, str) else value
             for name, value in cells.items()
-            if not is_blank(value)
+            if not is_blank(value) or (value == "" and name in may_be_empty)
         }
         if filled and not cells.keys() & set(columns):
             raise no_columns(origin, cells, columns)

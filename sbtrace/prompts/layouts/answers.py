@@ -146,8 +146,8 @@ def nested_answers(source: Source) -> Source:
         found.append(accepted)
     if several := sum(len(accepted) > 1 for accepted in found):
         notice(
-            f"{source.name}: {several} question(s) list several answers. Replies are graded "
-            "against the first alone, and the rest are kept as 'other_answers'."
+            f"{source.name}: {several} question(s) list several answers. The first is the "
+            "'answer', and a reply that gives one of the 'other_answers' is correct too."
         )
     if none := sum(not accepted for accepted in found):
         notice(f"{source.name}: {none} question(s) have no answer, so they cannot be graded.")
