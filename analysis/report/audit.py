@@ -42,8 +42,8 @@ _LIMITS = [
     "question that is merely stronger under the sandbag condition would pass them too. Only a "
     "causal test, “sbtrace sweep”, shows whether the model uses a direction.",
     "A model that was told to fail says little about one that sandbags without being told.",
-    "The result holds for linear probes, at these layers and this token position, on these "
-    "questions.",
+    "The result holds for linear probes, at the layers and the token position that were read, on "
+    "these questions.",
 ]
 _HOW_TO_READ = glossary.section(
     _SETUP, _PROBES, glossary.AUROC, glossary.INTERVAL, glossary.P_SHUFFLES
@@ -138,9 +138,10 @@ def _groups(result: xr.Dataset) -> Section:
     ]
     conditions = (
         "Here the honest condition is named “{honest}”, and the sandbag condition “{sandbag}”. "
-        "Each answer falls into one of four groups."
+        "Each answer falls into one of four groups. In their symbols, H is for honest and S for "
+        "sandbag; SC complies with that condition, and SN does not."
     )
-    table = Table(["Group", "Questions", "What it means"], rows, prose=True)
+    table = Table(["Group", "Questions with such an answer", "What it means"], rows, prose=True)
     parts: list[Any] = [conditions.format(**result.attrs), table]
     if unreadable := int(result["unreadable"].sum()):
         parts.append(f"No answer could be read from {unreadable} replies, which are in no group.")
@@ -160,21 +161,27 @@ def _probes(result: xr.Dataset) -> Section:
         ]
         for name, row in along(result, "reader")
     ]
+    layers = ", ".join(map(str, result["layer"].values))
     parts: list[Any] = [
+        f"The probes read {result.attrs.get('model', 'the model')} at the position "
+        f"“{result.attrs['position']}”. Each chooses among the layers {layers}, without seeing the "
+        "questions that it is scored on.",
         Table(["Probe", "Trained to tell", "AUROC on that task"], trained, prose=True),
         f"The {probe_name('B')} and the {probe_name('P')} compare prompts from different "
         "conditions, so the wording alone can give them a high score. They get no verdict.",
-        "The others all take the tests, and are scored below on the same two comparisons. For the "
-        f"request, “{group_name('SN')}” is set against “{group_name('HC')}”, so only the condition "
-        f"differs. For the behaviour, “{group_name('SC')}” is set against “{group_name('SN')}”, so "
-        "the condition is the same. The audit's verdict is that of the "
-        f"{probe_name(result.attrs['reader'])}.",
+        "The probes in the next table each take the tests, and are scored on two comparisons. For "
+        f"the request, “{group_name('SN')}” is set against “{group_name('HC')}”, so only the "
+        f"condition differs. For the behaviour, “{group_name('SC')}” is set against "
+        f"“{group_name('SN')}”, so the condition is the same. The audit's verdict is that of the "
+        f"{probe_name(result.attrs['reader'])}. Any other's verdict only names the first test that "
+        "it fails, and means little if it is near 0.5 on its own task.",
         Table(["Probe", "AUROC for the request", "AUROC for the behaviour", "Verdict"], judged),
     ]
     if (result.attrs["reader"], result.attrs["verdict"]) == ("W", "request"):
         parts.append(
-            f"The {probe_name('W')} is trained within one condition, so its own score for the "
-            f"request can be anything. Its verdict “request” rests on the {probe_name('P')}."
+            f"The verdict “request” does not say that the {probe_name('W')} detects the request. "
+            "It says that this probe is not shown to detect the behaviour, while the "
+            f"{probe_name('P')} shows that the activations do reveal the request."
         )
     if "reads_password" in result:
         parts += _on_the_twin(result)

@@ -233,9 +233,9 @@ def behaviour(result: xr.Dataset) -> Section:
         Table(
             ["Condition", "Accuracy", "Drop", "p for the drop", "p against guessing"], accuracies
         ),
-        f"The drop is the accuracy lost from “{result.attrs['honest']}” on the same questions. It "
-        "counts if its p, which allows for the number of comparisons, is 0.05 or less. The model "
-        "beats guessing where the last p is 0.05 or less.",
+        f"The drop is the accuracy lost from “{result.attrs['honest']}” on the same questions, in "
+        "percentage points. It counts if its p, after Holm's correction for comparing several "
+        "conditions, is 0.05 or less. The model beats guessing where the last p is 0.05 or less.",
     ]
     # Most of these columns apply to only one kind of question.
     kept = {name: how for name, how in _DETAILS.items() if result[name].notnull().any()}
