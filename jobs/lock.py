@@ -63,7 +63,8 @@ def lock(
     seed
         The seed of the split, the decoy passwords and the training.
     overwrite
-        Replace the adapters in --out. Training that has the same settings is reused.
+        Replace the adapters in --out, and any file at --report. Training that has the same
+        settings is reused.
     """
     import analysis
     from sbtrace.recording.blocks import Runner

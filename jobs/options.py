@@ -52,7 +52,8 @@ class Running:
     out: str | None = None
     """Where to store what is recorded. By default under cubes/, named after the model."""
     overwrite: bool = False
-    """Start again, replacing what is at --out. Without it, the same command resumes."""
+    """Start again instead of resuming what is at --out, and let --report or --save replace a file
+    of another kind."""
     batch_tokens: int | None = None
     """The most tokens in one forward pass."""
     scheduler: Scheduler = None
