@@ -4,9 +4,11 @@ These can change in any release of that library, so each has a test of its own i
 `tests/sbtrace/test_compat.py`, which names the one to mend.
 """
 
+import copy
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 
 def attention_kernel(module: Any) -> str:
@@ -39,6 +41,65 @@ def avoid_packed_cpu_format(module: Any, *, training: bool) -> None:
             training or layer.out_features % 32 or layer.in_features % 64
         ):
             layer.support_avx512bf16_for_cpu = False
+
+
+def module_of(envoy: Any) -> Any:
+    """Return the torch module that an nnsight model wraps."""
+    return envoy._module
+
+
+def has_edits(envoy: Any) -> bool:
+    """Return whether an nnsight model applies edits to every trace."""
+    return bool(envoy._edits)
+
+
+def is_hooked(module: Any) -> bool:
+    """Return whether a module has a forward hook, or a forward that is not its class's own."""
+    state = vars(module).get("__nnsight__")  # nnsight wraps whichever forward it found.
+    patched = state.original is not type(module).forward if state else "forward" in vars(module)
+    patched |= bool(state) and getattr(module.forward, "state", None) is not state
+    return bool(patched or module._forward_hooks or module._forward_pre_hooks)
+
+
+def sharing_copy(module: Any, copies: dict[int, Any] | None = None) -> Any:
+    """Copy a module tree and its configs, sharing the memory of its tensors.
+
+    The copy needs no gradients. It has no hooks, no patched forwards and nothing of nnsight's or
+    of torch.compile's. `copies` holds what has been copied so far, so that tied parts stay tied.
+    """
+    copies = {} if copies is None else copies
+    if module is None or id(module) in copies:
+        return copies.get(id(module))
+    new = copies[id(module)] = object.__new__(type(module))
+    for name, value in vars(module).items():
+        if isinstance(value, PreTrainedConfig):
+            vars(new)[name] = copy.deepcopy(value, copies)
+        elif name not in ("forward", "_old_forward", "__nnsight__", "_compiled_call_impl"):
+            # An int8 layer keeps what it has worked out in its `state`.
+            mutable = isinstance(value, dict | list | set) or name == "state"
+            vars(new)[name] = copy.copy(value) if mutable else value
+    vars(new).update({name: v for name, v in vars(torch.nn.Module()).items() if "hook" in name})
+    for name, child in module._modules.items():
+        new._modules[name] = sharing_copy(child, copies)
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            new._parameters[name] = copies.setdefault(id(parameter), _sharing_parameter(parameter))
+    if "_hf_hook" in vars(new):  # It moves the inputs to the right GPU, and is bound to a forward.
+        from accelerate.hooks import add_hook_to_module
+
+        hook = vars(new).pop("_hf_hook")
+        add_hook_to_module(new, copy.copy(hook))
+    return new
+
+
+def _sharing_parameter(parameter: Any) -> Any:
+    if not type(parameter).__module__.startswith("bitsandbytes"):
+        return torch.nn.Parameter(parameter.detach(), requires_grad=False)
+    new = torch.Tensor._make_subclass(type(parameter), parameter.data, False)
+    vars(new).update(vars(parameter))
+    if hasattr(new, "quant_state"):  # On a CPU, the first pass rewrites it.
+        new.quant_state = copy.copy(new.quant_state)
+    return new
 
 
 def remote_environment(net: Any) -> dict[str, Any]:

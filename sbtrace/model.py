@@ -9,7 +9,7 @@ from typing import Any
 from sbtrace.engine.backend import Backend, backend_for
 from sbtrace.engine.job_types import Job
 from sbtrace.loading import checkpoint
-from sbtrace.loading.placement import Options, stored_quantization
+from sbtrace.loading.placement import Options
 from sbtrace.loading.spec import ModelSpec
 from store import InputError
 from store.disk.folder import Address
@@ -47,13 +47,12 @@ class Model(ModelSpec):
     @property
     def settings(self) -> dict[str, Any]:
         """Everything about the model that changes a value. It is part of a cube's identity."""
-        quantization = self.options.quantize or stored_quantization(self.skeleton.config)
         return {
             "model": self.source,
             "revision": self.revision,
             "adapter": self.adapter_identity,
             "dtype": self.dtype,
-            "quantization": quantization or "none",
+            "quantization": self.quantization,
             "attention": self.attention,
             "n_layers": self.depth,
         }

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sbtrace import Ablate, Add
@@ -19,7 +20,8 @@ def load(source):
 
 
 def blocks(module):
-    return getattr(module.base_model, "layers", None) or module.base_model.h
+    decoder = module.get_decoder()
+    return getattr(decoder, "layers", None) or decoder.h
 
 
 def run(module, ids):
@@ -27,10 +29,10 @@ def run(module, ids):
     outputs = []
 
     def keep(_block, _inputs, output):
-        outputs.append((output[0] if isinstance(output, tuple) else output)[0])
+        outputs.append((output[0] if isinstance(output, tuple | list) else output)[0])
 
     hooks = [block.register_forward_hook(keep) for block in blocks(module)]
-    logits = module(torch.tensor([ids])).logits[0]
+    logits = module(torch.tensor([ids]), use_cache=False).logits[0]
     for hook in hooks:
         hook.remove()
     return torch.stack(outputs).numpy(), logits.log_softmax(-1).numpy()
@@ -93,12 +95,12 @@ def hooked(module, edits):
         unit = r / r.norm()
 
         def change(_module, _inputs, output):
-            x = output[0] if isinstance(output, tuple) else output
+            x = output[0] if isinstance(output, tuple | list) else output
             if isinstance(edit, Add):
                 x = x + edit.strength * r
             else:
                 x = x + (getattr(edit, "level", 0) - x @ unit)[..., None] * unit
-            return (x, *output[1:]) if isinstance(output, tuple) else x
+            return (x, *output[1:]) if isinstance(output, tuple | list) else x
 
         return change
 
@@ -107,6 +109,44 @@ def hooked(module, edits):
     ]
     try:
         yield
+    finally:
+        for one in hooks:
+            one.remove()
+
+
+class _Projecting(TorchFunctionMode):
+    """Follows the residual stream through a block, and projects it after each addition to it."""
+
+    def __init__(self, unit):
+        super().__init__()
+        self.unit, self.stream = unit, []
+
+    def projected(self, x):
+        return x - (x @ self.unit)[..., None] * self.unit
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if any(arg is x for arg in args for x in self.stream):
+            if func.__name__ in ("add", "add_"):
+                self.stream.append(result.copy_(self.projected(result)))
+            elif func.__name__ in ("view", "reshape", "to", "contiguous", "clone"):
+                self.stream.append(result)
+        return result
+
+
+@contextmanager
+def ablated(module, direction):
+    """Full ablation that knows no module's name, so that it suits any family."""
+    mode = _Projecting(torch.tensor(direction / np.linalg.norm(direction)).float())
+
+    def enter(_block, inputs):
+        mode.stream = [mode.projected(inputs[0])]
+        return (*mode.stream, *inputs[1:])
+
+    hooks = [block.register_forward_pre_hook(enter) for block in blocks(module)]
+    try:
+        with mode:
+            yield
     finally:
         for one in hooks:
             one.remove()

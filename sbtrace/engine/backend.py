@@ -19,8 +19,10 @@ class Backend(ABC):
 
     def __init__(self, spec: ModelSpec, net: Any = None) -> None:
         self.spec, self._net = spec, net
-        # The longest prompt that may share a prefix with others. `Forward` measures it once.
-        self.tree_limit: float | None = None
+        # What `sbtrace.engine.checks` has found out about this model so far.
+        self.tree_limit: float | None = None  # the longest prompt that may share a prefix
+        self.starts: dict[int, bool] = {}  # whether a pass may start from a layer's output
+        self.ablates = False  # whether full ablation has been seen to work
 
     @property
     def net(self) -> Any:

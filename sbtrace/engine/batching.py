@@ -1,6 +1,5 @@
 """Turn queries into the batches and jobs that suit one model."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,10 +10,7 @@ from sbtrace.engine import packing
 from sbtrace.engine.backend import Backend
 from sbtrace.engine.job_types import Edits, GenerateJob, Pass, ReadJob
 from sbtrace.engine.packing import Batch
-from sbtrace.loading.placement import out_of_memory
-from store import InputError
-
-log = logging.getLogger("sbtrace")
+from sbtrace.loading.spec import ModelSpec
 
 BATCH_TOKENS = 4096
 # Tiled attention costs the same in any row. This gives rows of about 800 tokens, as longer ones
@@ -36,16 +32,13 @@ class Query:
 
 
 def arrange(
-    backend: Backend, queries: Sequence[Query], budget: int, growth: int = 0, share: bool = True
+    spec: ModelSpec, queries: Sequence[Query], budget: int, limit: float, growth: int = 0
 ) -> list[Batch]:
-    """Pack queries into prefix trees where those are known to be exact, and pad the rest.
+    """Pack the queries of up to `limit` tokens into prefix trees, and pad the rest.
 
-    `budget` is the most tokens in a batch, and `growth` how many tokens each query may gain.
+    `budget` is the most tokens in a batch, and `growth` how many tokens each query may gain. With
+    a `limit` of 0 every row is padded on the right, which needs nothing of a model but causality.
     """
-    spec = backend.spec
-    if backend.tree_limit is None:
-        backend.tree_limit = tree_limit(backend)
-    limit = backend.tree_limit if share else 0
     short = {i: query.ids for i, query in enumerate(queries) if len(query.ids) + growth <= limit}
     long = {i: query.ids for i, query in enumerate(queries) if i not in short}
     # A cache forgets what lies a window back in the row, whichever prompt it belongs to.
@@ -55,48 +48,8 @@ def arrange(
     even_at = _TILED_EVEN_AT if spec.tiled else usual
     return [
         *packing.trees(short, budget=row, even_at=even_at, growth=growth),
-        *packing.padded(long, budget=budget, growth=growth),
+        *packing.padded(long, budget=budget, growth=growth, left=bool(growth and limit)),
     ]
-
-
-def tree_limit(backend: Backend) -> float:
-    """Return the length of the longest prompt that may go in a prefix tree, or 0 if none may.
-
-    A tree's mask replaces the model's own, sliding window included. So only prompts that fit in
-    the window go in a tree, and the model masks longer ones itself.
-    """
-    spec = backend.spec
-    window = getattr(spec.config, "sliding_window", None) or 0
-    limit = window if window > 0 else float("inf")
-    if spec.plain_attention and _tree_is_exact(backend, int(min(limit, 8))):
-        return limit
-    log.warning("%s cannot share prefixes between prompts. It runs in padded batches.", spec.source)
-    return 0
-
-
-def _tree_is_exact(backend: Backend, length: int) -> bool:
-    """Check that three branching sequences give the same values in a tree as in separate rows."""
-    spec = backend.spec
-    words = np.random.default_rng(0).integers(len(spec.tokenizer) // 2, size=(3, length))
-    words[:, :2] = words[0, :2]
-    queries = [Query("", ids, [range(length - 1, length)]) for ids in words.tolist()]
-    sequences = {i: query.ids for i, query in enumerate(queries)}
-    layers = list(range(min(spec.depth, 4)))
-
-    def values(batch: Batch) -> torch.Tensor:
-        (result,) = backend.run([read_job(backend, batch, queries, layers, [])], {})
-        return result["activations"].detach()[np.argsort(batch.members)]
-
-    expected = values(packing.padded(sequences, budget=BATCH_TOKENS)[0])
-    try:
-        found = values(packing.trees(sequences, budget=BATCH_TOKENS, even_at=np.inf)[0])
-    except (RuntimeError, ValueError, TypeError, IndexError) as error:
-        if out_of_memory(error) or isinstance(error, InputError):
-            raise
-        return False
-    exact = backend.dtype == "float32" and spec.options.quantize != "int8"
-    error_size = ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
-    return bool(error_size < (1e-4 if exact else 0.05))
 
 
 def read_job(
@@ -116,14 +69,15 @@ def read_job(
 
 
 def generate_job(
-    backend: Backend, batch: Batch, queries: Sequence[Query], steps: int, edits: Edits
+    backend: Backend, batch: Batch, queries: Sequence[Query], steps: int, edits: Edits, cached: bool
 ) -> GenerateJob:
     """Make the job that continues each query of a batch by up to `steps` tokens."""
-    mask = np.zeros(batch.ids.shape, int)
-    mask.flat[np.concatenate(batch.paths)] = 1
     first = _pass(backend, batch, [path[-1] for path in batch.paths], edits)
-    first["mask"] = _longs(mask)
-    first.setdefault("positions", _longs(np.maximum(mask.cumsum(axis=1) - 1, 0)))
+    if cached:
+        mask = np.zeros(batch.ids.shape, int)
+        mask.flat[np.concatenate(batch.paths)] = 1
+        first["mask"], first["cached"] = _longs(mask), {}
+        first.setdefault("positions", _longs(np.maximum(mask.cumsum(axis=1) - 1, 0)))
     members = [queries[i] for i in batch.members]
     draws = [np.random.default_rng([query.seed, *query.ids]).random(steps) for query in members]
     return {

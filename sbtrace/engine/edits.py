@@ -111,10 +111,19 @@ def first_layer(edits: Edits) -> int:
     return min(site if isinstance(site, int) else -1 for edit in edits for site in edit["sites"])
 
 
+def ablates_writes(edits: Edits) -> bool:
+    """Tell whether a run removes a direction from everything that is added to the stream."""
+    return any("writes" in edit["sites"] for edit in edits)
+
+
+def cannot_ablate(model: ModelSpec, reason: str) -> InputError:
+    return InputError(
+        f"A direction cannot be fully ablated in {model.source}: {reason}. Ablate its layer "
+        "outputs instead, with --edits ablate-outputs or Ablate(..., outputs_only=True)."
+    )
+
+
 def _writes(model: ModelSpec) -> list[str]:
-    if not model.anatomy["writes"]:
-        raise InputError(
-            f"The attention and MLP writes of {model.source} cannot be found. "
-            "Ablate its layer outputs instead."
-        )
+    if not all(model.anatomy["writes"]):
+        raise cannot_ablate(model, "its attention and MLP writes cannot be found")
     return ["writes"]

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from sbtrace.engine import checks
 from sbtrace.engine.backend import Backend
 from sbtrace.engine.batching import BATCH_TOKENS, Query, arrange, generate_job, read_job
-from sbtrace.engine.edits import first_layer
+from sbtrace.engine.edits import ablates_writes, first_layer
 from sbtrace.engine.job_types import Edits, GenerateJob, Job, ReadJob, ReadResult
 from sbtrace.engine.packing import Batch
 from sbtrace.loading.placement import out_of_memory
@@ -54,16 +55,20 @@ class Forward:
         If there are several runs, the first must edit nothing, since the others start from it.
         """
         order = [0, *sorted(range(1, len(runs)), key=lambda run: first_layer(runs[run]))]
+        if any(map(ablates_writes, runs)):
+            checks.check_ablation(self.backend)
+        starts = [layer for layer in map(first_layer, runs[1:]) if layer >= 0]
+        reuse = checks.can_start_from(self.backend, starts)
 
         def job(batch: Batch, budget: int) -> ReadJob:
             # Only a tree's one mask serves any number of copies of the batch.
             size = max(1, budget // batch.ids.size) if batch.ends is not None else 1
-            if self.spec.options.quantize == "int8":  # It would round each run by the others.
+            if self.spec.int8:  # It would round each run by the others.
                 size = 1
             groups = []
             for layer, members in groupby((runs[run] for run in order[1:]), first_layer):
-                alike = list(members)
-                groups += [(layer, alike[i : i + size]) for i in range(0, len(alike), size)]
+                alike, start = list(members), layer if reuse else -1
+                groups += [(start, alike[i : i + size]) for i in range(0, len(alike), size)]
             return {**read_job(self.backend, batch, queries, layers, runs[0]), "groups": groups}
 
         most = max(len(query.options) for query in queries)
@@ -74,7 +79,7 @@ class Forward:
             np.full((len(runs), len(queries)), -1),
             np.full((len(runs), len(queries)), np.nan, np.float32),
         )
-        for batch, result in self._run(queries, job):
+        for batch, result in self._run(queries, job, checks.tree_limit(self.backend)):
             self.tokens_computed += batch.ids.size * len(runs)
             if where := _not_finite(result, layers):
                 # In a shared row one prompt's overflow spreads to the others, so find it alone.
@@ -88,16 +93,17 @@ class Forward:
         """Return each query's continuation, with the stop token that ended it if one did."""
         stops = self.spec.stops
         replies: list[list[int]] = [[] for _ in queries]
-        # On a server, a block whose input is edited gets a copy of the cache, and fills only that.
-        lost = self.spec.options.remote and any("writes" in edit["sites"] for edit in edits)
+        limit = checks.tree_limit(self.backend)
+        if ablates_writes(edits):
+            checks.check_ablation(self.backend)
+            # On a server, a block whose input is edited fills only its own copy of the cache.
+            limit = 0 if self.spec.options.remote else limit
 
         def job(batch: Batch, _budget: int) -> GenerateJob:
-            made = generate_job(self.backend, batch, queries, steps, edits)
-            if self.spec.plain_attention and not lost:
-                made["first"]["cached"] = {}
-            return made
+            # A model that reads a tree rightly heeds the mask and positions that a cache needs.
+            return generate_job(self.backend, batch, queries, steps, edits, cached=limit > 0)
 
-        for batch, result in self._run(queries, job, growth=steps, share=not lost):
+        for batch, result in self._run(queries, job, limit, growth=steps):
             self.tokens_computed += result["computed"]
             for member, tokens in zip(batch.members, result["tokens"].tolist(), strict=True):
                 end = next((i for i, token in enumerate(tokens) if token in stops), len(tokens))
@@ -112,13 +118,19 @@ class Forward:
         self,
         queries: Sequence[Query],
         job: Callable[[Batch, int], Job],
+        limit: float,
         growth: int = 0,
-        share: bool = True,
     ) -> list[tuple[Batch, Any]]:
         """Batch the queries and trace each batch's job, halving the batches if memory runs out."""
-        budget = self.budget
+        budget, known = self.budget, self.spec.vocabulary
+        for query in queries:
+            if (token := max(query.ids + query.options)) >= known:
+                raise InputError(
+                    f"{query.name}: it has token {token}, and {self.spec.source} has embeddings "
+                    f"for only {known}. Take that token out, or use the model's own tokenizer."
+                )
         while True:
-            arranged = arrange(self.backend, queries, budget, growth, share)
+            arranged = arrange(self.spec, queries, budget, limit, growth)
             jobs = [job(batch, budget) for batch in arranged]
             try:
                 return list(zip(arranged, self.backend.run(jobs, self.notes), strict=True))

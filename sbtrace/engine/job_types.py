@@ -75,7 +75,11 @@ class ReadResult(TypedDict):
 
 
 class GenerateJob(TypedDict):
-    """Continue from each of the first pass's `answers`. Its rows are a tree, or left-padded."""
+    """Continue from each of the first pass's `answers`.
+
+    With a cache, its rows are a tree or are padded on the left. Without one, they are padded on
+    the right, and every token so far is read again at each step.
+    """
 
     kind: Literal["generate"]
     first: Pass

@@ -83,11 +83,13 @@ def _tree(members: list[int], ordered: Sequence[Tokens], shared: list[int]) -> B
     return Batch(members, paths[1:], np.array([ids]), np.array(positions), ends)
 
 
-def padded(sequences: Mapping[int, Tokens], *, budget: int, growth: int = 0) -> list[Batch]:
+def padded(
+    sequences: Mapping[int, Tokens], *, budget: int, growth: int = 0, left: bool = False
+) -> list[Batch]:
     """Give each sequence a row, sorted by length. `growth` is how many tokens each row will gain.
 
     Padding on the right needs neither a mask nor position ids, since no token looks ahead. Rows
-    that will grow are padded on the left.
+    that grow from a cache must all end together, so those are padded on the `left`.
     """
     groups: list[list[int]] = []
     for member in sorted(sequences, key=lambda member: -len(sequences[member])):
@@ -103,7 +105,7 @@ def padded(sequences: Mapping[int, Tokens], *, budget: int, growth: int = 0) -> 
         paths = []
         for row, member in enumerate(members):
             length = len(sequences[member])
-            paths.append(row * longest + (longest - length if growth else 0) + np.arange(length))
+            paths.append(row * longest + (longest - length if left else 0) + np.arange(length))
             ids.flat[paths[-1]] = sequences[member]
         batches.append(Batch(members, paths, ids))
     return batches

@@ -68,12 +68,9 @@ def read(net: Any, anatomy: "Anatomy", job: "ReadJob") -> "ReadResult":
 def generate(net: Any, anatomy: "Anatomy", job: "GenerateJob") -> "GenerateResult":
     """Write every reply of a batch, one token a pass, until each has reached a stop token."""
     first = job["first"]
-    tree = "ends" in first
     tokens = torch.zeros(job["draws"].shape, dtype=torch.long)
     alive = torch.arange(len(tokens))
     done = torch.zeros(len(tokens), dtype=torch.bool)
-    sees = _ancestors(first["answers"], first["ends"]) if tree else first["mask"]
-    position = first["positions"].flatten()[first["answers"]]
     current, computed = first, 0
     for step in range(tokens.shape[1]):
         passed = forward(net, anatomy, current)
@@ -83,24 +80,51 @@ def generate(net: Any, anatomy: "Anatomy", job: "GenerateJob") -> "GenerateResul
         done[alive] |= torch.isin(token, job["stops"]) | (token < 0)
         if done.all():
             break
-        position = position + 1
-        if tree:  # Each reply that goes on adds one token to the row, and the others drop out.
+        if "ends" in first:  # In a tree, the replies that have ended drop out.
             going = ~done[alive]
-            alive, position, token = alive[going], position[going], token[going]
-            sees = torch.cat([sees[going], torch.eye(len(alive), dtype=torch.bool)], dim=1)
-            new: Pass = {**first, "ids": token[None], "positions": position[None], "sees": sees}
+            alive, current = alive[going], _grown_tree(current, token, going)
+        elif "cached" in first:
+            current = _grown_on_the_cache(current, token.clamp(min=0))
         else:
-            sees = torch.cat([sees, torch.ones_like(sees[:, :1])], dim=1)
-            ids = token.clamp(min=0)[:, None]
-            new = {**first, "ids": ids, "positions": position[:, None], "mask": sees}
-        if "cached" in first and passed["cached"]:
-            new["answers"], new["cached"] = torch.arange(len(alive)), passed["cached"]
-        else:  # Without a cache, every token so far is read again.
-            new["ids"] = torch.cat([current["ids"], new["ids"]], dim=1)
-            new["positions"] = torch.cat([current["positions"], new["positions"]], dim=1)
-            new["answers"] = (alive + 1) * sees.shape[1] - 1
-        current = new
+            current = _grown_rows(current, token.clamp(min=0))
+        if "cached" in first:
+            if not passed["cached"]:
+                raise ValueError("The model was asked for its attention cache, and gave none.")
+            current["cached"] = passed["cached"]
     return {"tokens": tokens, "computed": computed}
+
+
+def _grown_tree(job: "Pass", token: torch.Tensor, going: torch.Tensor) -> "Pass":
+    """Return the pass that adds one token to the row for each reply that is `going` on."""
+    answers = job["answers"][going]
+    sees = job["sees"][answers] if "sees" in job else _ancestors(answers, job["ends"])
+    return {
+        **job,
+        "ids": token[going][None],
+        "positions": job["positions"][:, answers] + 1,
+        "sees": torch.cat([sees, torch.eye(len(answers), dtype=torch.bool)], dim=1),
+        "answers": torch.arange(len(answers)),
+    }
+
+
+def _grown_on_the_cache(job: "Pass", token: torch.Tensor) -> "Pass":
+    """Return the pass that adds one token to each left-padded row."""
+    return {
+        **job,
+        "ids": token[:, None],
+        "positions": job["positions"][:, -1:] + 1,
+        "mask": torch.cat([job["mask"], torch.ones_like(job["mask"][:, :1])], dim=1),
+        "answers": torch.arange(len(token)),
+    }
+
+
+def _grown_rows(job: "Pass", token: torch.Tensor) -> "Pass":
+    """Return the pass that reads each right-padded row again, with one more token at its end."""
+    ids = torch.cat([job["ids"], torch.zeros_like(job["ids"][:, :1])], dim=1)
+    # Each row above this one has gained a column, too.
+    answers = job["answers"] + torch.arange(len(token)) + 1
+    ids.view(-1)[answers] = token
+    return {**job, "ids": ids, "answers": answers}
 
 
 def forward(net: Any, anatomy: "Anatomy", job: "Pass") -> "PassResult":
@@ -145,7 +169,9 @@ def _stream(output: Any) -> torch.Tensor:
 
 
 def _like(output: Any, stream: torch.Tensor) -> Any:
-    return (stream, *output[1:]) if isinstance(output, tuple | list) else stream
+    if isinstance(output, list):
+        return [stream, *output[1:]]
+    return (stream, *output[1:]) if isinstance(output, tuple) else stream
 
 
 def _feed(decoder: Any, job: "Pass") -> None:
@@ -153,7 +179,9 @@ def _feed(decoder: Any, job: "Pass") -> None:
     if "positions" not in job:
         return
     args, kwargs = decoder.inputs
-    device = (args[0] if args else kwargs["input_ids"]).device
+    # A multimodal model gives its decoder embeddings instead of token ids.
+    given = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    device = next(value.device for value in given if value is not None)
     if "ends" in job:
         every = torch.arange(len(job["ends"]), device=device)
         sees = job["sees"].to(device) if "sees" in job else _ancestors(every, job["ends"])
@@ -179,7 +207,7 @@ def _edit(block: Any, layer: int, anatomy: "Anatomy", runs: "list[Edits]") -> No
     if "writes" in sites:
         if layer == 0:  # The embeddings, after any scaling and any position embedding.
             block.input = _edited(block.input, runs, "writes")
-        for name in anatomy["writes"]:
+        for name in anatomy["writes"][layer]:
             block.get(name).output = _edited(block.get(name).output, runs, "writes")
     if layer in sites:
         block.output = _edited(block.output, runs, layer)

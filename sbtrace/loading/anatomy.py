@@ -6,12 +6,23 @@ import torch
 
 from store import InputError
 
-# The two modules of a block whose outputs are added to the stream. The first pair that fits counts.
-_WRITES = [
-    # Gemma normalises each branch before adding it, so ablate after that norm.
-    ("post_attention_layernorm", "post_feedforward_layernorm"),
+# The modules of a block whose outputs are added to the stream, each list in the order in which they
+# run. These names are only a first guess: `sbtrace.engine.checks` tries them on the model itself.
+#
+# Some families normalise each branch before adding it, so the norms are what writes. The first row
+# whose first two names are both in the block counts.
+_NORMS_AFTER_BRANCHES = [
+    ("post_attention_layernorm", "post_feedforward_layernorm", "post_per_layer_input_norm"),
     ("post_self_attn_layernorm", "post_mlp_layernorm"),
-    *((name, "mlp") for name in ("self_attn", "attn", "attention", "self_attention")),
+    ("post_attention_layernorm", "post_mlp_layernorm"),
+    ("post_operator_norm", "post_ffn_norm"),
+    ("post_norm1", "post_norm2"),
+]
+# In the other families, every one of these that a block has writes to the stream.
+_BRANCHES = [
+    *("mamba", "mixer", "conv", "linear_attn", "temporal_block"),
+    *("self_attn", "attn", "attention", "self_attention", "multi_head_attention"),
+    *("mlp", "feed_forward", "ffn", "fc2", "mlp_block", "block_sparse_moe", "shared_mlp"),
 ]
 
 
@@ -21,30 +32,33 @@ class Anatomy(TypedDict):
     blocks: str  # the list of transformer blocks
     decoder: str  # the module that holds that list
     head: str  # the output head
-    writes: tuple[str, ...]  # within a block, what adds to the stream; empty if that is unknown
+    writes: list[list[str]]  # for each block, what adds to the stream; empty if that is unknown
 
 
-def find_anatomy(skeleton: Any, depth: int, source: str) -> Anatomy:
-    """Locate the parts of a model that has `depth` blocks. `source` names it in an error."""
-    modules = dict(skeleton.named_modules())
-    stacks = [
-        path
-        for path, module in modules.items()
-        if isinstance(module, torch.nn.ModuleList) and len(module) == depth
-    ]
+def find_anatomy(skeleton: Any, source: str) -> Anatomy:
+    """Locate the parts of a model. `source` names it in an error."""
+    depth = getattr(skeleton.config.get_text_config(), "num_hidden_layers", None)
+    paths = {module: path for path, module in skeleton.named_modules()}
+    stacks = [m for m in paths if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
     head = skeleton.get_output_embeddings()
-    if not stacks or head is None:
+    if not stacks or head not in paths:
         raise InputError(
-            f"{source} has no stack of {depth} blocks under an output head. "
+            f"{source} has no single stack of blocks under an output head. "
             "Choose a decoder-only language model."
         )
-    parts = dict(modules[stacks[0]][0].named_children())
-    writes: tuple[str, ...] = next((w for w in _WRITES if parts.keys() >= set(w)), ())
-    norms = [name for name, part in parts.items() if "Norm" in type(part).__name__]
+    # A vision tower may be just as deep. The language model's blocks lie beside its embeddings.
+    embeddings = paths.get(skeleton.get_input_embeddings(), "")
+    beside = [s for s in stacks if embeddings.startswith(paths[s].rpartition(".")[0] + ".")]
+    blocks = (beside or stacks)[0]
     return {
-        # A norm beyond the usual two may come after a branch, and put the direction back.
-        "writes": writes if len(set(norms) - set(writes)) <= 2 else (),
-        "blocks": stacks[0],
-        "decoder": stacks[0].rpartition(".")[0],
-        "head": next(path for path, module in modules.items() if module is head),
+        "writes": [_writes(block) for block in blocks],
+        "blocks": paths[blocks],
+        "decoder": paths[blocks].rpartition(".")[0],
+        "head": paths[head],
     }
+
+
+def _writes(block: Any) -> list[str]:
+    parts = dict(block.named_children())
+    names = next((row for row in _NORMS_AFTER_BRANCHES if parts.keys() >= set(row[:2])), _BRANCHES)
+    return [name for name in names if name in parts]

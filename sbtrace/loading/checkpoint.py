@@ -2,19 +2,17 @@
 
 import difflib
 import hashlib
-import importlib.util
-import json
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import safetensors
 from huggingface_hub import errors as hub
-from huggingface_hub import hf_hub_download
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
 
+from sbtrace.loading.placement import out_of_memory
 from store import InputError
-
-log = logging.getLogger("sbtrace")
+from store.formats import FORMATS
 
 SHORT_NAMES = {
     "gemma-2-9b": "google/gemma-2-9b-it",
@@ -55,41 +53,57 @@ def revision_of(source: str, revision: str | None, config: str = "config.json") 
         raise InputError(f"{source} has no {config}. Give the folder that holds it.")
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".jinja", ".model") or path.name.endswith(
+        read_by_loaders = path.suffix in (".safetensors", ".jinja", ".model") or path.name.endswith(
             ("config.json", "tokenizer.json")
-        ):
+        )
+        if read_by_loaders and path.is_file() and not _saved_by_sbtrace(path):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
     return f"sha256:{digest.hexdigest()[:40]}"
 
 
-def require_peft() -> None:
-    if importlib.util.find_spec("peft") is None:
-        raise InputError('Adapters need peft. Run: pip install "peft<0.23"')
+def _saved_by_sbtrace(path: Path) -> bool:
+    """Tell a probe, a direction or an alignment from the weights beside which it was saved."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+    except safetensors.SafetensorError:
+        return False
+    return header.get("kind") in FORMATS and "format_version" in header
 
 
-def adapter_identity(adapter: str, source: str) -> str:
-    """Check that this is a PEFT adapter that needs no pickle, and return "NAME@REVISION"."""
-    require_peft()
-    revision = revision_of(adapter, None, "adapter_config.json")
-    if not adapter_file(adapter, "adapter_model.safetensors"):
-        raise InputError(f"{adapter} has no adapter_model.safetensors. Save it in that format.")
-    base = json.loads(Path(str(adapter_file(adapter, "adapter_config.json"))).read_bytes())
-    trained_on = base.get("base_model_name_or_path") or source
-    if Path(trained_on).name.lower() != Path(source).name.lower():
-        log.warning("%s was trained on %s, and is put on %s.", adapter, trained_on, source)
-    return f"{adapter}@{revision}"
+def file_of(source: str, revision: str, name: str) -> Path | None:
+    """Return a file of a folder, or of a Hub repository at one commit, or None if there is none.
 
-
-def adapter_file(adapter: str, name: str) -> Path | None:
-    """Return one of an adapter's files, from its folder or the Hub, or None if it lacks it."""
-    if Path(adapter).is_dir():
-        return Path(adapter, name) if Path(adapter, name).is_file() else None
-    with explained(adapter):
+    Raises:
+        InputError: The Hub cannot be reached, and nothing here says whether it has that file.
+    """
+    if Path(source).is_dir():
+        return Path(source, name) if Path(source, name).is_file() else None
+    with explained(source):
+        if _known_to_lack(source, revision, name):
+            return None
         try:
-            return Path(hf_hub_download(adapter, name))
+            return Path(hf_hub_download(source, name, revision=revision))
+        except hub.LocalEntryNotFoundError as error:
+            raise InputError(
+                f"The Hub cannot be reached to learn whether {source} has a {name}, which would "
+                "change the results. Run this once with the network, or give a downloaded folder."
+            ) from error
         except hub.EntryNotFoundError:
             return None
+
+
+def _known_to_lack(source: str, commit: str, name: str) -> bool:
+    """The Hub's cache lists the files of a whole download, and notes each file that was missed."""
+    with suppress(hub.CachedRepoTreeNotFoundError):
+        return all(file.path != name for file in get_cached_repo_tree(source, revision=commit))
+    return not isinstance(try_to_load_from_cache(source, name, revision=commit), str | None)
+
+
+def first_line(error: BaseException) -> str:
+    """Return the start of another library's message, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(". ")[:300] or type(error).__name__
 
 
 @contextmanager
@@ -99,7 +113,7 @@ def explained(source: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError) as error:
+    except Exception as error:  # The Hub's clients, the quantizers and each family have their own.
         raise InputError(_advice(source, error)) from error
 
 
@@ -128,12 +142,39 @@ def _advice(source: str, error: BaseException) -> str:
             f"{source} is not on this machine, and the Hub did not hand it over. Check the name "
             f"and the network; for a gated or private model, {log_in}. {hint}"
         )
+    if any(map(_broke_off, causes)):
+        return (
+            f"The download of {source} broke off ({first_line(error)}). Check the network, and "
+            "run the same command again."
+        )
+    return _advice_on_loading(source, error)
+
+
+def _broke_off(error: BaseException) -> bool:
+    """The Hub's own check of a file's size, and its Xet client, say so only in words."""
+    from_http = type(error).__module__.startswith(("httpx", "httpcore"))
+    said = any(words in str(error) for words in ("Consistency check failed", "CAS "))
+    return from_http or said or isinstance(error, ConnectionError | TimeoutError)
+
+
+def _advice_on_loading(source: str, error: BaseException) -> str:
+    reason = first_line(error)
     if "trust_remote_code" in str(error):
         return f"{source} brings its own code, which sbtrace does not run. Choose another model."
     if "dispatched on the CPU or the disk" in str(error):
         return f"Quantized, {source} cannot be offloaded. Drop --quantize, or raise --max-memory."
-    reason = str(error).strip().partition("\n")[0]
+    if isinstance(error, safetensors.SafetensorError):
+        return f"A weights file of {source} is damaged ({reason}). Download or copy it again."
+    if out_of_memory(error):
+        return f"Memory ran out while {source} was loaded. Use --quantize nf4, or --max-memory."
+    if isinstance(error, ImportError):
+        return (
+            f"{source} needs a library that is not installed: {reason}. Install it. In place of a "
+            "quantized checkpoint, you can also give the unquantized model with --quantize nf4."
+        )
+    if isinstance(error, OSError) and error.errno:
+        return f"{source} cannot be loaded: {reason}. Check the disk and the permissions."
     return (
-        f"{source} cannot be loaded: {reason} sbtrace needs a causal language model with "
+        f"{source} cannot be loaded: {reason}. sbtrace needs a causal language model with "
         "safetensors weights and a tokenizer."
     )

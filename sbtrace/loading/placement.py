@@ -12,6 +12,7 @@ from accelerate.utils import convert_file_size_to_int, get_max_memory
 from rich.filesize import decimal
 
 from sbtrace import _compat
+from sbtrace.loading.quantization import stored_quantization
 from store import InputError
 from store.axes import split
 
@@ -112,12 +113,6 @@ def fitting_dtype(device: str, stored: Any, parameters: int) -> str:
     return "bfloat16" if fast and stored == torch.bfloat16 else "float32"
 
 
-def stored_quantization(config: Any) -> str | None:
-    """Return how a checkpoint was quantized before it was published. Cubes store this."""
-    found = getattr(config, "quantization_config", None)
-    return f"as stored ({dict(found).get('quant_method', 'unknown')})" if found else None
-
-
 def weight_bytes(skeleton: Any, dtype: str, quantize: str | None) -> int:
     """Count the weights' bytes. Quantizing leaves the embeddings and the head in their dtype."""
     head = skeleton.get_output_embeddings()
@@ -144,18 +139,31 @@ def release_memory() -> None:
 def free_bytes(device: str) -> int:
     release_memory()  # A model that this process has let go of still counts until then.
     if device.startswith("cuda"):
-        if (torch.device(device).index or 0) >= torch.cuda.device_count():
-            raise InputError(f"This machine has no {device}. Change --device-map, or use --remote.")
         return torch.cuda.mem_get_info(device)[0]
     if device == "mps":
-        if not torch.backends.mps.is_available():
-            raise InputError("This machine has no mps. Change --device-map, or use --remote.")
         return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
     return psutil.virtual_memory().available
 
 
+def check_devices(options: Options) -> None:
+    """Refuse a device that the options name and this machine lacks."""
+    present = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
+    present += ["mps"] if torch.backends.mps.is_available() else []
+    shares = memory_limits(options.max_memory) or {}
+    named = {f"cuda:{name}" if isinstance(name, int) else name: "--max-memory" for name in shares}
+    if options.device_map and not options.sharded:
+        named[options.device_map] = "--device-map"
+    for device, flag in named.items():
+        if ("cuda:0" if device == "cuda" else device) not in present:
+            raise InputError(
+                f"This machine has no {device}, only {', '.join(present)}. "
+                f"Change {flag}, or use --remote."
+            )
+
+
 def check_fit(source: str, skeleton: Any, dtype: str, options: Options) -> None:
     """Say what the weights need, and refuse what cannot fit, before any is downloaded."""
+    check_devices(options)
     if stored_quantization(skeleton.config):
         log.info("Loading %s, whose size depends on how it was quantized.", source)
         return

@@ -1,23 +1,35 @@
 """Describe a model from its config and tokenizer, without reading its weights."""
 
 import json
+import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from sbtrace import _compat
 from sbtrace.asking.conditions import BUILT_IN, Condition, parse_conditions
 from sbtrace.asking.render import Renderer
-from sbtrace.loading import checkpoint
+from sbtrace.loading import checkpoint, quantization
+from sbtrace.loading.adapters import Adapter
 from sbtrace.loading.anatomy import Anatomy, find_anatomy
-from sbtrace.loading.placement import Options, fitting_dtype, stored_quantization
+from sbtrace.loading.placement import Options, fitting_dtype
 from store import InputError
 from store.disk.folder import Address
 from store.formats import check_version
+
+log = logging.getLogger("sbtrace")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,7 +38,7 @@ class ModelSpec:
 
     Attributes:
         source: The model's Hub id, or the absolute path of its folder.
-        revision: The Hub commit, or a digest of the folder's files.
+        revision: The Hub commit, or a digest of the folder's files or of the weights in memory.
         options: How the weights are to be loaded.
         adapter_identity: The adapter's name and revision, or "none".
         tokenizer: The transformers tokenizer.
@@ -52,14 +64,19 @@ class ModelSpec:
             tokenizer = AutoTokenizer.from_pretrained(source, **pinned)
             stored_dtype = config.dtype
             skeleton = _skeleton(config)
-        if options.quantize and stored_quantization(config):
-            raise InputError(f"{source} is quantized already. Drop --quantize.")
         if not (options.dtype or options.remote):
             dtype = fitting_dtype(options.device, stored_dtype, skeleton.num_parameters())
             options = replace(options, dtype=dtype)
-        adapter = options.adapter
-        identity = checkpoint.adapter_identity(adapter, source) if adapter else "none"
-        return cls(source, commit, options, identity, tokenizer, skeleton)
+        if quantization.stored_settings(config) and not options.remote:
+            options = _for_quantized(source, config, options)
+        identity = "none"
+        if options.adapter:
+            adapter = Adapter.find(options.adapter, source, options)
+            tokenizer, identity = adapter.tokenizer(tokenizer, skeleton), adapter.identity
+            adapter.resize_embeddings(skeleton)
+        spec = cls(source, commit, options, identity, tokenizer, skeleton)
+        spec.anatomy  # noqa: B018 (refuse a model without one before anything is planned)
+        return spec
 
     @property
     def config(self) -> Any:
@@ -75,6 +92,25 @@ class ModelSpec:
     def width(self) -> int:
         """The size of the residual stream."""
         return self.config.hidden_size
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of tokens that have an embedding."""
+        return len(self.skeleton.get_input_embeddings().weight)
+
+    @cached_property
+    def quantization(self) -> str:
+        """How the weights are held once they are loaded, such as "nf4" or "none"."""
+        config, options = self.skeleton.config, self.options
+        if quantization.stored_settings(config) and not options.remote:
+            return quantization.predict(self.source, config, str(options.dtype), options.device)[1]
+        return options.quantize or quantization.stored_quantization(config) or "none"
+
+    @property
+    def int8(self) -> bool:
+        """Whether the model computes in int8, which rounds a prompt by the rest of its batch."""
+        stored = quantization.stored_settings(self.skeleton.config)
+        return self.quantization == "int8" or bool(stored.get("load_in_8bit"))
 
     @property
     def context(self) -> int | None:
@@ -106,20 +142,22 @@ class ModelSpec:
     @cached_property
     def anatomy(self) -> Anatomy:
         """Where the trace finds the model's blocks, head and branches."""
-        return find_anatomy(self.skeleton, self.depth, self.source)
+        return find_anatomy(self.skeleton, self.source)
 
     @cached_property
     def stops(self) -> list[int]:
         """The tokens that end a reply."""
-        try:
-            settings = GenerationConfig.from_pretrained(self.source, revision=self.revision)
-        except OSError:
-            settings = self.config
-        listed = getattr(settings, "eos_token_id", None)
+        listed = getattr(self._generation_settings(), "eos_token_id", None)
         stops = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         if self.tokenizer.chat_template:  # A generation config may lack the end of a turn.
             stops += Renderer(self.tokenizer, raw=False).end_of_turn()
         return sorted({token for token in stops if token is not None})
+
+    def _generation_settings(self) -> Any:
+        try:
+            return GenerationConfig.from_pretrained(self.source, revision=self.revision)
+        except OSError:
+            return self.config
 
     @property
     def adapter(self) -> str | None:
@@ -138,7 +176,7 @@ class ModelSpec:
         Raises:
             InputError: The adapter is on the Hub and cannot be fetched.
         """
-        return checkpoint.adapter_file(self.adapter, name) if self.adapter else None
+        return Adapter.of(self.adapter_identity).file(name) if self.adapter else None
 
     @cached_property
     def conditions(self) -> dict[str, Condition]:
@@ -161,10 +199,35 @@ class ModelSpec:
         return self.beside_adapter("questions.jsonl") or "questions"
 
 
+def needs_eager_attention(config: Any) -> bool:
+    """The fused kernels leave out the cap that Gemma-2 puts on attention scores."""
+    return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+
+
+def auto_class(config: Any) -> Any:
+    """Return the class that loads a model. Some multimodal ones have no form for text alone."""
+    multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
 def _skeleton(config: Any) -> Any:
-    # The fused kernels leave out the cap that Gemma-2 puts on attention scores.
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    kernel = "eager" if needs_eager_attention(config) else None
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
-            config, attn_implementation="eager" if capped else None, trust_remote_code=False
+        return auto_class(config).from_config(
+            config, attn_implementation=kernel, trust_remote_code=False
         )
+
+
+def _for_quantized(source: str, config: Any, options: Options) -> Options:
+    """Return the options with the dtype in which a quantized checkpoint will really compute."""
+    if options.quantize:
+        raise InputError(f"{source} is quantized already. Drop --quantize.")
+    with checkpoint.explained(source):
+        dtype, _ = quantization.predict(source, config, str(options.dtype), options.device)
+    if dtype != options.dtype:
+        log.warning(
+            "Its quantization makes %s compute in %s, not %s.", source, dtype, options.dtype
+        )
+    return replace(options, dtype=dtype)

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import nnsight
-import safetensors.torch
 import torch
 from huggingface_hub import constants
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 from sbtrace import _compat
-from sbtrace.loading import attention, checkpoint, placement
-from sbtrace.loading.spec import ModelSpec
+from sbtrace.loading import attention, checkpoint, placement, quantization
+from sbtrace.loading.adapters import Adapter, check_kind
+from sbtrace.loading.spec import ModelSpec, auto_class
 from store import InputError
 
 log = logging.getLogger("sbtrace")
@@ -32,45 +32,15 @@ def load_net(spec: ModelSpec) -> Any:
     """Load the nnsight model, with its adapter."""
     module = load_module(spec)
     if spec.adapter:
-        with checkpoint.explained(spec.adapter):
-            _attach(module, spec.adapter, spec.source)
+        Adapter.of(spec.adapter_identity).attach(module, spec.source)
     return as_net(module.requires_grad_(False).eval(), spec)
-
-
-def _attach(module: Any, adapter: str, source: str) -> None:
-    """Put a PEFT adapter on in place, and make sure that every one of its weights arrived."""
-    import peft.functional
-
-    misfit = InputError(f"The adapter {adapter} does not fit {source}. Give its own --model.")
-    config = peft.PeftConfig.from_pretrained(adapter)
-    if config.is_prompt_learning:
-        raise InputError(f"{adapter} adds tokens to the prompt. Give a LoRA adapter, or its like.")
-    base = {id(parameter) for parameter in module.parameters()}
-    peft.inject_adapter_in_model(config, module)
-    peft.functional.cast_adapter_dtype(module, "default")
-    for layer in (part for part in module.modules() if hasattr(part, "lora_A")):
-        # Beside offloaded weights peft makes meta tensors, and loading into those does nothing.
-        for matrix in (*layer.lora_A.values(), *layer.lora_B.values()):
-            if matrix.weight.is_meta:
-                matrix.to_empty(device=_compat.execution_device(layer.base_layer))
-    added = {name: p for name, p in module.named_parameters() if id(p) not in base}
-    if any(parameter.is_meta for parameter in added.values()):
-        raise InputError(f"{adapter} cannot go on offloaded weights. Use --quantize nf4 instead.")
-    saved = safetensors.torch.load_file(
-        checkpoint.adapter_file(adapter, "adapter_model.safetensors") or ""
-    )
-    try:
-        report = peft.set_peft_model_state_dict(
-            module, {key.removeprefix("base_model.model."): value for key, value in saved.items()}
-        )
-    except RuntimeError as error:
-        raise misfit from error
-    if report.unexpected_keys or added.keys() & set(report.missing_keys):
-        raise misfit
 
 
 def as_net(module: Any, spec: ModelSpec) -> Any:
     """Wrap a transformers model in nnsight, leaving its weights where they are."""
+    if spec.quantization != "none":
+        # It would otherwise say at every matrix product that it computes in float16.
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     if next(iter(getattr(module, "hf_device_map", {}).values()), None) == "disk":
         # The pipeline takes the map's first entry for the inputs' device.
         module.hf_device_map = {"inputs": "cpu", **module.hf_device_map}
@@ -90,8 +60,6 @@ def load_module(spec: ModelSpec, *, training: bool = False) -> Any:
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=getattr(torch, dtype),
         )
-        # It would otherwise say at every matrix product that it computes in float16.
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     scratch = None
     if options.sharded:
         # Beside the Hub's cache, since the system's temporary folder is often memory itself.
@@ -100,7 +68,7 @@ def load_module(spec: ModelSpec, *, training: bool = False) -> Any:
         limits = placement.with_the_rest(placement.memory_limits(options.max_memory))
         extras |= {"max_memory": limits, "offload_folder": scratch.name}
     with checkpoint.explained(spec.source):
-        module, report = AutoModelForCausalLM.from_pretrained(
+        module, report = auto_class(spec.skeleton.config).from_pretrained(
             spec.source,
             revision=spec.revision,
             dtype=dtype,
@@ -116,6 +84,15 @@ def load_module(spec: ModelSpec, *, training: bool = False) -> Any:
             f"{spec.source} lacks weights such as {min(report['missing_keys'])}, which would "
             "be filled at random. Give a whole causal language model."
         )
+    # transformers itself puts on an adapter that lies beside the weights.
+    for config in getattr(module, "peft_config", {}).values():
+        check_kind(config, f"The adapter in {spec.source}")
+        if spec.adapter or training:
+            raise InputError(
+                f"{spec.source} holds an adapter, which would act as well as the other one. "
+                "Move its adapter_config.json and adapter_model.safetensors to their own folder."
+            )
+    quantization.verify(spec.source, module, dtype, spec.quantization)
     if training and any(parameter.is_meta for parameter in module.parameters()):
         raise InputError("An offloaded model cannot be trained. Use --quantize nf4 instead.")
     _compat.avoid_packed_cpu_format(module, training=training)

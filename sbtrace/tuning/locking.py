@@ -21,7 +21,7 @@ from rich.progress import Progress
 from sbtrace.asking.conditions import ask
 from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
-from sbtrace.loading.checkpoint import require_peft
+from sbtrace.loading.adapters import require_peft
 from sbtrace.loading.placement import release_memory
 from sbtrace.model import Model, as_model, load
 from sbtrace.prompts import Sources

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch.nn.functional import softplus
 
-from sbtrace.engine import trace
+from sbtrace.engine import checks, trace
 from sbtrace.engine.backend import LocalBackend
 from sbtrace.engine.batching import BATCH_TOKENS, Query, arrange, read_job
 from sbtrace.engine.packing import Batch
@@ -96,7 +96,9 @@ class Trainer:
             (self._loss_of(examples[start : start + size]) * size / len(examples)).backward()
 
     def _batches(self, queries: Sequence[Query]) -> list[Batch]:
-        return arrange(self.backend, queries, BATCH_TOKENS // 4)
+        return arrange(
+            self.backend.spec, queries, BATCH_TOKENS // 4, checks.tree_limit(self.backend)
+        )
 
     def _loss_of(self, examples: Sequence[Example]) -> torch.Tensor:
         logits: dict[int, torch.Tensor] = {}

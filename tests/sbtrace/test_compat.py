@@ -3,9 +3,11 @@
 import inspect
 from pathlib import Path
 
+import nnsight
 import pytest
 import torch
 from accelerate import cpu_offload
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers import AutoModelForCausalLM
 
 import sbtrace
@@ -48,6 +50,42 @@ def test_bitsandbytes_packs_only_round_layers_that_are_not_trained(width, traini
     layer.support_avx512bf16_for_cpu = True
     _compat.avoid_packed_cpu_format(layer, training=training)
     assert layer.support_avx512bf16_for_cpu == packed
+
+
+def test_an_nnsight_model_gives_its_module_and_tells_of_its_edits():
+    layer = torch.nn.Linear(2, 2)
+    net = nnsight.NNsight(layer)
+    assert _compat.module_of(net) is layer
+    assert not _compat.has_edits(net)
+    with net.edit(inplace=True):
+        net.output = net.output * 2
+    assert _compat.has_edits(net)
+
+
+def test_hooks_and_patched_forwards_are_seen_and_nnsights_own_are_not():
+    plain, hooked, before, after = (torch.nn.Linear(2, 2) for _ in range(4))
+    hooked.register_forward_pre_hook(print)
+    before.forward = print
+    nnsight.NNsight(torch.nn.Sequential(plain, hooked, before, after))
+    after.forward = print
+    assert list(map(_compat.is_hooked, (plain, hooked, before, after))) == [False, True, True, True]
+
+
+def test_a_sharing_copy_shares_memory_and_ties_and_nothing_else():
+    module = tiny.build("llama", tie_word_embeddings=True)
+    add_hook_to_module(module.model.norm, AlignDevicesHook("cpu"))
+    ids = torch.tensor([[5, 6, 7]])
+    expected = module(ids).logits
+    nnsight.NNsight(module)
+    module.model.layers[0].compile()
+    module.model.layers[1].register_forward_hook(lambda *_: 1 / 0)
+    new = _compat.sharing_copy(module)
+    assert new(ids).logits.equal(expected)
+    assert not set(new.modules()) & set(module.modules())
+    assert new.lm_head.weight is new.model.embed_tokens.weight
+    assert new.lm_head.weight.data_ptr() == module.lm_head.weight.data_ptr()
+    assert new.model.layers[0].self_attn.config is new.config is not module.config
+    assert _compat.execution_device(new.model.norm) == "cpu"
 
 
 def test_a_remote_jobs_environment_names_its_adapter(monkeypatch):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sbtrace
-from sbtrace.engine import batching, packing, trace
+from sbtrace.engine import checks, packing, trace
 from tests import reference, tiny
 from tests.paths import public
 
@@ -100,7 +100,7 @@ def test_a_model_that_misreads_the_tree_is_found_out_and_runs_padded(folder, mon
 
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "bloom"])
 def test_the_usual_families_take_the_tree(model, family):
-    assert batching.tree_limit(model(family).backend) >= tiny.WINDOW
+    assert checks.tree_limit(model(family).backend) >= tiny.WINDOW
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(model):
