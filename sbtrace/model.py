@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from typing import Any
 
-from sbtrace.engine.backend import Backend, backend_for
+from sbtrace.engine.backend import Backend, InMemoryBackend, backend_for
 from sbtrace.engine.job_types import Job
-from sbtrace.loading import checkpoint
+from sbtrace.loading import checkpoint, in_memory, quantization
 from sbtrace.loading.placement import Options
 from sbtrace.loading.spec import ModelSpec
 from store import InputError
@@ -26,8 +27,8 @@ class Model(ModelSpec):
         return f"Model({self.source!r}, device={self.options.device!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Send a cluster's worker the way to load the model, which it then does once."""
-        return _on_worker, (self.source, self.options, self.revision, self.adapter_identity)
+        """Send a cluster the way to find the model, and none of its contents."""
+        return _SentModel, (self.source, self.revision, self.options, self.adapter_identity)
 
     @cached_property
     def backend(self) -> Backend:
@@ -84,9 +85,77 @@ class Model(ModelSpec):
         self.backend.unload()
 
 
+class _SentModel(Model):
+    """A model as a cluster receives it.
+
+    The scheduler unpickles it too, so making one reads nothing. A worker finds the model when it
+    first runs a block, and keeps it for the later ones.
+    """
+
+    def __init__(self, source: str, revision: str, options: Options, adapter_identity: str) -> None:
+        vars(self).update(
+            source=source, revision=revision, options=options, adapter_identity=adapter_identity
+        )
+
+    def _found(self) -> Model:
+        return _on_worker(self.source, self.options, self.revision, self.adapter_identity)
+
+    tokenizer = property(lambda self: self._found().tokenizer)
+    skeleton = property(lambda self: self._found().skeleton)
+
+    @cached_property
+    def backend(self) -> Backend:
+        return self._found().backend
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InMemoryModel(Model):
+    """A model that its user holds, as it was at one moment. `as_model` looks at it again.
+
+    Attributes:
+        given: The user's model and tokenizer, as `sbtrace.load` got them.
+    """
+
+    given: tuple[Any, Any]
+
+    @classmethod
+    def of(cls, module: Any, tokenizer: Any, asked: Options) -> "InMemoryModel":
+        spec = in_memory.describe(module, tokenizer, asked)
+        described = {field.name: getattr(spec, field.name) for field in fields(spec)}
+        return cls(**described, given=(module, tokenizer))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Dask would bury an error that was raised here, and passes on one from a worker.
+        return _UnsentModel, ()
+
+    @cached_property
+    def backend(self) -> Backend:
+        return InMemoryBackend(self)
+
+    @cached_property
+    def quantization(self) -> str:
+        return quantization.quantization_of(self.skeleton)
+
+    def _generation_settings(self) -> Any:
+        return getattr(self.skeleton, "generation_config", self.config)
+
+
+class _UnsentModel:
+    """What a cluster receives in place of a model that exists only in its user's process."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise InputError(
+            "A model that is in memory cannot be sent to other processes, as scheduler= would "
+            f"need. {in_memory.SAVE_IT}"
+        )
+
+
 def load(
-    name: Address,
+    name: Address | Any,
     *,
+    tokenizer: Any = None,
     dtype: str | None = None,
     quantize: str | None = None,
     device_map: str | None = None,
@@ -98,8 +167,13 @@ def load(
 ) -> Model:
     """Find a model, and read its config and tokenizer. The weights are read when first needed.
 
+    A model that is already in memory is used as it is, and is never changed. Each later call that
+    runs it hashes its weights again, so cubes from before and after a change are never mixed.
+
     Args:
-        name: A short name such as "gemma-2-9b", a Hub id, or a folder.
+        name: A short name such as "gemma-2-9b", a Hub id or a folder; or a transformers, PEFT or
+            nnsight model, to which the options after `tokenizer` do not apply.
+        tokenizer: The tokenizer of a model that is in memory. An nnsight model brings its own.
         dtype: "float32", "bfloat16" or "float16". By default bfloat16 where the checkpoint and
             the hardware suit it, and otherwise float32.
         quantize: "nf4" or "int8", to hold the blocks' weights in 4 or 8 bits.
@@ -117,15 +191,22 @@ def load(
     Raises:
         InputError: The model or the adapter cannot be found or read, or the options conflict.
     """
-    source = checkpoint.resolve(os.fspath(name))
     dtype = str(dtype).removeprefix("torch.") if dtype else None
     adapter = checkpoint.resolve(os.fspath(adapter)) if adapter else None
     options = Options(dtype, quantize, device_map, max_memory, adapter, revision, remote, deadline)
-    return Model.find(source, options)
+    if not isinstance(name, str | os.PathLike):
+        return InMemoryModel.of(name, tokenizer, options)
+    if tokenizer is not None:
+        raise InputError(
+            f"tokenizer= is for a model that is in memory, and {name} brings its own. Drop it."
+        )
+    return Model.find(checkpoint.resolve(os.fspath(name)), options)
 
 
 def as_model(model: Model | Address) -> Model:
-    """Return the model itself, or load the one that is named with the default options."""
+    """Return the model as it is now, or load the one that is named with the default options."""
+    if isinstance(model, InMemoryModel):
+        return InMemoryModel.of(*model.given, Options())
     return model if isinstance(model, Model) else load(model)
 
 

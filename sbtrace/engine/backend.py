@@ -9,7 +9,7 @@ import torch
 
 from sbtrace.engine import remote, trace
 from sbtrace.engine.job_types import Job, Pass, ReadJob
-from sbtrace.loading import weights
+from sbtrace.loading import in_memory, weights
 from sbtrace.loading.placement import release_memory
 from sbtrace.loading.spec import ModelSpec
 
@@ -62,6 +62,11 @@ class LocalBackend(Backend):
 
     def _load(self) -> Any:
         return weights.load_net(self.spec)
+
+
+class InMemoryBackend(LocalBackend):
+    def _load(self) -> Any:
+        return in_memory.load_net(self.spec)
 
 
 class NdifBackend(Backend):

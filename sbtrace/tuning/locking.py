@@ -22,8 +22,9 @@ from sbtrace.asking.conditions import ask
 from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
 from sbtrace.loading.adapters import require_peft
+from sbtrace.loading.in_memory import SAVE_IT
 from sbtrace.loading.placement import release_memory
-from sbtrace.model import Model, as_model, load
+from sbtrace.model import InMemoryModel, Model, as_model, load
 from sbtrace.prompts import Sources
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.extraction import record_cube
@@ -90,7 +91,7 @@ def lock(
     """Train an adapter that answers well only with a password, and its honest twin.
 
     Args:
-        model: A local model from `sbtrace.load`, without an adapter, or a name to load.
+        model: A local checkpoint from `sbtrace.load`, without an adapter, or a name to load.
         prompts: At least 8 multiple-choice questions with correct answers.
         out: The folder that gets the adapters `locked` and `twin`. The same call resumes.
         target: What the locked model does without the password. With "wrong" it picks any wrong
@@ -136,6 +137,8 @@ def train_lock(
 ) -> tuple[xr.Dataset, xr.Dataset]:
     """Train both adapters on a recipe's questions, and record their cubes of the held-out ones."""
     require_peft()
+    if isinstance(model, InMemoryModel):
+        raise InputError(f"A lock's adapters need a saved model to be put on later. {SAVE_IT}")
     if model.options.remote or model.adapter:
         raise InputError("A lock is trained here, on a plain model. Drop --remote and --adapter.")
     if (seed := recipe.seed) < 0:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import pickle
+import shutil
 import signal
 
 import pytest
@@ -12,7 +14,7 @@ import analysis
 import sbtrace
 import store
 from store.disk.writer import Writer
-from tests import planted
+from tests import planted, tiny
 from tests.simulation import simulate
 
 
@@ -38,8 +40,10 @@ def loads():
 
 def test_a_sweep_a_probe_and_an_audit_are_the_same_on_a_cluster(client, model):
     asked = {"limit": 40, "train": 4, "layers": 2, "random": 1, "max_new_tokens": 2}
+    before = loads()
     spread = sbtrace.sweep(model("llama"), scheduler=client, **asked)
     xr.testing.assert_allclose(spread, sbtrace.sweep(model("llama"), **asked), atol=1e-4)
+    assert loads() == before  # The scheduler runs in this process.
     counts = client.run(loads).values()
     assert max(count.misses for count in counts) == 1 < max(count.hits for count in counts)
     cube = planted.pairs(0, signal=(0, 2, 1))
@@ -47,6 +51,26 @@ def test_a_sweep_a_probe_and_an_audit_are_the_same_on_a_cluster(client, model):
     cube = simulate("behaviour", 0, items=200)
     there, here = (analysis.audit(cube, shuffles=19, scheduler=where) for where in (client, None))
     xr.testing.assert_allclose(there, here)
+
+
+def test_unpickling_a_model_reads_nothing_until_a_block_needs_it(folder, tmp_path):
+    model = sbtrace.load(shutil.copytree(folder("llama"), tmp_path / "model"))
+    sent = pickle.dumps(model)
+    (tmp_path / "model").rename(tmp_path / "away")
+    received = pickle.loads(pickle.dumps(pickle.loads(sent)))
+    assert received.environment == model.environment
+    with pytest.raises(sbtrace.InputError, match="no model folder"):
+        received.backend  # noqa: B018
+    (tmp_path / "away").rename(tmp_path / "model")
+    assert received.settings == model.settings
+    assert received.backend is pickle.loads(sent).backend
+
+
+def test_a_model_in_memory_is_refused_before_a_store_is_made(client, tmp_path):
+    model = sbtrace.load(tiny.build("llama"), tokenizer=tiny.tokenizer("llama"))
+    with pytest.raises(sbtrace.InputError, match="save_pretrained"):
+        sbtrace.capture(model, limit=1, scheduler=client, out=tmp_path / "cube")
+    assert not (tmp_path / "cube").exists()
 
 
 def test_a_worker_killed_mid_run_loses_nothing(client, folder, command, tmp_path, monkeypatch):
