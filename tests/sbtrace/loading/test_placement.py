@@ -1,6 +1,7 @@
 """Quantized, offloaded and on GPUs."""
 
 import json
+import re
 
 import httpx
 import numpy as np
@@ -120,7 +121,8 @@ def test_compare_measures_each_layer(command, tmp_path):
     result = json.loads(command("compare", tmp_path / "a", tmp_path / "b", "--json")[1])
     found = [row[name]["estimate"] for row in result["layers"] for name in ("cosine", "error")]
     assert found == pytest.approx([1, 0.1, 0, 2**0.5])
-    assert "the same for 50.0%" in command("compare", tmp_path / "a", tmp_path / "b")[1]
+    said = command("compare", tmp_path / "a", tmp_path / "b")[1]
+    assert re.search(r"50\.0%.* of the answers are the same", said)
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
