@@ -1,6 +1,7 @@
 """`sbtrace lock`"""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Literal
 
 from cyclopts import Parameter
@@ -68,8 +69,13 @@ def lock(
     """
     import analysis
     from sbtrace.recording.blocks import Runner
-    from sbtrace.tuning.locking import LockDesign, train_lock
+    from sbtrace.tuning.locking import ADAPTERS, LockDesign, train_lock
+    from store import InputError
 
+    rewritten = [Path(out, name, "questions.jsonl").expanduser().resolve() for name in ADAPTERS]
+    for given in reading.prompts or ():
+        if Path(given).expanduser().resolve() in rewritten:
+            raise InputError(f"{given} is an input of this run, so it is kept. Change --out.")
     design = LockDesign(**asdict(training))
     runner = Runner(out=out, overwrite=overwrite, progress=True)
     cubes = train_lock(loading.load(model), reading.recipe(seed=seed), design, runner)

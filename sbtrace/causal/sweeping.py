@@ -154,6 +154,7 @@ def sweep(
         scheduler=scheduler,
         progress=progress,
     )
+    twin_of = twin_of and (as_model(twin_of[0]), twin_of[1])
     return record_sweep(as_model(model), recipe, design, runner, twin_of=twin_of)
 
 

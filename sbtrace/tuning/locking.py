@@ -34,7 +34,7 @@ from sbtrace.tuning.lessons import held_out_conditions, split_questions, trainin
 from store import InputError
 from store.columns import coordinates
 from store.disk import ledger
-from store.disk.folder import Address, Folder, check_target, write_whole
+from store.disk.folder import Address, Folder, check_target, naming_a_full_disk, write_whole
 from store.formats import check_version, current_version
 from store.table import fingerprints
 
@@ -45,6 +45,7 @@ log = logging.getLogger("sbtrace")
 
 ADAPTERS = ("locked", "twin")
 _ITEMS_A_STEP = 2
+_LIMITS = {"epochs": 1000, "rank": 4096}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +69,9 @@ class LockDesign:
         for name in ("train", "held_out", "epochs", "rank", "learning_rate"):
             if not (size := getattr(self, name)) > 0:
                 raise InputError(f"--{name.replace('_', '-')} must be above 0, and it is {size}.")
+        for name, limit in _LIMITS.items():
+            if (size := getattr(self, name)) > limit:
+                raise InputError(f"--{name} is {size:,}, and the limit is {limit:,}. Lower it.")
 
 
 def lock(
@@ -172,7 +176,7 @@ def train_lock(
     out = os.fspath(runner.out or "")
     check_target(os.path.join(out, "lock.json"), "--out")  # noqa: PTH118 (Path would hide "://")
     root = Path(out).expanduser()
-    with Folder(root).locked("training/lock"):
+    with naming_a_full_disk(root), Folder(root).locked("training/lock"):
         _claim(root, record, runner.overwrite)
         if not all((root / name / "lock.json").exists() for name in ADAPTERS):
             seen = ask(pd.concat([training, validation]), no_password)
@@ -194,8 +198,10 @@ def _claim(root: Path, record: dict[str, Any], overwrite: bool) -> None:
     found = ledger.read_json(Folder(root), "lock.json")
     if not found and any((root / name).exists() for name in ADAPTERS):
         raise InputError(f"{root} holds adapters that sbtrace did not train. Choose another --out.")
+    if (root / "lock.json").exists() and "format_version" not in found:
+        raise InputError(f"{root} holds a lock.json that is not sbtrace's. Choose another --out.")
     if found:
-        check_version("lock", found.get("format_version"), str(root))
+        check_version("lock", found["format_version"], str(root))
     flat = [{**one.get("training", {}), **one, "training": None} for one in (found, record)]
     differing = [key for key in flat[1] if flat[0].get(key) != flat[1][key]] if found else []
     if differing and not overwrite:

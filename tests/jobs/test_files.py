@@ -63,6 +63,7 @@ def test_another_kind_of_file_is_replaced_only_with_overwrite(command, files, li
         "elicit --model m --prompts link.csv --report q.csv",
         "audit --model m --conditions honest,q.csv --report q.csv",
         "lock --model m --out lock --prompts . --report q.csv",
+        "lock --model m --out lock --prompts lock/twin/questions.jsonl",
         "sweep --model m --save m/model.safetensors",
         "audit cube.zarr --detector probe.safetensors --report probe.safetensors",
         "probe p.zarr --report p.zarr/zarr.json",
@@ -74,6 +75,12 @@ def test_an_input_is_never_replaced(command, files, line):
     code, _, said = command(*line.split(), "--overwrite")
     assert (code, files()) == (1, before)
     assert "an input of this run" in said
+
+
+def test_a_lock_does_not_replace_another_programs_lock_file(command, files):
+    Path("lock.json").write_text("[]")
+    assert "not sbtrace's" in command("lock", "--model", "m", "--out", ".", "--overwrite")[2]
+    assert Path("lock.json").read_text() == "[]"
 
 
 def test_two_outputs_cannot_share_a_name(command, files):
@@ -113,6 +120,7 @@ def test_a_full_disk_names_the_file_and_keeps_the_old_one(command, files, monkey
         ("probe p.zarr --shuffles 1000000000", "the limit is 100,000"),
         ("audit --model m --shuffles 1000000000", "the limit is 100,000"),
         ("sweep --model m --random 1000000000", "from 0 to 10,000"),
+        ("lock --model m --out lock --epochs 1000000000", "the limit is 1,000"),
         ("sweep --model m --random -5", "from 0 to 10,000"),
     ],
 )
