@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+UV := .venvs/uv/bin/uv
+FLOORS := .venvs/floors
 MMLU ?= mmlu
+PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo bench test test-remote lint
+.PHONY: install demo bench test test-remote test-floors check-resolve lint
 
 install: $(READY)
 
@@ -27,10 +30,33 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.scaling "$(MMLU)"
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_FLAGS)
 
 test-remote: $(READY)
 	tests/remote/run
+
+# uv has an environment of its own, so that the next two targets do not need `make install`.
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet "uv>=0.13,<0.14"
+
+# The pins are exact, so a floor that another package rules out is an error.
+$(FLOORS)/ready: pyproject.toml .ci/floors.py | $(UV)
+	$(UV) venv --quiet --clear --python .venvs/uv/bin/python $(FLOORS)
+	$(PYTHON) .ci/floors.py > $(FLOORS)/pins.txt
+	$(UV) pip install --quiet --python $(FLOORS) --constraints $(FLOORS)/pins.txt --editable ".[test]"
+	touch $@
+
+test-floors: $(FLOORS)/ready
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q $(PYTEST_FLAGS)
+
+# Resolve sbtrace and its extras beside Inspect and lm-eval, from metadata alone. Their newest
+# releases are pinned first, because a resolver would otherwise go back to older ones that fit.
+RESOLVE := $(UV) pip compile --quiet --upgrade --no-header --no-annotate --python .venvs/uv/bin/python
+check-resolve: | $(UV)
+	printf 'inspect-ai\nlm-eval[hf]\n' | $(RESOLVE) --no-deps --no-strip-extras - -o .venvs/newest.txt
+	$(RESOLVE) --all-extras pyproject.toml .venvs/newest.txt -o .venvs/resolved.txt
+	@echo "sbtrace resolves beside" $$(cat .venvs/newest.txt)
 
 lint: $(READY)
 	$(BIN)/ruff check .
