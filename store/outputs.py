@@ -55,10 +55,14 @@ def check_output(
     are not paths are ignored.
     """
     check_target(path, flag)
-    if path is None or not (target := Path(path).expanduser()).exists():
+    if path is None:
+        return
+    # A path such as new/../q.csv names an existing file as soon as its folder has been made.
+    named = Path(path).expanduser().absolute()
+    if not (target := named.resolve()).exists():
         return
     replaceable = not target.stat().st_size or _is_of_kind(target, kind)
-    folders = [*target.absolute().parents, *target.resolve().parents]
+    folders = [*(named.parent.resolve() / named.name).parents, *target.parents]
     for source in _existing(inputs):
         inside = any(source.samefile(folder) for folder in folders if folder.exists())
         if source.samefile(target) or (inside and not replaceable):
@@ -94,6 +98,6 @@ def _existing(inputs: Iterable[object]) -> Iterator[Path]:
         given = getattr(given, "encoding", {}).get("source", given)
         if isinstance(given, str | os.PathLike):
             # Unlike Path's, these functions take any text without raising.
-            path = os.path.expanduser(given)  # noqa: PTH111
+            path = os.path.expanduser(os.fspath(given).removeprefix("file://"))  # noqa: PTH111
             if os.path.exists(path):  # noqa: PTH110
                 yield Path(path)

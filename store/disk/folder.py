@@ -20,7 +20,7 @@ def check_target(path: Address | None, flag: str) -> None:
     """Refuse, before any work is done, a path where no local file could be written."""
     if path is None:
         return
-    target = Path(path).expanduser().absolute()
+    target = Path(path).expanduser().resolve()
     parent = next(folder for folder in target.parents if folder.exists())
     if (
         "://" in str(path)

@@ -67,6 +67,8 @@ def test_another_kind_of_file_is_replaced_only_with_overwrite(command, files, li
         "sweep --model m --save m/model.safetensors",
         "audit cube.zarr --detector probe.safetensors --report probe.safetensors",
         "probe p.zarr --report p.zarr/zarr.json",
+        "probe file://p.zarr --report p.zarr/zarr.json",
+        "probe p.zarr --report new/../p.zarr/zarr.json",
     ],
 )
 def test_an_input_is_never_replaced(command, files, line):
@@ -81,6 +83,13 @@ def test_a_lock_does_not_replace_another_programs_lock_file(command, files):
     Path("lock.json").write_text("[]")
     assert "not sbtrace's" in command("lock", "--model", "m", "--out", ".", "--overwrite")[2]
     assert Path("lock.json").read_text() == "[]"
+
+
+def test_a_path_through_a_folder_that_is_yet_to_be_made_loses_no_file(command, files):
+    before = files()
+    code, _, said = command("probe", "p.zarr", "--save", "new/../m/model.safetensors")
+    assert (code, files()) == (1, before)
+    assert "exists, and is not an sbtrace probe" in said
 
 
 def test_two_outputs_cannot_share_a_name(command, files):
