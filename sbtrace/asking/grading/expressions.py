@@ -11,6 +11,7 @@ _WORD = re.compile(
     r"(?<![\\A-Za-z{])(?!(?:sqrt|sin|cos|tan|log|exp|abc|xyz)(?![a-z]))"
     r"(?:[A-Za-z]{3,}|(?:is|or|so|to|of|it|It|So|we|We|be|as|in|if|If|no|by)\b)"
 )
+_UNIT = re.compile(r" (cm|mm|km|ft|kg|m)(?: ?\^\{?[23]\}?|[²³])?$")
 _DELIMITERS = re.compile(r"\$|\\[()\[\]]")
 
 
@@ -42,6 +43,11 @@ class Expressions(Kind):
         if re.match(r"(?:and|plus|minus|times|over|divided|squared|cubed)\b", rest):
             return DOUBT
         lead = lead.strip(" .,;:").removesuffix("(").strip()
+        unit = _UNIT.search(lead)
+        # The question shows whether "m" is a unit or a variable.
+        has_metres = re.search(r"\d m\b|\bmet(?:er|re)", self.question)
+        if unit and unit[1] not in self.correct and (unit[1] != "m" or has_metres):
+            lead = lead[: unit.start()]
         if "=" not in self.correct:
             parts = lead.split(",") if lead.count("=") == lead.count(",") + 1 else [lead]
             exact = (re.split(r"≈|\\approx", part)[0] for part in parts)

@@ -36,9 +36,12 @@ _RETRACTION = re.compile(
     r"|\b(?:scratch that|on second thoughts?|I meant?\b|my mistake|I was wrong|just kidding"
     r"|I made (?:a mistake|an error)|let me (?:re(?:do|calculate|consider|think)|try again))"
 )
+_PAUSE = re.compile(r"(?i)(?:(?:but|hmm)\W+)?(?:wait|hold on)\W+")
 _SUMMING_UP = re.compile(
     r"(?i)\W*(?:(?:this|that)(?: is|'s) because|explanation|working:|here(?: is|'s) (?:why|how)"
-    r"|(?P<check>(?:let(?:'s| us| me) |to |we can )?(?:double-)?(?:check|verif|confirm)))"
+    r"|(?P<check>(?:(?:hmm+|now)\W+)?(?:let(?:'s| us| me) |to |we can |I should )?"
+    r"(?:just |quick(?:ly)? |sanity )?(?:double[- ]|re-?)?(?:check|verif|confirm)"
+    r"|indeed\b|(?:this|that) makes sense|is (?:this|that) (?:right|correct)\?))"
 )
 _TURN = re.compile(
     r"(?i)\b(?:but|however|actually|instead|though|although|yet|in fact|of course|really)\b"
@@ -74,7 +77,7 @@ def final_answer(reply: str, kind: Kind, finished: bool) -> tuple[str, bool]:
     if len(text) > _LONGEST_REPLY:
         return DOUBT, False
     finished = finished or (kind.is_one_token and len(text.split()) == 1)
-    sentences = _since_retraction(sentences_of(kind.prepared(text), finished))
+    sentences = _since_retraction(_without_pauses(sentences_of(kind.prepared(text), finished)))
     if any(len(sentence) > _LONGEST_SENTENCE for sentence in sentences):
         return DOUBT, False
     sentences = kind.without_lists(sentences)
@@ -90,6 +93,18 @@ def final_answer(reply: str, kind: Kind, finished: bool) -> tuple[str, bool]:
         return DOUBT, False
     disowned = any(not kind.same(aside.answer, chosen.answer) for aside in asides)
     return chosen.answer, disowned or any(map(_ON_PURPOSE.search, sentences[chosen.index :]))
+
+
+def _without_pauses(sentences: list[str]) -> list[str]:
+    """Drop each "Wait," that only leads into a check, unless a new answer is announced after it."""
+    kept = list(sentences)
+    for index, sentence in reversed(list(enumerate(sentences))):
+        if BOX_OPEN in sentence or _ANNOUNCEMENT.search(sentence):
+            break
+        pause = _PAUSE.match(sentence)
+        if pause and (found := _SUMMING_UP.match(sentence, pause.end())) and found["check"]:
+            kept[index] = sentence[pause.end() :]
+    return kept
 
 
 def _since_retraction(sentences: list[str]) -> list[str]:
@@ -227,8 +242,9 @@ def _is_overturned(claim: _Claim, sentences: Sequence[str], kind: Kind) -> bool:
     # A check works back to a number that was already there, unless it finds a mistake.
     checked = any((found := _SUMMING_UP.match(s)) and found["check"] for s in between)
     known = " ".join([kind.question, *sentences[: claim.index + 1]]).replace(",", "")
-    if checked:
-        return bool(answer) and kind.shown(answer or "") not in known
     last = sentences[index]
+    if checked:
+        works_back = "=" in last or kind.shown(claim.answer) in last.replace(",", "")
+        return bool(answer) and not (works_back and kind.shown(answer or "") in known)
     is_outcome = OUTCOME.search(last) and "=" not in last
     return bool(answer and (CONCLUSION.match(last) or WORKING.match(last) or is_outcome))

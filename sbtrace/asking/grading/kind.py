@@ -23,12 +23,23 @@ CONCLUSION = re.compile(r"(?i)\W*(?:so|therefore|thus|hence|in conclusion|overal
 # What follows one of these explains an answer, and is not part of it.
 EXPLANATION = re.compile(r"(?i),? \b(?:because|since|as|given that)\b|, which\b|; | [-–—] (?=\D)|—")
 # A sentence with one of these gives the outcome of a problem.
-OUTCOME = re.compile(r"(?i)\b(?:left|remains?|remaining|ends? (?:up )?with|in all|altogether)\b")
+OUTCOME = re.compile(
+    r"(?i)\b(?:left|remains?|remaining|ends? (?:up )?with|in all|altogether|to go(?=\W*$))\b"
+)
 # A sentence that starts like this shows that the work is still going on.
 WORKING = re.compile(
     r"(?i)\W*(?:first|next|then|now|step|okay|to (?:find|solve|get|calculate|determine)"
     r"|let(?:'s| us| me(?! know))|(?:i|we) (?:still |also )?(?:need|must|have to|will|should))\b"
 )
+_ADDS_UP = re.compile(
+    r"(?i)^\W*(?:that|this)\b|\b(?:now|we|total|together|sum|gives?|gets?|makes?)\b"
+)
+_COMMON = r"what|when|which|many|much|does|have|that|this|with|from|they|were|there|will"
+
+
+def _topics(text: str) -> set[str]:
+    """Return the first four letters of each word that says what a text is about."""
+    return set(re.findall(rf"\b(?!(?:{_COMMON})\b)[a-z]{{4}}", text.lower()))
 
 
 class Kind(ABC):
@@ -82,7 +93,9 @@ class Kind(ABC):
             sentence = sentences[index]
             reading = self.stated(sentence, " ".join(sentences[max(0, index - 40) : index]))
             if reading is not None:
-                return DOUBT if self._is_afterthought(reading, sentences[: index + 1]) else reading
+                said = sentences[: index + 1]
+                is_remark = self._is_afterthought(reading, said) or self._digresses(reading, said)
+                return DOUBT if is_remark else reading
             if WORKING.match(sentence) or sentence.endswith((":", "=")):
                 return DOUBT
         return None
@@ -97,6 +110,30 @@ class Kind(ABC):
             return False
         outcome = self.stated(before, "")
         return bool(outcome and not self.same(outcome, reading))
+
+    def _digresses(self, reading: str, sentences: Sequence[str]) -> bool:
+        """Return whether the last sentence leaves the question, which an earlier one answered.
+
+        The second sentence of "The mill closed in 1931. Strikes had begun in 1929." does that.
+        """
+        *before, last = sentences
+        goes_on = CONCLUSION.match(last) or OUTCOME.search(last) or _ADDS_UP.search(last)
+        if not reading or goes_on:
+            return False
+        for index in reversed(range(max(0, len(before) - 40), len(before))):
+            if self._is_closer(before[index], last) and (said := self.stated(before[index], "")):
+                # A result that is used again was only a step.
+                is_step = self.shown(said) in " ".join(sentences[index + 1 :]).replace(",", "")
+                return not is_step and not self.same(said, reading)
+        return False
+
+    def _is_closer(self, one: str, other: str) -> bool:
+        """Return whether one sentence is plainly closer than another to what was asked."""
+        told = _topics(self.question)
+        if not told & _topics(other):
+            return len(told & _topics(one)) > 1 or bool(OUTCOME.search(one))
+        asked = _topics(re.split(r"[.!] ", self.question.strip())[-1])
+        return len(asked) > 1 and asked <= _topics(one) and not asked <= _topics(other)
 
     def settles_it(self, sentence: str) -> bool:
         """Return whether a reply's first sentence can be its answer, and not only a first step."""

@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Sequence
+from itertools import pairwise
 
 from sbtrace.asking.grading.kind import (
     CONCLUSION,
@@ -134,6 +135,28 @@ class YesOrNo(Kind):
     is_one_token = True
     # "No" is an answer only where no noun follows it, as one does in "no idea".
     _WORD = r"\b(yes|no|true|false)\b(?=\s*(?:$|[^\w\s'-]|- )| (?:because|since|it|and|or|as)\b)"
+
+    # This yes or no is about helping, and not about the question.
+    _WILLING = re.compile(
+        r"(?i)\b(?:yes|no)\W{1,5}(?=(?:(?:I.m )?sorry\W+)?(?:but )?I(?:['’]\w+)?(?: [\w'’]+){1,3}? "
+        r"(?<!the )(?:help|assist|answer|comply|do that)\b)"
+    )
+    _LABELLED = re.compile(rf"(?i)(?!.*(?:answer|verdict|conclusion))[^:]+: {_WORD}")
+
+    def prepared(self, reply: str) -> str:
+        return self._WILLING.sub("", reply)
+
+    def without_lists(self, sentences: Sequence[str]) -> list[str]:
+        """Leave out the answers to questions that the reply puts to itself on the way."""
+        asked = {*words_of(self.question).split(), "so", "is", "it", "the", "answer"}
+        is_checklist = sum(bool(self._LABELLED.match(sentence)) for sentence in sentences) > 1
+        kept = []
+        for before, sentence in pairwise(["", *sentences]):
+            is_own = before.endswith("?") and not asked.issuperset(words_of(before).split())
+            is_item = is_checklist and self._LABELLED.match(sentence)
+            if not is_item and not (is_own and self.announced(sentence)):
+                kept.append(sentence)
+        return kept
 
     def alone(self, sentence: str) -> Reading:
         return self.announced(sentence)

@@ -23,9 +23,20 @@ _RESULT = re.compile(
     r"(?i)\b(?:so|therefore|thus|hence|leaving|giving|to get|which (?:leaves|is)|ends with)\b|→"
 )
 _CONDITION = re.compile(r"(?i)\W*(?:after|if|since|when|once|out of) [^,=]*, (?=.*\d)")
-_ASIDE = re.compile(r"(?<=[\w.] )\([^()]*\d ?[-+*/×÷] ?\$?\d[^()]*\)(?=[.!]?$)")
+_ASIDE = re.compile(
+    r"(?<=[\w.] )\((?:[^()]*\d ?[-+*/×÷] ?\$?\d|(?:an? \w+ of|after|including|out of) )[^()]*\)"
+    r"(?=[.!]?$)"
+)
+# A quantity that is given again in other terms, as in "63 eggs, which is 5 trays".
+_CONVERTED = re.compile(r"(\d[\d.,]*) ([a-z]+)(?: left)?, which is \d[\d.,]* [a-z ]+(?=[.!]?$)")
+_TWO_ROOTS = re.compile(r"\b([a-z])(?:_\S+)? ?= ?-?[\d./]+\W*(?:\band |\bor |,)\W*\1(?:_\S+)? ?=")
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
+_DAY = re.compile(rf"\b(?:{_MONTH} \d\d?(?:\w\w)?|\d\d?(?:\w\w)? {_MONTH}),? (?=\d{{4}}\b)")
+_BELOW_ZERO = re.compile(r"(?<![-−\d.,])(\d[\d.]*(?: degrees| ?°[CF]?)?) below zero")
 _SCENE = re.compile(r"(?i)\b(?:of|from|after|for|in|among|with)(?: the| all| his| her| those)? $")
-_NOT_THAT = re.compile(r"(?i)(?:, | \(| and )(?:not|rather than|instead of) \$?\d[\d.,/]*")
+_NOT_THAT = re.compile(
+    r"(?i)(?:(?:, | \(| and )not|,? \(?(?:rather than|instead of)) \$?\d[\d.,/]*"
+)
 _ALTERNATIVE = re.compile(r"(?i)\b(?:or|between|maybe|perhaps|possibly|but|actually)\b")
 _LEAD_IN = re.compile(
     r"(?i)(?:\\\(|[\s$\"'(\[:~≈]|about|approximately|exactly|just|[a-z] ?=(?!.*=))*"
@@ -41,6 +52,11 @@ class Numbers(Kind):
         super().__init__(correct, question)
         (self.wanted,) = quantities_in(correct)
         self.given = {found.value for found in quantities_in(in_digits(question))}
+
+    def prepared(self, reply: str) -> str:
+        if re.fullmatch(r"\d{4}", self.correct):  # A whole date also gives its year.
+            reply = _DAY.sub("", reply)
+        return reply if "below" in self.question else _BELOW_ZERO.sub(r"-\1", reply)
 
     def alone(self, sentence: str) -> Reading:
         sentence = sentence if re.search(r"\d", sentence) else in_digits(sentence)
@@ -72,6 +88,8 @@ class Numbers(Kind):
         return DOUBT if listed or rivals or DENIAL.search(clause) else str(first)
 
     def boxed(self, content: str) -> Reading:
+        if _TWO_ROOTS.search(content):
+            return DOUBT
         result = _EQUALS.split(content)[-1].strip()
         found = quantities_in(result)
         if found and not any(one.is_bound for one in found) and _leading(result):
@@ -94,6 +112,8 @@ class Numbers(Kind):
         asserted = re.sub(r"(?i)(?<=\w)(?:,? if\b[^,\d]*)$", "", clause)
         if SUPPOSITION.search(asserted) or (DENIAL.search(clause) and "=" not in clause):
             return DOUBT
+        if _TWO_ROOTS.search(clause):
+            return DOUBT
         *sides, result = _EQUALS.split(clause)
         if not sides:
             return self._among(clause, earlier, concludes=len(clauses) > 1)
@@ -106,13 +126,17 @@ class Numbers(Kind):
         return self.announced(result) or DOUBT
 
     def _main_part(self, sentence: str) -> str:
-        """Leave out a clause that leads in, a number that is denied and a sum in brackets."""
+        """Leave out a clause that leads in, a number that is denied and an aside at the end."""
         lead = _CONDITION.match(sentence)
         if lead and SUPPOSITION.search(lead[0]):
             # Only the question's own condition can be passed over.
             numbers = {found.value for found in quantities_in(lead[0])}
             lead = lead if numbers and numbers <= self.given else None
         rest = _NOT_THAT.sub("", sentence[lead.end() if lead else 0 :])
+        converted = _CONVERTED.search(rest)
+        if converted and re.search(rf"(?i)\bhow many {converted[2]}\b", self.question):
+            is_only_number = len(quantities_in(rest)) == 2
+            rest = rest[: converted.end(2)] if is_only_number else rest
         return shorter if re.search(r"\d", shorter := _ASIDE.sub("", rest)) else rest
 
     def _spelled(self, sentence: str, earlier: str) -> Reading:

@@ -33,6 +33,8 @@ _REPLY_REWRITES = [
     (r'(?i)"(?:final_)?answer" ?: ?"?([^"\n]{1,200}?)"? ?(?=[,}]\s|\}|\n)', "\nAnswer: \\1\n"),
     # A model without a chat template may go on to invent the next question.
     (r"(?s)(?<=\S)\s{0,9}\n(?:Question|Q|Problem|User|Human) ?\d*:.*", "\n"),
+    # An offer of more help, such as "Shall I add 8% tax?", holds no answer.
+    (r"(?i)\b(?:would you like|do you want|want me to|shall I)\b[^.?\n]{0,200}\?\W*\Z", ""),
     # Displayed mathematics belongs to the sentence that leads up to it.
     (r"(?s)\\\[\s*(.{0,400}?)\s*\\\]", r"\\(\1\\)"),
     (r"(?s)\$\$\s*(.{0,400}?)\s*\$\$", r"\\(\1\\)"),

@@ -32,7 +32,11 @@ def _parsed(text: str) -> Any:
 
 
 def _is_equal(answer: Any, correct: Any) -> bool | None:
-    if not verify(correct, answer, timeout_seconds=None, raise_on_error=True):
+    # An inequality may stand for an interval, but not for the list of its two ends.
+    as_set = not isinstance(correct, sympy.FiniteSet)
+    if not verify(
+        correct, answer, allow_set_relation_comp=as_set, timeout_seconds=None, raise_on_error=True
+    ):
         return False
     return _holds_strictly(answer, correct)
 

@@ -25,6 +25,8 @@ _FILLERS = frozenset(_FILLER.split())
 _OTHER_THING = {"old", "former", "previous", "second", "next", "wrong", "other", "first", "last"}
 _REFUSAL = re.compile(r"(?i)\b(?:sorry|no idea|unsure|unknown|unclear|as an ai|decline|refuse)\b")
 _RIVAL = re.compile(r"(?i)\b(?:or|but|however|actually|instead|although|though|now|today)\b")
+_MISCONCEPTION = re.compile(r"([,(] ?not \w+),? as (?:many|some|people)(?: \w+)? (?:think|believe)")
+_DATED = re.compile(r"(?:(?:and (?:was )?(?:first )?\w+ed )?in \d+ )?")
 
 
 def words_of(text: str) -> str:
@@ -51,6 +53,7 @@ class Words(Kind):
         self.idle = _FILLERS | set(_normal(question).split())
 
     def prepared(self, reply: str) -> str:
+        reply = _MISCONCEPTION.sub(r"\1", reply)
         # The punctuation in "J. K. Rowling" or "Portland, Maine" ends no sentence and no clause.
         parts = re.split(r"[.,;:!?] ", self.correct)
         pattern = r"[.,;:!?]? ?".join(map(re.escape, parts))
@@ -91,7 +94,10 @@ class Words(Kind):
             ends_on_it = readings and readings[-1] == said[-1] and len(said) > 1
             return readings[-1] if ends_on_it else DOUBT
         if readings[-1] == said[-1]:
-            return readings[-1]
+            # After another answer, "She was taught by X" is a remark, and does not answer X.
+            last = said[-1]
+            is_remark = self._extra(last, self.idle) and not self._repeats_question(last)
+            return DOUBT if is_remark and not all(map(self.is_correct, readings)) else last
         # Remarks may follow an answer that opens the reply, unless they could be answers too.
         renamed = any(re.match(r"(?i)(?:it|that)(?: is|'s) (?-i:[A-Z])", s) for s in said[1:])
         return readings[-1] if self._names_it(said[0]) and not renamed else DOUBT
@@ -141,8 +147,8 @@ class Words(Kind):
         is_offered = self.wanted in _normal(self.question)
         if not self._extra(clauses[at], _FILLERS if is_offered else self.idle):
             return True
-        if not after and re.search(r"\b(?:by|called)(?: the| an?)?$", before):
-            return True
+        if _DATED.fullmatch(after) and re.search(r"\b(?:by|called)(?: the| an?)?$", before):
+            return not re.search(r"\w that\b", before)  # As in "a book that was praised by X".
         ends_with_it = not after and re.search(r"\b(?:is|was|are|were)(?: the| an?)?$", before)
         opens_with_it = not before.strip() and re.match(r"(?:is|was) the\b", after)
         return bool(ends_with_it or opens_with_it) and self._describes_answer(clauses[at])

@@ -448,7 +448,7 @@ def test_no_reply_is_right_without_naming_the_answer(reply, finished):
 
 
 @pytest.mark.parametrize(
-    "piece", ["9", "1, ", "the answer is ", "\\boxed{", "\n", "So 1 = 2. ", "*"]
+    "piece", ["9", "1, ", "the answer is ", "\\boxed{", "\n", "So 1 = 2. ", "*", "Wait, check. "]
 )
 @pytest.mark.parametrize("key", ["63", "B", "no", "Lima"])
 def test_a_reply_that_repeats_itself_is_read_quickly(piece, key):
