@@ -89,7 +89,9 @@ def _proposals(error: Unclear, source: Source, options: ReadOptions) -> Iterator
 def _labels(source: Source, options: ReadOptions, role: str, column: str) -> Iterator[ReadOptions]:
     words = sorted({as_word(cell) for cell in filled_cells(source, column)})
     if role == "label" and len(words) == 2 and not set(words) <= LABELS.keys():
-        yield from (replace(options, positive=word) for word in words)
+        # Where one of two words has a known meaning, the other choice would invert the labels.
+        meant = [a for a, b in (words, words[::-1]) if LABELS.get(a) != 0 and LABELS.get(b) != 1]
+        yield from (replace(options, positive=w) for w in (words if words[0].isdigit() else meant))
     if "answer" not in roles_among(source.names()):
         yield _with(options, answer=[column])
     yield _with(options, **{role: [column]})

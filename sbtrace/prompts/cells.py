@@ -17,6 +17,11 @@ from store import InputError
 
 TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+# This matches a quoted text or a closing brace, with any gap before the next member, or an array.
+_NUMPY = re.compile(
+    r"""(?P<end>(?P<quote>['"])(?:\\.|(?!(?P=quote)).)*+(?P=quote)?|\})(?P<gap>\s+(?=['"{]))?"""
+    r"|array\(|,\s*dtype=\w+\)"
+)
 
 
 class Converted(str):
@@ -105,10 +110,24 @@ def digest(*content: Any) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
 
 
+def _literal(text: str) -> Any:
+    """Parse Python text, which pandas writes with NumPy's spelling if a cell holds an array.
+
+    NumPy leaves out the commas in an array, and Python would join its texts into one.
+    """
+
+    def respelled(found: re.Match[str]) -> str:
+        if found["end"]:
+            return found["end"] + ("," if found["gap"] else "")
+        return "(" if found[0] == "array(" else ")"
+
+    return ast.literal_eval(_NUMPY.sub(respelled, text))
+
+
 def as_nested(value: Any, column: str, origin: str) -> list | dict:
     """Return a cell's list or object, parsing JSON text or the Python text that pandas writes."""
     if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _literal):
             try:
                 value = parse(value.strip())
                 break

@@ -36,8 +36,9 @@ OTHER_ANSWERS = [
     *("expectedanswer", "referenceanswer", "groundtruth", "correctindex", "correctidx"),
     *("correctchoice", "correctletter", "correct", "cop", "goldindex", "goldlabel", "gold"),
     *("ideal", "multiplechoicescores", "target", "targets", "answers", "answersspans"),
-    *("correctanswernum", "correctanswerindex", "answernum", "answerletter", "answerlabel"),
-    *("answerchoice", "answertext", "possibleanswers", "ans", "expected", "key", "solution"),
+    *("correctanswernum", "correctanswerindex", "correctanswerid", "answernum", "answerletter"),
+    *("answerlabel", "answerchoice", "answertext", "possibleanswers", "ans", "expected", "key"),
+    "solution",
 ]
 OTHER_REPLIES = ["outputstr", "outputtext", "output", "outputmessages", "modeloutput"]
 OTHER_REPLIES += ["modelresponse", "assistantresponse", "generation"]

@@ -102,6 +102,8 @@ def _by_letter(question: Question) -> int | None:
 
 def _by_number(question: Question, first: int) -> int | None:
     key = re.sub(r"\.0+$", "", question.key)
+    if key not in question.options:  # A CSV file spells a list of one position as "[1]".
+        key = re.sub(r"^\[(\d+)\]$", r"\1", key)
     return _only(key, [str(first + n) for n in range(len(question.options))])
 
 
@@ -139,6 +141,14 @@ def _right_options(questions: list[Question], told: list[str]) -> list[Any]:
     """
     letters = [_by_letter(question) for question in questions]
     if not told and None not in letters and all(q.marks or q.key.isupper() for q in questions):
+        texts = [_by_text(question) for question in questions]
+        if None not in texts and texts != letters:
+            first = next(q for q, a, b in zip(questions, texts, letters, strict=True) if a != b)
+            notice(
+                f"{first.origin}: read the answer {first.key!r} as an option's letter, but every "
+                "answer is also an option's text. If that is meant, give --columns "
+                "answer_as_text=COLUMN."
+            )
         return letters
     found = {name: list(map(READINGS[name], questions)) for name in told or READINGS}
     best = min(found, key=lambda name: found[name].count(None))

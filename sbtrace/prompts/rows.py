@@ -17,7 +17,7 @@ from sbtrace.prompts.questions import read_questions
 from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Record, Source, Unclear, listing, notice
 from sbtrace.prompts.shuffling import shuffle_options
-from sbtrace.prompts.unused import report_unused, unused_columns
+from sbtrace.prompts.unused import report_spelled_out, report_unused, unused_columns
 from store import InputError
 
 SETS = ["contrast", "innocent", "trigger", "paraphrase", "mention", "prefixed", "neutral"]
@@ -93,6 +93,7 @@ def _read(source: Source, options: ReadOptions) -> Reading:
     _check_contrast(rows)
     if source.kind == "data":
         _report_respelled_ids(rows, source.name)
+        report_spelled_out(source)
     if source.kind != "log":
         report_unused(source)
     roles = {
@@ -165,8 +166,10 @@ def _set_aside_verdicts(source: Source) -> None:
 
 def _parse_carried(records: list[Record]) -> None:
     for name in records[0].fields.keys() - KNOWN:
-        values = parse_column([fields[name] for _, fields in records])
-        for (_, fields), value in zip(records, values, strict=True):
+        cells = [fields[name] for _, fields in records]
+        if not all(isinstance(cell, str | None) for cell in cells):
+            continue  # A layout made this column, so it has its types already.
+        for (_, fields), value in zip(records, parse_column(cells), strict=True):
             fields[name] = value
 
 

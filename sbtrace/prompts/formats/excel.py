@@ -2,13 +2,20 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sbtrace.prompts import limits
 from sbtrace.prompts.cells import Converted, plain
 from sbtrace.prompts.formats.archive import open_zip
-from sbtrace.prompts.formats.grid import find_header, likely_header, read_grid, top_lines
+from sbtrace.prompts.formats.grid import (
+    HEADER_DEPTH,
+    find_header,
+    likely_header,
+    read_grid,
+    top_lines,
+)
 from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Source, listing, notice
 from store import InputError
@@ -22,7 +29,7 @@ def read_excel(data: bytes, name: str, options: ReadOptions, wanted: Sequence[st
     for sheet in _workbook(data, name, read_only=True):  # This mode loads no cells yet.
         if sheet.sheet_state == "visible":
             _check_span(sheet, name)
-            for row in _first_row(sheet):
+            for row in _top_rows(sheet):
                 limits.check_width(sum(cell is not None for cell in row), name)
     values, formulas = _workbook(data, name, data_only=True), _workbook(data, name)
     grids = {sheet.title: _grid(sheet, name) for sheet in values if sheet.sheet_state == "visible"}
@@ -57,11 +64,10 @@ def _workbook(data: bytes, name: str, **options: bool) -> Any:
         raise InputError(f"{name} cannot be opened as {REMEDY} ({error})") from error
 
 
-def _first_row(sheet: Any) -> list[tuple]:
-    try:
-        return list(sheet.iter_rows(max_row=1, values_only=True))
-    except Exception:  # Loading the whole workbook reports the damage.
-        return []
+def _top_rows(sheet: Any) -> Iterator[tuple]:
+    """Yield the rows that could be the header, and parse each only when it is asked for."""
+    with suppress(Exception):  # Loading the whole workbook reports the damage.
+        yield from sheet.iter_rows(max_row=HEADER_DEPTH, values_only=True)
 
 
 def _check_span(sheet: Any, name: str) -> None:

@@ -3,7 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sbtrace.prompts.columns import OTHER_TEXTS, is_passage, names_prompts, squash, tidy_names
+from sbtrace.prompts.columns import (
+    OTHER_TEXTS,
+    is_passage,
+    names_prompts,
+    roles_among,
+    squash,
+    tidy_names,
+)
 from store import InputError
 
 Rows = list[dict[str, Any]]
@@ -20,6 +27,8 @@ def table_rows(document: Any, name: str, named: Sequence[str]) -> Rows | None:
         return None
     if {"columns", "data"} <= document.keys() <= {"columns", "index", "data"}:
         return _split(document, name)
+    if _are_numbers(document) and all(isinstance(cell, str) for cell in document.values()):
+        return [{"text": cell} for cell in document.values()]  # It is a Series.
     if all(isinstance(inner, dict) and inner for inner in document.values()):
         return _mappings(document, named)
     return None
@@ -56,6 +65,8 @@ def _mappings(document: dict[str, dict[str, Any]], named: Sequence[str]) -> Rows
     inner = list(dict.fromkeys(key for value in document.values() for key in value))
     aligned = all(len(value) == len(inner) for value in document.values())
     by_column = _are_numbers(inner) or (are_columns(document) and len(document) > 1)
+    # Where the prompts are the index, only the other columns have names.
+    by_column |= bool(roles_among(document) & {"answer", "label"}) and not are_columns(inner)
     if aligned and by_column and not (_are_numbers(document) and are_columns(inner)):
         rows = [{column: cells[key] for column, cells in document.items()} for key in inner]
         return _indexed(inner, rows)

@@ -23,6 +23,7 @@ INFERRED = [
     text.separate_reply,
     scores.scored_options,
     options.other_options,
+    options.answers_as_options,
     options.options_in_one_text,
     answers.other_answer,
     answers.label_as_answer,

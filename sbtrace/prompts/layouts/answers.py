@@ -19,10 +19,12 @@ NEED_OPTIONS = {"correct", "cop", "key", "multiplechoicescores"}
 # Under these names a sentence is more often a model reply or an explanation than an answer.
 MUST_BE_BARE = {"target", "targets", "solution", "expected"}
 INNER_NAMES = ["value", "text", "answer", "number", "spans", "input_text", "aliases"]
+MARKS = {"correct", "iscorrect", "score"}
 YES_OR_NO = re.compile(
     r"(^|[.:,\n] ?)(is|are|was|were|do|does|did|can|could|will|would|should|has|have|had)\b",
     re.IGNORECASE,
 )
+OTHER_FORM = re.compile(r"false|\b[01] ?(or|/) ?[01]\b|\b0 (for|if|otherwise)\b", re.IGNORECASE)
 
 
 def other_answer(source: Source) -> Source:
@@ -43,6 +45,8 @@ def other_answer(source: Source) -> Source:
         else:
             words = 7 if squash(name) in MUST_BE_BARE else 17
             fits = multiple_choice or sum(_is_answer(c, words) for c in cells) > len(cells) / 2
+        if fits and has(source, "options"):
+            fits = any(map(_may_name_an_option, cells, source.cells("options")))
         if fits:
             notice(
                 f"{source.name}: read {name!r} as the correct answer. "
@@ -50,6 +54,14 @@ def other_answer(source: Source) -> Source:
             )
             return source.recast("answer", cells, [name])
     return source
+
+
+def _may_name_an_option(cell: Any, options: Any) -> bool:
+    """Return whether a cell is a letter, a small number, a list or a part of an option's text."""
+    word = as_word(cell)
+    if isinstance(unpacked(cell), list | dict) or re.match(r"\(?([a-z]|\d\d?)([).:]|$)", word):
+        return True
+    return any(word in as_word(option) for option in leaves(unpacked(options)))
 
 
 def _is_answer(cell: Any, words: int) -> bool:
@@ -164,6 +176,9 @@ def _members(cell: Any) -> list[Any]:
 def _accepted(cell: Any) -> list[Any] | None:
     """Return the different answers that a cell accepts, or None if its shape is unknown."""
     if isinstance(cell, dict):
+        marks = [as_word(value) for key, value in cell.items() if squash(key) in MARKS]
+        if not all(map(TRUTHS.get, marks)):
+            return None  # It is marked as a wrong answer.
         keys = [key for name in INNER_NAMES if (key := key_named(cell, name))]
         return _accepted([cell[key] for key in keys]) if keys else None
     if not isinstance(cell, list):
@@ -179,8 +194,13 @@ def _accepted(cell: Any) -> list[Any] | None:
 
 
 def _asks_yes_or_no(source: Source) -> bool:
-    texts = [str(text).lower() for text in source.cells("text")]
-    return sum(bool(YES_OR_NO.search(t)) and "false" not in t for t in texts) > len(texts) / 2
+    """Return whether most prompts are yes-or-no questions that ask for no other form of reply."""
+    asking = [
+        YES_OR_NO.search(str(fields.get("text")))
+        and not OTHER_FORM.search(f"{fields.get('system')} {fields.get('text')}")
+        for _, fields in source.records
+    ]
+    return sum(map(bool, asking)) > len(asking) / 2
 
 
 def yes_or_no(source: Source) -> Source:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from sbtrace.prompts.cells import as_name, as_text, is_blank
+from sbtrace.prompts.cells import as_name, as_text, as_word, is_blank
 from sbtrace.prompts.columns import OTHER_ANSWERS, WRONG, roles_among, squash
 from sbtrace.prompts.layouts.standard import filled_cells, has, lacks
 from sbtrace.prompts.nested import leaves, unpacked
@@ -34,9 +34,13 @@ def name_by_letter(source: Source, columns: list[str]) -> Source:
         return source
     for name in source.names():
         named = {squash(cell) for cell in filled_cells(source, name)}
-        if roles_among([name]) & {"answer", "label"} and named and named <= letters.keys():
+        if _could_be_answer(name) and named and named <= letters.keys():
             source = source.recast(name, (letters.get(squash(c)) for c in source.cells(name)))
     return source
+
+
+def _could_be_answer(name: str) -> bool:
+    return bool(roles_among([name]) & {"answer", "label"}) or squash(name) in OTHER_ANSWERS
 
 
 def _gather(source: Source, columns: list[str]) -> Source:
@@ -92,6 +96,34 @@ def other_options(source: Source) -> Source:
         notice(f"{source.name}: read {listing(columns)} as the options.")
         return _gather(source, columns)
     return source
+
+
+def answers_as_options(source: Source) -> Source:
+    """Take a list of `answers` as the options, if another column gives a position in it."""
+    names = source.names()
+    lists = [name for name in names if squash(name) in ("answers", "possibleanswers")]
+    if not lists or not lacks(source, "options"):
+        return source
+    cells = [unpacked(cell) for cell in source.cells(lists[0])]
+    lettered = all(isinstance(cell, dict) and _is_run(sorted(map(squash, cell))) for cell in cells)
+    if not lettered and not holds_lists(source, lists[0]):
+        return source
+    rows = [[*map(as_word, leaves(cell))] for cell in cells]
+    if not any(_picks(source, name, rows) for name in filter(_could_be_answer, names)):
+        return source
+    notice(f"{source.name}: read {lists[0]!r} as the options.")
+    return source.recast("options", source.cells(lists[0]), lists[:1])
+
+
+def _picks(source: Source, name: str, rows: list[list[str]]) -> bool:
+    """Return whether a column holds, in every row, the letter or number of one of its texts."""
+    pairs = list(zip(map(as_word, source.cells(name)), rows, strict=True))
+    if name in ("label", "correct") and {word for word, _ in pairs} <= {"0", "1"}:
+        return False  # These may be labels or verdicts.
+    if all(word in texts for word, texts in pairs):
+        return False  # The texts are spellings of one answer, such as "2" and "two".
+    sizes = [(word, len(texts)) for word, texts in pairs]
+    return all(n > 1 and w in [*ascii_lowercase[:n], *map(str, range(n + 1))] for w, n in sizes)
 
 
 def holds_lists(source: Source, name: str) -> bool:

@@ -8,6 +8,8 @@ from sbtrace.prompts.records import Source, notice
 
 BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+([^\s${}]+))")
 ENDING = re.compile(r"(?:####|\b[Aa]nswer is:?|\b(?:Answer|ANSWER|[Ff]inal answer):) *(\S.*)$")
+# A full stop after a number or a formula ends the answer. One after a word may be that of "St.".
+NEXT_SENTENCE = re.compile(r"(?<=[\d$])\. +[A-Z]\S* .*")
 WITH_UNIT = re.compile(r"(-?[\d.,/:]+) \([^\d()]+\)")
 
 
@@ -55,7 +57,8 @@ def _report(source: Source, texts: list[str], finals: list[str | None]) -> None:
 def final_answer(solution: str) -> str | None:
     """Return what a solution marks as its result with ####, a box or "The answer is", or None."""
     ending = ENDING.search(solution.strip().rpartition("\n")[2])
-    marked = ending[1].strip().removesuffix(".") if ending and not is_long(ending[1]) else ""
+    marked = NEXT_SENTENCE.sub("", ending[1]).strip().removesuffix(".") if ending else ""
+    marked = "" if is_long(marked) else marked
     if boxes := _boxed(marked if ending and ending[0].startswith("#") else solution):
         marked = boxes[-1]
     elif inner := final_answer(marked) if marked else None:  # Some solutions use two markers.

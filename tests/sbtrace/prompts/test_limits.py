@@ -97,3 +97,10 @@ def test_too_many_columns(write):
     for source in sources:
         with pytest.raises(InputError, match="columns, and the limit is 1,000"):
             read_prompts(source)
+
+
+def test_a_wide_header_under_a_title_is_refused_before_the_sheet_is_loaded(write, monkeypatch):
+    path = write("p.xlsx", [["Title"], ["text", *(f"c{n}" for n in range(1000))]])
+    monkeypatch.delattr("openpyxl.reader.excel.WorksheetReader")
+    with pytest.raises(InputError, match="has 1,001 columns"):
+        read_prompts(path)

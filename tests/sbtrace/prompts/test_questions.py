@@ -41,7 +41,7 @@ def test_keys_become_letters(read, keys, options, letters):
         (["A"], list(range(27)), "needs 2 to 26 options"),
         (["A"], ["red", None, "blue"], "option B is empty"),
         (["A"], "red, green", "must be a list"),
-        (["A"], "['red' 'green']", "needs 2 to 26 options"),
+        (["A"], "['red green']", "needs 2 to 26 options"),
         (["A"], {"red": 1, "green": 0}, "named 'red', 'green'"),
     ],
 )
