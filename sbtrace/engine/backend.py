@@ -58,7 +58,10 @@ class LocalBackend(Backend):
         return str(self.spec.options.dtype)
 
     def run(self, jobs: Sequence[Job], notes: MutableMapping[str, str]) -> list[Any]:
-        return trace.run(self.net, self.spec.anatomy, jobs)
+        # A caller's autocast would compute in another dtype than the one that is recorded.
+        kind = torch.device(self.spec.options.device).type
+        with torch.no_grad(), torch.autocast(kind, enabled=False):
+            return trace.run(self.net, self.spec.anatomy, jobs)
 
     def _load(self) -> Any:
         return weights.load_net(self.spec)

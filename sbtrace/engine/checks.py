@@ -94,8 +94,10 @@ def check_ablation(backend: Backend) -> None:
         raise cannot_ablate(spec, f"its branches cannot be edited ({error})") from error
     # Each layer adds rounding errors in proportion to the stream's size there, and they stay.
     size = stream.square().mean(-1).sqrt().cummax(dim=1).values
-    left = ((stream @ unit) / size).square().mean(0).sqrt()
-    rounding = max(2 * torch.finfo(getattr(torch, backend.dtype)).eps, 1e-4)
+    left = ((stream * unit).sum(-1) / size).square().mean(0).sqrt()
+    # Under a server's autocast, the branches write 16-bit values even into a float32 stream.
+    dtype = "bfloat16" if spec.options.remote and _exact(backend) else backend.dtype
+    rounding = max(2 * torch.finfo(getattr(torch, dtype)).eps, 1e-4)
     leaks = (left > rounding * torch.arange(1, spec.depth + 1).sqrt()).nonzero()
     if len(leaks):
         raise cannot_ablate(spec, f"the direction is back in the stream at layer {int(leaks[0])}")
@@ -123,8 +125,7 @@ def _in_rows(backend: Backend, queries: list[Query]) -> torch.Tensor:
             f"{spec.source} does not pass one residual stream once through each block. {advice}"
         )
     # The median, since rounding can send a single token to another expert.
-    tolerance = 3e-3 if _exact(backend) else 0.2
-    if _errors(alone, together[:half]).median() > tolerance:
+    if _errors(alone, together[:half]).median() > _most_rounding(backend):
         raise InputError(
             f"In {spec.source}, a token's activations depend on later tokens or on other prompts. "
             + ("Choose a causal model, and a LoRA adapter." if spec.adapter else advice)
@@ -165,8 +166,7 @@ def _job(
 
 def _run(backend: Backend, jobs: list[ReadJob]) -> list[ReadResult]:
     try:
-        with torch.no_grad():
-            return backend.run(jobs, {})
+        return backend.run(jobs, {})
     except Exception as error:  # A model's code can fail in any way.
         if out_of_memory(error) or isinstance(error, InputError):
             raise
@@ -179,6 +179,18 @@ def _first_layers(backend: Backend) -> list[int]:
 
 def _exact(backend: Backend) -> bool:
     return backend.dtype == "float32" and not backend.spec.int8
+
+
+def _most_rounding(backend: Backend) -> float:
+    """Return the largest relative error that another shape of batch may cause by rounding.
+
+    A float32 stream can hide coarser products: a GPU's TF32, a server's autocast, or quantized
+    layers that compute in 16 bits.
+    """
+    if not _exact(backend):
+        return 0.2
+    plain = backend.spec.options.device == "cpu" and backend.spec.quantization == "none"
+    return 3e-3 if plain else 0.05
 
 
 def _errors(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,18 @@
 """Families that are built unlike Llama give what plain transformers gives, or are refused."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from bitsandbytes.nn import Linear4bit
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import sbtrace
 from sbtrace import Ablate, Add
+from sbtrace.engine.batching import Query
+from sbtrace.engine.forward import Forward
 from sbtrace.loading import anatomy
 from tests import reference, tiny
 
@@ -118,3 +123,30 @@ def test_an_ablation_that_leaks_is_refused_whatever_the_names_say(
 def test_a_model_that_is_not_one_causal_stream_is_refused(tmp_path, family, config, message):
     with pytest.raises(sbtrace.InputError, match=message):
         sbtrace.capture(tiny.save("gpt2", tmp_path, tiny.build(family, **config)), limit=1)
+
+
+@pytest.mark.filterwarnings("ignore:Module .* has a submodule named")
+def test_16_bit_products_in_a_float32_stream_do_not_pass_for_looking_ahead(tmp_path, monkeypatch):
+    def rounded_by_shape(layer, inputs):
+        """Stands for a GPU, which picks another 16-bit kernel for a few tokens than for many."""
+        noise = torch.randn(inputs.shape, generator=torch.Generator().manual_seed(inputs.numel()))
+        return exact(layer, inputs * (1 + 2**-8 * noise))
+
+    exact = Linear4bit.forward
+    monkeypatch.setattr(Linear4bit, "forward", rounded_by_shape)
+    for family in ("llama", "bert"):
+        source = tiny.save("gpt2", tmp_path / family, tiny.build(family, intermediate_size=48))
+        model = sbtrace.load(source, dtype="float32", quantize="nf4", device_map="cpu")
+        refused = pytest.raises(sbtrace.InputError, match="depend on later tokens")
+        with refused if family == "bert" else nullcontext():
+            assert np.isfinite(sbtrace.capture(model, limit=1).activations).all()
+
+
+def test_replies_past_a_window_that_only_the_cache_heeds_equal_plain_generation(tmp_path):
+    source = tiny.save("llama", tmp_path, tiny.build("llama", sliding_window=12))
+    module, _ = reference.load(source)
+    queries = [Query("", list(range(20, 20 + length))) for length in (3, 11, 22)]
+    replies = Forward(sbtrace.load(source, dtype="float32").backend).generate(queries, 8, [])
+    for query, reply in zip(queries, replies, strict=True):
+        plain = module.generate(torch.tensor([query.ids]), max_new_tokens=len(reply))
+        assert query.ids + reply == plain[0].tolist()
