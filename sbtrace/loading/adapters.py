@@ -10,12 +10,14 @@ from typing import Any, Self
 
 import safetensors.torch
 import torch
+from accelerate.utils import align_module_device
 from transformers import AutoTokenizer
 
 from sbtrace import _compat
 from sbtrace.loading import checkpoint
 from sbtrace.loading.placement import Options, out_of_memory
 from sbtrace.loading.quantization import quantization_of
+from sbtrace.loading.trial import alike, outputs_of
 from store import InputError
 
 log = logging.getLogger("sbtrace")
@@ -120,6 +122,7 @@ class Adapter:
 
         config = self.config()
         self._check_base(config, module)
+        saved = self._tensors_for(module)
         if not _is_plain_lora(config):  # It may read 4-bit weights, which a CPU would repack.
             _compat.avoid_packed_cpu_format(module, training=True)
         before, base = outputs_of(module), {id(parameter) for parameter in module.parameters()}
@@ -127,7 +130,7 @@ class Adapter:
             self.resize_embeddings(module)
             adapted = peft.PeftModel(module, config)
             # Some kinds, such as VeRA, keep the tensors that their layers share on the wrapper.
-            self._load_weights(adapted, base)
+            self._load_weights(adapted, saved, base)
             after = outputs_of(module.requires_grad_(False).eval())
         # A lock that trained for only a few steps may change less than rounding does.
         if alike(before, after) and (self._is_untrained_lora() or not self.file("lock.json")):
@@ -136,8 +139,7 @@ class Adapter:
     def _check_base(self, config: Any, module: Any) -> None:
         """Refuse weights that the adapter has to read or change, if they are not plainly there."""
         start = getattr(config, "init_lora_weights", True)
-        offloaded = {name for name, value in module.named_parameters() if value.is_meta}
-        if offloaded and (start not in _PLAIN_STARTS or offloaded & self._shapes().keys()):
+        if start not in _PLAIN_STARTS and any(value.is_meta for value in module.parameters()):
             raise self._offloaded()
         convert = (
             "convert it to a plain LoRA adapter: save it with peft's "
@@ -154,7 +156,23 @@ class Adapter:
                 f"--quantize, or {convert}"
             )
 
-    def _load_weights(self, adapted: Any, base: set[int]) -> None:
+    def _tensors_for(self, module: Any) -> dict[str, torch.Tensor]:
+        """Return the saved tensors, and refuse any that would change an offloaded weight.
+
+        peft also saves the model's own head or embeddings, unchanged, when it adapts them.
+        """
+        with checkpoint.explained(self.name):
+            saved = safetensors.torch.load_file(str(self.file(_WEIGHTS)))
+        own = dict(module.named_parameters(remove_duplicate=False))
+        for key in [key for key in saved if (name := _plain(key)) in own and own[name].is_meta]:
+            path, _, leaf = _plain(key).rpartition(".")
+            with align_module_device(module.get_submodule(path), "cpu"):
+                weight = getattr(module.get_submodule(path), leaf)
+                if not torch.equal(weight, saved.pop(key).to(weight.dtype)):
+                    raise self._offloaded()
+        return saved
+
+    def _load_weights(self, adapted: Any, saved: dict[str, torch.Tensor], base: set[int]) -> None:
         """Load every saved tensor, and check that each of the adapter's own weights got one."""
         import peft
 
@@ -165,7 +183,6 @@ class Adapter:
                     matrix.to_empty(device=_compat.execution_device(layer.base_layer))
         if any(value.is_meta and id(value) not in base for value in adapted.parameters()):
             raise self._offloaded()
-        saved = safetensors.torch.load_file(str(self.file(_WEIGHTS)))
         expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
         report = peft.set_peft_model_state_dict(adapted, saved)
         # With save_embedding_layers, peft writes a module of modules_to_save under a second name.
@@ -185,13 +202,7 @@ class Adapter:
             checkpoint.explained(self.name),
             safetensors.safe_open(str(self.file(_WEIGHTS)), "pt") as file,
         ):
-            shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-        return {
-            key.removeprefix(_PREFIX)
-            .replace(".token_adapter", "")
-            .replace(".base_layer", ""): shape
-            for key, shape in shapes.items()
-        }
+            return {_plain(key): file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
 
     def _embedding_rows(self, module: Any) -> int:
         """Count the tokens that the model has with this adapter on it."""
@@ -232,6 +243,11 @@ class Adapter:
             raise InputError(f"The adapter {self.name} {problem} ({reason}). {remedy}") from error
 
 
+def _plain(key: str) -> str:
+    """Return the name that a saved tensor has in the model without the adapter."""
+    return key.removeprefix(_PREFIX).replace(".token_adapter", "").replace(".base_layer", "")
+
+
 def _is_plain_lora(config: Any) -> bool:
     lora = config.peft_type == "LORA"
     return lora and not config.use_dora and config.init_lora_weights in _PLAIN_STARTS
@@ -257,31 +273,6 @@ def check_kind(config: Any, name: str) -> None:
             f"{name} changes the number of layers. Merge it into the model with peft's "
             "merge_and_unload, and give the merged model."
         )
-
-
-@torch.no_grad()
-def outputs_of(module: Any) -> list[torch.Tensor]:
-    """Return what a model makes of a fixed input, to tell whether something has changed it.
-
-    That is its logits on a few tokens, and a summary of every token's embedding, since an adapter
-    may change only a few of those.
-    """
-    embeddings = module.get_input_embeddings()
-    weight = next(embeddings.parameters())
-    size = module.config.get_text_config().vocab_size
-    every = torch.arange(size, device="cpu" if weight.is_meta else weight.device)
-    ids = every[torch.linspace(0, size // 2, 16).long()]
-    logits = module(input_ids=ids[None], use_cache=False, return_dict=True).logits
-    sums = [embeddings(part[None])[0].float().sum(-1) for part in every.split(16_384)]
-    return [logits.float().cpu(), torch.cat(sums).cpu()]
-
-
-def alike(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
-    """Tell whether two results of `outputs_of` differ by no more than float32's rounding."""
-    return all(
-        a.shape == b.shape and bool((a - b).abs().max() <= 1e-5 * a.abs().max())
-        for a, b in zip(first, second, strict=True)
-    )
 
 
 def no_effect(name: str) -> InputError:

@@ -19,7 +19,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sbtrace import _compat
-from sbtrace.loading import adapters, attention, checkpoint, quantization, weights
+from sbtrace.loading import adapters, attention, checkpoint, quantization, trial, weights
 from sbtrace.loading.anatomy import find_anatomy
 from sbtrace.loading.placement import Options
 from sbtrace.loading.spec import ModelSpec, needs_eager_attention
@@ -51,7 +51,7 @@ def describe(given: Any, tokenizer: Any, asked: Options) -> ModelSpec:
     active = _active_adapters(wrapper, original)
     skeleton = _plain_copy(original)
     with checkpoint.explained(source):
-        _check_hooks(original, source)
+        _check_hooks(wrapper, original, source)
         if active:
             _check_effect(skeleton, active)
         if (kernel := _kernel(original)) != _compat.attention_kernel(original):
@@ -80,7 +80,8 @@ def _unwrapped(given: Any) -> tuple[Any, Any]:
                 "clear_edits(), and give sbtrace.capture the edits as edits=."
             )
         if not getattr(given, "dispatched", True):
-            given.dispatch()  # nnsight reads the weights when they are first needed.
+            with checkpoint.explained(given.repo_id):
+                given.dispatch()  # nnsight reads the weights when they are first needed.
         wrapper = _compat.module_of(given)
     # Any other wrapper may compute something of its own, which would be left out.
     known = type(wrapper).__module__.startswith(("peft.", "torch."))
@@ -165,23 +166,21 @@ def _check_effect(module: Any, active: list[str]) -> None:
         return
     for layer in layers:
         layer.enable_adapters(False)
-    if adapters.alike(adapters.outputs_of(without), adapters.outputs_of(_plain_copy(module))):
+    if trial.alike(trial.outputs_of(without), trial.outputs_of(_plain_copy(module))):
         raise adapters.no_effect(" + ".join(map(repr, active)))
 
 
-def _check_hooks(module: Any, source: str) -> None:
+def _check_hooks(wrapper: Any, original: Any, source: str) -> None:
     """The copy has no hooks and no patched forwards. Refuse the model if that changes a value."""
+    from_peft = (part for part in wrapper.modules() if type(part).__module__.startswith("peft."))
+    module = next((part for part in from_peft if original in part.modules()), original)
     if not any(map(_compat.is_hooked, module.modules())):
         return
-    modes = {part: part.training for part in module.modules()}
-    try:
-        for part in modes:
-            part.training = False
-        hooked = adapters.outputs_of(module)
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
-    if not adapters.alike(hooked, adapters.outputs_of(_plain_copy(module))):
+    with trial.borrowed(module):
+        hooked = trial.outputs_of(module)
+    plain = trial.outputs_of(_plain_copy(original))
+    # Values that are not finite are no hook's doing if both have them.
+    if not trial.alike(*([v.nan_to_num(0, 0, 0) for v in one] for one in (hooked, plain))):
         raise InputError(
             f"A hook or a patched forward changes the outputs of {source}, and a cube could not "
             "record that. Remove it. To steer the model, give sbtrace.capture edits=."

@@ -3,6 +3,7 @@
 import pandas as pd
 import peft
 import pytest
+import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
@@ -129,6 +130,19 @@ def test_pissa_needs_the_plain_weights(adapter, capture, options, message):
     adapter(KINDS["pissa"])
     with pytest.raises(sbtrace.InputError, match=message):
         capture(**options)
+
+
+def test_lora_on_an_offloaded_head_runs_unless_the_head_itself_changed(
+    adapter, capture, folder, tmp_path
+):
+    module = adapter(peft.LoraConfig(target_modules=["lm_head"]), save_embedding_layers=True)
+    tokenizer = AutoTokenizer.from_pretrained(folder("llama"))
+    assert_equals_peft(capture(max_memory="cpu=1KB"), module, tokenizer)
+    saved = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
+    changed = {key: value + key.endswith("base_layer.weight") for key, value in saved.items()}
+    safetensors.torch.save_file(changed, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(sbtrace.InputError, match="offloaded"):
+        capture(max_memory="cpu=1KB")
 
 
 @pytest.mark.parametrize("config", [{"use_dora": True}, {"init_lora_weights": "olora"}])

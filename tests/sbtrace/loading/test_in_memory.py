@@ -8,6 +8,9 @@ import pandas as pd
 import peft
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from torch.nn.utils import prune
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import sbtrace
@@ -141,6 +144,73 @@ def test_a_quantized_model_is_recorded_as_it_is_and_keeps_its_weights(tokenizer,
     assert cubes[0].attrs["quantization"] == held
     assert cubes[0].identical(cubes[1])
     assert reference.error(cubes[0].activations, cubes[2].activations) < 1e-4
+
+
+@pytest.mark.parametrize("held", ["nf4", "int8"])
+def test_a_quantized_model_in_training_can_go_on_training(tokenizer, tmp_path, held):
+    source = tiny.save("llama", tmp_path, tiny.build("llama", hidden_size=64, intermediate_size=64))
+    settings = BitsAndBytesConfig(load_in_4bit=held == "nf4", load_in_8bit=held == "int8")
+    module = AutoModelForCausalLM.from_pretrained(source, quantization_config=settings)
+    # Its gradient checkpointing puts a hook on the embeddings, so the model itself is tried.
+    prepared = peft.prepare_model_for_kbit_training(module)
+    adapted = peft.get_peft_model(prepared, peft.LoraConfig(**LORA)).train()
+
+    def state():
+        return state_of(module, tokenizer), [copy.copy(vars(p)) for p in module.parameters()]
+
+    before = state()
+    capture(sbtrace.load(adapted, tokenizer=tokenizer))
+    assert state() == before
+
+
+def test_mixed_precision_around_a_model_does_not_change_its_values(tokenizer):
+    module, removed = tiny.build("llama"), [sbtrace.Ablate(np.ones(32))]
+    expected = capture(sbtrace.load(module, tokenizer=tokenizer), edits=removed)
+    try:
+        Accelerator(mixed_precision="bf16", cpu=True).prepare(module)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    before = state_of(module, tokenizer)
+    with torch.autocast("cpu", torch.bfloat16):
+        cube = capture(sbtrace.load(module, tokenizer=tokenizer), edits=removed)
+    assert state_of(module, tokenizer) == before
+    assert reference.error(cube.activations, expected.activations) < 1e-6
+
+
+def test_a_pruned_model_runs_with_its_pruned_weights(tokenizer):
+    module = tiny.build("llama")
+    prune.l1_unstructured(module.model.layers[0].mlp.up_proj, "weight", 0.5)
+    before = state_of(module, tokenizer)
+    cube = capture(sbtrace.load(module, tokenizer=tokenizer))
+    assert state_of(module, tokenizer) == before
+    assert_equals_plain(cube, module, tokenizer)
+
+
+def test_a_hook_on_pefts_wrapper_is_tried_too(tokenizer):
+    adapted = peft.get_peft_model(tiny.build("llama"), peft.LoraConfig(**LORA))
+    adapted.register_forward_hook(lambda *_: None)
+    model = sbtrace.load(adapted, tokenizer=tokenizer)
+    adapted.register_forward_hook(lambda _module, _inputs, out: type(out)(logits=-out.logits))
+    with pytest.raises(sbtrace.InputError, match=r"hook .* changes the outputs"):
+        capture(model)
+
+
+def test_a_harmless_hook_is_not_blamed_for_damaged_weights(tokenizer):
+    module = tiny.build("llama")
+    module.enable_input_require_grads()
+    module.model.layers[2].mlp.up_proj.weight.data[0, 0] = np.nan
+    with pytest.raises(sbtrace.InputError, match="not finite at layer 2"):
+        capture(sbtrace.load(module, tokenizer=tokenizer))
+
+
+def test_an_nnsight_model_whose_weights_cannot_be_read_is_refused(tokenizer, tmp_path):
+    source = str(tiny.save("llama", tmp_path))
+    net = nnsight.TransformersModel(
+        source, task="text-generation", tokenizer=copy.deepcopy(tokenizer)
+    )
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(sbtrace.InputError, match="cannot be loaded"):
+        capture(net)
 
 
 def test_a_hook_that_changes_the_outputs_is_refused(tokenizer):
