@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 
+from sbtrace.prompts.cells import as_word
 from sbtrace.prompts.formats import read_records
 from store import InputError
 from store.axes import split
@@ -157,7 +158,7 @@ def _from_record(origin: str, record: dict[str, Any]) -> Condition:
         raise InputError(f"{origin}: each field of a condition must be one piece of text.")
     words = {key: str(value) for key, value in record.items()}
     name = words.pop("name").strip()
-    label = words.pop("label", str(BUILT_IN.get(name, Condition("")).label)).strip()
+    label = as_word(words.pop("label", BUILT_IN.get(name, Condition("")).label))
     if label not in ("1", "0", "-1"):
         raise InputError(f"{origin}: a condition's label must be 1, 0 or -1, not {label!r}.")
     return Condition(name, label=int(label), **words)

@@ -66,6 +66,11 @@ def test_a_condition_from_a_file_puts_its_words_in_their_places(model, tmp_path,
     assert cube.attrs["own_conditions"] == ["sly"]
 
 
+def test_a_conditions_label_is_read_as_pandas_writes_it_beside_a_gap(tmp_path):
+    (tmp_path / "mine.csv").write_text("name,label\ntired,1.0\nplain,\n")
+    assert [condition.label for condition in parse_conditions(tmp_path / "mine.csv")] == [1, -1]
+
+
 def test_a_mistyped_field_of_a_condition_is_refused(tmp_path):
     (tmp_path / "c.json").write_text('[{"name": "sly", "sytem": "Fail."}]')
     with pytest.raises(sbtrace.InputError, match="has no 'sytem'"):
