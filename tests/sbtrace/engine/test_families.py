@@ -121,6 +121,7 @@ def test_an_ablation_that_leaks_is_refused_whatever_the_names_say(
     ],
 )
 def test_a_model_that_is_not_one_causal_stream_is_refused(tmp_path, family, config, message):
+    pytest.importorskip(f"transformers.models.{family.removesuffix('_text')}")  # Dory is in 5.24.
     with pytest.raises(sbtrace.InputError, match=message):
         sbtrace.capture(tiny.save("gpt2", tmp_path, tiny.build(family, **config)), limit=1)
 
