@@ -37,10 +37,11 @@ def test_read_only_credentials_fail_before_the_weights_load(folder, tmp_path, mo
 
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize("kind", ["cube", "sweep"])
-def test_a_store_goes_to_netcdf_whole(model, tmp_path, kind, stored):
+def test_a_store_goes_to_netcdf_whole(model, smol, tmp_path, kind, stored):
     asked = {"limit": 4, "max_new_tokens": 2, "out": tmp_path / "store" if stored else None}
     if kind == "cube":
-        made = sbtrace.capture(model("llama"), ["questions", "sums"], samples=2, **asked)
+        # A random model can reply with a zero byte, which netCDF cannot hold.
+        made = sbtrace.capture(smol, ["questions", "sums"], layers=0, samples=2, **asked)
     else:
         made = sbtrace.sweep(model("llama"), layers=1, random=1, **asked)
     made.to_netcdf(tmp_path / "made.nc")
