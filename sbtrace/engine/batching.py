@@ -24,11 +24,13 @@ class Query:
 
     name: str  # for messages
     ids: list[int]
-    spans: list[range] = field(default_factory=list)  # each is averaged; an empty one gives NaN
+    # Each span holds the indices of tokens that are averaged. An empty one gives NaN.
+    spans: Sequence[Sequence[int]] = ()
     answer_at: int | None = None  # the token after which the logits are read
     options: list[int] = field(default_factory=list)
     temperature: float = 0.0
     seed: int = 0
+    each: Sequence[int] = ()  # the tokens that are read one by one
 
 
 def arrange(
@@ -57,13 +59,16 @@ def read_job(
 ) -> ReadJob:
     """Make the job that reads a batch's spans at `layers`, and its answers, in a single run."""
     placed = [(queries[i], path) for i, path in zip(batch.members, batch.paths, strict=True)]
-    spans = [path[s.start : s.stop] for query, path in placed for s in query.spans if s]
+    spans = [path[np.asarray(s)] for query, path in placed for s in query.spans if len(s)]
+    each = [path[np.asarray(query.each)] for query, path in placed if len(query.each)]
     asked = [(query, path) for query, path in placed if query.answer_at is not None]
     most = max(len(query.options) for query in queries)
     first = _pass(backend, batch, [path[query.answer_at] for query, path in asked], edits)
     first["layers"] = layers
     first["tokens"] = _longs(np.concatenate(spans) if spans else [])
     first["offsets"] = _longs(np.cumsum([0, *map(len, spans)])[:-1])
+    if each:
+        first["each"] = _longs(np.concatenate(each))
     options = _longs(np.array([np.resize(query.options, most) for query, _ in asked]))
     return {"kind": "read", "first": first, "options": options, "groups": []}
 

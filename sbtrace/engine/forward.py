@@ -7,17 +7,21 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+import torch
 
 from sbtrace.engine import checks
 from sbtrace.engine.backend import Backend
 from sbtrace.engine.batching import BATCH_TOKENS, Query, arrange, generate_job, read_job
 from sbtrace.engine.edits import ablates_writes, first_layer
-from sbtrace.engine.job_types import Edits, GenerateJob, Job, ReadJob, ReadResult
+from sbtrace.engine.job_types import Edits, GenerateJob, Job, Network, ReadJob, ReadResult
 from sbtrace.engine.packing import Batch
 from sbtrace.loading.placement import out_of_memory
 from store import InputError
 
 log = logging.getLogger("sbtrace")
+
+# A detector's centre (dim,), and the weights and biases of its affine maps.
+Maps = tuple[np.ndarray, Sequence[tuple[np.ndarray, np.ndarray]]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Reading:
     logprobs: np.ndarray  # (run, query, option)
     top: np.ndarray  # (run, query), the likeliest token of all
     divergence: np.ndarray  # (run, query), KL in nats of the first run's next token from this run's
+    tokens: list[np.ndarray]  # for each query, its `each` tokens' (token, layer, dim)
 
 
 class Forward:
@@ -48,11 +53,17 @@ class Forward:
         self.tokens_computed = 0
 
     def read(
-        self, queries: Sequence[Query], layers: list[int], runs: Sequence[Edits] = ([],)
+        self,
+        queries: Sequence[Query],
+        layers: list[int],
+        runs: Sequence[Edits] = ([],),
+        *,
+        network: Maps | None = None,
     ) -> Reading:
         """Read activations under the first of `runs`, and answers under all of them.
 
         If there are several runs, the first must edit nothing, since the others start from it.
+        A `network` is applied on the model's device, and `dim` then counts its outputs.
         """
         order = [0, *sorted(range(1, len(runs)), key=lambda run: first_layer(runs[run]))]
         if any(map(ablates_writes, runs)):
@@ -69,22 +80,27 @@ class Forward:
             for layer, members in groupby((runs[run] for run in order[1:]), first_layer):
                 alike, start = list(members), layer if reuse else -1
                 groups += [(start, alike[i : i + size]) for i in range(0, len(alike), size)]
-            return {**read_job(self.backend, batch, queries, layers, runs[0]), "groups": groups}
+            made = read_job(self.backend, batch, queries, layers, runs[0])
+            if network:
+                made["first"]["network"] = _as_tensors(network)
+            return {**made, "groups": groups}
 
         most = max(len(query.options) for query in queries)
-        shape = (len(queries), len(layers), len(queries[0].spans), self.spec.width)
+        width = len(network[1][-1][1]) if network else self.spec.width
+        shape = (len(queries), len(layers), len(queries[0].spans), width)
         reading = Reading(
             np.full(shape, np.nan, np.float32),
             np.full((len(runs), len(queries), most), np.nan, np.float32),
             np.full((len(runs), len(queries)), -1),
             np.full((len(runs), len(queries)), np.nan, np.float32),
+            [np.zeros((0, len(layers), width), np.float32) for _ in queries],
         )
         for batch, result in self._run(queries, job, checks.tree_limit(self.backend)):
             self.tokens_computed += batch.ids.size * len(runs)
             if where := _not_finite(result, layers):
                 # In a shared row one prompt's overflow spreads to the others, so find it alone.
                 for member in batch.members if len(batch.members) > 1 else []:
-                    self.read([queries[member]], layers, runs)
+                    self.read([queries[member]], layers, runs, network=network)
                 raise self._overflow(queries[batch.members[0]], where)
             _scatter(reading, batch, queries, order, result)
         return reading
@@ -155,6 +171,14 @@ class Forward:
         )
 
 
+def _as_tensors(network: Maps) -> Network:
+    centre, maps = network
+    return {
+        "centre": torch.tensor(centre),
+        "maps": [(torch.tensor(weight), torch.tensor(bias)) for weight, bias in maps],
+    }
+
+
 def _size(batch: Batch, job: Job, growth: int) -> tuple[int, int]:
     """Count the prompts and the tokens in a job's largest pass, with one copy for each run."""
     groups = job["groups"] if job["kind"] == "read" else []
@@ -164,12 +188,12 @@ def _size(batch: Batch, job: Job, growth: int) -> tuple[int, int]:
 
 def _not_finite(result: ReadResult, layers: list[int]) -> str:
     """Say where a result first holds a value that is not finite, or return "" if it has none."""
-    if "activations" in result:
-        for layer, finite in zip(
-            layers, result["activations"].isfinite().all(dim=(0, 2)), strict=True
-        ):
-            if not finite:
-                return f"at layer {layer}"
+    read = [
+        values for values in (result.get("activations"), result.get("each")) if values is not None
+    ]
+    for number, layer in enumerate(layers):
+        if not all(values[:, number].isfinite().all() for values in read):
+            return f"at layer {layer}"
     return "in its answer" if "logprobs" in result and result["divergence"].isnan().any() else ""
 
 
@@ -177,10 +201,14 @@ def _scatter(
     reading: Reading, batch: Batch, queries: Sequence[Query], runs: list[int], result: ReadResult
 ) -> None:
     """Put a batch's results in the places of the queries that `read_job` took them for."""
-    places = [(i, s) for i in batch.members for s, span in enumerate(queries[i].spans) if span]
+    places = [(i, s) for i in batch.members for s, span in enumerate(queries[i].spans) if len(span)]
     if "activations" in result and places:
         rows, spans = zip(*places, strict=True)
         reading.activations[rows, :, spans] = result["activations"].numpy()
+    if "each" in result:
+        counts = [len(queries[i].each) for i in batch.members]
+        for i, values in zip(batch.members, result["each"].split(counts), strict=True):
+            reading.tokens[i] = values.float().numpy()
     for answer, i in enumerate(i for i in batch.members if queries[i].answer_at is not None):
         count = len(queries[i].options)
         reading.logprobs[runs, i, :count] = result["logprobs"][:, answer, :count].numpy()

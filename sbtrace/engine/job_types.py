@@ -21,6 +21,13 @@ class CompiledEdit(TypedDict):
 Edits = list[CompiledEdit]  # The edits of one run, in the order in which they apply.
 
 
+class Network(TypedDict):
+    """A detector: `x - centre` goes through each affine map, with a ReLU between each two."""
+
+    centre: Tensor  # (dim,)
+    maps: list[tuple[Tensor, Tensor]]  # weights (out, in) and biases (out,)
+
+
 class Pass(TypedDict):
     """One forward pass over one batch, which is repeated for each run."""
 
@@ -32,6 +39,8 @@ class Pass(TypedDict):
     # The spans of tokens to average at each of `layers`.
     tokens: NotRequired[Tensor]  # the tokens of all the spans, joined
     offsets: NotRequired[Tensor]  # (span,), where each span starts in `tokens`
+    each: NotRequired[Tensor]  # the tokens to read one by one at each of `layers`
+    network: NotRequired[Network]  # what is read goes through this, and only its outputs are kept
 
     # Which tokens each token sees. Rows that are padded on the right need none of these.
     positions: NotRequired[Tensor]  # each token's place in its own prompt
@@ -49,6 +58,7 @@ class Pass(TypedDict):
 
 class PassResult(TypedDict):
     spans: list[Tensor]  # for each of `layers`, (span, dim)
+    each: list[Tensor]  # for each of `layers`, (token, dim)
     kept: dict[int, Any]  # the output of each layer in `keep`
     dtype: NotRequired[str]
     logits: NotRequired[Tensor]  # (run, answer, vocabulary)
@@ -69,6 +79,7 @@ class ReadJob(TypedDict):
 class ReadResult(TypedDict):
     dtype: str
     activations: NotRequired[Tensor]  # (span, layer, dim)
+    each: NotRequired[Tensor]  # (token, layer, dim), in the model's dtype unless a network ran
     logprobs: NotRequired[Tensor]  # (run, answer, option)
     top: NotRequired[Tensor]  # (run, answer), the likeliest token of all
     divergence: NotRequired[Tensor]  # (run, answer), KL of the first run's next token from this

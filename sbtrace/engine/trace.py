@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         GenerateJob,
         GenerateResult,
         Job,
+        Network,
         Pass,
         PassResult,
         ReadJob,
@@ -52,6 +53,8 @@ def read(net: Any, anatomy: "Anatomy", job: "ReadJob") -> "ReadResult":
     result: ReadResult = {"dtype": passed["dtype"]}
     if first["layers"]:
         result["activations"] = torch.stack([span.cpu() for span in passed["spans"]], dim=1)
+    if passed["each"]:
+        result["each"] = torch.stack([each.cpu() for each in passed["each"]], dim=1)
     if len(first["answers"]):
         base = passed["logits"].log_softmax(-1)
         scores = [_score(base, base, job["options"])]
@@ -132,7 +135,7 @@ def forward(net: Any, anatomy: "Anatomy", job: "Pass") -> "PassResult":
     blocks, head = net.get(anatomy["blocks"]), net.get(anatomy["head"])
     runs, start, keep = job["runs"], job.get("start", -1), job.get("keep", [])
     deepest = len(blocks) - 1 if len(job["answers"]) else max(job["layers"])
-    result: PassResult = {"kept": {}, "spans": []}
+    result: PassResult = {"kept": {}, "spans": [], "each": []}
     with net.trace(input_ids=job["ids"].repeat(len(runs), 1), use_cache="cached" in job):
         _feed(net.get(anatomy["decoder"]), job)
         for block in blocks[: start + 1]:
@@ -144,7 +147,7 @@ def forward(net: Any, anatomy: "Anatomy", job: "Pass") -> "PassResult":
             if layer in keep:
                 result["kept"][layer] = output
             if layer in job["layers"]:
-                result["spans"].append(_average(_stream(output), job["tokens"], job["offsets"]))
+                _take(_stream(output).flatten(0, 1), job, result)
         result["dtype"] = str(_stream(output).dtype).removeprefix("torch.")
         for block in blocks[deepest + 1 :]:
             block.skip(output)
@@ -230,12 +233,30 @@ def _edited(output: Any, runs: "list[Edits]", site: int | str) -> Any:
     return _like(output, torch.cat(parts))
 
 
-def _average(stream: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """Return the (span, dim) float32 means. They share no memory with the stream."""
-    device = stream.device
-    return torch.nn.functional.embedding_bag(
-        tokens.to(device), stream.flatten(0, 1).float(), offsets.to(device), mode="mean"
+def _take(stream: torch.Tensor, job: "Pass", result: "PassResult") -> None:
+    """Add what the job reads of one layer's (token, dim) output, sharing no memory with it."""
+    device, network = stream.device, job.get("network")
+    chosen = stream[job["tokens"].to(device)].float()
+    means = torch.nn.functional.embedding_bag(
+        torch.arange(len(chosen), device=device), chosen, job["offsets"].to(device), mode="mean"
     )
+    result["spans"].append(_through(network, means))
+    if "each" in job:
+        result["each"].append(_through(network, stream[job["each"].to(device)]))
+
+
+def _through(network: "Network | None", values: torch.Tensor) -> torch.Tensor:
+    """Apply a detector, if there is one, to (token, dim) values."""
+    if network is None:
+        return values
+    device = values.device
+    # In float64 where there is one, which neither a server's autocast nor TF32 will round.
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    values = values.to(dtype) - network["centre"].to(dtype).to(device)
+    for number, (weight, bias) in enumerate(network["maps"]):
+        values = values.relu() if number else values
+        values = values @ weight.to(dtype).to(device).T + bias.to(dtype).to(device)
+    return values.float()
 
 
 def _score(
