@@ -1,125 +1,21 @@
 """Save and load probes, directions and alignments, as safetensors files that name their model."""
 
-import hashlib
-import json
 import logging
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
-import safetensors.numpy
 
-from store.disk.folder import Address, write_whole
+from store.disk.folder import Address
 from store.errors import InputError
-from store.formats import check_version, current_version
-from store.outputs import check_output
+from store.saved import Saved, read_safetensors
 
 log = logging.getLogger("sbtrace")
 
 
-@dataclass(frozen=True, eq=False)
-class _Saved:
-    """A dataclass whose arrays are saved as tensors, and its other fields as JSON in the header."""
-
-    kind: ClassVar[str]
-
-    def save(self, path: Address, *, overwrite: bool = False) -> None:
-        """Write this to a safetensors file.
-
-        Args:
-            path: A local file's name. Its folder is made if need be.
-            overwrite: Whether to replace a file that holds anything but an object of this kind.
-
-        Raises:
-            InputError: No file can be written there, another file is in the way, or this object
-                holds a number that is not finite.
-        """
-        check_output(path, self.kind, "it", overwrite=overwrite)
-        self.check_finite(f"The {self.kind}")
-        values = {f.name: getattr(self, f.name) for f in fields(self)}
-        arrays = {
-            f.name: np.ascontiguousarray(values.pop(f.name))
-            for f in fields(self)
-            if f.type is np.ndarray
-        }
-        header = {
-            "kind": self.kind,
-            "format_version": str(current_version(self.kind)),
-            "fields": json.dumps(values, default=lambda number: number.item()),
-        }
-        header["sha256"] = _checksum(header, arrays)
-        write_whole(path, safetensors.numpy.save(arrays, header))
-
-    @classmethod
-    def load(cls, path: Address) -> Self:
-        """Read a file that `save` wrote.
-
-        Args:
-            path: A local file's name.
-
-        Returns:
-            The saved object.
-
-        Raises:
-            InputError: The file is missing, damaged, of another kind, or of a newer format.
-        """
-        header, arrays = read_safetensors(path)
-        if header.get("kind") != cls.kind:
-            raise InputError(f"{path} is not a saved {cls.kind}. Give a file that --save wrote.")
-        version = header.get("format_version", "")
-        if not version.isdecimal():
-            raise _damaged(path, "it has no version")
-        check_version(cls.kind, int(version), str(path))
-        # Files of the first release have no checksum.
-        if "sha256" in header and header["sha256"] != _checksum(header, arrays):
-            raise _damaged(path, "its checksum does not match")
-        try:
-            loaded = cls(**arrays, **json.loads(header["fields"]))
-            loaded.check_finite(str(path))
-        except (KeyError, TypeError, json.JSONDecodeError) as error:
-            raise _damaged(path, error) from error
-        return loaded
-
-    def check_finite(self, name: str) -> None:
-        """Refuse NaN and infinity, with which a probe would quietly flag nothing.
-
-        Args:
-            name: What to call this object in the message.
-
-        Raises:
-            InputError: It holds a number that is not finite.
-        """
-        for f in fields(self):
-            if f.type in (np.ndarray, float) and not np.isfinite(getattr(self, f.name)).all():
-                raise _damaged(name, f"its {f.name} is not finite")
-
-
-def _damaged(name: object, reason: object) -> InputError:
-    return InputError(f"{name} is damaged ({reason}). Copy it again, or make a new one.")
-
-
-def _checksum(header: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(header.get("fields", "").encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype.name} {array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()
-
-
-def read_safetensors(path: Address) -> tuple[dict[str, str], dict[str, np.ndarray]]:
-    if not Path(path).expanduser().is_file():
-        raise InputError(f"There is no file at {path}. Check the path.")
-    try:
-        with safetensors.safe_open(Path(path).expanduser(), "numpy") as file:
-            return file.metadata() or {}, {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
-        raise InputError(
-            f"{path} cannot be read as float32 safetensors ({error}). Save or copy it again."
-        ) from error
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Probe(_Saved):
+class Probe(Saved):
     """A linear probe of one layer at one position. A positive score means label 1.
 
     Args:
@@ -135,6 +31,7 @@ class Probe(_Saved):
     """
 
     kind: ClassVar[str] = "probe"
+    version: ClassVar[int] = 1
 
     direction: np.ndarray
     bias: float
@@ -159,7 +56,7 @@ class Probe(_Saved):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Direction(_Saved):
+class Direction(Saved):
     """A vector in the residual stream, to edit a model along or to score prompts with.
 
     Args:
@@ -225,7 +122,7 @@ def check_same_model(
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Alignment(_Saved):
+class Alignment(Saved):
     """A linear map from one layer of a target model to one layer of a source model.
 
     `analysis.transfer` fits it, so that a probe of the source can read the target.

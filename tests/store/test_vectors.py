@@ -8,7 +8,8 @@ import safetensors.numpy
 
 import analysis
 import store
-from store.vectors import read_safetensors, read_vector
+from store.saved import read_safetensors
+from store.vectors import read_vector
 from tests import planted
 from tests.paths import ROOT
 

@@ -1,0 +1,217 @@
+"""Save, load and apply the probes that read every token, or that have a hidden layer."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+
+from store.disk.folder import Address
+from store.errors import InputError
+from store.pooling import POOLS, WINDOW, pool_scores, softmax, weighted_mean
+from store.saved import Saved, read_safetensors
+from store.transcript import parse_parts
+from store.vectors import Direction, Probe, check_same_model, read_vector
+
+# A (dim,) centre to subtract, then (weight (out, in), bias (out,)) maps with ReLUs between them.
+Network = tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _NetworkProbe(Saved):
+    """The weights that both classes below have. An empty `hidden` means no hidden layer."""
+
+    kind: ClassVar[str] = "probe"
+
+    centre: np.ndarray
+    weight: np.ndarray
+    bias: np.ndarray
+    hidden: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    hidden_bias: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    layer: int
+    method: str = "logistic"
+    label: str = "label"
+    classes: list[Any] = field(default_factory=lambda: [0, 1])
+    source: dict[str, Any] = field(default_factory=dict)
+    fitted_on: list[str] = field(default_factory=list)
+
+    def outputs(self, activations: np.ndarray) -> np.ndarray:
+        """Run the probe's network on each vector.
+
+        Args:
+            activations: An array of shape (..., dim).
+
+        Returns:
+            An array of shape (..., out). Column 0 is the score. An attention probe has a column 1,
+            which is the logit of the token's weight.
+        """
+        centre, maps = network(self)
+        values = np.asarray(activations, np.float64) - centre
+        for weight, bias in maps[:-1]:
+            values = np.maximum(values @ weight.T + bias, 0)
+        return np.asarray(values @ self.weight.T + self.bias)
+
+    def _check_shapes(self, outputs: int) -> None:
+        centre, maps = network(self)
+        sizes = [centre.size, *(len(bias) for _, bias in maps[:-1]), outputs]
+        found = [centre.shape, *((weight.shape, bias.shape) for weight, bias in maps)]
+        wanted = [(sizes[0],), *(((m, n), (m,)) for n, m in pairwise(sizes))]
+        if found != wanted:
+            raise InputError(f"The probe's arrays have the shapes {found}. They must be {wanted}.")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MLPProbe(_NetworkProbe):
+    """A probe with one hidden layer, which reads one layer at one position.
+
+    Args:
+        centre: The (dim,) vector that is subtracted from the activations first.
+        weight: The (1, unit) weights of the output.
+        bias: Its (1,) intercept.
+        hidden: The (unit, dim) weights of the hidden layer, which a ReLU follows.
+        hidden_bias: Their (unit,) intercepts.
+        layer: The block, counted from 0, whose output the probe reads.
+        method: How it was fitted.
+        label: The column that it was fitted to predict.
+        classes: That column's values for 0 and for 1.
+        source: The model and settings of the cube that it was fitted on.
+        fitted_on: Digests of its training prompts, so that it is never scored on them unnoticed.
+        position: The position that it reads, such as "last".
+    """
+
+    version: ClassVar[int] = 2
+
+    method: str = "mlp"
+    position: str
+
+    def __post_init__(self) -> None:
+        self._check_shapes(1)
+
+    def __call__(self, activations: np.ndarray) -> np.ndarray:
+        """Score activations.
+
+        Args:
+            activations: An array of shape (..., dim).
+
+        Returns:
+            The logits, of shape (...).
+        """
+        return self.outputs(activations)[..., 0]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TokenProbe(_NetworkProbe):
+    """A probe that scores each token of some parts of a transcript, and pools the scores.
+
+    Args:
+        centre: The (dim,) vector that is subtracted from the activations first.
+        weight: The (out, in) weights of the output. Row 0 gives the token's score. With attention
+            pooling, row 1 gives the logit of its weight.
+        bias: The (out,) intercepts.
+        hidden: The (unit, dim) weights of a hidden layer, which a ReLU follows, if there is one.
+        hidden_bias: Their (unit,) intercepts.
+        layer: The block, counted from 0, whose output the probe reads.
+        method: How it was fitted.
+        label: The column that it was fitted to predict.
+        classes: That column's values for 0 and for 1.
+        source: The model and settings of the cube that it was fitted on.
+        fitted_on: Digests of its training prompts, so that it is never scored on them unnoticed.
+        parts: The parts of a transcript whose tokens it reads, such as "reasoning".
+        pool: "mean", "max", "softmax", "rolling", "last" or "attention".
+        window: How many tokens "rolling" averages.
+        temperature: What "softmax" divides the scores by, to get their weights.
+    """
+
+    version: ClassVar[int] = 3
+
+    parts: tuple[str, ...]
+    pool: str
+    window: int = WINDOW
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "parts", parse_parts(self.parts))
+        if self.pool not in (*POOLS, "attention"):
+            raise InputError(f"There is no pooling {self.pool!r}. Give one of {', '.join(POOLS)}.")
+        if self.window < 1 or self.temperature <= 0:
+            raise InputError("A probe's window and temperature must be positive.")
+        self._check_shapes(2 if self.pool == "attention" else 1)
+
+    def __call__(self, activations: np.ndarray) -> float:
+        """Score one transcript.
+
+        Args:
+            activations: The (token, dim) activations of the probe's parts, in order.
+
+        Returns:
+            The transcript's logit.
+        """
+        return self.pooled(self.outputs(activations))
+
+    def pooled(self, outputs: np.ndarray) -> float:
+        """Pool the outputs of one transcript's tokens.
+
+        Args:
+            outputs: The (token, out) array from `outputs`, for the probe's parts, in order.
+
+        Returns:
+            The transcript's logit, or NaN if it has no such token.
+        """
+        if not len(outputs):
+            return np.nan
+        outputs = np.asarray(outputs, np.float64)
+        if self.pool == "attention":
+            return float(weighted_mean(outputs[:, 0], outputs[:, 1]))
+        return float(
+            pool_scores(outputs[:, 0], self.pool, window=self.window, temperature=self.temperature)
+        )
+
+    def attention(self, outputs: np.ndarray) -> np.ndarray:
+        """Give the weights with which an attention probe averages one transcript's tokens.
+
+        Args:
+            outputs: The (token, 2) array from `outputs`.
+
+        Returns:
+            The (token,) weights, which sum to 1.
+        """
+        return softmax(np.asarray(outputs, np.float64)[:, 1]) if len(outputs) else np.zeros(0)
+
+
+SavedProbe = Probe | MLPProbe | TokenProbe
+
+
+def network(detector: Probe | _NetworkProbe) -> Network:
+    """Describe any saved probe as plain arrays, so that it can run on a model's device."""
+    if isinstance(detector, Probe):
+        weight = np.asarray(detector.direction, np.float64)[None]
+        return np.zeros(weight.shape[1]), [(weight, np.array([detector.bias], np.float64))]
+    hidden = [(detector.hidden, detector.hidden_bias)] if detector.hidden.size else []
+    return detector.centre, [*hidden, (detector.weight, detector.bias)]
+
+
+def read_detector(given: Address | np.ndarray) -> SavedProbe | Direction:
+    """Read whatever `probe --save` wrote, or a direction, or a bare vector.
+
+    Args:
+        given: A safetensors or .npy file's name, or a vector.
+
+    Returns:
+        A `Probe`, `MLPProbe` or `TokenProbe`, or a `Direction` for a direction or a bare vector.
+
+    Raises:
+        InputError: The file is missing, damaged, of another kind, or of a newer format.
+    """
+    if not isinstance(given, np.ndarray) and not str(given).lower().endswith(".npy"):
+        header, _ = read_safetensors(given)
+        for sort in (MLPProbe, TokenProbe):
+            if (header.get("kind"), header.get("format_version")) == (sort.kind, str(sort.version)):
+                return sort.load(given)
+    return read_vector(given)
+
+
+def check_probe_for(detector: SavedProbe, model: dict[str, Any], width: int) -> None:
+    """Refuse a probe that is damaged, or was made for another model."""
+    detector.check_finite("The probe")
+    widths = len(network(detector)[0]), width
+    check_same_model("probe", detector.source, model, widths, "Fit one on this model.")

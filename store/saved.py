@@ -1,0 +1,126 @@
+"""Write and read the safetensors files that hold probes, directions and alignments."""
+
+import hashlib
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import ClassVar, Self
+
+import numpy as np
+import safetensors.numpy
+
+from store.disk.folder import Address, write_whole
+from store.errors import InputError
+from store.formats import check_version, current_version
+from store.outputs import check_output
+
+
+@dataclass(frozen=True, eq=False)
+class Saved:
+    """A dataclass whose arrays are saved as tensors, and its other fields as JSON in the header."""
+
+    kind: ClassVar[str]
+    # Several classes may share a kind. Each then writes the oldest version that can hold it.
+    version: ClassVar[int | None] = None
+
+    def save(self, path: Address, *, overwrite: bool = False) -> None:
+        """Write this to a safetensors file.
+
+        Args:
+            path: A local file's name. Its folder is made if need be.
+            overwrite: Whether to replace a file that holds anything but an object of this kind.
+
+        Raises:
+            InputError: No file can be written there, another file is in the way, or this object
+                holds a number that is not finite.
+        """
+        check_output(path, self.kind, "it", overwrite=overwrite)
+        self.check_finite(f"The {self.kind}")
+        values = {f.name: getattr(self, f.name) for f in fields(self)}
+        arrays = {
+            f.name: np.ascontiguousarray(values.pop(f.name))
+            for f in fields(self)
+            if f.type is np.ndarray
+        }
+        header = {
+            "kind": self.kind,
+            "format_version": str(self.version or current_version(self.kind)),
+            "fields": json.dumps(values, default=lambda number: number.item()),
+        }
+        header["sha256"] = _checksum(header, arrays)
+        write_whole(path, safetensors.numpy.save(arrays, header))
+
+    @classmethod
+    def load(cls, path: Address) -> Self:
+        """Read a file that `save` wrote.
+
+        Args:
+            path: A local file's name.
+
+        Returns:
+            The saved object.
+
+        Raises:
+            InputError: The file is missing, damaged, of another kind, or of a newer format.
+        """
+        header, arrays = read_safetensors(path)
+        if header.get("kind") != cls.kind:
+            raise InputError(f"{path} is not a saved {cls.kind}. Give a file that --save wrote.")
+        version = header.get("format_version", "")
+        if not version.isdecimal():
+            raise _damaged(path, "it has no version")
+        check_version(cls.kind, int(version), str(path))
+        # Files of the first release have no checksum.
+        if "sha256" in header and header["sha256"] != _checksum(header, arrays):
+            raise _damaged(path, "its checksum does not match")
+        cls._check_class(path, int(version))
+        try:
+            loaded = cls(**arrays, **json.loads(header["fields"]))
+            loaded.check_finite(str(path))
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise _damaged(path, error) from error
+        return loaded
+
+    @classmethod
+    def _check_class(cls, path: Address, version: int) -> None:
+        if cls.version not in (None, version):
+            raise InputError(
+                f"{path} is another sort of {cls.kind} than a {cls.__name__}, which is needed "
+                "here. Give another file, or in Python read it with store.read_detector."
+            )
+
+    def check_finite(self, name: str) -> None:
+        """Refuse NaN and infinity, with which a probe would quietly flag nothing.
+
+        Args:
+            name: What to call this object in the message.
+
+        Raises:
+            InputError: It holds a number that is not finite.
+        """
+        for f in fields(self):
+            if f.type in (np.ndarray, float) and not np.isfinite(getattr(self, f.name)).all():
+                raise _damaged(name, f"its {f.name} is not finite")
+
+
+def _damaged(name: object, reason: object) -> InputError:
+    return InputError(f"{name} is damaged ({reason}). Copy it again, or make a new one.")
+
+
+def _checksum(header: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(header.get("fields", "").encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+def read_safetensors(path: Address) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    if not Path(path).expanduser().is_file():
+        raise InputError(f"There is no file at {path}. Check the path.")
+    try:
+        with safetensors.safe_open(Path(path).expanduser(), "numpy") as file:
+            return file.metadata() or {}, {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise InputError(
+            f"{path} cannot be read as float32 safetensors ({error}). Save or copy it again."
+        ) from error
