@@ -3,6 +3,7 @@
 from store.detectors import MLPProbe, TokenProbe, read_detector
 from store.disk.reader import open_store as open
 from store.errors import InputError
+from store.tokens import tokens_of, with_tokens
 from store.vectors import Alignment, Direction, Probe
 
 __all__ = [
@@ -14,4 +15,6 @@ __all__ = [
     "TokenProbe",
     "open",
     "read_detector",
+    "tokens_of",
+    "with_tokens",
 ]

@@ -11,11 +11,14 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import MemoryStore
 
-from store.disk import ledger
+from store.disk import ledger, pairing
+
+Values = Mapping[str, np.ndarray]
 
 # Byte shuffle lines up the two zero bytes of every value that came from a bfloat16 model.
 _COMPRESSORS = (BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec())
 _PIECE = 2048  # prompts
+_COLUMN_PIECE = 2**14  # tokens
 
 
 def pieces(variable: xr.Variable) -> list[Any]:
@@ -37,11 +40,15 @@ class Layout:
 
     The variables of `skeleton` named in `filled` are placeholders, computed `block` prompts at a
     time. Its other variables and its attrs are stored as they stand.
+
+    With `tokens`, a group of no tokens yet, each block also brings the variables of that group as
+    "tokens/NAME", for any number of tokens. "tokens/prompt" counts from the block's first prompt.
     """
 
     skeleton: xr.Dataset
     filled: tuple[str, ...]
     block: int
+    tokens: xr.Dataset | None = None
 
     @property
     def blocks(self) -> int:
@@ -56,30 +63,52 @@ class Layout:
         return tuple(self.rows(index) if dim == "prompt" else slice(None) for dim in dims)
 
 
-def encode_block(layout: Layout, index: int, values: Mapping[str, np.ndarray]) -> dict[str, bytes]:
+def encode_block(layout: Layout, index: int, values: Values) -> dict[str, bytes]:
     files: dict[str, Any] = {}
     for name in layout.filled:
         _create(files, layout, name)[layout.region(name, index)] = values[name]
     return {name: data.to_bytes() for name, data in files.items() if "/c/" in name}
 
 
-def encode_metadata(layout: Layout, manifest: Mapping[str, Any]) -> dict[str, bytes]:
+def encode_metadata(
+    layout: Layout, manifest: Mapping[str, Any], tokens: int = 0
+) -> dict[str, bytes]:
     """Encode all but the blocks: attrs, array headers, and the variables known from the start."""
     files: dict[str, Any] = {}
     skeleton = layout.skeleton
-    coordinates = " ".join(str(name) for name in skeleton.coords if name not in skeleton.dims)
-    root = zarr.create_group(
-        MemoryStore(files), attributes={**skeleton.attrs, "coordinates": coordinates}
-    )
+    root = zarr.create_group(MemoryStore(files), attributes=_attributes(skeleton))
     root.create_group(ledger.GROUP, attributes=dict(manifest))
     for name, variable in skeleton.variables.items():
         array = _create(files, layout, str(name))
         for rows in pieces(variable) if name not in layout.filled else ():
             array[rows] = variable[rows].to_numpy()
+    if layout.tokens is not None:
+        root.create_group(pairing.GROUP, attributes=_attributes(layout.tokens))
+        chunk = manifest[pairing.GROUP]["chunk"]
+        for name, variable in layout.tokens.variables.items():
+            array = create_token_array(files, str(name), variable, tokens, chunk)
+            if "token" not in variable.dims:
+                array[...] = variable.to_numpy()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
         zarr.consolidate_metadata(MemoryStore(files))
     return {name: data.to_bytes() for name, data in files.items() if name != ledger.MANIFEST}
+
+
+def _attributes(group: xr.Dataset) -> dict[str, Any]:
+    coordinates = " ".join(str(name) for name in group.coords if name not in group.dims)
+    return {**group.attrs, "coordinates": coordinates}
+
+
+def create_token_array(
+    files: dict[str, Any], name: str, variable: xr.Variable, tokens: int, chunk: int
+) -> zarr.Array:
+    """Create an array of the `tokens` group. Activations get a file for each chunk and layer."""
+    shape = chunks = variable.shape
+    if "token" in variable.dims:
+        shape = (tokens, *shape[1:])
+        chunks = (chunk, 1, shape[-1]) if "dim" in variable.dims else (_COLUMN_PIECE,)
+    return _array(files, f"{pairing.GROUP}/{name}", variable, shape, chunks, None)
 
 
 def _create(files: dict[str, Any], layout: Layout, name: str) -> zarr.Array:
@@ -91,10 +120,21 @@ def _create(files: dict[str, Any], layout: Layout, name: str) -> zarr.Array:
         shards = chunks
         whole = ("prompt", "dim")
         chunks = tuple(n if d in whole else 1 for d, n in zip(variable.dims, shards, strict=True))
+    return _array(files, name, variable, variable.shape, chunks, shards)
+
+
+def _array(
+    files: dict[str, Any],
+    name: str,
+    variable: xr.Variable,
+    shape: tuple[int, ...],
+    chunks: tuple[int, ...],
+    shards: tuple[int, ...] | None,
+) -> zarr.Array:
     return zarr.create_array(
         MemoryStore(files),
         name=name,
-        shape=variable.shape,
+        shape=shape,
         dtype=str if variable.dtype.kind in "OUT" else variable.dtype,
         chunks=chunks,
         shards=shards,

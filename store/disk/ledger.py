@@ -4,6 +4,8 @@
 `ledger/PART.json`, with the size and checksum of each of its files. A part counts only if its
 files match its receipt, so no crash, in whatever order it left the files, can fake one. A receipt
 also names its settings, so neither can a rival run on an object store, where there is no lock.
+
+A block's tokens share files with those of its neighbours. `token_writer.py` covers those.
 """
 
 import hashlib
@@ -22,6 +24,8 @@ NOTES = f"{GROUP}/pending.json"
 KEPT = f"{GROUP}/kept.json"
 ROOT = "zarr.json"
 METADATA = "metadata"
+TOKENS_ROOT = "tokens/zarr.json"
+TOKEN_CHUNK = r"tokens/[^/]+/c/"
 
 
 def read_json(folder: Folder, name: str) -> dict[str, Any]:
@@ -38,6 +42,8 @@ def read_manifest(folder: Folder) -> dict[str, Any]:
     if not {"format_version", "blocks", "settings"} <= manifest.keys():
         return {}
     check_version("ledger", manifest["format_version"], folder.name)
+    if "tokens" in manifest:
+        check_version("tokens", manifest["tokens"].get("format_version"), f"{folder.name}/tokens")
     return manifest
 
 
@@ -46,14 +52,31 @@ def write_manifest(folder: Folder, manifest: Mapping[str, Any]) -> None:
     folder.write(MANIFEST, json.dumps(group, indent=2).encode())
 
 
-def write_part(
-    folder: Folder, manifest: Mapping[str, Any], part: int | str, files: Mapping[str, bytes]
-) -> None:
-    listed = {name: [len(data), hashlib.sha256(data).hexdigest()] for name, data in files.items()}
-    receipt = {"settings": _digest(manifest), "files": listed}
+def entry(content: bytes | memoryview) -> list[Any]:
+    """Return what a receipt says of a file: its size and its checksum."""
+    return [len(content), hashlib.sha256(content).hexdigest()]
+
+
+def read_receipt(folder: Folder, part: int | str) -> dict[str, Any]:
+    return read_json(folder, f"{GROUP}/{part}.json")
+
+
+def write_receipt(folder: Folder, part: int | str, receipt: Mapping[str, Any]) -> None:
     folder.write(f"{GROUP}/{part}.json", json.dumps(receipt).encode())
-    # The root comes last of all: without it, xarray will not open an unfinished store.
-    for name in sorted(files, key=lambda name: name == ROOT):
+
+
+def write_part(
+    folder: Folder,
+    manifest: Mapping[str, Any],
+    part: int | str,
+    files: Mapping[str, bytes],
+    **more: Any,
+) -> None:
+    """Write a part's receipt, with `more` added to it, and then its files."""
+    listed = {name: entry(data) for name, data in files.items()}
+    write_receipt(folder, part, {"settings": _digest(manifest), "files": listed, **more})
+    # The roots come last of all: without them, xarray will not open an unfinished store.
+    for name in sorted(files, key=lambda name: (name == ROOT, name == TOKENS_ROOT)):
         folder.write(name, files[name])
 
 
@@ -62,25 +85,33 @@ def _digest(manifest: Mapping[str, Any]) -> str:
 
 
 def broken_parts(
-    folder: Folder, manifest: Mapping[str, Any], *, checksums: bool = True
+    folder: Folder, manifest: Mapping[str, Any], *, checksums: bool = True, tokens: bool = True
 ) -> Iterator[int | str]:
-    """Yield the parts that are missing or do not match their receipts."""
+    """Yield the parts that are missing or do not match their receipts.
+
+    Files are hashed only with `checksums`, and the chunks of tokens only with `tokens` as well.
+    """
     sizes = folder.sizes()
 
-    def matches(name: str, entry: object) -> bool:
-        if not isinstance(entry, list) or len(entry) != 2 or sizes.get(name) != entry[0]:
+    def matches(name: str, listed: object, hashed: bool) -> bool:
+        if not isinstance(listed, list) or len(listed) != 2 or sizes.get(name) != listed[0]:
             return False
-        if not checksums:
+        if not hashed:
             return True
         with folder.open(name) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == entry[1]
+            return hashlib.file_digest(file, "sha256").hexdigest() == listed[1]
 
     parts: list[int | str] = [*range(manifest["blocks"]), METADATA]
     for part in parts:
         name = f"{GROUP}/{part}.json"
         receipt = read_json(folder, name) if name in sizes else {}
         ours = receipt.get("settings") == _digest(manifest) and receipt.get("files")
-        if not ours or not all(matches(*item) for item in receipt["files"].items()):
+        kinds = {"files": checksums, "chunks": checksums and tokens}
+        if not ours or not all(
+            matches(file, listed, hashed)
+            for kind, hashed in kinds.items()
+            for file, listed in receipt.get(kind, {}).items()
+        ):
             yield part
 
 
@@ -89,4 +120,6 @@ def own_files(folder: Folder) -> list[str]:
     present = folder.sizes()
     receipts = [name for name in present if re.fullmatch(rf"{GROUP}/(\d+|{METADATA})\.json", name)]
     listed = [name for receipt in receipts for name in read_json(folder, receipt).get("files", [])]
+    if "tokens" in read_json(folder, MANIFEST).get("attributes", {}):
+        listed += [name for name in present if re.match(TOKEN_CHUNK, name)]
     return [name for name in listed if name in present] + receipts

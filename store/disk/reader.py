@@ -14,6 +14,7 @@ from store.disk.encoding import pieces
 from store.disk.folder import Address, Folder
 from store.disk.lazy_reads import read_in_spans
 from store.disk.netcdf import exportable
+from store.disk.token_reader import with_stored_tokens
 from store.errors import InputError
 from store.formats import check_version
 
@@ -26,10 +27,12 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
     Args:
         path: A local folder, or an fsspec address such as "s3://bucket/cube.zarr".
         checksums: Whether to check the content of every file now, as well as its size. By default
-            that is done on a local disk only. Each chunk is checked anyway when it is read.
+            that is done on a local disk only, and a file of tokens is hashed when it is first read.
+            Each chunk's own checksum is checked anyway when it is read.
 
     Returns:
         The store, with its coordinates loaded. `activations` is read as it is indexed.
+        `store.tokens_of` gives its tokens, if it has any.
 
     Raises:
         InputError: There is no store at `path`, or it is unfinished, damaged or of a newer format.
@@ -39,7 +42,7 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
     members = (root.get("consolidated_metadata") or {}).get("metadata", {})
     manifest = ledger.read_manifest(folder)
     if manifest:
-        _check_whole(folder, manifest, folder.local if checksums is None else checksums)
+        _check_whole(folder, manifest, checksums)
     elif ledger.GROUP in members or folder.read(ledger.MANIFEST) is not None:
         raise InputError(f"{folder.name} is damaged: its manifest cannot be read. Copy it again.")
     elif root.get("node_type") == "group" or folder.read(".zgroup"):
@@ -63,9 +66,8 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
             dataset["activations"] = read_in_spans(dataset.variables["activations"])
         dataset.attrs = exportable(dataset.attrs)
         dataset.encoding["source"] = folder.root if folder.local else folder.name
-        return dataset.assign_coords(
-            {name: _loaded(dataset.variables[name]) for name in dataset.coords}
-        )
+        loaded = {name: _loaded(dataset.variables[name]) for name in dataset.coords}
+        return with_stored_tokens(dataset.assign_coords(loaded), folder, manifest)
 
 
 def _loaded(variable: xr.Variable) -> xr.Variable:
@@ -81,16 +83,20 @@ def undamaged() -> Iterator[None]:
     """Turn the error that Zarr raises for a chunk with a bad checksum into an InputError."""
     try:
         yield
+    except InputError:
+        raise
     except (ValueError, RuntimeError) as error:
         raise InputError(f"The store is damaged ({error}). Copy or make it again.") from error
 
 
-def _check_whole(folder: Folder, manifest: dict[str, Any], checksums: bool) -> None:
+def _check_whole(folder: Folder, manifest: dict[str, Any], checksums: bool | None) -> None:
     blocks = manifest["blocks"]
-    broken = list(ledger.broken_parts(folder, manifest, checksums=checksums))
+    hashed = folder.local if checksums is None else checksums
+    broken = list(ledger.broken_parts(folder, manifest, checksums=hashed, tokens=bool(checksums)))
     if broken:
         whole = blocks - sum(isinstance(part, int) for part in broken)
-        lost = " but its metadata is not" if whole == blocks else ""
+        rest = "its metadata or its tokens are" if "tokens" in manifest else "its metadata is"
+        lost = f" but {rest} not" if whole == blocks else ""
         raise InputError(
             f"{folder.name} is unfinished or damaged: {whole} of its {blocks} blocks are "
             f"whole{lost}. Run the command that made it again to finish it, or copy it again."

@@ -4,6 +4,7 @@ import json
 from collections import UserDict
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,23 @@ import numpy as np
 import xarray as xr
 from rich.filesize import decimal
 
-from store.disk import ledger
-from store.disk.encoding import Layout, encode_block, encode_metadata
+from store.disk import ledger, pairing
+from store.disk.encoding import Layout, Values, encode_block, encode_metadata
 from store.disk.folder import Address, Folder, naming_a_full_disk
 from store.disk.netcdf import exportable
 from store.disk.reader import open_store
+from store.disk.token_blocks import joined, keyed, split_block
+from store.disk.token_writer import TokenWriter, chunk_tokens
 from store.errors import InputError
 from store.formats import current_version
-
-Values = Mapping[str, np.ndarray]
 
 
 class MemoryWriter:
     """Collects the blocks in a Dataset, for a run that names no path."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, settings: Mapping[str, Any]) -> None:
+        self.layout, self.settings = layout, settings
+        self.tokens: dict[int, dict[str, np.ndarray]] = {}
         self.missing = list(range(layout.blocks))
         self.whole = False
         self.notes: MutableMapping[str, str] = {}
@@ -34,6 +36,7 @@ class MemoryWriter:
         self.arrays = {name: layout.skeleton[name].to_numpy().copy() for name in layout.filled}
 
     def write(self, index: int, values: Values) -> None:
+        values, self.tokens[index] = split_block(self.layout, index, values, self.settings)
         for name, array in self.arrays.items():
             array[self.layout.region(name, index)] = values[name]
         self.notes.clear()
@@ -42,7 +45,11 @@ class MemoryWriter:
         result = self.layout.skeleton.copy()
         for name, array in self.arrays.items():
             result.variables[name].data = array
-        return result.assign_attrs(exportable(result.attrs))
+        result = result.assign_attrs(exportable(result.attrs))
+        if self.layout.tokens is None:
+            return result
+        blocks = [self.tokens[index] for index in range(self.layout.blocks)]
+        return pairing.linked(result, joined(self.layout.tokens, blocks))
 
 
 class Notes(UserDict[str, str]):
@@ -70,10 +77,11 @@ class Writer:
         self.folder, self.layout, self.manifest = folder, layout, manifest
         found = ledger.read_manifest(folder)
         self.fresh = overwrite or not found
+        self.tokens: TokenWriter | None = None
         broken: list[int | str] = [*range(layout.blocks), ledger.METADATA]
         if not self.fresh:
             self._refuse_other(found["settings"], manifest["settings"])
-            broken = list(ledger.broken_parts(folder, found))
+            broken = self._broken(found)
         elif not overwrite and _contents(folder):
             raise InputError(
                 f"{folder.name} is damaged: its manifest cannot be read. "
@@ -94,9 +102,16 @@ class Writer:
         self.kept = Notes(folder, ledger.KEPT)  # until the last
 
     def write(self, index: int, values: Values) -> None:
+        values, tokens = split_block(self.layout, index, values, self.manifest["settings"])
         files = encode_block(self.layout, index, values)
+        if self.layout.tokens is not None and self.tokens is None:
+            chunk = chunk_tokens(self.layout.tokens, len(tokens["prompt"]))
+            version = self.layout.tokens.attrs["format_version"]
+            self.manifest[pairing.GROUP] = {"format_version": version, "chunk": chunk}
+            self.tokens = TokenWriter(self.folder, self.layout.tokens, chunk)
         self._begin()
-        ledger.write_part(self.folder, self.manifest, index, files)
+        place = {pairing.GROUP: self.tokens.write(index, tokens)} if self.tokens else {}
+        ledger.write_part(self.folder, self.manifest, index, files, **place)
         self.notes.clear()
 
     def finish(self) -> xr.Dataset:
@@ -105,17 +120,33 @@ class Writer:
             # The blocks may be older than this run, and it is their environment that is recorded.
             manifest = ledger.read_manifest(self.folder)
             skeleton = self.layout.skeleton.assign_attrs(manifest["environment"])
-            layout = Layout(skeleton, self.layout.filled, self.layout.block)
-            ledger.write_part(
-                self.folder, self.manifest, ledger.METADATA, encode_metadata(layout, manifest)
-            )
+            chunks = {"chunks": self.tokens.finish()} if self.tokens else {}
+            total = self.tokens.total if self.tokens else 0
+            files = encode_metadata(replace(self.layout, skeleton=skeleton), manifest, total)
+            ledger.write_part(self.folder, self.manifest, ledger.METADATA, files, **chunks)
         self.kept.clear()
         return open_store(self.folder.name, checksums=False)
+
+    def _broken(self, found: Mapping[str, Any]) -> list[int | str]:
+        """List the parts of the store that is already there which must be written again."""
+        self._refuse_other(
+            {"the tokens group": pairing.GROUP in found},
+            {"the tokens group": self.layout.tokens is not None},
+        )
+        broken = list(ledger.broken_parts(self.folder, found))
+        if self.layout.tokens is None or not broken:
+            return broken
+        self.tokens = TokenWriter(self.folder, self.layout.tokens, found[pairing.GROUP]["chunk"])
+        blocks = range(self.layout.blocks)
+        self.tokens.find(index for index in blocks if index not in broken)
+        return [*(index for index in blocks if index not in self.tokens.places), ledger.METADATA]
 
     def _begin(self) -> None:
         if self.changed:
             return
         self.folder.remove(ledger.ROOT)
+        if pairing.GROUP in ledger.read_json(self.folder, ledger.MANIFEST).get("attributes", {}):
+            self.folder.remove(ledger.TOKENS_ROOT)
         if self.fresh:
             # The old manifest stays until all that it describes is gone.
             for name in ledger.own_files(self.folder):
@@ -151,8 +182,9 @@ def writing(
     `settings` must equal those of a store that is already there. `environment` (library versions,
     the device) must too, but only if blocks remain to be added.
     """
+    layout = keyed(layout)
     if address is None:
-        yield MemoryWriter(layout)
+        yield MemoryWriter(layout, json.loads(json.dumps(settings)))
         return
     folder = Folder(address)
     manifest = {
@@ -206,9 +238,10 @@ def _check_room(writer: Writer, size: int) -> None:
     freed = sum(writer.folder.sizes().values()) if writer.fresh else 0
     free = writer.folder.free_bytes() + freed
     if needed > free:
+        fewer = "--positions" if writer.layout.tokens is None else "parts in --tokens"
         raise InputError(
             f"{writer.folder.name} needs about {decimal(needed)}, and its disk has "
-            f"{decimal(int(free))} free. Ask for fewer --layers or --positions, "
+            f"{decimal(int(free))} free. Ask for fewer --layers or {fewer}, "
             "set a --limit, or choose an --out on another disk."
         )
 
