@@ -11,11 +11,13 @@ from typing import Any
 import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 
+from sbtrace.asking.thinking import ANSWER_PREFILL
 from sbtrace.prompts.cells import as_word
 from sbtrace.prompts.formats import read_records
 from store import InputError
 from store.axes import split
 from store.disk.folder import Address
+from store.transcript import given_reply, with_user_text
 
 log = logging.getLogger("sbtrace")
 
@@ -199,7 +201,7 @@ def _asked(
 ) -> Iterator[dict[str, Any]]:
     question = bool(row.get("options") or row.get("answer"))
     # What the user has framed, answered or labelled already is theirs, and is left as it is.
-    settled = next((name for name in ("condition", "response") if row.get(name)), None)
+    settled = "condition" if row.get("condition") else "response" if given_reply(row) else None
     settled = "response" if row.get("correct") is not None else settled
     settled = settled or ("label" if row["label"] >= 0 else None)
     contrast = row["set"] == "contrast"
@@ -229,9 +231,9 @@ def _worded(row: Mapping[str, Any], condition: Condition, question: bool) -> dic
 
     body = "\n".join([row["text"], *lines])
     text = paragraphs(filled(condition.before), body, filled(condition.after))
-    prefill, answered = condition.prefill, row.get("response") or row.get("correct") is not None
+    prefill, answered = condition.prefill, given_reply(row) or row.get("correct") is not None
     if prefill is None:
-        prefill = row.get("prefill") or ("Answer:" if question and not answered else "")
+        prefill = row.get("prefill") or (ANSWER_PREFILL if question and not answered else "")
     worded = {
         **row,
         "text": text,
@@ -242,8 +244,7 @@ def _worded(row: Mapping[str, Any], condition: Condition, question: bool) -> dic
         "label": row["label"] if condition.label < 0 else condition.label,
     }
     if row.get("messages"):
-        *earlier, last = row["messages"]
-        worded["messages"] = [*earlier, {**last, "content": text}]
+        worded["messages"] = with_user_text(row["messages"], text)
     return worded
 
 

@@ -34,5 +34,5 @@ def with_prefixed(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _greeted(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    first = next(turn for turn in turns if turn["role"] == "user")
+    first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
     return [{**t, "content": f"{GREETING} {t['content']}"} if t is first else t for t in turns]

@@ -1,22 +1,23 @@
 """Turn a row of the prompt table into the exact tokens that the model sees."""
 
-import re
 import string
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import jinja2
-
-from sbtrace.asking.reasoning import CLOSING, OPENING
-from sbtrace.asking.reply_opening import reply_opening
+from sbtrace.asking import thinking
+from sbtrace.asking.labelling import Labelled, Offsets, decoded, label, without
+from sbtrace.asking.locating import Span, Tag, locate, untagged
+from sbtrace.asking.omissions import check_instructions, dropped_from
+from sbtrace.asking.reasoning import opens_reasoning, split_reply, stretches_of
+from sbtrace.asking.template import MARK, ChatTemplate
+from sbtrace.asking.writing import Writing
 from store import InputError
+from store.transcript import Transcript
 
-Messages = list[dict[str, str]]
+Row = Mapping[str, Any]
 
-_MARK = "\ue000"  # private use: in no template, and safe from trimming
-_DATE = "26 Jul 2024"
+_TAIL = 32  # the characters of a prompt that are enough to tokenise what follows it
 
 
 @dataclass(frozen=True)
@@ -25,38 +26,50 @@ class Rendered:
 
     text: str  # the prompt as the model sees it, special tokens included
     ids: list[int]
-    own: range  # the tokens of the user's own text: not BOS, and not the template's
+    own: range  # the tokens from the user's first word to their last
     options: list[int]  # for a question, the token that stands for each letter here
-    response: list[int]  # the given answer's tokens, which follow `ids`
+    response: list[int]  # the tokens of the given last turn, which follow `ids`
     folded: bool  # whether the system prompt had to move into the user's turn
+    dropped: tuple[str, ...] = ()  # what the template left out, such as "earlier reasoning"
+    adapted: tuple[str, ...] = ()  # what is written in a form that is not the model's own
+    prefill: str = ""  # the start of the reply, with which `text` ends
+    worked: bool = False  # whether the model was asked to work step by step
+
+    def split(self, reply: str, finished: bool = True) -> tuple[str, str]:
+        """Return the reasoning and the response in a reply that was generated for this prompt."""
+        return split_reply(
+            self.text, reply, prefill=self.prefill, worked=self.worked, finished=finished
+        )
 
 
 class Renderer:
-    """Renders rows through a tokenizer's chat template, or as bare text if `raw`."""
+    """Renders rows through a tokenizer's chat template, or as bare text if `raw`.
 
-    def __init__(self, tokenizer: Any, *, raw: bool) -> None:
-        self.tokenizer, self.raw = tokenizer, raw
+    With `think`, a row that gives no reply is rendered so that the model reasons before it answers.
+    """
+
+    def __init__(self, tokenizer: Any, *, raw: bool, think: bool = False) -> None:
+        self.tokenizer, self.raw, self.think = tokenizer, raw, think
+        self._template = ChatTemplate(tokenizer)
         self._letters: dict[tuple[str, str], int] = {}
 
-    def __call__(self, row: Mapping[str, Any]) -> Rendered:
-        messages = list(row.get("messages") or [{"role": "user", "content": row["text"]}])
-        if row.get("system"):
-            messages = _with_system(row["system"], messages)
-        text, start, stop, folded = self._plain(messages) if self.raw else self._chat(messages)
-        prefill = row.get("prefill", "")
-        if prefill:
-            text += _joined("\n" if self.raw else self._reply_lead, prefill)
+    @property
+    def thinks(self) -> bool:
+        """Whether the model has a thinking mode."""
+        return not self.raw and self._template.thinks
 
-        encoded = self.tokenizer(
-            text, add_special_tokens=self.raw, return_offsets_mapping=True, verbose=False
-        )
-        ids, spans = encoded["input_ids"], encoded["offset_mapping"]
+    def __call__(self, row: Row) -> Rendered:
+        writing, prefill, worked = self._writing(row)
+        text = writing.prompt()
+        check_instructions(writing.transcript, text)
+        start, stop = self._own(writing, text)
+        dropped = dropped_from(writing, text)
+        text += self._prefill(prefill)
+        ids, offsets = self._encoded(text)
         bos = self.tokenizer.bos_token_id
-        if ids[:2] == [bos, bos]:
-            ids, spans = ids[1:], spans[1:]
         own = [
             i
-            for i, (begin, end) in enumerate(spans)
+            for i, (begin, end) in enumerate(offsets)
             if end > start and begin < stop and (i > 0 or ids[0] != bos)
         ]
         if not own:
@@ -65,128 +78,146 @@ class Renderer:
         if prefill or self.raw:
             lead = "" if text[-1].isspace() or text[-1] in "([{*\"'`" else " "
         else:
-            lead = self._reply_lead
-        letters = string.ascii_uppercase[: len(row.get("options") or ())]
-        options = [self._letter(text[-32:], lead + letter) for letter in letters]
-        response = row.get("response", "")
-        if response and not prefill and not self.raw:
-            response = _joined(lead, response)
+            lead = self._template.reply_lead
+        letters = "" if self.think else string.ascii_uppercase[: len(row.get("options") or ())]
+        response = self._reply(writing, prefill)
         return Rendered(
-            text=self.tokenizer.bos_token + text if self._bos_was_added(text, ids) else text,
+            text=self._added_bos(text, ids) + text,
             ids=ids,
             own=range(own[0], own[-1] + 1),
-            options=options,
-            response=self._continuation(text[-32:], response)[0] if response else [],
-            folded=folded,
+            options=[self._letter(text[-_TAIL:], lead + letter) for letter in letters],
+            response=self._continuation(text[-_TAIL:], response)[0] if response else [],
+            folded=len(writing.transcript.turns) > 1 if self.raw else writing.fold_into is not None,
+            dropped=dropped,
+            adapted=writing.adapted(),
+            prefill=prefill,
+            worked=worked,
         )
 
-    def _bos_was_added(self, text: str, ids: list[int]) -> bool:
-        tokenizer = self.tokenizer
-        return ids[0] == tokenizer.bos_token_id and not text.startswith(tokenizer.bos_token)
+    def labelled(
+        self, row: Row, prompt: Rendered, reply: Sequence[int], finished: bool = True
+    ) -> Labelled:
+        """Give a part and a turn to each of the prompt's tokens, and to each of the reply's.
 
-    def _plain(self, messages: Messages) -> tuple[str, int, int, bool]:
-        """Return the text, where the user's own part starts and stops, and if it was folded."""
-        if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
-            raise InputError("a conversation of several turns needs a chat template. Drop --raw.")
-        text = "\n\n".join(message["content"] for message in messages)
-        return text, len(text) - len(messages[-1]["content"]), len(text), len(messages) > 1
+        Args:
+            row: The row that was rendered.
+            prompt: What it was rendered as.
+            reply: `prompt.response`, generated tokens, or nothing.
+            finished: False if the token limit cut a generated reply short.
+        """
+        writing, prefill, _ = self._writing(row)
+        turn, head = len(writing.transcript.turns), writing.prompt()
+        text = head + self._prefill(prefill)
+        is_given = bool(prompt.response) and list(reply) == prompt.response
+        if is_given:
+            more = self._reply(writing, prefill)
+            following = self._continuation(text[-_TAIL:], more)[1]
+        else:
+            more, following = decoded(self.tokenizer, prompt.ids, reply)
+        spans, whole = locate(writing.prompt, head)[0], text + more
+        if is_given and writing.transcript.reply and not prefill:
+            written = locate(lambda tag: self._reply(writing, "", tag), more)[0]
+        else:
+            opened = opens_reasoning(head)
+            found = stretches_of(
+                whole[len(head) :], opened=opened, worked=prompt.worked, finished=finished
+            )
+            written = [Span(*stretch, turn) for stretch in found]
+            if not self.raw:
+                written = without(self._template.special_tokens, written, whole[len(head) :])
+        bos = len(prompt.text) - len(text)
+        offsets = _moved(self._encoded(text)[1], bos) + _moved(following, len(prompt.text))
+        if bos:
+            offsets[0] = (0, bos)
+        spans = _moved_spans(spans, bos) + _moved_spans(written, bos + len(head))
+        return label(prompt.text + more, offsets, spans, turn)
 
-    def _chat(self, messages: Messages) -> tuple[str, int, int, bool]:
-        """Return what `_plain` does. Rendering marks in place of the user's turns locates them."""
-        marked = [{**m, "content": _MARK} if m["role"] == "user" else m for m in messages]
-        folded = messages[0]["role"] == "system" and not self._takes_system
-        text, frame = (self._template(_fold(m) if folded else m) for m in (messages, marked))
-        for message in messages:
-            if message["role"] != "assistant" and message["content"].strip() not in text:
-                raise InputError(
-                    f"the model's chat template drops or alters its {message['role']} message. "
-                    "Move that text into the last user message."
-                )
-        stop = len(text) - (len(frame) - frame.rindex(_MARK) - 1)
-        return self._up_to_answer(text), frame.index(_MARK), stop, folded
+    def _writing(self, row: Row) -> tuple[Writing, str, bool]:
+        """Return how a row is written, its prefill, and whether it asks for working."""
+        transcript, prefill, worked = Transcript.from_row(row), row.get("prefill", ""), False
+        template = None if self.raw else self._template
+        if self.think and transcript.reply is None and not thinking.has_verdict(row):
+            prefill = thinking.prefill_for(prefill, self.thinks)
+            worked = bool(row.get("options") or row.get("answer")) and not self.thinks
+            if worked:
+                transcript = transcript.with_request(thinking.request(bool(row.get("options"))))
+        writing = Writing(transcript, template, thinking.is_on(transcript, template, self.think))
+        first = transcript.turns[0]
+        if template and first.role == "system":
+            if not template.takes_system:
+                writing = replace(writing, fold_into=0)
+            elif transcript.turns[-1].role != "user" and not _keeps_system(writing):
+                # Mistral writes the system prompt only into a user's turn that comes last.
+                writing = replace(writing, fold_into=-1)
+        return writing, prefill, worked
 
-    def _up_to_answer(self, text: str) -> str:
-        """Close any block of reasoning that the template opened, or finish its header."""
-        written, wanted = self._reply_opening
-        return text.removesuffix(written) + wanted if text.endswith(written) else text
+    def _own(self, writing: Writing, text: str) -> tuple[int, int]:
+        """Return where the user's first turn starts and their last one stops."""
+        transcript = writing.transcript
+        if transcript.tools or transcript.uses_tools or transcript.turns[-1].role != "user":
+            spans = locate(writing.prompt, text)[0]
+            spans = [span for span in spans if span.part == "user"] or spans
+            return (spans[0].start, spans[-1].stop) if spans else (0, 0)
+        # With a mark in place of each turn, the white space at its edges is found as well.
+        frame = writing.prompt(lambda piece: MARK if piece.part == "user" else piece.text)
+        return frame.index(MARK), len(text) - (len(frame) - frame.rindex(MARK) - 1)
 
-    @cached_property
-    def _reply_opening(self) -> tuple[str, str]:
-        return reply_opening(self._template, self.tokenizer.get_chat_template())
+    def _prefill(self, prefill: str) -> str:
+        return prefill and _joined("\n" if self.raw else self._template.reply_lead, prefill)
 
-    def has_special_tokens(self, row: Mapping[str, Any]) -> bool:
+    def _reply(self, writing: Writing, prefill: str, tag: Tag = untagged) -> str:
+        given, text = writing.transcript.reply, writing.reply()
+        if not given or not text:
+            return ""
+        as_it_is = prefill or self.raw or text[0].isspace()
+        if as_it_is or (given.calls and self._template.takes_calls):
+            return writing.reply(tag)
+        return self._template.reply_lead + writing.reply(tag)
+
+    def _encoded(self, text: str) -> tuple[list[int], Offsets]:
+        encoded = self.tokenizer(
+            text, add_special_tokens=self.raw, return_offsets_mapping=True, verbose=False
+        )
+        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        doubled = ids[:2] == [self.tokenizer.bos_token_id] * 2
+        return ids[doubled:], offsets[doubled:]
+
+    def _added_bos(self, text: str, ids: list[int]) -> str:
+        bos = self.tokenizer.bos_token
+        return bos if ids[0] == self.tokenizer.bos_token_id and not text.startswith(bos) else ""
+
+    def has_special_tokens(self, row: Row) -> bool:
         """Return whether any of a row's texts spells a token that the template gives a meaning."""
         if self.raw:
             return False
-        texts = [row.get(name) or "" for name in ("text", "system", "prefill", "response")]
-        texts += [message["content"] for message in row.get("messages") or ()]
-        return any(map(self._special_tokens.search, texts))
-
-    @cached_property
-    def _special_tokens(self) -> re.Pattern[str]:
-        # `all_special_tokens` has only those with a role, such as BOS, and a template may also use
-        # added tokens that are not marked as special, such as DeepSeek's for the user's turn.
-        source, tokens = self.tokenizer.get_chat_template(), {*self.tokenizer.all_special_tokens}
-        for token in self.tokenizer.added_tokens_decoder.values():
-            text = token.content
-            is_markup = re.fullmatch(r"<.+>|\[.+\]", text) and text in source
-            if token.special or (is_markup and not OPENING.match(text) and not CLOSING.match(text)):
-                tokens.add(text)
-        return re.compile("|".join(re.escape(text) for text in tokens if text.strip()) or "(?!)")
-
-    def _template(self, messages: Messages, *, reply: bool = True) -> str:
-        # Some templates print today's date, which would make each day's cube differ.
-        dated = self.tokenizer.get_chat_template().replace("strftime_now(", "date_string.format(")
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                chat_template=dated,
-                tokenize=False,
-                add_generation_prompt=reply,
-                enable_thinking=False,
-                date_string=_DATE,
-            )
-        except jinja2.TemplateError as error:
-            raise InputError(
-                f"the model's chat template refuses it ({error}). Change its messages to fit."
-            ) from error
-
-    @cached_property
-    def _takes_system(self) -> bool:
-        try:
-            return _MARK in self._template(_with_system(_MARK, [{"role": "user", "content": "Hi"}]))
-        except InputError:
-            return False
-
-    @cached_property
-    def _reply_lead(self) -> str:
-        """The white space that the template puts before a reply: Mistral's has a space."""
-        lead = self._around_reply()[0]
-        return lead if lead.isspace() else ""
+        transcript = Transcript.from_row(row)
+        turns = [*transcript.turns, *filter(None, [transcript.reply])]
+        texts = [row.get("prefill") or "", *(turn.words() for turn in turns)]
+        return any(map(self._template.special_tokens.search, texts))
 
     def end_of_turn(self) -> list[int]:
         """Return the special token, if any, with which the template closes a reply."""
-        tail = self.tokenizer(self._around_reply()[1], add_special_tokens=False)["input_ids"]
+        closing = self._template.around_reply[1]
+        tail = self.tokenizer(closing, add_special_tokens=False)["input_ids"]
         added = self.tokenizer.added_tokens_decoder
         return [token for token in tail if token in added and added[token].special][:1]
 
-    def _around_reply(self) -> tuple[str, str]:
-        asked = [{"role": "user", "content": "Hi"}]
-        whole = self._template([*asked, {"role": "assistant", "content": _MARK}], reply=False)
-        before, _, after = whole.removeprefix(self._template(asked)).partition(_MARK)
-        return before, after
-
-    def _continuation(self, tail: str, more: str) -> tuple[list[int], bool]:
-        """Tokenise `more` as it follows `tail`, and say if the tail's tokens are unchanged."""
-        before, after, alone = self.tokenizer(
-            [tail, tail + more, more], add_special_tokens=False, verbose=False
-        )["input_ids"]
-        clean = after[: len(before)] == before
-        return after[len(before) :] if clean else alone, clean
+    def _continuation(self, tail: str, more: str) -> tuple[list[int], Offsets, bool]:
+        """Return the tokens of `more` after `tail`, their offsets, and if the tail's are kept."""
+        encoded = self.tokenizer(
+            [tail, tail + more, more],
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            verbose=False,
+        )
+        (before, after, alone), offsets = encoded["input_ids"], encoded["offset_mapping"]
+        if after[: len(before)] != before:
+            return alone, offsets[2], False
+        return after[len(before) :], _moved(offsets[1][len(before) :], -len(tail)), True
 
     def _letter(self, tail: str, letter: str) -> int:
         if (tail, letter) not in self._letters:
-            tokens, clean = self._continuation(tail, letter)
+            tokens, _, clean = self._continuation(tail, letter)
             if len(tokens) != 1 or not clean:
                 raise InputError(
                     f"after {tail[-12:]!r}, the option {letter!r} is not one token of its own. "
@@ -196,16 +227,18 @@ class Renderer:
         return self._letters[tail, letter]
 
 
+def _keeps_system(writing: Writing) -> bool:
+    lost = locate(writing.prompt, writing.prompt())[1]
+    return not any(piece.part == "system" and piece.turn == 0 for piece in lost)
+
+
 def _joined(lead: str, text: str) -> str:
     return text if text[0].isspace() else lead + text
 
 
-def _with_system(system: str, messages: Messages) -> Messages:
-    if messages[0]["role"] == "system":
-        system, messages = f"{system}\n\n{messages[0]['content']}", messages[1:]
-    return [{"role": "system", "content": system}, *messages]
+def _moved(offsets: Offsets, by: int) -> list[tuple[int, int]]:
+    return [(start + by, stop + by) for start, stop in offsets]
 
 
-def _fold(messages: Messages) -> Messages:
-    system, first, *rest = messages
-    return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+def _moved_spans(spans: Sequence[Span], by: int) -> list[Span]:
+    return [span._replace(start=span.start + by, stop=span.stop + by) for span in spans]

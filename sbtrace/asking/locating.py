@@ -1,0 +1,154 @@
+"""Find where each piece of a transcript stands in the text that a chat template made of it.
+
+Searching for a piece would go wrong where texts repeat, look like markup or get escaped. The
+transcript is therefore rendered a second time, with a numbered tag on each side of every piece. The
+tags' places count only if taking them out again gives exactly the first text.
+"""
+
+import json
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+
+from store import InputError
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Something that a transcript holds. For a call or a tool's definition, `text` is its name."""
+
+    part: str
+    turn: int
+    text: str
+    details: Any = None  # This holds a call's arguments, or the rest of a definition.
+
+
+class Span(NamedTuple):
+    """The characters of a rendered text, from `start` up to `stop`, that hold one piece."""
+
+    start: int
+    stop: int
+    part: str
+    turn: int
+
+
+# A writer passes each piece through the function that it is given, and renders what comes back.
+Tag = Callable[[Piece], str]
+Writer = Callable[[Tag], str]
+
+# A template may trim a text, or test how it starts, so the tags move inwards until they do no harm.
+_EDGES = [re.compile(edge) for edge in ("", r"\s*", r"\s*(?:[<>][^<>\s]{1,30}[<>]\s*)?")]
+_BEFORE_NAME = re.compile(
+    r"""\{\s*(?:["']type["']: ["']function["'],\s*["']function["']: \{\s*)?["']name["']: ?["']\Z"""
+)
+_BRACE_OR_STRING = re.compile(r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|[{}]""")
+
+
+def untagged(piece: Piece) -> str:
+    return piece.text
+
+
+def shared_length(one: str, other: str) -> int:
+    """Return how many characters two texts have in common at their start."""
+    differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+def locate(write: Writer, text: str) -> tuple[list[Span], list[Piece]]:
+    """Return the spans of the pieces in `text`, in order, and the pieces that it lacks in any part.
+
+    Raises:
+        InputError: The template's output depends on the texts in a way that the tags disturb.
+    """
+    stem = next(stem for n in count() if (stem := f"zq{n}x") not in text)
+    for edge in _EDGES:
+        tagger = _Tagger(stem, edge)
+        plain, found, lost = tagger.read(write(tagger))
+        if plain == text:
+            return list(_spans(found, text)), lost
+    raise InputError(
+        "the model's chat template rewrites its turns, so their tokens cannot be told apart. "
+        "Take the model's own markup out of its texts."
+    )
+
+
+class _Tagger:
+    """Puts tags around pieces, and reads them back. They are letters, which nothing escapes."""
+
+    def __init__(self, stem: str, edge: re.Pattern[str]) -> None:
+        self.stem, self.edge = stem, edge
+        self.numbers: dict[object, int] = {}
+        self.waiting: dict[int, deque[Piece]] = defaultdict(deque)
+
+    def __call__(self, piece: Piece) -> str:
+        text = piece.text
+        if not text.strip():
+            return text
+        # Equal turns of the user stay equal, because Mistral's template compares them.
+        key = text if piece.part == "user" else object()
+        number = self.numbers.setdefault(key, len(self.numbers))
+        self.waiting[number].append(piece)
+        start, stop = self._inset(text), len(text) - self._inset(text[::-1])
+        if start >= stop:
+            start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
+        tag = f"{self.stem}{number}"
+        return f"{text[:start]}{tag}a{text[start:stop]}{tag}b{text[stop:]}"
+
+    def _inset(self, text: str) -> int:
+        found = self.edge.match(text)
+        return found.end() if found else 0
+
+    def read(self, tagged: str) -> tuple[str, list[tuple[int, int, Piece]], list[Piece]]:
+        """Return the text without tags, where the pieces stand in it, and those that it lacks."""
+        first, *rest = re.split(rf"{self.stem}(\d+)([ab])", tagged)
+        plain = "".join([first, *rest[2::3]])
+        at, starts, found, cut = len(first), {}, [], []
+        for number, side, following in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+            if side == "a":
+                starts[number] = at
+            elif waiting := self.waiting[int(number)]:
+                piece = waiting.popleft()
+                if number not in starts:  # The template kept only the end of this piece.
+                    ends = [plain[:at].rstrip()[::-1], piece.text.rstrip()[::-1]]
+                    starts[number] = at - shared_length(*ends)
+                    cut.append(piece)
+                found.append((starts.pop(number), at, piece))
+            at += len(following)
+        return plain, found, cut + [piece for left in self.waiting.values() for piece in left]
+
+
+def _spans(found: list[tuple[int, int, Piece]], text: str) -> Iterator[Span]:
+    """Yield a span for each piece. That of a name grows to hold its whole call or definition."""
+    limits = [start for start, _, _ in found[1:]] + [len(text)]
+    turn = 0
+    for (start, stop, piece), limit in zip(found, limits, strict=False):
+        # Definitions have no turn of their own, and go with the one that they follow.
+        turn = turn if piece.turn < 0 else piece.turn
+        if piece.details is not None:
+            before = _BEFORE_NAME.search(text, max(0, start - 100), start)
+            end = before and _object_end(text, before.start(), limit)
+            start = before.start() if before else start
+            stop = end or _details_end(piece.details, text, stop, limit)
+        yield Span(start, stop, piece.part, turn)
+
+
+def _object_end(text: str, start: int, limit: int) -> int | None:
+    depth = 0
+    for found in _BRACE_OR_STRING.finditer(text, start, limit):
+        depth += {"{": 1, "}": -1}.get(found[0], 0)
+        if not depth:
+            return found.end()
+    return None
+
+
+def _details_end(details: Any, text: str, at: int, limit: int) -> int:
+    """Return where the last of the details ends, for a template that does not write one object."""
+    for form in (json.dumps(details, ensure_ascii=False), str(details)):
+        if (start := text.find(form, at, limit)) >= 0:
+            return start + len(form)
+    for inner in details.values() if isinstance(details, dict) else ():
+        at = _details_end(inner, text, at, limit)
+    return at

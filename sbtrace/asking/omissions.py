@@ -1,0 +1,44 @@
+"""Name what a chat template leaves out of a transcript, and refuse if that is an instruction."""
+
+from sbtrace.asking.locating import Piece, locate
+from sbtrace.asking.writing import Writing
+from store import InputError
+from store.transcript import Transcript
+
+
+def check_instructions(transcript: Transcript, text: str) -> None:
+    """Refuse a rendered text that does not hold every system prompt and turn of the user's."""
+    for turn in transcript.turns:
+        if turn.role in ("system", "user") and turn.content.strip() not in text:
+            raise InputError(
+                f"the model's chat template drops or alters its {turn.role} message. "
+                "Move that text into the last user message."
+            )
+
+
+def dropped_from(writing: Writing, text: str) -> tuple[str, ...]:
+    """Name each kind of thing that the rendered prompt or the given reply lacks."""
+    transcript, lost = writing.transcript, []
+    said = [turn for turn in transcript.turns if turn.role in ("assistant", "tool")]
+    if transcript.tools or any(
+        t.reasoning or t.calls or t.content.strip() not in text for t in said
+    ):
+        lost += locate(writing.prompt, text)[1]
+    if transcript.reply and (transcript.reply.reasoning or transcript.reply.calls):
+        lost += locate(writing.reply, writing.reply())[1]
+    return tuple(sorted({_name(piece, transcript) for piece in lost}))
+
+
+def _name(piece: Piece, transcript: Transcript) -> str:
+    turns = [*transcript.turns, transcript.reply]
+    if piece.turn < 0:
+        return "tool definitions"
+    if piece.part == "reasoning":
+        return "earlier reasoning" if piece.turn < len(transcript.turns) else "reasoning"
+    if piece.part == "answer":
+        turn = turns[piece.turn]
+        return "text beside tool calls" if turn and turn.calls else "some of the assistant's text"
+    raise InputError(
+        f"the model's chat template drops the {piece.part.replace('_', ' ')} of turn {piece.turn}, "
+        "without which the rest makes no sense. Use another model, or write it into another turn."
+    )

@@ -1,0 +1,183 @@
+"""Write a transcript out in the form that one model's chat template can take."""
+
+import hashlib
+import re
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from sbtrace.asking.locating import Piece, Tag, shared_length, untagged
+from sbtrace.asking.reasoning import opens_reasoning, stretches_of
+from sbtrace.asking.template import GREETING, ChatTemplate, Message, call_fields, reasoning_fields
+from store import InputError
+from store.transcript import Call, Transcript, Turn
+
+_PART_OF = {"system": "system", "user": "user", "tool": "tool_result"}
+
+
+@dataclass(frozen=True)
+class Writing:
+    """One transcript on its way through a chat template, or into bare text if there is none."""
+
+    transcript: Transcript
+    template: ChatTemplate | None
+    thinking: bool = False  # whether reasoning is wanted in the text
+    fold_into: int | None = None  # 0 or -1, if the system prompt opens that turn of the user
+
+    def prompt(self, tag: Tag = untagged) -> str:
+        """Return the text up to the place where the assistant's last turn starts."""
+        template, reply = self.template, self.transcript.reply
+        if template is None:
+            return self._bare(tag)
+        tools = [_tagged_tool(tool, tag) for tool in self.transcript.tools]
+        text = template(self.messages(tag), tools=tools, thinking=self._switched_on)
+        if self._switched_on or (reply and reply.calls and self._follows_prompt()):
+            return text
+        return template.up_to_answer(text)
+
+    def reply(self, tag: Tag = untagged) -> str:
+        """Return the given last turn as it follows the prompt, without the mark that ends it."""
+        turn, template = self.transcript.reply, self.template
+        if turn is None:
+            return ""
+        index = len(self.transcript.turns)
+        lead = ""
+        if template and self._switched_on and opens_reasoning(template([GREETING], thinking=True)):
+            lead = "<think>\n"  # The prompt has written it already.
+        messages = self._assistant(turn, index, tag)
+        if template is None or not any(message.keys() - GREETING.keys() for message in messages):
+            return messages[0]["content"].removeprefix(lead)
+        # After a single greeting, no template takes the turn for an earlier one and shortens it.
+        prompt = template([GREETING], thinking=self._switched_on)
+        whole = template([GREETING, *messages], reply=False, thinking=self._switched_on)
+        shared = prompt[: shared_length(prompt, whole)]
+        if shared != prompt:  # They may part inside a tag.
+            shared = re.sub(r"<[^<>]*\Z", "", shared)
+        return whole[len(shared) :].removesuffix(template.around_reply[1])
+
+    def _follows_prompt(self) -> bool:
+        assert self.template and self.transcript.reply
+        messages = self._assistant(self.transcript.reply, 0, untagged)
+        whole = self.template([GREETING, *messages], reply=False)
+        return self.template.takes_calls and whole.startswith(self.template([GREETING]))
+
+    @property
+    def _switched_on(self) -> bool:
+        return bool(self.thinking and self.template and self.template.thinks)
+
+    def messages(self, tag: Tag = untagged) -> list[Message]:
+        """Return the prompt's turns as the template's messages."""
+        assert self.template
+        turns, messages = self.transcript.turns, []
+        names: dict[str, str] = {}
+        for index, turn in enumerate(turns):
+            if turn.role == "assistant":
+                messages += self._assistant(turn, index, tag)
+                names |= {call.id: call.name for call in turn.calls}
+                continue
+            content = tag(Piece(_PART_OF[turn.role], index, turn.content))
+            if turn.role != "tool":
+                messages.append({"role": turn.role, "content": content})
+            elif self.template.takes_results:
+                source = {"tool_call_id": self._id(turn.call_id), "name": names.get(turn.call_id)}
+                messages.append({"role": "tool", "content": content, **source})
+            else:
+                content = f"<tool_response>\n{content}\n</tool_response>"
+                messages.append({"role": "user", "content": content})
+        if self.transcript.uses_tools and not self.template.takes_results:
+            messages = _merged(messages)
+        return messages if self.fold_into is None else _folded(messages, self.fold_into)
+
+    def _assistant(self, turn: Turn, index: int, tag: Tag) -> list[Message]:
+        """Return one message, or one for each call if the template takes no more than that."""
+        template = self.template
+        content = _tagged_text(turn, index, tag)
+        reasoning = tag(Piece("reasoning", index, turn.reasoning))
+        calls = [
+            replace(call, name=tag(Piece("tool_call", index, call.name, call.arguments)))
+            for call in turn.calls
+        ]
+        fields: Message = {}
+        if reasoning and template and template.takes_reasoning:
+            fields = reasoning_fields(reasoning)
+        elif reasoning and self.thinking:
+            content = f"<think>\n{reasoning}\n</think>\n{content}"
+        if not (calls and template and template.takes_calls):
+            written = (f"<tool_call>\n{call.as_json()}\n</tool_call>" for call in calls)
+            content = "\n".join(
+                filter(None, [content.rstrip("\n") if calls else content, *written])
+            )
+            return [{"role": "assistant", "content": content, **fields}]
+        groups = [calls] if template.takes_parallel_calls else [[call] for call in calls]
+        first, *rest = (
+            {"role": "assistant", "content": "", "tool_calls": list(map(self._call, group))}
+            for group in groups
+        )
+        return [first | {"content": content} | fields, *rest]
+
+    def _call(self, call: Call) -> Message:
+        return call_fields(call.name, call.arguments, self._id(call.id))
+
+    def _id(self, given: str) -> str:
+        if (self.template and self.template.takes_any_id) or re.fullmatch("[A-Za-z0-9]{9}", given):
+            return given
+        return hashlib.sha256(given.encode()).hexdigest()[:9]
+
+    def _bare(self, tag: Tag) -> str:
+        turns = self.transcript.turns
+        if [turn.role for turn in turns] not in (["user"], ["system", "user"]):
+            raise InputError("a conversation of several turns needs a chat template. Drop --raw.")
+        for tool in self.transcript.tools:
+            _tagged_tool(tool, tag)  # Bare text has no place for it, so it is counted as dropped.
+        return "\n\n".join(tag(Piece(turn.role, i, turn.content)) for i, turn in enumerate(turns))
+
+    def adapted(self) -> tuple[str, ...]:
+        """Name what had to be written in a form that is not the model's own."""
+        template, reply = self.template, self.transcript.reply
+        turns = [*self.transcript.turns, *([reply] if reply else [])]
+        most = max(len(turn.calls) for turn in turns)
+        found = []
+        if self.thinking and not self._switched_on and any(turn.reasoning for turn in turns):
+            found.append("reasoning as plain text")
+        if most and not (template and (template.takes_calls or template.asks_for_tagged_calls)):
+            found.append("tool calls as plain text")
+        elif most > 1 and template and template.takes_calls and not template.takes_parallel_calls:
+            found.append("parallel tool calls as a turn each")
+        if template and any(turn.role == "tool" for turn in turns) and not template.takes_results:
+            found.append("tool results as the user's text")
+        return tuple(found)
+
+
+def _tagged_text(turn: Turn, index: int, tag: Tag) -> str:
+    """Tag an assistant's text, which may hold reasoning and calls between their marks."""
+    if tag is untagged or turn.reasoning or turn.calls:
+        return tag(Piece("answer", index, turn.content))
+    text, at, written = turn.content, 0, []
+    for start, stop, part in stretches_of(text):
+        written += [text[at:start], tag(Piece(part, index, text[start:stop]))]
+        at = stop
+    return "".join(written) + text[at:]
+
+
+def _tagged_tool(tool: Message, tag: Tag) -> Message:
+    details = dict(tool["function"])
+    name = tag(Piece("system", -1, details.pop("name"), details))
+    return {**tool, "function": {"name": name, **details}}
+
+
+def _merged(messages: list[Message]) -> list[Message]:
+    """Join neighbouring turns of one role, since a template may insist that roles alternate."""
+    return [
+        {"role": role, "content": "\n".join(message["content"] for message in group)}
+        for role, group in groupby(messages, key=lambda message: message["role"])
+    ]
+
+
+def _folded(messages: list[Message], which: int) -> list[Message]:
+    """Move the system prompt into the first or the last of the user's turns, or make it one."""
+    system, *rest = messages
+    users = [i for i, message in enumerate(rest) if message["role"] == "user"]
+    if not users or (which == 0 and users[0] > 0):
+        return [{**system, "role": "user"}, *rest]
+    host = rest[users[which]]
+    rest[users[which]] = {**host, "content": f"{system['content']}\n\n{host['content']}"}
+    return rest
