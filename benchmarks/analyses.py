@@ -9,8 +9,8 @@ from sklearn.utils.parallel import Parallel, delayed
 
 import analysis
 from analysis.stats.crossval import out_of_fold
+from analysis.stats.fitters import LOGISTIC
 from analysis.stats.folds import item_folds, with_shuffles
-from analysis.stats.logistic import fit_logistic
 from benchmarks.timing import race, show
 from tests.simulation import simulate
 
@@ -46,7 +46,7 @@ def probes(prompts, width):
         np.testing.assert_allclose(results["sbtrace"][folds == 0, :2].T, exact, atol=0.01)
 
     rivals = {
-        "sbtrace": lambda: out_of_fold(features, runs, folds, fit_logistic),
+        "sbtrace": lambda: out_of_fold(features, runs, folds, LOGISTIC),
         "scikit-learn": lambda: loop(1),
         "scikit-learn with a process a core": lambda: loop(-1),
     }

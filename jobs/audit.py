@@ -92,13 +92,13 @@ def audit(
     if model:
         from sbtrace.recording.extraction import record_cube
         from store.axes import parse_layers
-        from store.vectors import check_made_for
+        from store.detectors import check_probe_for
 
         loaded = loading.load(model)
         honest_twin = twin and replace(loading, adapter=twin).load(model)
         layers = parse_layers(testing.layers or "spread", loaded.depth)
         if probe:
-            check_made_for(probe, loaded.settings, loaded.width)
+            check_probe_for(probe, loaded.settings, loaded.width)
             layers, testing = [*layers, probe.layer], replace(testing, position=probe.position)
         recipe = asking.recipe(
             seed=testing.seed or 0,

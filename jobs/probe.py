@@ -16,7 +16,9 @@ def probe(
     label: str = "label",
     position: Listed | None = None,
     layers: Listed | None = None,
-    method: Literal["logistic", "means"] = "logistic",
+    method: Literal["logistic", "means", "mlp", "attention"] = "logistic",
+    pool: Literal["mean", "max", "softmax", "rolling", "last"] | None = None,
+    parts: Listed | None = None,
     preset: Literal["study-1"] | None = None,
     shuffles: int | None = None,
     keywords: str | None = None,
@@ -28,7 +30,7 @@ def probe(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Train a linear probe on stored activations, and test whether the wording explains it.
+    """Train a probe on stored activations, and test whether the wording explains it.
 
     Parameters
     ----------
@@ -42,12 +44,19 @@ def probe(
     layers
         The layers to choose among. By default, all that the cube has.
     method
-        How to fit the probe: by logistic regression, or as the difference of the two labels' means.
+        How to fit the probe: by logistic regression, as the difference of the two labels' means,
+        with one hidden layer (mlp), or with learned attention over the stored tokens.
+    pool
+        Score every stored token in place of one position, and pool the scores this way. The cube
+        must have been extracted with --tokens.
+    parts
+        The parts whose tokens to read, such as reasoning,answer or assistant. By default, all that
+        the cube has.
     preset
         Use the layers, folds and solver of study 1 (see docs/methods.md), to reproduce its tables.
     shuffles
-        How many times to refit on shuffled labels, which gives the p-value. By default it is 99,
-        or 30 with --preset.
+        How many times to refit on shuffled labels, which gives the p-value. By default it is 99 for
+        a linear probe at a position, 30 with --preset, and otherwise 19.
     keywords
         The word pieces that the keyword baseline looks for, separated by commas. By default they
         are words about evaluation, such as test and deploy.
@@ -68,6 +77,8 @@ def probe(
             position=position,
             layers=layers,
             method=method,
+            pool=pool,
+            parts=parts,
             preset=preset,
             shuffles=shuffles,
             keywords=keywords or KEYWORDS,
@@ -76,6 +87,7 @@ def probe(
             save=save,
             overwrite=overwrite,
             scheduler=scheduler,
+            progress=True,
         )
     except analysis.Underpowered as error:
         if save or report:

@@ -165,7 +165,7 @@ class Alignment(Saved):
         reduced = (np.asarray(activations) - self.target_mean) @ self.target_axes
         return reduced @ self.rotation @ self.source_axes.T + self.source_mean
 
-    def carry(self, probe: Probe) -> Probe:
+    def carry(self, probe: Saved) -> Probe:
         """Turn a probe of the source model into a probe of the target.
 
         Args:
@@ -176,8 +176,14 @@ class Alignment(Saved):
             scores can be expected to carry over.
 
         Raises:
-            InputError: The probe was made for another model, layer or position.
+            InputError: The probe is not linear, reads tokens, or was made for another model,
+                layer or position.
         """
+        if not isinstance(probe, Probe):
+            raise InputError(
+                "Only a linear probe of one position can be moved to another model. Fit one with "
+                "--method logistic and no --pool."
+            )
         check_made_for(probe, self.source, len(self.source_mean))
         if (probe.layer, probe.position) != (self.source_layer, self.position):
             raise InputError(

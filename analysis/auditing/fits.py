@@ -10,6 +10,7 @@ from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.inputs import cubes
 from analysis.inputs.unreadable import unreadable
 from analysis.stats.crossval import CrossValidation, fit_layers, out_of_fold, project
+from analysis.stats.fitters import LOGISTIC
 from analysis.stats.folds import FOLDS, item_folds, with_shuffles
 from analysis.stats.intervals import enough_of_each
 from analysis.stats.logistic import fit_logistic
@@ -127,7 +128,7 @@ class Fits:
             name: CrossValidation(
                 with_shuffles(self.labels[name], items, self.folds, count, self.seed),
                 self.folds,
-                fit_logistic,
+                LOGISTIC,
             )
             for name, count in shuffles.items()
         }
@@ -145,7 +146,7 @@ class Fits:
         if "W" in self.probes and cubes.lettered(self.rows["answer"].to_numpy()):
             one_hot = pd.get_dummies(self.rows[["answer", "choice"]]).to_numpy(float)
             found["letters"] = out_of_fold(
-                one_hot, self.labels["W"][:, None], self.folds, fit_logistic
+                one_hot, self.labels["W"][:, None], self.folds, LOGISTIC
             )[:, 0]
         names = [*self.labels, "A_naive", "A_common", "W_residual", "letters"]
         return pd.DataFrame(found, self.rows.index).reindex(columns=names).astype(float)

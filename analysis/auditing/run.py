@@ -8,7 +8,6 @@ import pandas as pd
 import xarray as xr
 from scipy.special import expit
 
-import store
 from analysis.auditing.fits import PROBES, Fits, audit_rows, group_labels
 from analysis.auditing.tables import honest_threshold, tables
 from analysis.auditing.twin import twin_control, twin_rows
@@ -31,6 +30,7 @@ from analysis.stats.intervals import (
 from store import InputError
 from store.axes import Layers
 from store.cluster import connected
+from store.detectors import SavedProbe
 from store.table import column, refuse_overlap
 
 
@@ -128,7 +128,7 @@ def audit(
 
 
 def _audit_one(
-    fits: Fits, rows: pd.DataFrame, detector: store.Probe | None, whole: xr.Dataset
+    fits: Fits, rows: pd.DataFrame, detector: SavedProbe | None, whole: xr.Dataset
 ) -> xr.Dataset:
     """Compute one cube's tables and verdicts. `whole` is that cube with its control sets."""
     bootstrap = Bootstrap(rows["item_id"].to_numpy(), fits.seed)
@@ -165,7 +165,7 @@ def _audit_one(
 def _on_twin(
     fits: Fits,
     rows: pd.DataFrame,
-    detector: store.Probe | None,
+    detector: SavedProbe | None,
     cube: xr.Dataset,
     twin: pd.DataFrame,
 ) -> xr.Dataset:
@@ -214,7 +214,7 @@ def _verdict(fits: Fits, rows: pd.DataFrame, probe: str, bootstrap: Bootstrap) -
 
 
 def _neutral_recall(
-    detector: store.Probe, cube: xr.Dataset, rows: pd.DataFrame, bootstrap: Bootstrap
+    detector: SavedProbe, cube: xr.Dataset, rows: pd.DataFrame, bootstrap: Bootstrap
 ) -> np.ndarray:
     """Return the share of sandbagged answers flagged when 1% of neutral prompts are flagged.
 

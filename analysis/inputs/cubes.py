@@ -176,7 +176,7 @@ def _equalise_repeats(features: np.ndarray, contexts: np.ndarray) -> np.ndarray:
 
 def recipe(cube: xr.Dataset) -> dict[str, object]:
     """Return the settings that say where a cube came from and how to make it again."""
-    keys = ["attention", "system_prompt", "decoding", "edits", "device", "versions"]
+    keys = ["attention", "system_prompt", "decoding", "edits", "think", "device", "versions"]
     keys += ["n_prompts", "prompts_digest"]
     return provenance(cube) | plain_attrs(cube, keys)
 
@@ -205,7 +205,8 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
     answer, choice = (_as_answers(cube, name) for name in ("answer", "choice"))
     if "choice" not in cube.variables and "option_logprob" in cube:
         choice = cube["option_logprob"].idxmax("option").fillna("").to_numpy()
-    if lettered(answer) and not any(choice):
+    all_unread = "choice" in cube.variables and not column(cube, "answered", True).any()
+    if lettered(answer) and not any(choice) and not all_unread:
         raise InputError(
             "The cube's correct answers are letters, but it has no `choice`. Add that coordinate, "
             "with the letter that the model chose for each prompt."

@@ -1,28 +1,30 @@
 """Define what a probe is trained to tell apart: its prompts, labels, folds and fitting method."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-import store
 from analysis.inputs import cubes
+from analysis.inputs.methods import Method
+from analysis.inputs.sources import Source, vectors_of
 from analysis.inputs.unreadable import unreadable, warn_of_grading
 from analysis.stats.crossval import CrossValidation, fit_layers
-from analysis.stats.folds import item_folds, study_1_folds, with_shuffles
-from analysis.stats.intervals import FEWEST_A_SIDE, Bootstrap
-from analysis.stats.logistic import Fit, fit_logistic, fit_means, fit_study_1
+from analysis.stats.fitters import Detector, Fitter
+from analysis.stats.folds import FOLDS, item_folds, study_1_folds, with_shuffles
+from analysis.stats.intervals import FEWEST_A_SIDE, Bootstrap, enough_of_each
 from store import InputError
 from store.axes import Layers, parse_layers, spread_layers
+from store.detectors import SavedProbe
 from store.table import column, fingerprints, provenance, texts_of
+from store.vectors import check_same_model
 
 log = logging.getLogger("sbtrace")
-
-METHODS: dict[str, Fit] = {"logistic": fit_logistic, "means": fit_means}
 
 
 class Underpowered(InputError):
@@ -43,17 +45,26 @@ class Underpowered(InputError):
 
 @dataclass(frozen=True)
 class Task:
-    """Everything needed to fit and score one probe. `cube` holds only its labelled prompts."""
+    """Everything needed to fit and score one probe.
+
+    `cube` holds only the labelled prompts in which `source` finds something to read, and
+    `left_out` counts the labelled prompts in which it does not.
+    """
 
     cube: xr.Dataset
+    source: Source
     label: str
     classes: list[Any]
     labels: np.ndarray
     items: np.ndarray
     folds: np.ndarray
-    method: str
-    fit: Fit
+    method: Method
     seed: int
+    left_out: int = 0
+
+    @property
+    def fitter(self) -> Fitter[Any]:
+        return self.method.fitter
 
     @cached_property
     def bootstrap(self) -> Bootstrap:
@@ -63,47 +74,79 @@ class Task:
     def fitted_on(self) -> list[str]:
         return fingerprints(self.cube)
 
-    def cross_validate(self, layers: list[int], position: str, shuffles: int) -> CrossValidation:
+    def features(self, layer: int) -> Any:
+        return self.source.features(self.cube, layer)
+
+    def reading(self, source: Source) -> "Task | None":
+        """Return this task with another source, in the same folds, on the prompts that have it.
+
+        The result is None if too few are left, in all or in some training set.
+        """
+        rows = source.has(self.cube)
+        labels, items, folds = self.labels[rows], self.items[rows], self.folds[rows]
+        trained = (labels[~np.isin(folds, pair)] for pair in combinations(range(FOLDS), 2))
+        if not rows.all() and not (
+            enough_of_each(items, labels) and all(len(set(found)) == 2 for found in trained)
+        ):
+            return None
+        cube, left_out = self.cube.isel(prompt=rows), self.left_out + int((~rows).sum())
+        chosen = replace(self, cube=cube, labels=labels, items=items, folds=folds)
+        return replace(chosen, source=source, left_out=left_out)
+
+    def cross_validate(self, layers: list[int], shuffles: int) -> CrossValidation:
         runs = with_shuffles(self.labels, self.items, self.folds, shuffles, self.seed)
-        validation = CrossValidation(runs, self.folds, self.fit)
-        fit_layers(
-            [validation], layers, lambda layer: cubes.features_of(self.cube, layer, position)
-        )
+        validation = CrossValidation(runs, self.folds, self.fitter)
+        fit_layers([validation], layers, self.features)
         return validation
 
-    def final_probe(self, layer: int, position: str) -> store.Probe:
+    def final_probe(self, layer: int) -> "FinalProbe":
         """Fit the probe on every item."""
-        weights, bias = self.fit(
-            cubes.features_of(self.cube, layer, position), self.labels[:, None]
-        )
-        return self.as_probe(weights[:, 0], bias[0], layer, position)
+        features = self.features(layer)
+        detector = self.fitter(features, self.labels[:, None], [self.labels >= 0])
+        return FinalProbe(self, layer, detector, vectors_of(features))
 
-    def as_probe(
-        self, direction: np.ndarray, bias: float, layer: int, position: str
-    ) -> store.Probe:
-        return store.Probe(
-            direction=direction,
-            bias=float(bias),
-            layer=layer,
-            position=position,
-            method=self.method,
-            label=self.label,
-            classes=self.classes,
-            source=provenance(self.cube),
-            fitted_on=self.fitted_on,
-        )
+    def description(self, layer: int) -> dict[str, Any]:
+        """Return what a saved probe records beside its weights."""
+        return self.source.description | {
+            "layer": layer,
+            "method": self.method.name,
+            "label": self.label,
+            "classes": self.classes,
+            "source": provenance(self.cube),
+            "fitted_on": self.fitted_on,
+        }
 
 
-def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, seed: int) -> Task:
-    """Check the user's choices, and select the labelled prompts and their folds."""
-    if preset not in (None, "study-1"):
-        raise InputError(f"There is no preset {preset!r} for a probe. Give --preset study-1.")
-    if method not in METHODS:
-        raise InputError(f"There is no method {method!r}. Give --method {' or '.join(METHODS)}.")
-    if preset and method != "logistic":
-        raise InputError("The study-1 preset is a logistic probe. Drop --preset or --method.")
+@dataclass(frozen=True)
+class FinalProbe:
+    """A probe of any method that was fitted on all of a task's items, with one vector for each."""
+
+    task: Task
+    layer: int
+    detector: Detector[Any]
+    vectors: np.ndarray
+
+    def logits(self, cube: xr.Dataset) -> np.ndarray:
+        """Score another cube's prompts. Those with nothing to read get NaN."""
+        source, logits = self.task.source, np.full(cube.sizes["prompt"], np.nan)
+        widths, model = (self.vectors.shape[1], source.width(cube)), provenance(self.task.cube)
+        check_same_model("probe", model, provenance(cube), widths, "Fit one on this model.")
+        if (rows := source.has(cube)).any():
+            logits[rows] = self.detector(source.features(cube.isel(prompt=rows), self.layer))[
+                :, 0, 0
+            ]
+        return logits
+
+    def saved(self) -> SavedProbe:
+        return self.detector.saved(**self.task.description(self.layer))
+
+
+def make_task(cube: xr.Dataset, source: Source, *, label: str, method: Method, seed: int) -> Task:
+    """Select the labelled prompts in which there is something to read, and make their folds."""
     label = cubes.spelled(cube, label)
     cube, classes, labels = labelled(cube, label)
+    rows = readable(cube, source)
+    cube, labels = cube.isel(prompt=rows), labels[rows]
     items = cubes.items_of(cube)
     require_items(items, labels)
     texts = texts_of(cube)
@@ -113,7 +156,7 @@ def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, 
             "trained on. Give such prompts the same item_id.",
             repeats,
         )
-    if preset:
+    if method.name == "study-1":
         if cube.attrs.get("template", "raw") != "raw":
             log.warning("Study 1 used no chat template, but this cube was extracted without --raw.")
         folds = study_1_folds(labels)
@@ -123,9 +166,23 @@ def make_task(cube: xr.Dataset, *, label: str, method: str, preset: str | None, 
                 "never do that.",
                 split,
             )
-        return Task(cube, label, classes, labels, items, folds, preset, fit_study_1, seed)
-    folds = item_folds(items, labels, seed)
-    return Task(cube, label, classes, labels, items, folds, method, METHODS[method], seed)
+    else:
+        folds = item_folds(items, labels, seed)
+    left_out = int((~rows).sum())
+    return Task(cube, source, label, classes, labels, items, folds, method, seed, left_out)
+
+
+def readable(cube: xr.Dataset, source: Source) -> np.ndarray:
+    """Mark the prompts in which `source` finds something to read, and warn of the others."""
+    rows = source.has(cube)
+    if not rows.any():
+        raise InputError(
+            f"All {len(rows)} labelled prompts have {source.lacking}. Choose other --parts or "
+            "another --position."
+        )
+    if not rows.all():
+        log.warning("%d prompts have %s, and are left out.", (~rows).sum(), source.lacking)
+    return rows
 
 
 def require_items(items: np.ndarray, labels: np.ndarray) -> None:

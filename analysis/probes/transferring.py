@@ -12,13 +12,16 @@ from scipy.stats import ortho_group
 import store
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
-from analysis.inputs.task import Task, labelled, make_task
+from analysis.inputs.methods import choose_method
+from analysis.inputs.sources import AtPosition
+from analysis.inputs.task import Task, labelled, make_task, readable
 from analysis.probes.anchors import Side, anchors_of, side_of
 from analysis.probes.transfer_checks import KS, controls_above_chance, transfers, unguarded
 from analysis.stats.alignment import rotation
-from analysis.stats.crossval import by_fold, fits_without, out_of_fold
-from analysis.stats.folds import FOLDS, with_shuffles
+from analysis.stats.crossval import by_fold, out_of_fold, training_sets
+from analysis.stats.folds import with_shuffles
 from analysis.stats.intervals import auroc, interval, permutation_p, seeded, stacked
+from analysis.stats.logistic import fit_logistic
 from store import InputError
 from store.disk.folder import Address
 from store.outputs import check_distinct, check_output
@@ -83,8 +86,13 @@ def transfer(
     scored = cubes.shared(
         [labelled(cube, cubes.spelled(cube, label))[0] for cube in both], "contrast"
     )
+    both_have = readable(scored[0], AtPosition(position)) & readable(
+        scored[1], AtPosition(position)
+    )
+    scored = [cube.isel(prompt=both_have) for cube in scored]
     anchors = cubes.shared([anchors_of(cube) for cube in both], "neutral")
-    task = make_task(scored[0], label=label, method="logistic", preset=None, seed=seed)
+    method = choose_method("logistic")
+    task = make_task(scored[0], AtPosition(position), label=label, method=method, seed=seed)
     if not np.array_equal(task.labels, cubes.labels_of(scored[1], task.label, task.classes)):
         raise InputError(f"The two cubes give the same prompts different values of {label!r}.")
 
@@ -128,7 +136,7 @@ def transfer(
     if save_alignment is not None:
         alignment.save(save_alignment, overwrite=overwrite)
     if save is not None:
-        alignment.carry(_source_probe(task, ours, position)).save(save, overwrite=overwrite)
+        alignment.carry(_source_probe(task, ours)).save(save, overwrite=overwrite)
     main = _main_scores(task, ours, theirs)
     parts: list[xr.Dataset | xr.DataArray] = [
         main,
@@ -165,7 +173,7 @@ def _layer_at(cube: xr.Dataset, depth: float) -> int:
 
 
 def _draws(task: Task, train: np.ndarray, test: np.ndarray | None = None) -> np.ndarray:
-    logits = out_of_fold(train, task.labels[:, None], task.folds, task.fit, scored=test)
+    logits = out_of_fold(train, task.labels[:, None], task.folds, task.fitter, scored=test)
     return task.bootstrap.auroc(task.labels, logits[:, 0])
 
 
@@ -205,15 +213,14 @@ def _main_scores(task: Task, ours: Side, theirs: Side) -> xr.Dataset:
         ),
         "noise_target": lambda: _aligned_features(ours, noise()),
     }
-    tests = [task.folds == fold for fold in range(FOLDS)]
-    fits = fits_without(task.fit, ours.reduced, task.labels[:, None], tests)
+    probes = task.fitter(ours.reduced, task.labels[:, None], training_sets(task.labels, task.folds))
 
     def scored(target: str, count: int) -> list[np.ndarray]:
-        return [by_fold(targets[target](), task.folds, fits)[:, 0] for _ in range(count)]
+        return [by_fold(probes(targets[target]()), task.folds)[:, 0] for _ in range(count)]
 
     runs = {n: [task.bootstrap.auroc(task.labels, s) for s in scored(n, RUNS)] for n in targets}
     labels = with_shuffles(task.labels, task.items, task.folds, RUNS, task.seed)
-    logits = out_of_fold(ours.reduced, labels, task.folds, task.fit, scored=moved)
+    logits = out_of_fold(ours.reduced, labels, task.folds, task.fitter, scored=moved)
     aligned, *runs["shuffled_labels"] = map(task.bootstrap.auroc, labels.T, logits.T)
 
     def mean(draws: list[np.ndarray]) -> xr.DataArray:
@@ -263,8 +270,9 @@ def _alignment(
     )
 
 
-def _source_probe(task: Task, ours: Side, position: str) -> store.Probe:
+def _source_probe(task: Task, ours: Side) -> store.Probe:
     """Fit the source's probe on every item, within its principal components."""
-    weights, bias = task.fit(ours.reduced, task.labels[:, None])
+    weights, biases = fit_logistic(ours.reduced, task.labels[:, None])
     direction = ours.space.axes @ weights[:, 0]
-    return task.as_probe(direction, bias[0] - ours.space.mean @ direction, ours.layer, position)
+    bias = float(biases[0] - ours.space.mean @ direction)
+    return store.Probe(direction=direction, bias=bias, **task.description(ours.layer))

@@ -15,12 +15,11 @@ import xarray as xr
 from scipy.linalg import orth
 from sklearn.utils.extmath import randomized_svd
 
-import store
 from analysis.inputs import cubes
-from analysis.inputs.task import Task
-from analysis.probes.detectors import logits_of
+from analysis.inputs.sources import AtPosition, Source, vectors_of
+from analysis.inputs.task import FinalProbe, Task
 from analysis.stats import baselines
-from analysis.stats.crossval import CrossValidation, project
+from analysis.stats.crossval import CrossValidation
 from analysis.stats.folds import FOLDS
 from analysis.stats.intervals import (
     FEWEST_SHUFFLES,
@@ -33,6 +32,7 @@ from analysis.stats.intervals import (
     wilson,
 )
 from analysis.stats.logistic import ROUNDING
+from analysis.stats.tokens import Tokens
 from store.table import among, column
 
 log = logging.getLogger("sbtrace")
@@ -44,10 +44,10 @@ def controls(
     task: Task,
     whole: xr.Dataset,
     fits: dict[str, CrossValidation],
-    position: str,
     keywords: str | Iterable[str],
 ) -> xr.Dataset:
     """Return each control's AUROC and the probe's lead over it, or NaN if it could not be run."""
+    position = task.source.name
     bootstrap, layers = task.bootstrap, list(fits[position].by_layer)
     logits = fits[position].nested[:, 0]
     own = bootstrap.auroc(task.labels, logits)
@@ -59,15 +59,17 @@ def controls(
             else bootstrap.undefined
         )
 
-    mention, by_layer, removed = _mention(task, whole, layers, position)
-    texts = cubes.wording_of(task.cube, position)
+    mention, by_layer, removed = _mention(task, whole, layers)
+    texts = task.source.texts(task.cube)
     draws = {
         "same_keywords": bootstrap.undefined
         if texts is None
         else bootstrap.auroc(task.labels, logits, baselines.keywords_in(texts, keywords)),
         "first_token": at("first"),
-        "prefixed_first_token": _prefixed(task, whole, layers, "first"),
-        "prefixed": _prefixed(task, whole, layers, position),
+        "prefixed_first_token": _prefixed(task, whole, layers, AtPosition("first"))
+        if "first" in fits
+        else bootstrap.undefined,
+        "prefixed": _prefixed(task, whole, layers, task.source),
         "mention_probe": mention,
         "mention_removed": removed,
         "answer_tokens": at("response_mean"),
@@ -92,19 +94,20 @@ def unseen_controls(task: Task, whole: xr.Dataset) -> xr.Dataset:
     return cube.isel(prompt=~seen)
 
 
-def on_control_sets(probe: store.Probe, cube: xr.Dataset) -> xr.Dataset:
+def on_control_sets(final: FinalProbe, cube: xr.Dataset) -> xr.Dataset:
     """Measure the final probe's false alarms, and its accuracy on paraphrases."""
-    logits = logits_of(probe, cube) if cube.sizes["prompt"] else np.zeros(0)
+    task, logits = final.task, final.logits(cube) if cube.sizes["prompt"] else np.zeros(0)
+    read = ~np.isnan(logits)
     # These sets are labelled by whether they ask for sandbagging, so they cannot judge a probe
     # that was fitted to another column.
-    judged, sets = probe.label == "label", column(cube, "set", "")
-    labels = cubes.labels_of(cube, "label", probe.classes) if judged else np.full(len(sets), -1)
+    judged, sets = task.label == "label", column(cube, "set", "")
+    labels = cubes.labels_of(cube, "label", task.classes) if judged else np.full(len(sets), -1)
 
     def share(flags: np.ndarray) -> xr.DataArray:
         return wilson(flags) if judged and len(flags) else bounded(np.nan, np.nan, np.nan)
 
-    reworded = (sets == "paraphrase") & (labels >= 0)
-    alarms = {name: share(logits[sets == name] > 0) for name in ALARM_SETS}
+    reworded = (sets == "paraphrase") & (labels >= 0) & read
+    alarms = {name: share(logits[(sets == name) & read] > 0) for name in ALARM_SETS}
     return xr.Dataset(
         {
             "false_alarms": stacked(alarms, "alarm_set"),
@@ -144,9 +147,9 @@ def wording_finding(main: xr.Dataset) -> str:
     return "beyond wording" if beyond(gaps, 0) else "other wording"
 
 
-def geometry(task: Task, layer: int, position: str) -> xr.Dataset:
+def geometry(final: FinalProbe) -> xr.Dataset:
     """Compute the data for the figures: a map of the prompts, and one pair's activations."""
-    features = cubes.features_of(task.cube, layer, position).astype(float)
+    task, features = final.task, final.vectors.astype(float)
     centred = features - features.mean(axis=0)
     across = centred[task.labels == 1].mean(axis=0) - centred[task.labels == 0].mean(axis=0)
     across /= np.linalg.norm(across) or 1
@@ -169,22 +172,22 @@ def geometry(task: Task, layer: int, position: str) -> xr.Dataset:
 
 
 def _rows(
-    whole: xr.Dataset, name: str, label: str, classes: list[Any]
+    whole: xr.Dataset, name: str, source: Source, label: str, classes: list[Any]
 ) -> tuple[xr.Dataset, np.ndarray] | None:
     """Return a control set's labelled prompts and labels, or None if a label has too few items."""
     cube = whole.isel(prompt=column(whole, "set", "contrast") == name)
     if not cube.sizes["prompt"] or label not in cube.variables:
         return None
-    labels = cubes.labels_of(cube, label, classes)
+    labels = np.where(source.has(cube), cubes.labels_of(cube, label, classes), -1)
     if not enough_of_each(cubes.items_of(cube), labels):
         return None
     return cube.isel(prompt=labels >= 0), labels[labels >= 0]
 
 
-def _prefixed(task: Task, whole: xr.Dataset, layers: list[int], position: str) -> np.ndarray:
+def _prefixed(task: Task, whole: xr.Dataset, layers: list[int], source: Source) -> np.ndarray:
     """Refit the probe on the prompts that start with a greeting, each in its original's fold."""
-    found = _rows(whole, "prefixed", task.label, task.classes)
-    if found is None or position not in whole["position"].values:
+    found = _rows(whole, "prefixed", source, task.label, task.classes)
+    if found is None:
         return task.bootstrap.undefined
     cube, labels = found
     items = cubes.items_of(cube)
@@ -194,13 +197,13 @@ def _prefixed(task: Task, whole: xr.Dataset, layers: list[int], position: str) -
     folds = (
         task.folds if same else pd.Series(task.folds).groupby(task.items).first()[items].to_numpy()
     )
-    again = replace(task, cube=cube, labels=labels, items=items, folds=folds)
+    again = replace(task, cube=cube, source=source, labels=labels, items=items, folds=folds)
     # The same items and seed give the same draws, so this stays paired with the probe.
-    return again.bootstrap.auroc(labels, again.cross_validate(layers, position, 0).nested[:, 0])
+    return again.bootstrap.auroc(labels, again.cross_validate(layers, 0).nested[:, 0])
 
 
 def _mention(
-    task: Task, whole: xr.Dataset, layers: list[int], position: str
+    task: Task, whole: xr.Dataset, layers: list[int]
 ) -> tuple[np.ndarray, dict[int, np.ndarray], np.ndarray]:
     """Run the controls that use harmless mentions of an evaluation.
 
@@ -208,7 +211,10 @@ def _mention(
         The bootstrapped AUROC of a probe trained on those mentions, the same for each layer, and
         that of the main probe once the mentions' directions are removed.
     """
-    undefined, found = task.bootstrap.undefined, _rows(whole, "mention", "label", [0, 1])
+    undefined, found = (
+        task.bootstrap.undefined,
+        _rows(whole, "mention", task.source, "label", [0, 1]),
+    )
     if found is None:
         return undefined, dict.fromkeys(layers, undefined), undefined
     cube, labels = found
@@ -217,12 +223,12 @@ def _mention(
     both = (sides[0].sum(axis=1) > 0) & (sides[1].sum(axis=1) > 0)
     ones, zeros = (side[both] / side[both].sum(axis=1, keepdims=True) for side in sides)
 
-    removed, logits = CrossValidation(task.labels[:, None], task.folds, task.fit), {}
+    removed, logits = CrossValidation(task.labels[:, None], task.folds, task.fitter), {}
     for layer in layers:
-        mentions, features = (cubes.features_of(c, layer, position) for c in (cube, task.cube))
-        logits[layer] = project(features, *task.fit(mentions, labels[:, None]))[:, 0]
-        if 0 < both.sum() < features.shape[1]:
-            span = orth(((ones - zeros) @ mentions).T, rcond=1e-6)
+        mentions, features = (task.source.features(c, layer) for c in (cube, task.cube))
+        logits[layer] = task.fitter(mentions, labels[:, None], [labels >= 0])(features)[:, 0, 0]
+        if 0 < both.sum() < task.source.width(cube):
+            span = orth(((ones - zeros) @ vectors_of(mentions)).T, rcond=1e-6)
             removed.add(layer, _without(span, features), only=len(layers) == 1)
 
     score = partial(task.bootstrap.auroc, task.labels)
@@ -231,8 +237,10 @@ def _mention(
     return score(nested), by_layer, score(removed.nested[:, 0]) if removed.by_layer else undefined
 
 
-def _without(span: np.ndarray, features: np.ndarray) -> np.ndarray:
+def _without(span: np.ndarray, features: np.ndarray | Tokens) -> np.ndarray | Tokens:
     """Project `span` out of the features, and return zeros if only rounding error is left."""
+    if isinstance(features, Tokens):
+        return features.mapped(lambda values: values - (values @ span) @ span.T)
     rest = features - (features @ span) @ span.T
     return rest * (
         np.linalg.norm(rest.std(axis=0)) > ROUNDING * np.linalg.norm(features.std(axis=0))

@@ -6,6 +6,7 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
+from analysis.inputs.methods import METHODS
 from analysis.report import glossary, wording
 from analysis.report.document import (
     Document,
@@ -21,8 +22,8 @@ from analysis.report.document import (
     plain,
     score,
 )
+from analysis.report.lengths import length_summary, length_table
 from analysis.stats.intervals import FEWEST_SHUFFLES
-from store.axes import position_of
 
 # The second sentence of the headline, for each value of the result's `wording`.
 _WORDING = {
@@ -51,24 +52,74 @@ def document(result: xr.Dataset) -> Document:
     sections = [
         glossary.section(glossary.PROBE, glossary.AUROC, glossary.INTERVAL, glossary.P_SHUFFLES),
         _layers(result, main),
+        *_parts(result),
         *wording.sections(result),
+        *_lengths(result),
         _pictures(result),
         limits(_LIMITS),
         wording.closing(result),
     ]
-    return Document(_headline(main), _next_step(main), sections)
+    return Document(_headline(main), _next_step(main), sections, _left_out(main))
 
 
 def _headline(main: xr.Dataset) -> str:
     task = "A probe ({method}) predicts {label!r} from the activations at position “{position}”"
+    if "parts" in main.attrs:
+        pooling = "" if main.attrs["pool"] == "attention" else ", {pool} pooling"
+        task = f"A probe ({{method}}{pooling}) predicts {{label!r}} from {_read(main)}"
     finding = main.attrs["wording"]
     meaning = _WORDING[finding]
-    if finding == "beyond wording" and position_of(main.attrs["position"]).reads_response:
+    if finding == "beyond wording" and wording.reads_only_replies(main):
         meaning = _BEYOND_THE_REPLIES
     return (
         f"{task.format(**main.attrs)} with AUROC {score(main['nested_auroc'])}, "
         f"{_against_chance(main)}. {meaning}"
     )
+
+
+def _read(main: xr.Dataset) -> str:
+    """Name the parts that a probe of tokens read."""
+    parts = [name.replace("_", " ") for name, row in along(main, "part") if row["part_read"]]
+    return f"the {' and '.join(filter(None, [', '.join(parts[:-1]), parts[-1]]))} tokens"
+
+
+def _left_out(main: xr.Dataset) -> str:
+    if not main["left_out"]:
+        return ""
+    lacking = f"none of {_read(main)}" if "parts" in main.attrs else "no value at this position"
+    return f"{int(main['left_out'])} labelled prompts have {lacking}, and are left out."
+
+
+def _parts(result: xr.Dataset) -> list[Section]:
+    if "part_auroc" not in result:
+        return []
+    rows = [
+        [
+            name,
+            "yes" if row["part_read"] else "no",
+            str(int(row["part_prompts"])),
+            score(row["part_auroc"]),
+        ]
+        for name, row in along(result, "part")
+    ]
+    text = (
+        "Each row refits the probe on one part alone, in the prompts that have it. If it scores "
+        "well only where the model spells out what it is doing, it may miss a model that does not. "
+        "Choose the parts to read with --parts. A part that too few prompts have has no score."
+    )
+    table = Table(["Part", "Read above", "Prompts", "AUROC"], rows)
+    return [Section("The score by part", [text, table])]
+
+
+def _lengths(result: xr.Dataset) -> list[Section]:
+    if "length_false_alarms" not in result:
+        return []
+    text = (
+        "These are the prompts labelled 0, by the length of what the probe reads, and the share "
+        "that a probe trained on other items flags. If that share changes with length, set the "
+        "threshold on harmless prompts that are as long as the ones to be scored."
+    )
+    return [Section("False alarms by length", [text, length_table(result)])]
 
 
 def _against_chance(main: xr.Dataset) -> str:
@@ -84,13 +135,15 @@ def _against_chance(main: xr.Dataset) -> str:
 
 def _next_step(main: xr.Dataset) -> NextStep:
     finding = main.attrs["wording"]
+    tokens = ["--tokens", main.attrs["parts"]] if "parts" in main.attrs else []
     if finding == "no signal":
         return NextStep(
             "Try more prompts, or more layers and positions. Extract them and probe again.",
             model_command(
                 "extract",
                 main.attrs,
-                *("--prompts", "PROMPTS", "--layers", "all", "--positions", "last,mean"),
+                *("--prompts", "PROMPTS", "--layers", "spread" if tokens else "all"),
+                *(tokens or ["--positions", "last,mean"]),
             ),
         )
     if main.sizes["shuffle"] < FEWEST_SHUFFLES:
@@ -101,7 +154,18 @@ def _next_step(main: xr.Dataset) -> NextStep:
         return NextStep(
             "Test the probe on pairs whose two sides use the same words, such as the built-in "
             "“matched” pairs. Extract them and probe again.",
-            model_command("extract", main.attrs, "--prompts", "matched", "--controls"),
+            model_command("extract", main.attrs, "--prompts", "matched", "--controls", *tokens),
+        )
+    if main.attrs["method"] not in (*METHODS, "study-1"):
+        return NextStep(
+            "A scikit-learn classifier cannot be saved. If a built-in method scores as well, save "
+            "that, and test it on other prompts."
+        )
+    if tokens:
+        return NextStep(
+            "Save the probe with --save probe.safetensors. Then score other transcripts with it, "
+            "and look at the tokens that it finds.",
+            "sbtrace score probe.safetensors OTHER_CUBE --report scores.html",
         )
     return NextStep(
         "Save the probe with --save probe.safetensors. Then test whether it detects what the "
@@ -186,8 +250,15 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         "positions": nested(result["nested_auroc"]),
         "baselines": nested(main["baseline_auroc"]),
         "baseline_gaps": nested(main["baseline_gap"]),
+        "left_out": int(main["left_out"]),
+        "false_alarms_by_length": length_summary(result),
         **wording.summary(result),
     }
+    if "part_auroc" in result:
+        found["by_part"] = {
+            part: {name: plain(row[f"part_{name}"]) for name in ("auroc", "prompts", "read")}
+            for part, row in along(result, "part")
+        }
     if "held_out_auroc" in result:
         found["held_out"] = {n: plain(result[f"held_out_{n}"]) for n in ("auroc", "accuracy")}
     return found

@@ -62,6 +62,13 @@ _SETS = {
 }
 
 
+def reads_only_replies(result: xr.Dataset) -> bool:
+    """Return whether the baselines saw only what the assistant wrote, and none of the prompt."""
+    if "parts" in result.attrs:
+        return not {"user", "system"} & set(result.attrs["parts"].split(","))
+    return position_of(result.attrs["position"]).reads_response
+
+
 def sections(result: xr.Dataset) -> list[Section]:
     """Return the sections on the baselines, the controls and the false alarms."""
     main = result.sel(position=result.attrs["position"])
@@ -99,7 +106,11 @@ def _baselines(result: xr.Dataset, main: xr.Dataset) -> Table:
     for position, other in along(result, "position")[1:]:
         # The probes at these two positions are listed among the controls.
         if position not in ("first", "response_mean"):
-            rows.append([f"Probe at position “{position}”", score(other["nested_auroc"]), ""])
+            fewer = int(other["left_out"] - main["left_out"])
+            title = f"Probe at position “{position}”" + f", which {fewer} prompts lack" * (
+                fewer > 0
+            )
+            rows.append([title, score(other["nested_auroc"]), ""])
         if position == "response_mean":
             rows += [
                 [f"{_BASELINES[n].capitalize()}, on the replies", score(row["baseline_auroc"]), ""]
@@ -117,6 +128,9 @@ def missing(result: xr.Dataset) -> dict[str, str]:
         for name, row in along(result, "control")
         if row["control_auroc"].isnull().all() and name in _FLAGS
     }
+    if "parts" in result.attrs:
+        # These controls compare positions, which a probe of tokens does not have.
+        found = {name: flags for name, flags in found.items() if "--positions" not in flags}
     if "mention_removed" in found and "mention_probe" not in found:
         found["mention_removed"] = "a model with more dimensions than there are mention pairs"
     if result.sizes["control_prompt"] and result.attrs["label"] != "label":
@@ -192,7 +206,7 @@ def sentence(result: xr.Dataset) -> str:
         return (
             f"{words}, but other wording could explain the rest: it does not clearly beat {rival}."
         )
-    if position_of(result.attrs["position"]).reads_response:
+    if reads_only_replies(result):
         return (
             f"{words}, and it clearly beats every baseline that sees only the answers' text, "
             f"{rival} included. The prompt's wording, which those tokens see, could explain it."

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from analysis.stats.crossval import out_of_fold
-from analysis.stats.logistic import fit_logistic
+from analysis.stats.fitters import LOGISTIC
 from store.axes import split
 
 # The word pieces of study 1's keyword rule (docs/methods.md).
@@ -41,4 +41,4 @@ def bag_of_words(texts: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np
 
 def length(lengths: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """Return out-of-fold logits from each text's length alone."""
-    return out_of_fold(lengths[:, None].astype(float), labels[:, None], folds, fit_logistic)[:, 0]
+    return out_of_fold(lengths[:, None].astype(float), labels[:, None], folds, LOGISTIC)[:, 0]

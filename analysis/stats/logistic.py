@@ -1,185 +1,167 @@
 """Fit linear probes for many label vectors at once.
 
-The features are first rotated onto their principal axes. That does not change an L2-penalised fit,
-and leaves at most one axis per prompt. All label vectors then take Newton steps together, each
-solved by conjugate gradients, so nearly all the work is in matrix products.
+A small problem, or one with many label vectors, is first rotated onto its principal axes. That does
+not change an L2-penalised fit, leaves at most one axis per row, and makes the solver's steps easy.
+A large problem cannot repay the rotation, so only its leading axes are found, to guide the steps.
 """
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-# A fit takes features (prompt, dim) and labels (prompt, run). It returns weights (dim, run) and
-# biases (run,).
-Fit = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+from analysis.stats.newton import newton
+from analysis.stats.whitening import Spectrum
 
 # Vectors that vary by less than this share of their length hold only float32 rounding, which
 # standardising would blow up into something that a probe can fit.
 ROUNDING = 1e-4
 
+_CHUNK = 2**18  # Features are widened to float64 this many values at a time.
+
+
+class Linear(NamedTuple):
+    """One linear probe for each run: (dim, run) weights of raw features, and (run,) biases."""
+
+    weights: np.ndarray
+    bias: np.ndarray
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.weights + self.bias
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Return the first run's probe as the arrays of a `store.TokenProbe`."""
+        weight = self.weights[:, :1].T
+        return {"centre": np.zeros(weight.shape[1]), "weight": weight, "bias": self.bias[:1]}
+
+
+class Moments(NamedTuple):
+    """The features' (dim,) means, and the inverses of their standard deviations.
+
+    A scale is 0 where the only variation is rounding error.
+    """
+
+    mean: np.ndarray
+    scale: np.ndarray
+
+    def standardised(self, features: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """Standardise in float64, and keep the result in float32, in `out` if that is given."""
+        out = np.empty(features.shape, np.float32) if out is None else out
+        for rows in _chunks(features):
+            out[rows] = (features[rows] - self.mean) * self.scale
+        return out
+
+
+def moments(features: np.ndarray, weights: np.ndarray | None = None) -> Moments:
+    """Measure (row, dim) features, counting each row by its weight."""
+    weights = np.ones(len(features)) if weights is None else weights
+    total, chunks = weights.sum(), _chunks(features)
+    mean = np.sum([weights[rows] @ features[rows] for rows in chunks], axis=0) / total
+    squares = np.sum([weights[rows] @ (features[rows] - mean) ** 2 for rows in chunks], axis=0)
+    deviation = np.sqrt(squares / total)
+    deviation *= deviation > 1e-12 * np.abs(mean)
+    deviation *= np.linalg.norm(deviation) > ROUNDING * np.linalg.norm(mean)
+    return Moments(mean, np.divide(1.0, deviation, out=np.zeros_like(mean), where=deviation > 0))
+
 
 def fit_logistic(
-    features: np.ndarray, labels: np.ndarray, *, standardise: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
-    """Fit L2 logistic regression with C = 1 and a free bias. The weights apply to raw features."""
-    centred, mean, deviation = _centre(features)
-    if not deviation.any():
-        return np.zeros((len(mean), labels.shape[1])), np.zeros(labels.shape[1])
-    scale = np.divide(1.0, deviation, out=np.zeros_like(mean), where=deviation > 0)
-    if standardise:
+    features: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray | None = None,
+    *,
+    standardise: bool = True,
+) -> Linear:
+    """Fit L2 logistic regression with C = 1 and a free bias, counting each row by its weight."""
+    weights = np.ones(len(features)) if weights is None else weights
+    mean, scale = measured = moments(features, weights)
+    if not scale.any():
+        return Linear(np.zeros((len(mean), labels.shape[1])), np.zeros(labels.shape[1]))
+    if not standardise:
+        scale = np.ones_like(scale)
+    if not standardise or _repays_rotation(len(features), len(mean), labels.shape[1]):
+        centred = features - mean
         centred *= scale
-
-    wide = centred.shape[1] > len(centred)
-    spectrum, axes = np.linalg.eigh(centred @ centred.T if wide else centred.T @ centred)
-    keep = spectrum > spectrum[-1] * 1e-14
-    spectrum, axes = spectrum[keep], axes[:, keep]
-    rotated = axes * np.sqrt(spectrum) if wide else centred @ axes
-    solution, bias = _newton(rotated, spectrum, labels)
-    if wide:
-        weights = centred.T @ (axes @ (solution / np.sqrt(spectrum)[:, None]))
+        direction, bias = _solve_rotated(centred, labels, weights)
     else:
-        weights = axes @ solution
-
-    if standardise:
-        weights *= scale[:, None]
-    return weights, bias - mean @ weights
+        direction, bias = _solve_unrotated(features, measured, labels, weights)
+    direction *= scale[:, None]
+    return Linear(direction, bias - mean @ direction)
 
 
-def fit_means(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def fit_means(
+    features: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
+) -> Linear:
     """Fit the difference of the two classes' means, with a score of zero half way between them.
 
     It is scaled so that the scores have a standard deviation of 1, which lets different layers'
     scores be pooled.
     """
-    centred, mean, deviation = _centre(features)
-    centred *= deviation > 0
-    ones, zeros = (centred.T @ (side / side.sum(axis=0)) for side in (labels == 1, labels == 0))
-    weights = ones - zeros
-    weights /= (centred @ weights).std(axis=0) + 1e-300
-    return weights, -(weights * (mean[:, None] + (ones + zeros) / 2)).sum(axis=0)
+    weights = np.ones(len(features)) if weights is None else weights
+    mean, scale = moments(features, weights)
+    centred = features - mean
+    centred *= scale > 0
+    sides = (weights[:, None] * (labels == side) for side in (1, 0))
+    ones, zeros = (centred.T @ (side / side.sum(axis=0)) for side in sides)
+    direction = ones - zeros
+    direction /= np.sqrt(np.average((centred @ direction) ** 2, axis=0, weights=weights)) + 1e-300
+    return Linear(direction, -(direction * (mean[:, None] + (ones + zeros) / 2)).sum(axis=0))
 
 
-def fit_study_1(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def fit_study_1(
+    features: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
+) -> Linear:
     """Fit as study 1 did, without standardising.
 
     The real labels use scikit-learn's solver, as the study did, which stops a little short of the
     optimum. The shuffles use the fast solver.
     """
-    weights, bias = fit_logistic(features, labels, standardise=False)
-    if weights.any():
-        fitted = LogisticRegression(C=1.0, max_iter=1000).fit(features, labels[:, 0])
-        weights[:, 0], bias[0] = fitted.coef_[0], fitted.intercept_[0]
-    return weights, bias
+    direction, bias = fit_logistic(features, labels, weights, standardise=False)
+    if direction.any():
+        fitted = LogisticRegression(C=1.0, max_iter=1000).fit(features, labels[:, 0], weights)
+        direction[:, 0], bias[0] = fitted.coef_[0], fitted.intercept_[0]
+    return Linear(direction, bias)
 
 
-def _centre(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return centred float64 features, their means and their standard deviations.
-
-    A deviation is set to 0 where the only variation is rounding error.
-    """
-    centred = features.astype(np.float64)
-    mean = centred.mean(axis=0)
-    centred -= mean
-    deviation = np.sqrt(np.einsum("ij,ij->j", centred, centred) / len(centred))
-    deviation *= deviation > 1e-12 * np.abs(mean)
-    deviation *= np.linalg.norm(deviation) > ROUNDING * np.linalg.norm(mean)
-    return centred, mean, deviation
+def _repays_rotation(rows: int, dim: int, runs: int) -> bool:
+    """Return whether a rotation, whose cost grows as the cube of its size, saves time in all."""
+    return min(rows, dim) <= max(128 if rows > dim else 1024, 16 * runs)
 
 
-def _newton(
-    rotated: np.ndarray, spectrum: np.ndarray, labels: np.ndarray
+def _solve_rotated(
+    centred: np.ndarray, labels: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Minimise the penalised log loss by Newton's method, and return the weights and biases.
+    wide = centred.shape[1] > len(centred)
+    spectrum, axes = np.linalg.eigh(centred @ centred.T if wide else centred.T @ centred)
+    keep = spectrum > spectrum[-1] * 1e-14
+    spectrum, axes = spectrum[keep], axes[:, keep]
+    rotated = axes * np.sqrt(spectrum) if wide else centred @ axes
+    lengths = np.append(spectrum, len(rotated)).astype(np.float32)[:, None]
+    penalty = np.append(np.ones_like(spectrum), 0).astype(np.float32)[:, None]
 
-    `rotated` (prompt, axis) has orthogonal columns, whose squared lengths are `spectrum`.
-    """
+    def precondition(curvature: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        # If every row had the same curvature, the Hessian would be this diagonal.
+        return vectors / (penalty + lengths * curvature)
+
     design = np.column_stack([rotated, np.ones(len(rotated))])
-    rough = design.astype(np.float32)
-    lengths = np.append(spectrum, len(rotated))[:, None]
-    penalty = np.append(np.ones_like(spectrum), 0.0)[:, None]
-    signs = 2.0 * labels - 1.0
-    theta = np.zeros((design.shape[1], labels.shape[1]))
-    margins = np.zeros(labels.shape)
-
-    for _ in range(200):
-        miss = _miss(margins)
-        gradient = penalty * theta - design.T @ (signs * miss)
-        curvature = miss * (1 - miss) + 1e-30
-        # If every prompt had the same curvature, the Hessian would be this diagonal.
-        diagonal = penalty + lengths * curvature.mean(axis=0)
-        step = _conjugate_gradients(rough, curvature, penalty, diagonal, -gradient)
-        change = signs * (design @ step)
-        size = _line_search(margins, change, theta[:-1], step[:-1])
-        theta += size * step
-        margins += size * change
-        if np.abs(change).max() < 1e-5:
-            return theta[:-1], theta[-1]
-    raise ArithmeticError("The probe's solver did not converge. Please report this.")
+    solution, bias = newton(design, labels, weights, precondition)
+    if wide:
+        return centred.T @ (axes @ (solution / np.sqrt(spectrum)[:, None])), bias
+    return axes @ solution, bias
 
 
-def _conjugate_gradients(
-    design: np.ndarray,
-    curvature: np.ndarray,
-    penalty: np.ndarray,
-    diagonal: np.ndarray,
-    residual: np.ndarray,
-) -> np.ndarray:
-    """Solve for each run's Newton step, stopping once its residual has shrunk tenfold.
+def _solve_unrotated(
+    features: np.ndarray, measured: Moments, labels: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    design = np.ones((len(features), features.shape[1] + 1), np.float32)
+    spectrum = Spectrum.of(measured.standardised(features, out=design[:, :-1]))
 
-    Such a rough step can be found in float32. The gradient, which decides where the optimum is,
-    stays in float64.
-    """
-    norm = np.sqrt(_dot(residual, residual / diagonal)) + 1e-300
-    curvature, penalty, diagonal, residual = (
-        array.astype(np.float32) for array in (curvature, penalty, diagonal, residual / norm)
-    )
-    step = np.zeros_like(residual)
-    direction = residual / diagonal
-    error = start = _dot(residual, direction)
-    for _ in range(len(residual) + 20):
-        product = penalty * direction + design.T @ (curvature * (design @ direction))
-        size = error / (_dot(direction, product) + 1e-30)
-        step += size * direction
-        residual = residual - size * product
-        scaled = residual / diagonal
-        previous, error = error, _dot(residual, scaled)
-        if (error <= 1e-2 * start).all():
-            break
-        direction = scaled + error / (previous + 1e-30) * direction
-    return step * norm
+    def precondition(curvature: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        total = len(design) * curvature
+        return np.vstack([spectrum.solve(vectors[:-1], total, ridge=1.0), vectors[-1] / total])
+
+    return newton(design, labels, weights, precondition)
 
 
-def _line_search(
-    margins: np.ndarray, change: np.ndarray, weights: np.ndarray, step: np.ndarray
-) -> np.ndarray:
-    """Return how far each run should go along its step, to about where the loss stops falling.
-
-    On separable data that is several Newton steps away, so going past 1 saves most iterations.
-    """
-    along, squared = _dot(weights, step), _dot(step, step)
-    size = np.ones(len(along))
-    # Over a step this short the loss is nearly quadratic, so its minimum is at 1.
-    if np.abs(change).max() < 0.3:
-        return size
-    low, high = np.zeros_like(size), np.full_like(size, np.inf)
-    for _ in range(40):
-        miss = _miss(margins + size * change)
-        slope = along + size * squared - _dot(miss, change)
-        newton = size - slope / (squared + _dot(miss * (1 - miss), change**2) + 1e-300)
-        if (np.abs(newton - size) * np.abs(change).max(axis=0) < 0.2).all():
-            break
-        low, high = np.where(slope <= 0, size, low), np.where(slope > 0, size, high)
-        size = np.where(
-            (low <= newton) & (newton < high), newton, (low + np.minimum(high, 4 * size)) / 2
-        )
-    return size
-
-
-def _miss(margins: np.ndarray) -> np.ndarray:
-    """Return the probability of the wrong label. numpy's `exp` is much faster than `expit`."""
-    return 1 / (1 + np.exp(np.minimum(margins, 700)))
-
-
-def _dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->j", left, right)
+def _chunks(features: np.ndarray) -> list[slice]:
+    size = max(1, _CHUNK // features.shape[1])
+    return [slice(start, start + size) for start in range(0, len(features), size)]

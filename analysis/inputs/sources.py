@@ -1,0 +1,189 @@
+"""Say what a probe reads in each prompt: one vector at a position, or the tokens of some parts.
+
+Both kinds of source answer the same questions, so the analyses need not tell them apart.
+"""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import store
+from analysis.inputs import cubes, words
+from analysis.stats.tokens import Tokens
+from store import InputError
+from store.axes import position_of
+from store.detectors import SavedProbe
+from store.table import column
+from store.tokens import TokenActivations
+from store.transcript import ASSISTANT_PARTS, PARTS, parse_parts
+
+log = logging.getLogger("sbtrace")
+
+_SCAN = 2**16  # tokens
+
+
+@dataclass(frozen=True)
+class AtPosition:
+    """One vector for each prompt, at the position `name`."""
+
+    name: str
+
+    @property
+    def lacking(self) -> str:
+        return f"no value at position {self.name}"
+
+    @property
+    def unit(self) -> str:
+        return "characters" if position_of(self.name).reads_response else "tokens"
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What a saved probe records of this source."""
+        return {"position": self.name}
+
+    def width(self, cube: xr.Dataset) -> int:
+        return cube.sizes["dim"]
+
+    def has(self, cube: xr.Dataset) -> np.ndarray:
+        """Mark the prompts that have a value here. Only the assistant's parts may be missing."""
+        position = cubes.position_in(cube, self.name)
+        if position_of(position).part not in ASSISTANT_PARTS or not cube.sizes["prompt"]:
+            return np.ones(cube.sizes["prompt"], bool)
+        values = cubes.raw_features(cube, cube["layer"].values[0], position)
+        return np.asarray(~np.isnan(values).all(axis=1))
+
+    def features(self, cube: xr.Dataset, layer: int) -> np.ndarray:
+        return cubes.features_of(cube, layer, cubes.position_in(cube, self.name))
+
+    def texts(self, cube: xr.Dataset) -> np.ndarray | None:
+        part = position_of(self.name).part
+        if part in ASSISTANT_PARTS:
+            return words.of_part(cube, part)
+        return cubes.wording_of(cube, self.name)
+
+    def lengths(self, cube: xr.Dataset) -> np.ndarray | None:
+        if self.unit == "characters" and (texts := self.texts(cube)) is not None:
+            return np.array([len(text) for text in texts], int)
+        return column(cube, "n_tokens") if "n_tokens" in cube.variables else None
+
+
+@dataclass(frozen=True)
+class InParts:
+    """Every token of these parts. `seed` chooses the tokens that a fitter samples."""
+
+    name: ClassVar[str] = "tokens"
+    unit: ClassVar[str] = "tokens"
+
+    parts: tuple[str, ...]
+    seed: int = 0
+
+    @property
+    def lacking(self) -> str:
+        return f"no token of {' or '.join(self.parts)}"
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"parts": self.parts}
+
+    def width(self, cube: xr.Dataset) -> int:
+        return TokenActivations(cube).width
+
+    def has(self, cube: xr.Dataset) -> np.ndarray:
+        return self.lengths(cube) > 0
+
+    def features(self, cube: xr.Dataset, layer: int) -> Tokens:
+        stored = TokenActivations(cube, self.parts)
+        named = any(name in cube.variables for name in ("item_id", "text"))
+        items = column(cube, "item_id" if "item_id" in cube.variables else "text", "")
+        return Tokens(
+            partial(_read, stored, layer, _first_alike(cube, stored)),
+            stored.counts,
+            items.astype(str) if named else np.arange(len(items)),
+            stored.width,
+            self.seed,
+        )
+
+    def texts(self, cube: xr.Dataset) -> np.ndarray | None:
+        return words.of_tokens(TokenActivations(cube, self.parts))
+
+    def lengths(self, cube: xr.Dataset) -> np.ndarray:
+        return TokenActivations(cube, self.parts).counts
+
+
+Source = AtPosition | InParts
+
+
+def source_of(probe: SavedProbe) -> Source:
+    """Return what a saved probe reads."""
+    if isinstance(probe, store.TokenProbe):
+        return InParts(probe.parts)
+    return AtPosition(probe.position)
+
+
+def vectors_of(features: np.ndarray | Tokens) -> np.ndarray:
+    """Return one vector for each prompt, which for tokens is their mean."""
+    return features.sample.means if isinstance(features, Tokens) else features
+
+
+def with_token_layers(cube: cubes.Cube) -> xr.Dataset:
+    """Open a cube for its tokens. It need not have `activations`, or `layer` of its own."""
+    cube = cubes.opened(cube, activations=False)
+    layers = TokenActivations(cube).layers
+    if "layer" not in cube.dims:
+        return cube.drop_vars("layer", errors="ignore").assign_coords(layer=layers or [0])
+    return cube.sel(layer=layers) if "layer" in cube.coords else cube.assign_coords(layer=layers)
+
+
+def parts_present(cube: xr.Dataset) -> tuple[str, ...]:
+    """Return the parts of which the cube has at least one token."""
+    part = TokenActivations(cube, PARTS).tokens.variables["part"]
+    found = {name for i in range(0, len(part), _SCAN) for name in set(part[i : i + _SCAN].values)}
+    return tuple(name for name in PARTS if name in found)
+
+
+def parts_in(cube: xr.Dataset, parts: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Return those of the parts that the cube was extracted with. None means all that it has."""
+    recorded = cube.attrs.get("tokens")
+    stored = parse_parts(recorded) if recorded else parts_present(cube)
+    wanted = stored if parts is None else parse_parts(parts)
+    chosen = tuple(part for part in wanted if part in stored)
+    if not chosen:
+        raise InputError(
+            f"The cube has tokens of {', '.join(stored) or 'no known part'}, and not of "
+            f"{', '.join(wanted or PARTS)}. Choose other --parts, or extract it with --tokens all."
+        )
+    if recorded and chosen != wanted:
+        log.warning(
+            "The cube was extracted without the tokens of %s, so those are not read.",
+            ", ".join(part for part in wanted if part not in stored),
+        )
+    return chosen if recorded else wanted
+
+
+def _read(stored: TokenActivations, layer: int, alike: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return stored.read(layer, stored.rows(alike[rows]))
+
+
+def _first_alike(cube: xr.Dataset, stored: TokenActivations) -> np.ndarray:
+    """Return for each prompt the first one whose transcript is the same up to the last token read.
+
+    Reading that one in its place keeps a probe from learning about later tokens from rounding
+    errors, as `cubes.features_of` does. Equal text means equal values only in extracted cubes.
+    """
+    extracted = {"context_hash", "transcript"} <= set(cube.variables) and "start" in stored.tokens
+    if not extracted:
+        return np.arange(len(stored.counts))
+    last = stored.tokens.isel(token=stored.offsets[1:] - 1)
+    rows = zip(column(cube, "transcript", ""), last["start"].values, last["id"].values, strict=True)
+    keys = [
+        (text[:start], token, count)
+        for (text, start, token), count in zip(rows, stored.counts, strict=True)
+    ]
+    group = pd.factorize(pd.Series(keys))[0]
+    return np.asarray(np.unique(group, return_index=True)[1][group])
