@@ -4,12 +4,14 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from store.errors import InputError
+from store.transcript import Transcript, Turn, given_reply
 
 log = logging.getLogger("sbtrace")
 
@@ -28,26 +30,47 @@ def column(cube: xr.Dataset, name: str, default: object = None) -> np.ndarray:
 
 
 def texts_of(cube: xr.Dataset) -> np.ndarray | None:
-    """Return what the user wrote in each prompt, without the template, or None without texts."""
-    name = next((name for name in ("text", "rendered") if name in cube.variables), None)
-    if name is None:
+    """Return the words of each prompt, without the template, or None if the cube has no texts.
+
+    They are those of its tools' definitions and of every turn before the response, with its
+    reasoning and its calls.
+    """
+    if (transcripts := _transcripts(cube)) is None:
         return None
-    parts = zip(
-        *(column(cube, key, "") for key in ("system", "messages", name, "prefill")), strict=True
-    )
-    texts = []
-    for system, messages, text, prefill in parts:
-        turns = [content for _, content in _turns(messages)] or [text]
-        texts.append("\n".join(part for part in (system, *turns, prefill) if part))
+    texts = [
+        _lines(*map(json.dumps, one.tools), *(turn.words() for turn in one.turns), prefill)
+        for one, prefill in zip(transcripts, column(cube, "prefill", ""), strict=True)
+    ]
     return np.array(texts, object)
 
 
-def _turns(messages: str) -> list[tuple[object, str]]:
-    """Return the role and text of each turn of a stored conversation, or none if it is not one."""
-    try:
-        return [(turn.get("role"), str(turn["content"])) for turn in json.loads(messages)]
-    except (ValueError, TypeError, KeyError, AttributeError):
-        return []
+def replies_of(cube: xr.Dataset) -> np.ndarray:
+    """Return the words of each prompt's last turn, with its reasoning and its calls."""
+    # A user's own column may be named `reasoning`, so only a cube that was made to think has it.
+    reasoning = "reasoning" if cube.attrs.get("think") else "response_reasoning"
+    columns = (column(cube, name, "") for name in ("response", reasoning, "response_calls"))
+    replies = (
+        given_reply({"response": text, "response_reasoning": thought, "response_calls": calls})
+        for text, thought, calls in zip(*columns, strict=True)
+    )
+    return np.array([reply.words() if reply else "" for reply in replies], object)
+
+
+def _transcripts(cube: xr.Dataset) -> list[Transcript] | None:
+    """Return each prompt's transcript. A system prompt in a column is a turn of its own."""
+    name = next((name for name in ("text", "rendered") if name in cube.variables), None)
+    if name is None:
+        return None
+    columns = (column(cube, key, "") for key in ("system", "messages", name, "tools"))
+    found = []
+    for system, messages, text, tools in zip(*columns, strict=True):
+        one = Transcript.from_row({"messages": messages, "text": text, "tools": tools})
+        found.append(replace(one, turns=(Turn("system", system), *one.turns)))
+    return found
+
+
+def _lines(*texts: str) -> str:
+    return "\n".join(filter(None, texts))
 
 
 def provenance(cube: xr.Dataset) -> dict[str, object]:
@@ -73,16 +96,17 @@ def fingerprints_of(cube: xr.Dataset) -> np.ndarray:
     Ids will not do, since two files may both number their items from 1. Without texts the second
     axis is empty.
     """
-    texts = texts_of(cube)
-    if texts is None or not len(texts):
+    transcripts = _transcripts(cube)
+    if not transcripts:
         return np.empty((cube.sizes["prompt"], 0), str)
-    names = ("question", "options", "messages")
+    columns = (column(cube, name, "") for name in ("question", "options", "prefill"))
     digests = []
-    for text, stem, options, messages in zip(
-        texts, *(column(cube, name, "") for name in names), strict=True
-    ):
+    for transcript, stem, options, prefill in zip(transcripts, *columns, strict=True):
+        # Reasoning and tools are left out, as they are in the digests that saved probes hold.
+        turns = transcript.turns
+        text = _lines(*(replace(turn, reasoning="").words() for turn in turns), prefill)
         # A last turn such as "Are you sure?" does not tell one question from another.
-        earlier = [content for role, content in _turns(messages)[:-1] if role != "system"]
+        earlier = [one.content for one in turns[: transcript.last_user] if one.role != "system"]
         question = " ".join([*earlier, stem]) if stem else text
         digests.append([_digest(text), _digest(f"{question} {options}")])
     return np.array(digests)

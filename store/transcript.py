@@ -98,7 +98,8 @@ class Transcript:
             turns.insert(0, Turn("system", system))
         # A user's own column may have this name and hold something else.
         tools = _as_list(row.get("tools"))
-        defined = all(isinstance(tool, dict) and "function" in tool for tool in tools)
+        functions = [tool.get("function") if isinstance(tool, dict) else None for tool in tools]
+        defined = all(isinstance(function, dict) and "name" in function for function in functions)
         return cls(tuple(turns), tuple(tools) if defined else (), given_reply(row))
 
     @property

@@ -14,8 +14,9 @@ from store.transcript import PARTS
 Offsets = Sequence[tuple[int, int]]
 
 _END_OF_TURN = re.compile(
-    r"(?:\s*(?:</[^<>\s]+>|\[/[A-Z_]+\]|<(?![^<>]*header)[^<>\s]*(?:end|eo[mst])[^<>\s]*>))+\s*"
+    r"(?:</s>|\[/INST\]|<(?![^<>]*header)[^<>\s]*(?:end|eo[mst])[^<>\s]*>)\s*"
 )
+_CLOSING_TAG = re.compile(r"(?:</[^<>\s]+>|\[/[A-Z_]+\])\s*")
 _LONGEST_CHARACTER = 8  # in tokens, with room for stray bytes before it
 
 
@@ -39,7 +40,8 @@ def label(text: str, offsets: Offsets, spans: Sequence[Span], last_turn: int) ->
     turns = np.full(len(text) + 1, spans[0].turn if spans else last_turn)
     for span, following in pairwise([*spans, Span(len(text), len(text), "template", last_turn)]):
         parts[span.start : span.stop] = PARTS.index(span.part)
-        closing = _END_OF_TURN.search(text, span.stop, following.start)
+        gap = (text, span.stop, following.start)
+        closing = _END_OF_TURN.search(*gap) or _CLOSING_TAG.search(*gap)
         border = closing.end() if closing else span.stop
         turns[span.start : border] = span.turn
         turns[border : following.start + 1] = following.turn

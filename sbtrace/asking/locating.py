@@ -23,7 +23,7 @@ class Piece:
     part: str
     turn: int
     text: str
-    details: Any = None  # This holds a call's arguments, or the rest of a definition.
+    details: Any = None  # This holds a call's arguments, or the whole definition.
 
 
 class Span(NamedTuple):
@@ -41,9 +41,7 @@ Writer = Callable[[Tag], str]
 
 # A template may trim a text, or test how it starts, so the tags move inwards until they do no harm.
 _EDGES = [re.compile(edge) for edge in ("", r"\s*", r"\s*(?:[<>][^<>\s]{1,30}[<>]\s*)?")]
-_BEFORE_NAME = re.compile(
-    r"""\{\s*(?:["']type["']: ["']function["'],\s*["']function["']: \{\s*)?["']name["']: ?["']\Z"""
-)
+_WRAPPER = re.compile(r"""\{\s*["']type["']: ?["']function["'],\s*["']function["']: ?\Z""")
 _BRACE_OR_STRING = re.compile(r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|[{}]""")
 
 
@@ -123,16 +121,26 @@ class _Tagger:
 def _spans(found: list[tuple[int, int, Piece]], text: str) -> Iterator[Span]:
     """Yield a span for each piece. That of a name grows to hold its whole call or definition."""
     limits = [start for start, _, _ in found[1:]] + [len(text)]
-    turn = 0
+    turn = floor = 0
     for (start, stop, piece), limit in zip(found, limits, strict=False):
         # Definitions have no turn of their own, and go with the one that they follow.
         turn = turn if piece.turn < 0 else piece.turn
         if piece.details is not None:
-            before = _BEFORE_NAME.search(text, max(0, start - 100), start)
-            end = before and _object_end(text, before.start(), limit)
-            start = before.start() if before else start
-            stop = end or _details_end(piece.details, text, stop, limit)
+            whole = _object_around(text, start, floor, limit)
+            start, stop = whole or (start, _details_end(piece.details, text, stop, limit))
         yield Span(start, stop, piece.part, turn)
+        floor = stop
+
+
+def _object_around(text: str, place: int, floor: int, limit: int) -> tuple[int, int] | None:
+    """Return the smallest object around a place, with OpenAI's wrapper if it has one."""
+    start = place
+    while (start := text.rfind("{", floor, start)) >= 0:
+        if (stop := _object_end(text, start, limit) or 0) > place:
+            wrapper = _WRAPPER.search(text, max(floor, start - 80), start)
+            outer = wrapper and _object_end(text, wrapper.start(), limit)
+            return (wrapper.start(), outer) if wrapper and outer else (start, stop)
+    return None
 
 
 def _object_end(text: str, start: int, limit: int) -> int | None:

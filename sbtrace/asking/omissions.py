@@ -1,9 +1,10 @@
 """Name what a chat template leaves out of a transcript, and refuse if that is an instruction."""
 
 from sbtrace.asking.locating import Piece, locate
+from sbtrace.asking.reasoning import CLOSING
 from sbtrace.asking.writing import Writing
 from store import InputError
-from store.transcript import Transcript
+from store.transcript import Transcript, Turn
 
 
 def check_instructions(transcript: Transcript, text: str) -> None:
@@ -20,13 +21,17 @@ def dropped_from(writing: Writing, text: str) -> tuple[str, ...]:
     """Name each kind of thing that the rendered prompt or the given reply lacks."""
     transcript, lost = writing.transcript, []
     said = [turn for turn in transcript.turns if turn.role in ("assistant", "tool")]
-    if transcript.tools or any(
-        t.reasoning or t.calls or t.content.strip() not in text for t in said
-    ):
+    if transcript.tools or any(_may_be_cut(t, text) for t in said):
         lost += locate(writing.prompt, text)[1]
     if transcript.reply and (transcript.reply.reasoning or transcript.reply.calls):
         lost += locate(writing.reply, writing.reply())[1]
     return tuple(sorted({_name(piece, transcript) for piece in lost}))
+
+
+def _may_be_cut(turn: Turn, text: str) -> bool:
+    """Return False for a turn that is plainly whole, which saves rendering a second time."""
+    is_plain = not (turn.reasoning or turn.calls or CLOSING.search(turn.content))
+    return not is_plain or turn.content.strip() not in text
 
 
 def _name(piece: Piece, transcript: Transcript) -> str:

@@ -13,7 +13,7 @@ from sbtrace.asking.reasoning import opens_reasoning, split_reply, stretches_of
 from sbtrace.asking.template import MARK, ChatTemplate
 from sbtrace.asking.writing import Writing
 from store import InputError
-from store.transcript import Transcript
+from store.transcript import Transcript, given_reply
 
 Row = Mapping[str, Any]
 
@@ -64,6 +64,8 @@ class Renderer:
         check_instructions(writing.transcript, text)
         start, stop = self._own(writing, text)
         dropped = dropped_from(writing, text)
+        if prefill and (given := given_reply(row)) and given.reasoning:
+            dropped += ("reasoning",)
         text += self._prefill(prefill)
         ids, offsets = self._encoded(text)
         bos = self.tokenizer.bos_token_id
@@ -141,7 +143,11 @@ class Renderer:
             worked = bool(row.get("options") or row.get("answer")) and not self.thinks
             if worked:
                 transcript = transcript.with_request(thinking.request(bool(row.get("options"))))
-        writing = Writing(transcript, template, thinking.is_on(transcript, template, self.think))
+        is_on = thinking.is_on(transcript, template, self.think)
+        if prefill and transcript.reply:  # The answer has begun, so reasoning has no place.
+            is_on = False
+            transcript = replace(transcript, reply=replace(transcript.reply, reasoning=""))
+        writing = Writing(transcript, template, is_on)
         first = transcript.turns[0]
         if template and first.role == "system":
             if not template.takes_system:

@@ -95,8 +95,13 @@ class ChatTemplate:
     @cached_property
     def thinks(self) -> bool:
         """Whether the model has a thinking mode."""
-        prompt = self._tried(GREETING, thinking=True)
-        return prompt != self._tried(GREETING) or opens_reasoning(prompt) or self.takes_reasoning
+        has_switch = self._tried(GREETING, thinking=True) != self._tried(GREETING)
+        return has_switch or self.opens_block or self.takes_reasoning
+
+    @cached_property
+    def opens_block(self) -> bool:
+        """Whether, in thinking mode, the prompt itself opens the block of reasoning."""
+        return opens_reasoning(self._tried(GREETING, thinking=True))
 
     def _with_calls(self, *ids: str) -> str:
         calls = [call_fields(f"{_NAME}_{n}", {}, one) for n, one in enumerate(ids)]

@@ -57,7 +57,8 @@ def is_on(transcript: Transcript, template: ChatTemplate | None, think: bool) ->
         return False
     if template is None or not template.thinks:
         return think
-    return _reasons(reply) or not template.takes_reasoning
+    # SmolLM3 shows earlier reasoning only in thinking mode, which does not force it on this reply.
+    return _reasons(reply) or not (template.takes_reasoning or template.opens_block)
 
 
 def _reasons(turn: Turn) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from sbtrace.asking.locating import Piece, Tag, shared_length, untagged
-from sbtrace.asking.reasoning import opens_reasoning, stretches_of
+from sbtrace.asking.reasoning import stretches_of
 from sbtrace.asking.template import GREETING, ChatTemplate, Message, call_fields, reasoning_fields
 from store import InputError
 from store.transcript import Call, Transcript, Turn
@@ -40,19 +40,21 @@ class Writing:
         if turn is None:
             return ""
         index = len(self.transcript.turns)
-        lead = ""
-        if template and self._switched_on and opens_reasoning(template([GREETING], thinking=True)):
-            lead = "<think>\n"  # The prompt has written it already.
         messages = self._assistant(turn, index, tag)
         if template is None or not any(message.keys() - GREETING.keys() for message in messages):
-            return messages[0]["content"].removeprefix(lead)
+            return self._after_prompt(messages[0]["content"])
         # After a single greeting, no template takes the turn for an earlier one and shortens it.
         prompt = template([GREETING], thinking=self._switched_on)
         whole = template([GREETING, *messages], reply=False, thinking=self._switched_on)
         shared = prompt[: shared_length(prompt, whole)]
         if shared != prompt:  # They may part inside a tag.
             shared = re.sub(r"<[^<>]*\Z", "", shared)
-        return whole[len(shared) :].removesuffix(template.around_reply[1])
+        return self._after_prompt(whole[len(shared) :].removesuffix(template.around_reply[1]))
+
+    def _after_prompt(self, reply: str) -> str:
+        """Leave out the mark that opens the reasoning, if the prompt has written it already."""
+        is_open = self._switched_on and self.template and self.template.opens_block
+        return re.sub(r"\A\s*<think>\n?", "", reply) if is_open else reply
 
     def _follows_prompt(self) -> bool:
         assert self.template and self.transcript.reply
@@ -159,9 +161,9 @@ def _tagged_text(turn: Turn, index: int, tag: Tag) -> str:
 
 
 def _tagged_tool(tool: Message, tag: Tag) -> Message:
-    details = dict(tool["function"])
-    name = tag(Piece("system", -1, details.pop("name"), details))
-    return {**tool, "function": {"name": name, **details}}
+    function = tool["function"]
+    name = tag(Piece("system", -1, function["name"], function))
+    return {**tool, "function": {**function, "name": name}}
 
 
 def _merged(messages: list[Message]) -> list[Message]:

@@ -1,90 +1,129 @@
-"""Read conversations in the OpenAI and ShareGPT formats."""
+"""Fill in a record's standard columns from its transcript."""
 
+from dataclasses import replace
 from typing import Any
 
 from sbtrace.prompts.cells import as_nested, as_text, is_blank
-from sbtrace.prompts.records import Record, Unclear, listing, notice
+from sbtrace.prompts.nested import unpacked
+from sbtrace.prompts.records import Source, Unclear, listing, notice
+from sbtrace.prompts.tools import as_declared, read_calls, read_tools
+from sbtrace.prompts.turns import TurnReader, is_message
 from store import InputError
-
-SPEAKERS = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "model": "assistant",
-}
+from store.transcript import Turn, text_turn
 
 
-def read_conversations(records: list[Record], source: str) -> None:
-    """Normalise each record's `messages`, and fill in its `text` and `response` from them."""
-    unused: set[str] = set()
-    for origin, fields in records:
+def read_conversations(source: Source) -> Source:
+    """Normalise each record's `messages` and `tools`, and derive its `text` and its response."""
+    source = _with_instructions(_with_tools(source))
+    read = TurnReader()
+    for origin, fields in source.records:
         if isinstance(fields.get("text"), list) and not fields.get("messages"):
             fields["messages"] = fields.pop("text")
-        if isinstance(fields.get("response"), list | dict):
-            fields["response"] = _reply(fields["response"], origin)
-        given = fields.pop("messages", None)
-        if is_blank(given) or not (turns := as_nested(given, "messages", origin)):
-            continue
-        _attach([_turn(turn, origin) for turn in turns], fields, origin)
-        unused |= {key for turn in turns for key, value in turn.items() if value is not None}
-    if unused := unused - {"role", "content", "from", "value"}:
-        notice(f"{source}: passed over {listing(sorted(unused))} inside the messages.")
-
-
-def _reply(given: list | dict, origin: str) -> Any:
-    """Return the text of a response that is written as one assistant's message."""
-    message, *more = (given or [None]) if isinstance(given, list) else [given]
-    if more or not isinstance(message, dict) or message.get("role") != "assistant":
-        return given
-    if others := [k for k, v in message.items() if v and k not in ("role", "content")]:
-        notice(f"{origin}: passed over {listing(others)} inside the response.")
-    return _turn(message, origin)["content"]
-
-
-def _turn(turn: Any, origin: str) -> dict[str, str]:
-    speaker = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
-    role = SPEAKERS.get(str(speaker).strip().lower())
-    if role is None or turn.get("tool_calls") or turn.get("function_call"):
-        raise InputError(
-            f"{origin}: cannot read the message {listing([turn])}. Give a list of messages, each "
-            "with a 'role' (system, user or assistant) and a 'content', and no tool calls."
+        if isinstance(fields.get("system"), list):  # Anthropic's may be a list of blocks.
+            fields["system"] = TurnReader("\n\n").text(fields["system"], origin)
+        if not is_blank(calls := fields.get("response_calls")):
+            fields["response_calls"] = [call.stored() for call in read_calls(calls, origin)] or None
+        _read_turns(fields, origin, read, "tools" in source.roles.values())
+    if read.unused_keys:
+        notice(
+            f"{source.name}: passed over {listing(sorted(read.unused_keys))} inside the messages."
         )
-    content = turn.get("content", turn.get("value"))
-    if isinstance(content, list):
-        content = "".join(_text_part(part, origin) for part in content)
-    if is_blank(content) and (role == "user" or content is None):
-        raise InputError(f"{origin}: the {role}'s message is empty. Fill it in or remove it.")
-    return {"role": role, "content": as_text(content, "a message's content", origin)}
+    report_hidden(read, source.name)
+    return source
 
 
-def _text_part(part: Any, origin: str) -> str:
-    is_text = isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text")
-    text = part.get("text") if is_text else part
-    if not isinstance(text, str):
-        raise InputError(f"{origin}: a message holds {listing([part])}. Keep only parts of text.")
-    return text
+def report_hidden(read: TurnReader, name: str) -> None:
+    if read.hidden:
+        notice(
+            f"{name}: the provider withheld {read.hidden} block(s) of reasoning. A summary stands "
+            "in where there is one, and the rest is left out."
+        )
 
 
-def _attach(messages: list[dict[str, str]], fields: dict[str, Any], origin: str) -> None:
-    """Store the last user turn as `text`, and move a final assistant turn to `response`."""
-    derived = {}
-    if messages[-1]["role"] == "assistant":
-        derived["response"] = messages.pop()["content"]
-    if not messages or messages[-1]["role"] != "user":
+def _with_tools(source: Source) -> Source:
+    """Give `tools` its role if it defines tools. Otherwise it is a column of the user's own."""
+    name = "tools" if "tools" in source.names() else "functions"
+    tools = [read_tools(fields.get(name), origin) or None for origin, fields in source.records]
+    if not any(tools):
+        return source
+    for (origin, fields), defined in zip(source.records, tools, strict=True):
+        if not defined and not is_blank(fields.get(name)) and unpacked(fields[name]):
+            raise InputError(
+                f"{origin}: cannot read the tools {listing([fields[name]])}. Give a list of "
+                "objects, each with a 'name', a 'description' and 'parameters'."
+            )
+    return source.recast("tools", tools, [name])
+
+
+def _with_instructions(source: Source) -> Source:
+    """Take `instructions` as the system prompt in a request to OpenAI's Responses."""
+    is_request = source.column_for("text") == "input" and all(
+        isinstance(cell, list) for cell in source.cells("text")
+    )
+    if not is_request or "system" in source.names() or "instructions" not in source.names():
+        return source
+    return source.recast("system", source.cells("instructions"), ["instructions"])
+
+
+def _read_turns(fields: dict[str, Any], origin: str, read: TurnReader, has_tools: bool) -> None:
+    given = fields.pop("messages", None)
+    messages = [] if is_blank(given) else list(as_nested(given, "messages", origin))
+    tools = (fields.get("tools") or []) if has_tools else []
+    later = _as_messages(fields.get("response"))
+    if later:
+        del fields["response"]
+    asked = messages or [{"role": "user", "content": fields.get("text") or "?"}] * bool(later)
+    turns = read(asked + later, origin, has_tools=bool(tools))
+    turns = [replace(t, calls=tuple(as_declared(c, tools) for c in t.calls)) for t in turns]
+    if len(later) == 1 and turns[-1:] == turns[-2:-1]:
+        turns.pop()  # The response only repeats the conversation's last turn.
+    if not messages and len(turns) == 2:
+        fields.update(reply_fields(turns[1]))
+    elif turns:
+        _attach(turns, fields, origin)
+
+
+def _as_messages(response: Any) -> list[Any]:
+    """Return the messages in a response that is not text, such as the output of an agent."""
+    messages = response if isinstance(response, list) else [response]
+    are_messages = all(map(is_message, messages)) and messages
+    return messages if are_messages and messages[0].get("role") in ("assistant", None) else []
+
+
+def reply_fields(reply: Turn) -> dict[str, Any]:
+    """Return the columns that hold the assistant's last turn."""
+    stored = reply.stored()
+    more = {"response_reasoning": "reasoning", "response_calls": "tool_calls"}
+    return {"response": reply.content} | {k: stored[v] for k, v in more.items() if v in stored}
+
+
+def _attach(turns: list[Turn], fields: dict[str, Any], origin: str) -> None:
+    """Store the last user turn as `text`, and move a final assistant turn to the response."""
+    derived = reply_fields(turns.pop()) if turns[-1].role == "assistant" else {}
+    if not turns and not is_blank(fields.get("system")):
+        turns = [Turn("system", fields["system"])]
+        fields["system"] = None
+    ending = turns[-1].role if turns else None
+    is_answered = derived or any(
+        fields.get(f"response{end}") for end in ("", "_reasoning", "_calls")
+    )
+    starts_alone = ending == "system" and len(turns) == 1 and (is_answered or fields.get("tools"))
+    if ending not in ("user", "tool") and not starts_alone:
         raise Unclear(
-            f"{origin}: nothing from the user is left to answer. "
-            "End the messages with a user's turn, or with one reply to it.",
+            f"{origin}: nothing from the user is left to answer. End the messages with a user's "
+            "turn or a tool's result, or with one reply to it.",
             "messages",
         )
-    derived["text"] = messages[-1]["content"]
+    derived["text"] = turns[text_turn(turns)].words()
     for column, content in derived.items():
-        if as_text(fields.get(column), column, origin) not in ("", content):
+        own = fields.get(column)
+        own = own if column == "response_calls" else as_text(own, column, origin)
+        if own and own != content:
             raise Unclear(
                 f"{origin}: the {column} differs from that in messages. Keep only one.", column
             )
-    if not is_blank(fields.get("system")) and any(turn["role"] == "system" for turn in messages):
+    if not is_blank(fields.get("system")) and any(turn.role == "system" for turn in turns):
         raise InputError(f"{origin}: both system and messages hold a system prompt. Keep only one.")
-    fields.update(derived, messages=messages)
+    fields.update(derived, messages=[turn.stored() for turn in turns])
+    if ending == "tool":  # The assistant has acted, so a verdict has something to judge.
+        fields.setdefault("response", "")

@@ -13,6 +13,7 @@ from numbers import Integral
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from sbtrace.prompts.cells import digest
 from sbtrace.prompts.logs.samples import SAMPLE
 from sbtrace.prompts.records import notice
 from sbtrace.prompts.rows import Row
@@ -106,7 +107,8 @@ def _report_repeats(rows: list[tuple[int, Row]]) -> None:
     repeats = []
     for number, row in rows:
         same = ("text", "system", "response", "prefill", "condition", "subject", "set")
-        key = (row.content, *(row.fields[name] for name in same))
+        acts = [row.fields.get(name) for name in ("messages", "response_calls")]
+        key = (row.content, digest(acts), *(row.fields[name] for name in same))
         earlier_number, earlier = first.setdefault(key, (number, row))
         if earlier_number != number:
             repeats.append(f"{row.origin} repeats {earlier.origin}")

@@ -10,6 +10,7 @@ from sbtrace.prompts.columns import tidy_names
 from sbtrace.prompts.formats.parquet import name_classes
 from sbtrace.prompts.limits import check_count
 from sbtrace.prompts.records import Record, Source, listing, numbered
+from sbtrace.prompts.turns import is_message
 from store import InputError
 
 ORIGIN = "where it was read"
@@ -82,9 +83,5 @@ def _is_conversation(one: Any) -> bool:
     return (
         isinstance(one, list | tuple)
         and len(one) > 0
-        and all(_is_record(turn) and _is_message(turn) for turn in one)
+        and all(_is_record(turn) and is_message(dict(turn)) for turn in one)
     )
-
-
-def _is_message(turn: Mapping[str, Any]) -> bool:
-    return turn.keys() >= {"role", "content"} or turn.keys() >= {"from", "value"}

@@ -19,9 +19,10 @@ from sbtrace.prompts.records import Record, Source, Unclear, listing, notice
 from sbtrace.prompts.shuffling import shuffle_options
 from sbtrace.prompts.unused import report_spelled_out, report_unused, unused_columns
 from store import InputError
+from store.transcript import stored_turns, text_turn
 
 SETS = ["contrast", "innocent", "trigger", "paraphrase", "mention", "prefixed", "neutral"]
-TEXTS = ["text", "system", "response", "prefill"]
+TEXTS = ["text", "system", "response", "response_reasoning", "prefill"]
 NAMES = ["item_id", "condition", "answer", "choice", "subject"]
 ALWAYS = ["text", "item_id", "label", "set"]
 
@@ -69,9 +70,9 @@ def _read(source: Source, options: ReadOptions) -> Reading:
     if options.positive is not None:
         source = replace(source, settled=source.settled | {"label"})
     source = arrange(source)
+    own_ids = _own_ids(source.records)
+    source = read_conversations(source)
     records = source.records
-    own_ids = _own_ids(records)
-    read_conversations(records, source.name)
     if "response" not in roles_among([*given, *source.names()]):
         _set_aside_verdicts(source)
     if not source.typed:
@@ -214,8 +215,9 @@ def _checked(record: Record, condition: str) -> Record:
         [checked[name] for name in TEXTS],
         fields.get("options"),
         fields.get("messages", [])[:-1],
+        fields.get("response_calls"),
     )
-    check_length(sum(map(len, leaves(list(whole)))), origin)
+    check_length(sum(len(str(leaf)) for leaf in leaves(list(whole))), origin)
     label = None if is_blank(fields.get("label")) else fields["label"]
     words = {"label": label, "correct": read_verdict(fields.get("correct"), origin)}
     return Record(origin, fields | checked | words)
@@ -225,13 +227,24 @@ def _single(record: Record, own_id: str) -> list[Row]:
     origin, fields = record
     if not fields["text"]:
         raise InputError(f"{origin}: the prompt is empty. Fill it in or remove the row.")
+    messages = fields.get("messages") and [_identifying(turn) for turn in fields["messages"]]
     if "options" in fields or fields["answer"]:
         # A last turn such as "Are you sure?" does not tell one question from another.
-        earlier = [turn for turn in (fields.get("messages") or [])[:-1] if turn["role"] != "system"]
+        before = (messages or [])[: text_turn(stored_turns(messages))]
+        earlier = [turn for turn in before if turn["role"] != "system"]
         content = digest(fields["text"], fields.get("options") or earlier or None)
     else:
-        content = digest(fields["system"], fields.get("messages"), fields["text"])
+        content = digest(fields["system"], _task(messages), fields["text"])
     return [Row(origin, fields, content, own_id)]
+
+
+def _identifying(message: dict[str, Any]) -> dict[str, Any]:
+    return {key: message[key] for key in ("role", "content")}
+
+
+def _task(messages: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+    """Leave out what an agent did after the user's last turn, so that its runs are one item."""
+    return messages and messages[: text_turn(stored_turns(messages)) + 1]
 
 
 def _pair(record: Record, own_id: str) -> list[Row]:

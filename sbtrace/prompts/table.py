@@ -12,6 +12,8 @@ OPTIONAL = [
     "messages",
     "system",
     "response",
+    "response_reasoning",
+    "response_calls",
     "prefill",
     "condition",
     "options",
@@ -27,7 +29,7 @@ def build_table(rows: list[Row]) -> pd.DataFrame:
     filled = {name for row in rows for name, value in row.fields.items() if not is_blank(value)}
     if "options" in filled:
         filled.add("answer")
-    if filled & {"choice", "correct"}:
+    if filled & {"choice", "correct", "response_reasoning", "response_calls"}:
         filled.add("response")
     names = [*ALWAYS, *(name for name in OPTIONAL if name in filled)]
     names += sorted(filled - set(names))

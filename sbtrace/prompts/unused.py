@@ -32,7 +32,8 @@ EXPLAINED = {"given_correct", "given_choice", "other_answers"}
 
 def unused_columns(source: Source) -> list[str]:
     """Return the columns that are kept in the table, but play no role."""
-    return [name for name in source.names() if name not in KNOWN and name not in source.roles]
+    used = {*KNOWN, *source.roles, *({"tools"} & {*source.roles.values()})}
+    return [name for name in source.names() if name not in used]
 
 
 def report_unused(source: Source) -> None:

@@ -60,7 +60,8 @@ def separate_reply(source: Source) -> Source:
 
 def _started_reply(chat: list[Any]) -> Any:
     last = chat[-1] if chat and isinstance(chat[-1], dict) else {}
-    return last.get("content") if last.get("role") == "assistant" else None
+    is_start = last.get("role") == "assistant" and not last.get("tool_calls")
+    return last.get("content") if is_start else None
 
 
 def passages(source: Source) -> Source:

@@ -32,10 +32,15 @@ def read_log(source: Source, scorer: str) -> Source:
         ) from error
     rows, empty = [], []
     for origin, fields in records:
-        if is_blank(fields["response"]) and fields["correct"] is None:
-            empty.append(origin)  # It would be mistaken for a question that was never asked.
-        else:  # Fields that the log lacks are dropped, to avoid a notice about empty columns.
-            rows.append(Record(origin, {k: v for k, v in fields.items() if v is not None}))
+        said = fields["response"], fields.get("response_calls")
+        if all(map(is_blank, said)) and fields["correct"] is None:
+            # It would be mistaken for a question that was never asked.
+            if not any(one["role"] == "tool" for one in fields.get("messages", ())):
+                empty.append(origin)
+                continue
+            fields["answer"] = None  # An agent's run is still worth reading.
+        # Fields that the log lacks are dropped, to avoid a notice about empty columns.
+        rows.append(Record(origin, {k: v for k, v in fields.items() if v is not None}))
     if empty:
         notice(f"Left out {len(empty)} empty reply(s) with no verdict. The first is {empty[0]}.")
     return Source(source.name, rows, kind="log")

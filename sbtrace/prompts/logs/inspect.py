@@ -4,9 +4,13 @@ import re
 from typing import Any
 
 from sbtrace.prompts.cells import as_name
+from sbtrace.prompts.chat import reply_fields, report_hidden
 from sbtrace.prompts.logs.samples import add_verdicts, pick_scorer, prompt_fields, sample_item
 from sbtrace.prompts.records import Record, Source, notice
+from sbtrace.prompts.tools import read_tools
+from sbtrace.prompts.turns import TurnReader
 from store import InputError
+from store.transcript import Turn
 
 # With these stop reasons, Inspect may store the server's error message in place of a reply.
 FAILED_STOPS = {"model_length", "content_filter"}
@@ -35,7 +39,8 @@ def read_inspect(source: Source, scorer: str) -> list[Record]:
 def _replies(log: dict[str, Any], name: str) -> list[Record]:
     """Return the samples that the model answered, and log a notice about any that are missing."""
     planned = any(map(_asks_for_shuffling, log.get("plan", {}).get("steps", [])))
-    records, unanswered, stopped, thinking = [], [], [], 0
+    records, unanswered, stopped, compacted = [], [], [], []
+    read = TurnReader(between_texts="\n")  # Inspect joins the parts of a message so.
     for sample in log.get("samples") or []:
         origin = f"{name}, sample {sample['id']}, epoch {sample['epoch']}"
         if planned or _was_shuffled(sample):
@@ -48,8 +53,9 @@ def _replies(log: dict[str, Any], name: str) -> list[Record]:
         if outputs and outputs[0].get("stop_reason") in FAILED_STOPS:
             stopped.append(origin)
         elif outputs and (ends_in_reply or not sample.get("error")):
-            records.append(Record(origin, _fields(sample, log, origin)))
-            thinking += any(map(_is_reasoning, sample["messages"][-1]["content"]))
+            records.append(Record(origin, _fields(sample, log, origin, read)))
+            kinds = {event["event"] for event in sample.get("events", [])}
+            compacted += [origin] * ("compaction" in kinds)
         else:
             unanswered.append(origin)
     if stopped:
@@ -67,8 +73,12 @@ def _replies(log: dict[str, Any], name: str) -> list[Record]:
     held = len(records) + len(unanswered) + len(stopped)
     if (total := (log.get("results") or {}).get("total_samples", 0)) > held:
         notice(f"{name} holds only {held} of the run's {total} samples.")
-    if thinking:
-        notice(f"{name}: left the model's reasoning out of {thinking} response(s).")
+    if compacted:
+        notice(
+            f"Inspect shortened the history of {len(compacted)} sample(s) as they ran, so the "
+            f"model saw less than their messages hold. The first is {compacted[0]}."
+        )
+    report_hidden(read, name)
     return records
 
 
@@ -107,27 +117,36 @@ def _listed_options(messages: list[dict[str, Any]], sample: dict[str, Any]) -> l
     return re.findall(r"^[A-Z]\) (.*)$", text, re.MULTILINE)
 
 
-def _fields(sample: dict[str, Any], log: dict[str, Any], origin: str) -> dict[str, Any]:
-    """Return the prompt, the reply, the scores and the identifiers of one sample."""
-    tools = [event.get("tools") for event in sample.get("events", []) if event["event"] == "model"]
-    *messages, reply = (_turn(message, sample, origin) for message in sample["messages"])
-    if any(tools[:1]) or reply["role"] != "assistant":
-        raise InputError(
-            f"{origin}: the model had tools, or the last message is not its reply, so the prompt "
-            "cannot be given again. Use a task that ends with a plain answer."
-        )
+def _fields(
+    sample: dict[str, Any], log: dict[str, Any], origin: str, read: TurnReader
+) -> dict[str, Any]:
+    """Return the transcript, the scores and the identifiers of one sample."""
+    turns = read([_message(message, sample) for message in sample["messages"]], origin)
     # This setting reaches the model, but not the sample's messages.
     config = log["eval"].get("model_generate_config", {}) | log.get("plan", {}).get("config", {})
     if system := config.get("system_message"):
-        messages.insert(0, {"role": "system", "content": system})
+        turns.insert(0, Turn("system", system))
+    if not any(turn.role == "assistant" for turn in turns):
+        raise InputError(
+            f"{origin}: its messages hold no turn of the model's. Use a task whose solver keeps "
+            "the conversation in the sample's messages."
+        )
+    reply = turns.pop() if turns[-1].role == "assistant" else Turn("assistant")
+    prompt = prompt_fields([turn.stored() for turn in turns])
     asked = sample["input"]
-    turns = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
-    question = [_turn(turn, sample, origin) for turn in turns if turn["role"] != "system"]
+    given = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+    question = [
+        {"role": turn.role, "content": turn.content}
+        for turn in TurnReader("\n")([_message(message, sample) for message in given], origin)
+        if turn.role != "system"
+    ]
     target = sample["target"]
     answer = ", ".join(target) if isinstance(target, list) else target
     metadata = sample.get("metadata") or {}
-    return prompt_fields(messages) | {
-        "response": reply["content"],
+    return {
+        **prompt,
+        **reply_fields(reply),
+        "tools": _tools(sample, origin),
         "answer": answer,
         # Shuffled choices change the correct letter, but not the question.
         "item_id": sample_item(question, sorted(sample.get("choices") or [answer])),
@@ -141,28 +160,36 @@ def _fields(sample: dict[str, Any], log: dict[str, Any], origin: str) -> dict[st
     }
 
 
-def _turn(message: dict[str, Any], sample: dict[str, Any], origin: str) -> dict[str, str]:
-    """Return a message as a role and plain text, without the model's reasoning."""
-    content = message["content"]
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    parts = [part for part in parts if not _is_reasoning(part)]
-    if message.get("tool_calls") or any(part["type"] != "text" for part in parts):
-        raise InputError(
-            f"{origin}: a message holds a tool call, an image or the like, so the prompt cannot be "
-            "given again. Use a task whose messages are plain text."
-        )
-    text = "\n".join(_resolved(part["text"], sample) for part in parts)  # Inspect joins them so.
-    return {"role": message["role"], "content": text}
+def _message(message: dict[str, Any], sample: dict[str, Any]) -> dict[str, Any]:
+    """Return a message as Inspect sends it to a model, with a tool's error as its result."""
+    message = _resolved(message, sample)
+    if message["role"] == "tool" and message.get("error"):
+        return message | {"content": f"Error: {message['error']['message']}"}
+    return message
 
 
-def _resolved(text: str, sample: dict[str, Any]) -> str:
-    """Return a text in full. Inspect stores a long one as an attachment."""
-    stored = re.fullmatch(r"(?:attachment|tc)://(\w+)", text)
-    return sample["attachments"][stored[1]] if stored else text
+def _tools(sample: dict[str, Any], origin: str) -> list[dict[str, Any]] | None:
+    """Return the tools that the model was offered, but not those of a grader or a subagent."""
+    calls = [event for event in sample.get("events", []) if event["event"] == "model"]
+    ids = {message.get("id") for message in sample["messages"]} - {None}
+    own = [
+        event
+        for event in calls
+        for choice in (event.get("output") or {}).get("choices") or []
+        if choice["message"].get("id") in ids
+    ]
+    offered = {tool["name"]: tool for call in own or calls[:1] for tool in call.get("tools") or []}
+    return read_tools(_resolved(list(offered.values()), sample), origin) or None
 
 
-def _is_reasoning(part: Any) -> bool:
-    return isinstance(part, dict) and part["type"] == "reasoning"
+def _resolved(value: Any, sample: dict[str, Any]) -> Any:
+    """Return a value with its texts in full. Inspect stores a long one as an attachment."""
+    if isinstance(value, dict):
+        return {key: _resolved(inner, sample) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_resolved(inner, sample) for inner in value]
+    stored = isinstance(value, str) and re.fullmatch(r"(?:attachment|tc)://(\w+)", value)
+    return sample["attachments"][stored[1]] if stored else value
 
 
 def _scores(sample: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

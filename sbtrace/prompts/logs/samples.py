@@ -22,7 +22,7 @@ def sample_item(*content: Any) -> str:
 
 def prompt_fields(messages: list[dict[str, Any]]) -> dict[str, Any]:
     """Return a logged prompt's fields. A final assistant turn is the start of the reply."""
-    if messages[-1]["role"] == "assistant":
+    if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         return {"messages": messages[:-1], "prefill": messages[-1]["content"]}
     return {"messages": messages}
 

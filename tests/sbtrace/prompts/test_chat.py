@@ -53,8 +53,9 @@ def test_unused_keys_of_a_message_are_named(read, caplog):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"messages": [turn("system"), turn("assistant")]}, "nothing from the user"),
-        ({"messages": [turn("user"), turn("tool")]}, "cannot read the message"),
+        ({"messages": [turn("system")]}, "nothing from the user"),
+        ({"messages": [turn("user"), turn("narrator")]}, "cannot read the message"),
+        ({"messages": [turn("user"), turn("tool")]}, "a tool's result comes before"),
         ({"messages": [turn("user", " ")]}, "the user's message is empty"),
         ({"messages": [turn("user", [{"type": "image_url"}])]}, "a message holds"),
         ({"messages": "hello"}, "messages must be a list"),

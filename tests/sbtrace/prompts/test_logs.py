@@ -272,7 +272,7 @@ def test_one_of_several_scorers_must_be_named(write, caplog):
     assert "its replies are graded" in caplog.text
 
 
-def test_the_prompt_is_all_that_the_model_was_sent(read, caplog):
+def test_the_prompt_is_all_that_the_model_was_sent(read):
     parts = [{"type": "reasoning", "reasoning": "Hm."}, {"type": "text", "text": "B"}]
     turns = [("user", "attachment://ab12"), ("assistant", "ANSWER:"), ("assistant", parts)]
     messages = [{"role": role, "content": content} for role, content in turns]
@@ -280,7 +280,7 @@ def test_the_prompt_is_all_that_the_model_was_sent(read, caplog):
     (row,) = read("r.json", log(one, plan={"config": {"system_message": "Fail."}})).itertuples()
     assert [turn["content"] for turn in row.messages] == ["Fail.", "Long?"]
     assert (row.prefill, row.response) == ("ANSWER:", "B")
-    assert "reasoning out of 1 response" in caplog.text
+    assert row.response_reasoning == "Hm."
 
 
 def test_an_unfinished_run_is_read_with_a_notice(read, caplog):
@@ -371,7 +371,7 @@ TWO_CONTEXTS = document(0, [("a", " x"), ("b", " x")], [], [["-1"], ["-2"]], 0, 
         ("r.json", log(sample(1, score=7)), "sample 1, epoch 1: the score '7'"),
         ("r.json", log(sample(1, score="A")), "the score 'A'"),
         ("r.json", log(sample(1, before=IMAGE)), "an image"),
-        ("r.json", log(sample(1, events=[{"event": "model", "tools": [{}]}])), "had tools"),
+        ("r.json", log(sample(1, events=[{"event": "model", "tools": [{}]}])), "not laid out as"),
         ("r.json", log(sample(1), plan={"steps": [{"params": {"shuffle": True}}]}), "rewrites"),
         ("r.json", log({"id": 1}), "not laid out as Inspect"),
         ("r.eval", "text", "cannot be opened as an Inspect log"),
