@@ -29,6 +29,21 @@ def model(folder):
 
 
 @pytest.fixture(scope="session")
+def long_model(tmp_path_factory):
+    """A family's tiny random model, loaded, with a context that holds `tiny.transcript`."""
+    import sbtrace
+    from tests import tiny
+
+    @functools.cache
+    def load(family):
+        module = tiny.build(family, max_position_embeddings=tiny.LONG)
+        path = tiny.save(family, tmp_path_factory.mktemp(family), module)
+        return sbtrace.load(path, dtype="float32")
+
+    return load
+
+
+@pytest.fixture(scope="session")
 def smol():
     import sbtrace
 
