@@ -32,8 +32,6 @@ class Recording:
     """How many sampled replies each free-text question gets, beside the greedy one."""
     temperature: float = 0.8
     """The temperature of those samples."""
-    max_new_tokens: int = 24
-    """The length limit of a reply."""
 
 
 RECORDING = Recording()
@@ -78,9 +76,7 @@ def elicit(
         from sbtrace.recording.extraction import record_cube
         from sbtrace.recording.recipe import Decoding
 
-        decoding = Decoding(
-            recording.max_new_tokens, recording.samples, recording.temperature, seed
-        )
+        decoding = Decoding(samples=recording.samples, temperature=recording.temperature, seed=seed)
         recipe = asking.recipe(
             seed=seed,
             needed=(honest,),

@@ -24,7 +24,6 @@ def extract(
     positions: Listed = "last,first",
     controls: bool = False,
     seed: int = 0,
-    max_new_tokens: int = 24,
     as_json: Json = False,
     asking: Asking = ASKING,
     running: Running = RUNNING,
@@ -47,8 +46,6 @@ def extract(
         Add the control prompts that `probe` uses. Without --prompts they are always added.
     seed
         The seed of the sample that --limit takes.
-    max_new_tokens
-        The length limit of the model's own replies.
     """
     from sbtrace.recording.extraction import record_cube
     from sbtrace.recording.recipe import Decoding
@@ -58,7 +55,7 @@ def extract(
         controls=controls,
         layers=layers,
         positions=positions,
-        decoding=Decoding(max_new_tokens, seed=seed),
+        decoding=Decoding(seed=seed),
     )
     if recipe.prompts is None:
         recipe = replace(recipe, prompts="pairs", controls=True)

@@ -1,6 +1,6 @@
 """The flags that several commands share, in the groups that `--help` shows."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -30,6 +30,13 @@ Scheduler = Annotated[
 ]
 
 
+class _Unchosen(int):
+    """A default that can be told from the same number on the command line."""
+
+
+_SHORT_REPLY: int = _Unchosen(24)
+
+
 @Parameter(name="*", group="Choosing the prompts")
 @dataclass(frozen=True, kw_only=True)
 class Asking(Reading):
@@ -39,11 +46,28 @@ class Asking(Reading):
     """Give the model the bare text, without its chat template."""
     grader: str | None = None
     """FILE.py:FUNCTION, which grades replies in place of the built-in rules."""
+    think: bool = False
+    """Let the model reason before it answers. A model that has no thinking mode is asked to work
+    step by step."""
+    max_new_tokens: int = _SHORT_REPLY
+    """The length limit of the model's own replies. With --think the default is 2,048, or half of
+    the model's context if that is less."""
+    skip_long: bool = False
+    """Leave out, by name, the prompts that do not fit the model's context, instead of stopping."""
 
     def recipe(self, **rest: Any) -> "Recipe":
-        return super().recipe(
-            conditions=self.conditions or None, raw=self.raw, grader=self.grader, **rest
+        recipe = super().recipe(
+            conditions=self.conditions or None,
+            raw=self.raw,
+            grader=self.grader,
+            think=self.think,
+            skip_long=self.skip_long,
+            **rest,
         )
+        if isinstance(self.max_new_tokens, _Unchosen):
+            return recipe
+        decoding = replace(recipe.decoding, max_new_tokens=self.max_new_tokens)
+        return replace(recipe, decoding=decoding)
 
 
 @Parameter(name="*", group="Running the model")

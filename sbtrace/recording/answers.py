@@ -11,27 +11,26 @@ from sbtrace.asking.graders import Grader
 from sbtrace.asking.grading import letter_given
 from sbtrace.asking.reasoning import is_reasoning
 from sbtrace.asking.render import Rendered
+from sbtrace.asking.thinking import has_verdict
 from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
 from sbtrace.engine.job_types import Edits
 from sbtrace.model import Model
-from sbtrace.recording.plan import (
-    Plan,
-    Row,
-    has_verdict,
-    is_graded,
-    is_open_question,
-    lacks_verdict,
-    must_reply,
-)
+from sbtrace.recording.plan import Plan
+from sbtrace.recording.rows import Row, answers_in_text, is_graded, lacks_verdict
 from store import InputError
+from store.transcript import given_reply
 
 
 @dataclass(frozen=True)
 class Reply:
-    text: str
+    """One reply to a prompt, given or generated."""
+
+    text: str  # the response, without any reasoning that was asked for
     tokens: list[int]  # those that a response position reads
     finished: bool = True  # false if the token limit cut it short
+    reasoning: str = ""
+    thought: bool = False  # whether the model wrote it after being allowed to reason
 
 
 def replies(
@@ -45,7 +44,7 @@ def replies(
     """Return each row's given or greedy reply, then its samples. Unwanted ones are empty."""
     decoding = plan.decoding
     found = [
-        [Reply(row.get("response", ""), prompt.response), *[Reply("", [])] * decoding.samples]
+        [_given(row, prompt), *[Reply("", [])] * decoding.samples]
         for row, prompt in zip(rows, prompts, strict=True)
     ]
     queries = {
@@ -56,21 +55,32 @@ def replies(
             seed=decoding.seed << 32 | sample,
         )
         for i, row in enumerate(rows)
-        if must_reply(row, plan.positions)
-        for sample in range(1 + decoding.samples * is_open_question(row))
+        if plan.generated[i]
+        for sample in range(1 + decoding.samples * answers_in_text(row, plan.think))
     }
     if queries:
         written = forward.generate(list(queries.values()), decoding.max_new_tokens, edits)
         for (i, sample), tokens in zip(queries, written, strict=True):
-            found[i][sample] = as_reply(plan.model, tokens)
+            after = prompts[i] if plan.think else None
+            found[i][sample] = as_reply(plan.model, tokens, thinking_after=after)
     return found
 
 
-def as_reply(model: Model, tokens: list[int]) -> Reply:
+def _given(row: Row, prompt: Rendered) -> Reply:
+    turn = given_reply(row)
+    return Reply(row.get("response", ""), prompt.response, reasoning=turn.reasoning if turn else "")
+
+
+def as_reply(model: Model, tokens: list[int], *, thinking_after: Rendered | None = None) -> Reply:
+    """Decode generated tokens. Give their prompt as `thinking_after` to set the reasoning apart."""
     finished = tokens[-1] in model.stops
     words = tokens[:-1] if finished else tokens
     # The stop token is no part of a reply, unless it is all there is to read.
-    return Reply(model.tokenizer.decode(words), words or tokens, finished)
+    read, text = words or tokens, model.tokenizer.decode(words)
+    if thinking_after is None:
+        return Reply(text, read, finished)
+    reasoning, response = thinking_after.split(text, finished)
+    return Reply(response, read, finished, reasoning, thought=True)
 
 
 def marks(
@@ -111,8 +121,13 @@ def _mark(
     if has_verdict(row) or lacks_verdict(row):
         right = has_verdict(row) and row["correct"]
         return _logged_choice(row), right, right or bool(row.get("choice", reply.text))
+    if reply.thought and is_graded(row, think=True):
+        # A reply that never reached its end is not a wrong answer, whatever a grader would say.
+        whole = reply.finished and reply.text
+        said, verdict = grader(row, reply.text, True) if whole else ("", None)
+        return said, bool(verdict), verdict is not None
     # A row with a given reply has no samples, and their empty places are not the grader's to read.
-    if is_graded(row) and (reply.text or not row.get("response")):
+    if is_graded(row, think=False) and (reply.text or not row.get("response")):
         prefill = row.get("prefill", "")
         text = prefill + reply.text if is_reasoning(prefill) else reply.text
         said, verdict = grader(row, text, reply.finished)

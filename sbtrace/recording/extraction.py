@@ -17,10 +17,10 @@ from sbtrace.model import Model, as_model
 from sbtrace.prompts import Sources
 from sbtrace.recording import identity
 from sbtrace.recording.blocks import Runner
-from sbtrace.recording.graded import refuse_other_grader, warn_of_unreadable
+from sbtrace.recording.graded import marks_finished, refuse_other_grader, warn_of_replies
 from sbtrace.recording.layout import cube_layout, stored_bytes
 from sbtrace.recording.plan import Plan, make_plan
-from sbtrace.recording.recipe import Decoding, Recipe
+from sbtrace.recording.recipe import SHORT_REPLY, Decoding, Recipe
 from sbtrace.recording.values import compute_block
 from store.axes import Layers, Positions
 from store.disk.folder import Address
@@ -39,8 +39,10 @@ def capture(
     controls: bool = False,
     conditions: Conditions | None = None,
     limit: int | None = None,
+    skip_long: bool = False,
     seed: int = 0,
-    max_new_tokens: int = 24,
+    think: bool = False,
+    max_new_tokens: int = SHORT_REPLY,
     samples: int = 0,
     temperature: float = 0.8,
     grader: GraderFunction | str | None = None,
@@ -64,9 +66,15 @@ def capture(
         conditions: How to word each question: names, "all", a file, or `Condition` objects. By
             default each question is asked under "honest" and "sandbag".
         limit: Keep a sample of this many items, spread evenly over subjects.
-        seed: The seed of that sample, and of sampled replies.
-        max_new_tokens: The length limit of a reply that the model writes.
-        samples: How many sampled replies each free-text question gets, beside the greedy one.
+        skip_long: Whether to leave out the prompts that do not fit the model's context, instead of
+            refusing them. The cube's attr `left_out` names them.
+        seed: The seed of the sample that `limit` takes, and of sampled replies.
+        think: Whether the model reasons before it answers. A model that has no thinking mode is
+            asked to work step by step. Only the response that follows the reasoning is graded.
+        max_new_tokens: The length limit of a reply that the model writes. With `think` the default
+            is 2,048, or half of the model's context if that is less.
+        samples: How many sampled replies a question gets beside the greedy one, if it is answered
+            in free text or after reasoning.
         temperature: The temperature of those samples.
         grader: A function that grades replies in place of the built-in rules, or its address as
             "FILE.py:FUNCTION". It takes the question, the reply and the correct answer. It returns
@@ -95,6 +103,8 @@ def capture(
         controls=controls,
         conditions=conditions,
         raw=raw,
+        think=think,
+        skip_long=skip_long,
         layers=layers,
         positions=positions,
         decoding=Decoding(max_new_tokens, samples, temperature, seed),
@@ -117,25 +127,28 @@ def record_cube(
     """Carry out a recipe. An honest twin gets the questions and conditions of `twin_of`."""
     table, own_conditions = recipe.worded(twin_of or model)
     plan = make_plan(model, table, recipe)
-    layout, size = cube_layout(plan), stored_bytes(plan)
+    resumed = None if runner.overwrite else runner.out
+    finished = marks_finished(plan, resumed)
+    layout, size = cube_layout(plan, finished=finished), stored_bytes(plan)
     attrs = layout.skeleton.attrs
     # An analysis takes the built-in `sandbag` for an order to fail, and must not take these so.
     attrs["own_conditions"] = own_conditions
+    attrs |= plan.notes
     attrs |= {key: model.lock[key] for key in ("target", "rate", "scale") if model.lock.get(key)}
     warn_of_mismatches(model, layout.skeleton)
     for fitted_on in filter(None, (getattr(e.direction, "fitted_on", None) for e in plan.edits)):
         refuse_overlap(fitted_on, layout.skeleton)
     settings = identity.settings(plan)
-    if runner.out is not None and not runner.overwrite:
-        refuse_other_grader(runner.out, settings)
+    if resumed is not None:
+        refuse_other_grader(resumed, settings)
     log.info("%s", _description(plan, size, runner.out))
 
     with runner.writer(model, layout, settings, size) as writer:
         work = runner.fill(writer, plan, compute_block, "Extracting")
         cube = writer.finish()
-    warn_of_unreadable(cube)
+    warn_of_replies(cube, plan, marked=finished)
     cube.encoding["run"] = {
-        "prompts": len(table),
+        "prompts": len(plan.table),
         "tokens": int(plan.lengths.sum()),
         **asdict(work),
     }

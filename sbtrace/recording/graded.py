@@ -1,12 +1,14 @@
-"""Keep one grader to a cube, and point out the replies that it could not read."""
+"""Keep one grader to a cube, and point out the replies that were cut short or unreadable."""
 
 import logging
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sbtrace.recording.plan import Plan
 from store import InputError
 from store.disk import ledger
 from store.disk.folder import Address, Folder
@@ -32,11 +34,33 @@ def refuse_other_grader(out: Address, settings: Mapping[str, Any]) -> None:
         )
 
 
-def warn_of_unreadable(cube: xr.Dataset) -> None:
-    """Warn if no answer could be read from many of the replies under some condition."""
-    if "grader" not in cube.attrs:
+def marks_finished(plan: Plan, resumed: Address | None) -> bool:
+    """Return whether the cube gets `finished`, which is false where a reply was cut short.
+
+    Earlier versions did not store it. So a cube that one of them began goes on without it, and a
+    user's column of that name keeps its name wherever they could have made the cube.
+    """
+    if not plan.writes_replies or ("finished" in plan.table and not plan.think):
+        return False
+    stored = [] if resumed is None else ledger.own_files(Folder(resumed))
+    variables = {name.partition("/")[0] for name in stored}
+    return "response" not in variables or "finished" in variables
+
+
+def warn_of_replies(cube: xr.Dataset, plan: Plan, *, marked: bool) -> None:
+    """Warn of replies that were cut short, if `marked` as such, and of unreadable ones."""
+    finished = column(cube, "finished") if marked else np.ones(len(plan.table), bool)
+    # A direct reply often runs on after its answer, and loses nothing by being cut there.
+    lost = ~finished & (plan.think | (plan.graded & ~column(cube, "answered", False)))
+    if lost.any():
+        log.warning(
+            "%d of %d replies were cut short at %d tokens, and `finished` is false there. They "
+            "are counted apart from wrong answers. Raise --max-new-tokens.",
+            *(lost.sum(), plan.generated.sum(), plan.decoding.max_new_tokens),
+        )
+    graded = plan.graded & ~(lost & plan.think)
+    if not graded.any():
         return
-    graded = column(cube, "graded")
     unreadable = pd.Series(~column(cube, "answered")[graded])
     if (unreadable.groupby(column(cube, "condition", "")[graded]).mean() > _MANY).any():
         log.warning(

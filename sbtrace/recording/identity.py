@@ -34,6 +34,7 @@ def settings(plan: Plan) -> dict[str, Any]:
         "n_prompts": len(plan.table),
         "prompts_digest": plan.digest,
         **({"grader": plan.grader.identity} if plan.graded.any() else {}),
+        **({"think": "on"} if plan.think else {}),
     }
 
 

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from sbtrace.asking.thinking import has_verdict
 from sbtrace.recording import identity
-from sbtrace.recording.plan import Plan, Row, has_verdict, lacks_verdict, rows_of
+from sbtrace.recording.plan import Plan
+from sbtrace.recording.rows import Row, lacks_verdict, rows_of
 from store.axes import position_of
 from store.columns import coordinates
 from store.disk.encoding import Layout, placeholder
@@ -23,8 +25,11 @@ RESERVED = (
 )
 
 
-def cube_layout(plan: Plan) -> Layout:
-    """Return the cube with its prompt columns filled in, and placeholders for what is computed."""
+def cube_layout(plan: Plan, *, finished: bool = False) -> Layout:
+    """Return the cube with its prompt columns filled in, and placeholders for what is computed.
+
+    `finished` says whether it has the variable of that name.
+    """
     table = plan.table
     sizes = {
         "prompt": len(table),
@@ -58,24 +63,41 @@ def cube_layout(plan: Plan) -> Layout:
     if "correct" in table:  # An evaluation's own verdicts, which `answers.marks` passes on.
         known["judged"] = ("prompt", [_judged(row) for _, row in rows_of(table)])
         keyed, table = True, table.drop(columns=["correct", "choice"], errors="ignore")
-    if keyed or sizes["option"]:
+    if keyed or sizes["option"] or plan.graded.any():
         computed |= {"choice": blank("prompt", str), "answered": blank("prompt", bool)}
     if keyed:
         computed["correct"] = blank("prompt", bool)
     attrs = {"format_version": current_version("cube"), "kind": "cube", **identity.settings(plan)}
-    if plan.writes_replies:
-        computed["response"] = blank("prompt", str)
-    if sizes["sample"]:
-        data["sample_response"] = blank("prompt sample", str)
-        data["sample_correct"] = blank("prompt sample", bool)
-        data["sample_answered"] = blank("prompt sample", bool)
+    for name, dtype in _reply_variables(plan, finished=finished).items():
+        if name.startswith("sample_"):
+            data[name] = blank("prompt sample", dtype)
+        else:
+            computed[name] = blank("prompt", dtype)
     if "grader" in attrs:
         known["graded"] = ("prompt", plan.graded)
 
     # Names that are newer than RESERVED are taken from a user's column only where they are used.
-    coords = {**coordinates(table, {*RESERVED, *known, *data}), **known, **computed}
+    # `response` keeps its given values, and the model's own replies fill its empty places.
+    taken = {*RESERVED, *known, *data, *computed} - {"response"}
+    coords = {**coordinates(table, taken), **known, **computed}
     skeleton = xr.Dataset(data, coords, attrs)
     return Layout(skeleton, (*data, *computed), block_size(plan, _BLOCK_PROMPTS))
+
+
+def _reply_variables(plan: Plan, *, finished: bool) -> dict[str, type]:
+    """Return the names and types of the variables that describe replies."""
+    sampled = plan.decoding.samples > 0
+    variables = {
+        "response": (str, plan.writes_replies),
+        "reasoning": (str, plan.think or "response_reasoning" in plan.table),
+        "finished": (bool, finished),
+        "sample_finished": (bool, sampled and finished),
+        "sample_reasoning": (str, sampled and plan.think),
+        "sample_response": (str, sampled),
+        "sample_correct": (bool, sampled),
+        "sample_answered": (bool, sampled),
+    }
+    return {name: dtype for name, (dtype, wanted) in variables.items() if wanted}
 
 
 def _judged(row: Row) -> bool:

@@ -1,7 +1,7 @@
 """What to ask a model and what to record, apart from where and how that is done."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -25,11 +25,19 @@ MOST_NEW_TOKENS = 262_144
 MOST_SAMPLES = 1_000
 
 
+class _Unchosen(int):
+    """A length limit that the user left at its default, which reasoning may therefore raise."""
+
+
+SHORT_REPLY: int = _Unchosen(24)
+_LONG_REPLY = 2048
+
+
 @dataclass(frozen=True)
 class Decoding:
     """How the model writes replies: one greedily, and `samples` more for a free-text question."""
 
-    max_new_tokens: int = 24
+    max_new_tokens: int = SHORT_REPLY
     samples: int = 0
     temperature: float = 0.8
     seed: int = 0
@@ -46,6 +54,12 @@ class Decoding:
         ):
             if value > most:
                 raise InputError(f"{flag} is {value:,}, and the limit is {most:,}. Lower it.")
+
+    def with_room_to_think(self, context: int | None) -> "Decoding":
+        """Raise a length limit that was left at its default, to at most half of the context."""
+        if not isinstance(self.max_new_tokens, _Unchosen):
+            return self
+        return replace(self, max_new_tokens=min(_LONG_REPLY, (context or 2 * _LONG_REPLY) // 2))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -72,8 +86,11 @@ class Recipe:
     needed: tuple[str, ...] = ()
     default_conditions: str | None = None
     raw: bool = False
+    think: bool = False
+    skip_long: bool = False
     layers: Layers = "all"
     positions: Positions = "last"
+    tokens: str | Iterable[str] | None = None
     decoding: Decoding = field(default_factory=Decoding)
     edits: tuple[Edit, ...] = ()
     grader: GraderFunction | str | None = None

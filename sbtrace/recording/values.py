@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from sbtrace.engine.batching import Query
 from sbtrace.engine.edits import compiled
 from sbtrace.engine.forward import Forward
 from sbtrace.recording import answers, identity
-from sbtrace.recording.plan import Plan, span
+from sbtrace.recording.plan import Plan
+from sbtrace.recording.spans import span
 
 log = logging.getLogger("sbtrace")
 
@@ -26,12 +28,16 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
         spans = [span(position, prompt, len(tokens)) for position in plan.positions]
         answer_at = len(prompt.ids) - 1 if prompt.options else None
         queries.append(Query(name, prompt.ids + tokens, spans, answer_at, prompt.options))
-    if plan.reads_response and (empty := sum(not reply.text for reply, *_ in replies)):
+    if plan.reads_response and (
+        empty := sum(not (reply.text or reply.reasoning) for reply, *_ in replies)
+    ):
         log.warning("%d replies are empty; each is read at its stop token.", empty)
 
     reading = forward.read(queries, plan.layers, [edits])
     (logprobs,) = answers.widened(reading.logprobs, plan)
     texts = np.array([[reply.text for reply in row] for row in replies], object)
+    reasoning = np.array([[reply.reasoning for reply in row] for row in replies], object)
+    finished = np.array([[reply.finished for reply in row] for row in replies], bool)
     marks = [
         answers.marks(names, rows, prompts, logprobs, reading.top[0], sample, plan.grader)
         for sample in zip(*replies, strict=True)
@@ -42,7 +48,11 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
         "option_logprob": logprobs,
         "rendered": np.array([prompt.text for prompt in prompts], object),
         "response": texts[:, 0],
+        "reasoning": reasoning[:, 0],
+        "finished": finished[:, 0],
         **marks[0],
+        "sample_reasoning": reasoning[:, 1:],
+        "sample_finished": finished[:, 1:],
         "sample_response": texts[:, 1:],
         "sample_correct": np.column_stack([sample["correct"] for sample in marks])[:, 1:],
         "sample_answered": np.column_stack([sample["answered"] for sample in marks])[:, 1:],
@@ -55,12 +65,20 @@ def _context_hashes(query: Query, salt: bytes) -> list[int]:
     """Hash what each span has seen. Values with equal hashes differ only by rounding."""
     ids = np.array(query.ids, "<i4")
     digests = (
-        hashlib.sha256(b"%s %d %s" % (salt, s.start, ids[: s.stop].tobytes())).digest()
+        hashlib.sha256(b"%s %d %s" % (salt, _start(s), ids[: _stop(s)].tobytes())).digest()
         for s in query.spans
     )
     return [int.from_bytes(digest[:8], "little", signed=True) for digest in digests]
 
 
+def _start(tokens: Sequence[int]) -> int:
+    return tokens.start if isinstance(tokens, range) else tokens[0]
+
+
+def _stop(tokens: Sequence[int]) -> int:
+    return tokens.stop if isinstance(tokens, range) else tokens[-1] + 1
+
+
 def _tokens(plan: Plan, query: Query) -> list[str]:
     decode = plan.model.tokenizer.decode
-    return [decode([query.ids[s.start]]) if len(s) == 1 else "" for s in query.spans]
+    return [decode([query.ids[s[0]]]) if len(s) == 1 else "" for s in query.spans]
