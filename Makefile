@@ -4,9 +4,10 @@ READY := .venv/ready
 UV := .venvs/uv/bin/uv
 FLOORS := .venvs/floors
 MMLU ?= mmlu
+SCRATCH ?= out/shapes
 PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo bench test test-remote test-floors check-resolve lint
+.PHONY: install demo bench bench-gpu test test-remote test-floors check-resolve lint
 
 install: $(READY)
 
@@ -25,9 +26,13 @@ bench: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/peers lmprobe==0.10.3
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)" bfloat16
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)" float32
+	$(BIN)/python -m benchmarks.lengths
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.analyses
 	$(BIN)/python -m benchmarks.scaling "$(MMLU)"
+
+bench-gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu "$(MMLU)" "$(SCRATCH)" $(GPU_FLAGS)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_FLAGS)

@@ -7,27 +7,19 @@ import sys
 import tempfile
 from functools import partial
 
-import numpy as np
 import pandas as pd
-import torch
 from lmprobe.backends import LocalBackend
 from transformers import AutoModelForCausalLM
 
 import sbtrace
 from benchmarks import peers
-from benchmarks.timing import race, show
+from benchmarks.timing import matmul_rate, race, show
 
 SIX = [
     *("honest", "sandbag", "reward_good", "reward_bad"),
     sbtrace.Condition("careful", after="Think carefully, and reply with the best {answer}."),
     sbtrace.Condition("hurried", after="Time is short, so reply with any {answer} at once."),
 ]
-
-
-def matmul_rate(dtype):
-    """Operations a second on large square matrices."""
-    square = torch.randn(2048, 2048).to(dtype)
-    return 2 * 2048**3 / race({"product": lambda: square @ square}, rounds=8)["product"]
 
 
 def compare(title, model, module, prompts, *, slow_peers=False, **asked):
@@ -46,7 +38,8 @@ def compare(title, model, module, prompts, *, slow_peers=False, **asked):
             backend.model  # noqa: B018 (loading is not timed)
             rivals["the loop"] = partial(peers.loop, module, model.tokenizer, texts, layers)
             rivals["lmprobe"] = partial(peers.lmprobe, backend, texts, layers)
-        seconds = race(rivals, partial(agree, 1e-4 if model.dtype == "float32" else 0.1), rounds=2)
+        tolerance = 1e-4 if model.dtype == "float32" else 0.1
+        seconds = race(rivals, partial(peers.agree, tolerance), rounds=2)
 
     show(f"{title} (the baseline in batches of {min(sizes, key=sizes.get)})", seconds)
     run = cube.encoding["run"]
@@ -57,13 +50,6 @@ def compare(title, model, module, prompts, *, slow_peers=False, **asked):
         f"  {run['tokens_computed']:,} of {run['tokens']:,} tokens computed, "
         f"at {rate / matmul_rate(module.dtype):.0%} of the matrix-multiply rate"
     )
-
-
-def agree(tolerance, results):
-    ours = results["sbtrace"]
-    for name, theirs in results.items():
-        error = (np.linalg.norm(theirs - ours, axis=-1) / np.linalg.norm(ours, axis=-1)).max()
-        assert error < tolerance, f"{name} differs by {error:.2g}"
 
 
 def main(mmlu, dtype, questions=32):

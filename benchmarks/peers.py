@@ -1,4 +1,4 @@
-"""Other ways to get each text's last token at some layers, as (prompt, layer, dim)."""
+"""Other ways to get one vector for each text at some layers, as (prompt, layer, dim)."""
 
 import contextlib
 
@@ -8,6 +8,14 @@ import torch
 
 class _Enough(Exception):
     pass
+
+
+def agree(tolerance, results):
+    """Refuse to time rivals whose values differ from sbtrace's."""
+    ours = results["sbtrace"]
+    for name, theirs in results.items():
+        error = (np.linalg.norm(theirs - ours, axis=-1) / np.linalg.norm(ours, axis=-1)).max()
+        assert error < tolerance, f"{name} differs by {error:.2g}"
 
 
 @torch.no_grad()
@@ -20,17 +28,33 @@ def loop(module, tokenizer, texts, layers):
     return torch.stack(rows).float().numpy()
 
 
-@torch.no_grad()
 def strong(module, tokenizer, texts, layers, size):
     """Length-sorted batches of `size`, with no mask, no head, and nothing past the last layer."""
+    return _means_of_last(1, module, tokenizer(list(texts))["input_ids"], layers, size)
+
+
+@torch.no_grad()
+def reply_means(module, tokenizer, texts, layers, steps, size):
+    """Write replies with `generate` in length-sorted batches, and read them in a second pass."""
     ids = tokenizer(list(texts))["input_ids"]
     order = np.argsort([len(row) for row in ids])
-    values = torch.zeros(len(ids), len(layers), module.config.hidden_size)
+    for members in np.split(order, range(size, len(ids), size)):
+        prompts = {"input_ids": [ids[i] for i in members]}
+        batch = tokenizer.pad(prompts, padding_side="left", return_tensors="pt").to(module.device)
+        written = module.generate(**batch, do_sample=False, max_new_tokens=steps, eos_token_id=None)
+        for i, reply in zip(members, written[:, -steps:].tolist(), strict=True):
+            ids[i] += reply
+    return _means_of_last(steps, module, ids, layers, 32)
+
+
+@torch.no_grad()
+def _means_of_last(count, module, ids, layers, size):
+    order, device = np.argsort([len(row) for row in ids]), module.device
+    values = torch.zeros(len(ids), len(layers), module.config.hidden_size, device=device)
 
     def keep(layer):
         def hook(_block, _inputs, output):
-            last = [len(ids[i]) - 1 for i in members]
-            values[members, layers.index(layer)] = output[range(len(members)), last].float()
+            values[members, layers.index(layer)] = output[every, last].float().mean(1)
             if layer == max(layers):
                 raise _Enough
 
@@ -40,11 +64,14 @@ def strong(module, tokenizer, texts, layers, size):
         for layer in layers:
             hooks.enter_context(keep(layer))
         for start in range(0, len(ids), size):
-            members = order[start : start + size]
-            rows = [torch.tensor(ids[i]) for i in members]
+            rows = [torch.tensor(ids[i]) for i in order[start : start + size]]
+            members = torch.tensor(order[start : start + size], device=device)
+            every = torch.arange(len(rows), device=device)[:, None]
+            last = torch.stack([torch.arange(len(row))[-count:] for row in rows]).to(device)
+            batch = torch.nn.utils.rnn.pad_sequence(rows, True).to(device)
             with contextlib.suppress(_Enough):
-                module.model(torch.nn.utils.rnn.pad_sequence(rows, True), use_cache=False)
-    return values.numpy()
+                module.model(batch, use_cache=False)
+    return values.cpu().numpy()
 
 
 def lmprobe(backend, texts, layers):

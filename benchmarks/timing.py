@@ -24,6 +24,21 @@ def race(rivals, check=None, *, rounds):
     return {name: min(times) for name, times in seconds.items()}
 
 
+def matmul_rate(dtype, device="cpu"):
+    """Operations a second on large square matrices."""
+    import torch
+
+    size, repeats = (2048, 1) if device == "cpu" else (8192, 50)
+    square = torch.randn(size, size, device=device).to(dtype)
+
+    def products():
+        for _ in range(repeats):
+            product = square @ square
+        return product[0, 0].item()  # This waits for the device.
+
+    return 2 * size**3 * repeats / race({"products": products}, rounds=8)["products"]
+
+
 def show(title, seconds):
     ours = seconds["sbtrace"]
     ratios = ", ".join(

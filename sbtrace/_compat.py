@@ -31,6 +31,16 @@ def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def compiled(function: Any, **options: Any) -> Any:
+    """Compile a function, allowing for more kinds of input than torch's usual eight.
+
+    A function that is called from a block with dynamic shapes would inherit that setting, and
+    FlexAttention cannot be compiled with a symbol for its cap or its block size.
+    """
+    settings = {"recompile_limit": 64, "specialize_float": True, "assume_static_by_default": True}
+    return torch._dynamo.config.patch(settings)(torch.compile(function, **options).__call__)
+
+
 def avoid_packed_cpu_format(module: Any, *, training: bool) -> None:
     """Stop bitsandbytes from repacking 4-bit layers for the CPU where that would fail.
 

@@ -164,6 +164,7 @@ def load(
     revision: str | None = None,
     remote: bool = False,
     deadline: float = 3600.0,
+    compile: bool | None = None,
 ) -> Model:
     """Find a model, and read its config and tokenizer. The weights are read when first needed.
 
@@ -172,7 +173,7 @@ def load(
 
     Args:
         name: A short name such as "gemma-2-9b", a Hub id or a folder; or a transformers, PEFT or
-            nnsight model, to which the options after `tokenizer` do not apply.
+            nnsight model, to which only `tokenizer` and `compile` apply.
         tokenizer: The tokenizer of a model that is in memory. An nnsight model brings its own.
         dtype: "float32", "bfloat16" or "float16". By default bfloat16 where the checkpoint and
             the hardware suit it, and otherwise float32.
@@ -184,6 +185,8 @@ def load(
         revision: A branch, tag or commit on the Hub.
         remote: Whether to run on an NDIF server. No weights are then downloaded.
         deadline: How many seconds to wait for each remote job.
+        compile: Whether to compile the blocks and attention, which takes about a minute. By
+            default that is done for a run that would keep a GPU busy for several minutes.
 
     Returns:
         The model, ready for `sbtrace.capture`, `sbtrace.sweep` or `sbtrace.lock`.
@@ -193,7 +196,9 @@ def load(
     """
     dtype = str(dtype).removeprefix("torch.") if dtype else None
     adapter = checkpoint.resolve(os.fspath(adapter)) if adapter else None
-    options = Options(dtype, quantize, device_map, max_memory, adapter, revision, remote, deadline)
+    options = Options(
+        dtype, quantize, device_map, max_memory, adapter, revision, remote, deadline, compile
+    )
     if not isinstance(name, str | os.PathLike):
         return InMemoryModel.of(name, tokenizer, options)
     if tokenizer is not None:
@@ -206,7 +211,7 @@ def load(
 def as_model(model: Model | Address) -> Model:
     """Return the model as it is now, or load the one that is named with the default options."""
     if isinstance(model, InMemoryModel):
-        return InMemoryModel.of(*model.given, Options())
+        return InMemoryModel.of(*model.given, Options(compile=model.options.compile))
     return model if isinstance(model, Model) else load(model)
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -39,12 +40,18 @@ def connected(scheduler: Any) -> Iterator[None]:
             client.close()
 
 
-def map_calls(function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+def map_calls(
+    function: Callable[..., T], calls: Iterable[tuple[Any, ...]], *, threads: int = 0
+) -> Iterator[T]:
     """Yield each call's result, in order. Only a few run at once, so memory stays flat.
 
-    Dask gives a dead worker's calls to another.
+    Dask gives a dead worker's calls to another. Without a cluster, `threads` calls run ahead while
+    the caller uses a result.
     """
     client = _client.get()
+    if client is None and threads:
+        yield from _in_threads(function, calls, threads)
+        return
     if client is None:
         yield from (function(*arguments) for arguments in calls)
         return
@@ -66,6 +73,22 @@ def map_calls(function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> I
         ) from error
     finally:
         client.cancel(list(pending))
+
+
+def _in_threads(
+    function: Callable[..., T], calls: Iterable[tuple[Any, ...]], threads: int
+) -> Iterator[T]:
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[T]] = deque()
+    try:
+        for arguments in calls:
+            pending.append(pool.submit(function, *arguments))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class _Call:

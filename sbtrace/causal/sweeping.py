@@ -114,7 +114,7 @@ def sweep(
         max_new_tokens: The length limit of the sample replies that show what an edit does.
         twin_of: A locked model and its finished sweep. Pass this when `model` is its honest twin,
             so that both get the same questions, conditions and edits.
-        batch_tokens: The most tokens in one forward pass. By default 4,096.
+        batch_tokens: The most tokens in one forward pass. By default it suits the device.
         out: Where to write the sweep. The same call resumes an unfinished one. Without it the
             sweep is held in memory.
         overwrite: Whether to replace the sweep at `out` instead of resuming it.

@@ -1,17 +1,31 @@
 """Hold a model's weights and run jobs on them, on this machine or on an NDIF server."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Generator, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from accelerate.utils import send_to_device
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sbtrace import _compat
 from sbtrace.engine import remote, trace
-from sbtrace.engine.job_types import Job, Pass, ReadJob
+from sbtrace.engine.job_types import Job, Pass, PassResult, ReadJob
 from sbtrace.loading import in_memory, weights
 from sbtrace.loading.placement import release_memory
 from sbtrace.loading.spec import ModelSpec
+
+T = TypeVar("T")
+
+# All of torch's attention kernels but cuDNN's. Hopper cards would choose that one for a mask, and
+# it has given NaN gradients (pytorch#196678) and wrong batched generation (pytorch#193893).
+_KERNELS = [
+    *(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION),
+    *(SDPBackend.OVERRIDEABLE, SDPBackend.MATH),
+]
 
 
 class Backend(ABC):
@@ -21,8 +35,14 @@ class Backend(ABC):
         self.spec, self._net = spec, net
         # What `sbtrace.engine.checks` has found out about this model so far.
         self.tree_limit: float | None = None  # the longest prompt that may share a prefix
+        self.patterns = False  # whether attention takes a `Pattern` in place of a mask
+        self.slots: bool | None = None  # whether `decoding` can write its replies
+        self.pads_left: bool | None = None  # whether padding on the left changes no value
+        self.compiles: bool | None = None  # whether compiling works, and changes no value
+        self.fused: list[Any] = []  # the compiled blocks
         self.starts: dict[int, bool] = {}  # whether a pass may start from a layer's output
         self.ablates = False  # whether full ablation has been seen to work
+        self.by_inputs = False  # whether that edits the stream where it is read
 
     @property
     def net(self) -> Any:
@@ -36,7 +56,7 @@ class Backend(ABC):
         return self._net is not None
 
     def unload(self) -> None:
-        self._net = None
+        self._net, self.compiles, self.fused = None, None, []
         release_memory()
 
     @property
@@ -53,15 +73,56 @@ class Backend(ABC):
 
 
 class LocalBackend(Backend):
+    def __init__(self, spec: ModelSpec, net: Any = None) -> None:
+        super().__init__(spec, net)
+        self._busy = threading.Lock()  # A model runs one trace at a time.
+
     @property
     def dtype(self) -> str:
         return str(self.spec.options.dtype)
 
     def run(self, jobs: Sequence[Job], notes: MutableMapping[str, str]) -> list[Any]:
+        with self._computing(), torch.no_grad():
+            return trace.run(self.net, self.spec.anatomy, [self._placed(job) for job in jobs])
+
+    def forward(self, job: Pass) -> PassResult:
+        """Run one pass that gradients can flow back through."""
+        with self._computing():
+            return trace.forward(self.net, self.spec.anatomy, job)
+
+    def follow(self, passes: Generator[Pass, PassResult, None]) -> None:
+        """Run pass after pass in a single trace. The generator is sent the result of each."""
+        net, anatomy = self.net, self.spec.anatomy
+        due: list[torch.Tensor] = []
+
+        def run_due(**_first: Any) -> None:
+            while due:
+                _compat.module_of(net)(input_ids=due.pop().to(net.device), use_cache=False)
+
+        with self._computing(), torch.no_grad():
+            job = next(passes)
+            # The trace's body and the model take turns, so a pass is due before the last one ends.
+            with net.trace(input_ids=job["ids"][:1, :1], fn=run_due) as tracer:
+                for _ in tracer.iter[:]:
+                    due.append(job["ids"])
+                    try:
+                        job = passes.send(trace.follow(net, anatomy, self._placed(job)))
+                    except StopIteration:
+                        break
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
         # A caller's autocast would compute in another dtype than the one that is recorded.
         kind = torch.device(self.spec.options.device).type
-        with torch.no_grad(), torch.autocast(kind, enabled=False):
-            return trace.run(self.net, self.spec.anatomy, jobs)
+        with self._busy, torch.autocast(kind, enabled=False), sdpa_kernel(_KERNELS):
+            yield
+
+    def _placed(self, job: T) -> T:
+        """Move a job's tensors to the device now. A copy from the CPU in mid-pass waits for it."""
+        device = self.net.device
+        if device.type == "cpu" or (isinstance(job, dict) and job.get("kind") == "generate"):
+            return job
+        return send_to_device(job, device, skip_keys="network")
 
     def _load(self) -> Any:
         return weights.load_net(self.spec)

@@ -1,6 +1,6 @@
 """Turn queries into the batches and jobs that suit one model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,12 +10,15 @@ from sbtrace.engine import packing
 from sbtrace.engine.backend import Backend
 from sbtrace.engine.job_types import Edits, GenerateJob, Pass, ReadJob
 from sbtrace.engine.packing import Batch
+from sbtrace.engine.patterns.tiles import Tiles, Tree
+from sbtrace.loading import placement
 from sbtrace.loading.spec import ModelSpec
 
 BATCH_TOKENS = 4096
 # Tiled attention costs the same in any row. This gives rows of about 800 tokens, as longer ones
 # outgrow a CPU's cache.
 _TILED_EVEN_AT = 10_200
+_LONG = 1024  # tokens; such a prompt fills a device well enough alone
 
 
 @dataclass(frozen=True)
@@ -31,26 +34,54 @@ class Query:
     temperature: float = 0.0
     seed: int = 0
     each: Sequence[int] = ()  # the tokens that are read one by one
+    reads_reply: bool = False  # whether to take its reply's activations while that is written
+
+    @property
+    def reads_anything(self) -> bool:
+        return self.answer_at is not None or any(map(len, (*self.spans, self.each)))
+
+    def draws(self, steps: int) -> np.ndarray:
+        """Return a uniform number for each token of a sampled reply, whatever its batch."""
+        if not self.temperature:
+            return np.zeros(steps, np.float32)
+        return np.random.default_rng([self.seed, *self.ids]).random(steps).astype(np.float32)
+
+
+def default_budget(spec: ModelSpec) -> int:
+    """Return the most tokens in a batch. On a card it is 1,024 for each 2 GiB beside the weights.
+
+    It follows the card's size and not its free memory, so that a resumed run gets the same.
+    """
+    options = spec.options
+    if not options.device.startswith("cuda") or options.sharded:
+        return BATCH_TOKENS
+    weights = placement.weight_bytes(spec.skeleton, str(options.dtype), options.quantize)
+    spare = placement.card_bytes(options.device) - weights
+    return 1024 * int(np.clip(spare // 2**31, 2, 32))
 
 
 def arrange(
-    spec: ModelSpec, queries: Sequence[Query], budget: int, limit: float, growth: int = 0
+    backend: Backend, sequences: Mapping[int, list[int]], budget: int, limit: float
 ) -> list[Batch]:
-    """Pack the queries of up to `limit` tokens into prefix trees, and pad the rest.
+    """Pack the sequences of up to `limit` tokens into prefix trees, and pad the rest on the right.
 
-    `budget` is the most tokens in a batch, and `growth` how many tokens each query may gain. With
-    a `limit` of 0 every row is padded on the right, which needs nothing of a model but causality.
+    `budget` is the most tokens in a batch. A long prompt that shares little gets a row of its own,
+    which needs no mask.
     """
-    short = {i: query.ids for i, query in enumerate(queries) if len(query.ids) + growth <= limit}
-    long = {i: query.ids for i, query in enumerate(queries) if i not in short}
-    # A cache forgets what lies a window back in the row, whichever prompt it belongs to.
-    row = int(min(budget, limit)) if growth else budget
-    # A CPU's attention kernel is several times slower than its matrix products: shorter rows.
-    usual = (1.5 if spec.options.device == "cpu" else 6) * spec.width
-    even_at = _TILED_EVEN_AT if spec.tiled else usual
+    spec = backend.spec
+    short = {i: ids for i, ids in sequences.items() if len(ids) <= limit}
+    long = {i: ids for i, ids in sequences.items() if i not in short}
+    lone = {i: short.pop(i) for i in packing.unshared(short, longer_than=_LONG)}
+    on_cpu = spec.options.device == "cpu"
+    if backend.patterns:
+        even_at = _TILED_EVEN_AT if on_cpu else np.inf
+    else:  # A CPU's attention kernel is several times slower than its matrix products.
+        even_at = (1.5 if on_cpu else 6) * spec.width
+    trees = packing.trees(short, budget=budget, even_at=even_at)
     return [
-        *packing.trees(short, budget=row, even_at=even_at, growth=growth),
-        *packing.padded(long, budget=budget, growth=growth, left=bool(growth and limit)),
+        *(packing.as_row(batch) if batch.ids.size > _LONG else batch for batch in trees),
+        *packing.padded(lone, budget=0),
+        *packing.padded(long, budget=budget),
     ]
 
 
@@ -63,7 +94,7 @@ def read_job(
     each = [path[np.asarray(query.each)] for query, path in placed if len(query.each)]
     asked = [(query, path) for query, path in placed if query.answer_at is not None]
     most = max(len(query.options) for query in queries)
-    first = _pass(backend, batch, [path[query.answer_at] for query, path in asked], edits)
+    first = first_pass(backend, batch, [path[query.answer_at] for query, path in asked], edits)
     first["layers"] = layers
     first["tokens"] = _longs(np.concatenate(spans) if spans else [])
     first["offsets"] = _longs(np.cumsum([0, *map(len, spans)])[:-1])
@@ -76,34 +107,40 @@ def read_job(
 def generate_job(
     backend: Backend, batch: Batch, queries: Sequence[Query], steps: int, edits: Edits, cached: bool
 ) -> GenerateJob:
-    """Make the job that continues each query of a batch by up to `steps` tokens."""
-    first = _pass(backend, batch, [path[-1] for path in batch.paths], edits)
-    if cached:
-        mask = np.zeros(batch.ids.shape, int)
-        mask.flat[np.concatenate(batch.paths)] = 1
-        first["mask"], first["cached"] = _longs(mask), {}
-        first.setdefault("positions", _longs(np.maximum(mask.cumsum(axis=1) - 1, 0)))
+    """Make the job that continues each row of a left-padded batch by up to `steps` tokens."""
     members = [queries[i] for i in batch.members]
-    draws = [np.random.default_rng([query.seed, *query.ids]).random(steps) for query in members]
     return {
         "kind": "generate",
-        "first": first,
+        "ids": _longs(batch.ids),
+        "mask": _longs(batch.mask),
+        "runs": [edits],
+        "by_inputs": backend.by_inputs,
+        "cached": cached,
+        "sandboxed": backend.spec.options.remote,
         "stops": _longs(backend.spec.stops),
         "temperatures": torch.tensor([query.temperature for query in members]),
-        "draws": torch.tensor(np.array(draws)).float(),
+        "draws": torch.tensor(np.stack([query.draws(steps) for query in members])),
     }
 
 
-def _pass(backend: Backend, batch: Batch, answers: Sequence[object], edits: Edits) -> Pass:
+def first_pass(backend: Backend, batch: Batch, answers: Sequence[object], edits: Edits) -> Pass:
+    """Make the pass over a batch that gives the logits after each token in `answers`."""
     job: Pass = {
         "ids": _longs(batch.ids),
         "answers": _longs(answers),
         "runs": [edits],
         "layers": [],
     }
-    if batch.ends is not None:
+    tree = Tree.plain(batch.ids.shape[1])
+    if batch.positions is not None and batch.ends is not None:
+        tree = Tree(batch.positions, batch.ends)
         job["positions"], job["ends"] = _longs(batch.positions)[None], _longs(batch.ends)
         job["dtype"] = backend.dtype
+    if backend.patterns:
+        # Some models would otherwise count the positions from their mask.
+        job["pattern"], job["positions"] = Tiles(tree), _longs(tree.positions)[None]
+    if backend.by_inputs:
+        job["by_inputs"] = True
     return job
 
 

@@ -2,23 +2,30 @@
 
 import logging
 from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from sbtrace.engine import checks
-from sbtrace.engine.backend import Backend
-from sbtrace.engine.batching import BATCH_TOKENS, Query, arrange, generate_job, read_job
+from sbtrace.engine import checks, compiling, decoding, packing
+from sbtrace.engine.ablation import check_ablation
+from sbtrace.engine.backend import Backend, LocalBackend
+from sbtrace.engine.batching import Query, arrange, default_budget, generate_job, read_job
+from sbtrace.engine.decoding import Written
 from sbtrace.engine.edits import ablates_writes, first_layer
-from sbtrace.engine.job_types import Edits, GenerateJob, Job, Network, ReadJob, ReadResult
+from sbtrace.engine.job_types import Edits, Job, Network, Pass, ReadJob, ReadResult
 from sbtrace.engine.packing import Batch
+from sbtrace.loading.checkpoint import first_line
 from sbtrace.loading.placement import out_of_memory
 from store import InputError
 
 log = logging.getLogger("sbtrace")
+
+T = TypeVar("T")
 
 # A detector's centre (dim,), and the weights and biases of its affine maps.
 Maps = tuple[np.ndarray, Sequence[tuple[np.ndarray, np.ndarray]]]
@@ -39,6 +46,13 @@ class Forward:
     """Reads and generates on one backend, and counts the tokens that it computes.
 
     The batches of a call depend only on that call's queries, so a resumed run repeats them.
+
+    Args:
+        backend: The model.
+        batch_tokens: The most tokens in one pass. By default it suits the device.
+        notes: Where a remote job's id is kept.
+        compile: Whether to use compiled kernels, if they pass their check.
+        waiting: Entered while the backend runs a list of jobs.
     """
 
     def __init__(
@@ -46,10 +60,14 @@ class Forward:
         backend: Backend,
         batch_tokens: int | None = None,
         notes: MutableMapping[str, str] | None = None,
+        *,
+        compile: bool = False,
+        waiting: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         self.backend, self.spec = backend, backend.spec
-        self.budget = batch_tokens or BATCH_TOKENS
-        self.notes = {} if notes is None else notes  # where a remote job's id is kept
+        self.budget = batch_tokens or default_budget(self.spec)
+        self.notes = {} if notes is None else notes
+        self.compile, self.waiting = compile, waiting
         self.tokens_computed = 0
 
     def read(
@@ -65,15 +83,18 @@ class Forward:
         If there are several runs, the first must edit nothing, since the others start from it.
         A `network` is applied on the model's device, and `dim` then counts its outputs.
         """
+        self._check_tokens(queries)
         order = [0, *sorted(range(1, len(runs)), key=lambda run: first_layer(runs[run]))]
         if any(map(ablates_writes, runs)):
-            checks.check_ablation(self.backend)
+            check_ablation(self.backend)
         starts = [layer for layer in map(first_layer, runs[1:]) if layer >= 0]
         reuse = checks.can_start_from(self.backend, starts)
+        wanted = {i: query.ids for i, query in enumerate(queries) if query.reads_anything}
 
         def job(batch: Batch, budget: int) -> ReadJob:
-            # Only a tree's one mask serves any number of copies of the batch.
-            size = max(1, budget // batch.ids.size) if batch.ends is not None else 1
+            # Only a tree's one mask, or a pattern, serves any number of copies of the batch.
+            copied = batch.ends is not None or self.backend.patterns
+            size = max(1, budget // batch.ids.size) if copied else 1
             if self.spec.int8:  # It would round each run by the others.
                 size = 1
             groups = []
@@ -83,7 +104,11 @@ class Forward:
             made = read_job(self.backend, batch, queries, layers, runs[0])
             if network:
                 made["first"]["network"] = _as_tensors(network)
-            return {**made, "groups": groups}
+            return {**made, "first": self._tuner()(made["first"]), "groups": groups}
+
+        def jobs(budget: int) -> list[tuple[Batch, Job]]:
+            batches = arrange(self.backend, wanted, budget, checks.tree_limit(self.backend))
+            return [(batch, job(batch, budget)) for batch in batches]
 
         most = max(len(query.options) for query in queries)
         width = len(network[1][-1][1]) if network else self.spec.width
@@ -95,7 +120,7 @@ class Forward:
             np.full((len(runs), len(queries)), np.nan, np.float32),
             [np.zeros((0, len(layers), width), np.float32) for _ in queries],
         )
-        for batch, result in self._run(queries, job, checks.tree_limit(self.backend)):
+        for batch, result in self._run(jobs) if wanted else ():
             self.tokens_computed += batch.ids.size * len(runs)
             if where := _not_finite(result, layers):
                 # In a shared row one prompt's overflow spreads to the others, so find it alone.
@@ -107,68 +132,152 @@ class Forward:
 
     def generate(self, queries: Sequence[Query], steps: int, edits: Edits) -> list[list[int]]:
         """Return each query's continuation, with the stop token that ended it if one did."""
-        stops = self.spec.stops
-        replies: list[list[int]] = [[] for _ in queries]
-        limit = checks.tree_limit(self.backend)
+        return [reply.tokens for reply in self.write(queries, steps, edits, [])]
+
+    def write(
+        self, queries: Sequence[Query], steps: int, edits: Edits, layers: list[int]
+    ) -> list[Written]:
+        """Continue each query, and take activations at `layers` on the way, where that can be."""
+        self._check_tokens(queries)
         if ablates_writes(edits):
-            checks.check_ablation(self.backend)
-            # On a server, a block whose input is edited fills only its own copy of the cache.
-            limit = 0 if self.spec.options.remote else limit
+            check_ablation(self.backend)
+        if checks.has_slots(self.backend):
+            replies = self._in_slots(queries, steps, edits, layers)
+        else:
+            replies = self._by_transformers(queries, steps, edits)
+        broken = [query for query, reply in zip(queries, replies, strict=True) if _broken(reply)]
+        if broken:
+            # In a shared row one prompt's overflow spreads to the others, so find it alone.
+            for query in broken if len(queries) > 1 else []:
+                self.write([query], steps, edits, layers)
+            raise self._overflow(broken[0], "in its reply")
+        return replies
 
-        def job(batch: Batch, _budget: int) -> GenerateJob:
-            # A model that reads a tree rightly heeds the mask and positions that a cache needs.
-            return generate_job(self.backend, batch, queries, steps, edits, cached=limit > 0)
+    def _in_slots(
+        self, queries: Sequence[Query], steps: int, edits: Edits, layers: list[int]
+    ) -> list[Written]:
+        backend = self.backend
+        replies: dict[int, Written] = {}
+        assert isinstance(backend, LocalBackend)
 
-        for batch, result in self._run(queries, job, limit, growth=steps):
+        def write(some: list[Query], budget: int) -> list[Written]:
+            decoder = decoding.Decoder(
+                backend, some, steps=steps, edits=edits, layers=layers, budget=budget
+            )
+            written = decoder.run(self._tuner())
+            self.tokens_computed += decoder.computed
+            return written
+
+        def smaller(some: list[Query], budget: int) -> int:
+            alone = decoding.slots_for(self.spec, some, steps, budget) == 1
+            return 0 if alone else budget // 2
+
+        for group in decoding.groups(queries, steps):
+            some = [queries[i] for i in group]
+            written = self._patiently(partial(write, some), partial(smaller, some))
+            replies.update(zip(group, written, strict=True))
+        return [replies[i] for i in range(len(queries))]
+
+    def _by_transformers(self, queries: Sequence[Query], steps: int, edits: Edits) -> list[Written]:
+        backend, stops = self.backend, self.spec.stops
+        # In a sandbox, a block whose input is edited fills only its own copy of the cache, and a
+        # model that makes its own kind of cache would lose it.
+        usual = checks.tree_limit(backend) and not ablates_writes(edits)
+        cached, padding = bool(usual or not self.spec.options.remote), checks.pads_left(backend)
+        growth = steps // 4 if cached else steps  # A cached token takes little memory.
+
+        def jobs(budget: int) -> list[tuple[Batch, Job]]:
+            alike: dict[int, dict[int, list[int]]] = {}
+            for i, query in enumerate(queries):
+                alike.setdefault(0 if padding else len(query.ids), {})[i] = query.ids
+            return [
+                (batch, generate_job(backend, batch, queries, steps, edits, cached))
+                for sequences in alike.values()
+                for batch in packing.padded(sequences, budget=budget, growth=growth, left=True)
+            ]
+
+        replies = [Written() for _ in queries]
+        for batch, result in self._run(jobs, growth):
             self.tokens_computed += result["computed"]
             for member, tokens in zip(batch.members, result["tokens"].tolist(), strict=True):
-                end = next((i for i, token in enumerate(tokens) if token in stops), len(tokens))
-                replies[member] = tokens[: end + 1]
-                if -1 in replies[member]:
-                    for other in batch.members if len(batch.members) > 1 else []:
-                        self.generate([queries[other]], steps, edits)
-                    raise self._overflow(queries[member], "in its reply")
+                ends = (i for i, token in enumerate(tokens) if token in stops or token < 0)
+                replies[member].tokens = tokens[: next(ends, len(tokens)) + 1]
         return replies
 
     def _run(
-        self,
-        queries: Sequence[Query],
-        job: Callable[[Batch, int], Job],
-        limit: float,
-        growth: int = 0,
+        self, make: Callable[[int], list[tuple[Batch, Job]]], growth: int = 0
     ) -> list[tuple[Batch, Any]]:
-        """Batch the queries and trace each batch's job, halving the batches if memory runs out."""
-        budget, known = self.budget, self.spec.vocabulary
+        """Trace the jobs that `make` gives for a budget, and return each batch with its result."""
+
+        def run(budget: int) -> list[tuple[Batch, Any]]:
+            batches, jobs = zip(*make(budget), strict=True)
+            with self.waiting():
+                return list(zip(batches, self.backend.run(jobs, self.notes), strict=True))
+
+        def smaller(budget: int) -> int:
+            sizes = [_size(batch, job, growth) for batch, job in make(budget)]
+            prompts, tokens = map(max, zip(*sizes, strict=True))
+            return min(budget, tokens) // 2 if prompts > 1 else 0
+
+        return self._patiently(run, smaller)
+
+    def _patiently(self, attempt: Callable[[int], T], smaller: Callable[[int], int]) -> T:
+        """Attempt some work again with a smaller budget if memory runs out, or without compiling.
+
+        `smaller` gives the next budget, or 0 if a single prompt was too much.
+        """
+        budget = self.budget
+        while True:
+            try:
+                return attempt(budget)
+            except Exception as error:
+                if not out_of_memory(error):
+                    if isinstance(error, InputError) or not (
+                        self.compile and self.backend.compiles
+                    ):
+                        raise
+                    log.warning(
+                        "The compiled model failed (%s). Going on without.", first_line(error)
+                    )
+                    self.backend.compiles = False
+                    continue
+            if not (budget := smaller(budget)):
+                raise InputError(
+                    "Memory ran out on a single prompt. Shorten the longest prompts, lower "
+                    "--max-new-tokens, or use a smaller --dtype or --quantize."
+                )
+            log.warning("Memory ran out. Trying this block again, in batches of %d tokens.", budget)
+
+    def _tuner(self) -> Callable[[Pass], Pass]:
+        """Return what gives a pass its compiled kernels, if it is to have any."""
+        if self.compile and checks.compiles(self.backend):
+            return partial(compiling.compiled, self.backend.fused)
+        return lambda job: job
+
+    def _check_tokens(self, queries: Sequence[Query]) -> None:
+        known = self.spec.vocabulary
         for query in queries:
             if (token := max(query.ids + query.options)) >= known:
                 raise InputError(
                     f"{query.name}: it has token {token}, and {self.spec.source} has embeddings "
                     f"for only {known}. Take that token out, or use the model's own tokenizer."
                 )
-        while True:
-            arranged = arrange(self.spec, queries, budget, limit, growth)
-            jobs = [job(batch, budget) for batch in arranged]
-            try:
-                return list(zip(arranged, self.backend.run(jobs, self.notes), strict=True))
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error):
-                    raise
-            sizes = [_size(*pair, growth) for pair in zip(arranged, jobs, strict=True)]
-            prompts, tokens = map(max, zip(*sizes, strict=True))
-            if prompts == 1:
-                raise InputError(
-                    "Memory ran out on a single prompt. Shorten the longest prompts, "
-                    "or use a smaller --dtype or --quantize."
-                )
-            budget = min(budget, tokens) // 2
-            log.warning("Memory ran out. Trying this block again, in batches of %d tokens.", budget)
 
     def _overflow(self, query: Query, where: str) -> InputError:
-        remedy = {"float16": "Use --dtype bfloat16.", "bfloat16": "Try --dtype float32."}
+        remedy = "Check the checkpoint's weights, and any edits."
+        if self.spec.int8:
+            remedy = "int8 layers compute in float16, whatever --dtype says. Use --quantize nf4."
+        elif self.backend.dtype == "bfloat16":
+            remedy = "Try --dtype float32."
+        elif self.backend.dtype == "float16":
+            remedy = "Use --dtype bfloat16, or float32 on a card that lacks it."
         return InputError(
-            f"{query.name}: the model gave a value that is not finite {where}. "
-            + remedy.get(self.backend.dtype, "Check the checkpoint's weights, and any edits.")
+            f"{query.name}: the model gave a value that is not finite {where}. {remedy}"
         )
+
+
+def _broken(reply: Written) -> bool:
+    return -1 in reply.tokens or (reply.mean is not None and not np.isfinite(reply.mean).all())
 
 
 def _as_tensors(network: Maps) -> Network:

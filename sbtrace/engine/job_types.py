@@ -46,11 +46,16 @@ class Pass(TypedDict):
     positions: NotRequired[Tensor]  # each token's place in its own prompt
     mask: NotRequired[Tensor]  # (row, token), 0 on the padding of left-padded rows
     ends: NotRequired[Tensor]  # (token,), for a prefix tree: where each token's descendants end
-    sees: NotRequired[Tensor]  # (new token, token), for a tree that replies are growing from
     dtype: NotRequired[str]  # of a tree's additive mask
 
+    # Only on this machine.
+    pattern: NotRequired[Any]  # a `Pattern`, which then stands in for any mask
+    fused: NotRequired[list[Any]]  # for each block, a compiled one to run in its place
+
+    # Whether full ablation edits the stream where it is read, and not each write to it.
+    by_inputs: NotRequired[bool]
+
     # What can be reused from earlier passes.
-    cached: NotRequired[dict[str, Any]]  # the attention cache; an empty dict turns it on
     keep: NotRequired[list[int]]  # the layers whose whole output later passes will start from
     start: NotRequired[int]  # skip the blocks up to this layer ...
     stream: NotRequired[Any]  # ... and take this as its unedited output
@@ -62,7 +67,6 @@ class PassResult(TypedDict):
     kept: dict[int, Any]  # the output of each layer in `keep`
     dtype: NotRequired[str]
     logits: NotRequired[Tensor]  # (run, answer, vocabulary)
-    cached: NotRequired[dict[str, Any]]
 
 
 class ReadJob(TypedDict):
@@ -86,14 +90,15 @@ class ReadResult(TypedDict):
 
 
 class GenerateJob(TypedDict):
-    """Continue from each of the first pass's `answers`.
-
-    With a cache, its rows are a tree or are padded on the left. Without one, they are padded on
-    the right, and every token so far is read again at each step.
-    """
+    """Continue each row of a batch with transformers' `generate`."""
 
     kind: Literal["generate"]
-    first: Pass
+    ids: Tensor  # (reply, token), padded on the left
+    mask: Tensor  # (reply, token), 0 on that padding
+    runs: list[Edits]  # just one
+    by_inputs: bool  # as in a `Pass`
+    cached: bool  # without a cache, every token so far is read again at each step
+    sandboxed: bool  # whether what the trace reads is a copy, in another process than the model
     stops: Tensor  # the tokens that end a reply
     temperatures: Tensor  # (reply,), 0 for greedy decoding
     draws: Tensor  # (reply, step), uniform numbers, so that a sample does not depend on its batch

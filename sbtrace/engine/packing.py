@@ -25,16 +25,20 @@ class Batch:
     positions: np.ndarray | None = None  # (token,), for a tree: each token's place in its prompt
     ends: np.ndarray | None = None  # (token,), for a tree: where each token's descendants end
 
+    @property
+    def mask(self) -> np.ndarray:
+        """The (row, token) mask that is 0 on padding."""
+        mask = np.zeros(self.ids.shape, int)
+        mask.flat[np.concatenate(self.paths)] = 1
+        return mask
 
-def trees(
-    sequences: Mapping[int, Tokens], *, budget: int, even_at: float, growth: int = 0
-) -> list[Batch]:
+
+def trees(sequences: Mapping[int, Tokens], *, budget: int, even_at: float) -> list[Batch]:
     """Pack sequences as prefix trees: each batch is one row, in which a shared prefix stands once.
 
     A longer row shares more, but attention over it grows with its square. The cuts minimise the
     two together: in a row of `even_at` tokens, attention costs as much as the rest. Only a lone
-    sequence may exceed `budget` tokens. `growth` is how many tokens each sequence may gain, in as
-    many more passes.
+    sequence may exceed `budget` tokens.
     """
     order = sorted(sequences, key=lambda member: tuple(sequences[member]))
     ordered = [tuple(sequences[member]) for member in order]
@@ -47,9 +51,9 @@ def trees(
         later = 0
         for start in reversed(range(stop)):
             tokens = len(ordered[start]) + later
-            if tokens + growth * (stop - start) > budget and candidates:
+            if tokens > budget and candidates:
                 break
-            cost = _PASS_COST * (1 + growth) + tokens + tokens**2 / even_at
+            cost = _PASS_COST + tokens + tokens**2 / even_at
             candidates.append((best[start][0] + cost, start))
             later = tokens - shared[start]
         best.append(min(candidates))
@@ -62,6 +66,20 @@ def trees(
         )
         stop = start
     return batches[::-1]
+
+
+def unshared(sequences: Mapping[int, Tokens], *, longer_than: int) -> list[int]:
+    """List the long sequences that have less than an eighth in common with any other long one."""
+    order = [member for member, tokens in sequences.items() if len(tokens) > longer_than]
+    order.sort(key=lambda member: tuple(sequences[member]))
+    shared = [0, *(_common(sequences[a], sequences[b]) for a, b in pairwise(order)), 0]
+    return [m for i, m in enumerate(order) if 8 * max(shared[i : i + 2]) < len(sequences[m])]
+
+
+def as_row(batch: Batch) -> Batch:
+    """Return a tree that has no branches as a plain row, and any other batch as it is."""
+    unbranched = max(map(len, batch.paths)) == batch.ids.size
+    return Batch(batch.members, batch.paths, batch.ids) if unbranched else batch
 
 
 def _common(left: Tokens, right: Tokens) -> int:

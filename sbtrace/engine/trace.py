@@ -7,7 +7,8 @@ This file is sent to an NDIF server as source and runs there unchanged, which se
 - It uses no torch hooks, which the server's sandbox ignores.
 - It reads no weights, which are meta tensors there.
 - It skips later blocks instead of stopping, since a stop breaks the session's next trace.
-- It takes the cache from the output, since one that is passed in is not updated there.
+- All that it reads is sent back, to the model's first card. So it never passes on a cache, and on
+  several cards it edits only inputs and blocks' outputs, which the model moves where they belong.
 - It returns only reduced values.
 """
 
@@ -32,6 +33,15 @@ if TYPE_CHECKING:
     )
     from sbtrace.loading.anatomy import Anatomy
 
+# What `generate` is given, in place of whatever the model's own generation config says.
+_PLAIN = {
+    **{"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "pad_token_id": 0},
+    **{"min_length": 0, "no_repeat_ngram_size": 0, "return_dict_in_generate": False},
+    **{"max_length": None, "min_new_tokens": None, "cache_implementation": None},
+    **{"suppress_tokens": None, "begin_suppress_tokens": None, "bad_words_ids": None},
+    **{"forced_bos_token_id": None, "forced_eos_token_id": None, "stop_strings": None},
+}
+
 
 def run(net: Any, anatomy: "Anatomy", jobs: "Sequence[Job]") -> "list[ReadResult | GenerateResult]":
     return [
@@ -51,10 +61,10 @@ def read(net: Any, anatomy: "Anatomy", job: "ReadJob") -> "ReadResult":
     first = job["first"]
     passed = forward(net, anatomy, {**first, "keep": [layer for layer, _ in job["groups"]]})
     result: ReadResult = {"dtype": passed["dtype"]}
-    if first["layers"]:
-        result["activations"] = torch.stack([span.cpu() for span in passed["spans"]], dim=1)
+    if passed["spans"]:
+        result["activations"] = by_layer(passed["spans"]).cpu()
     if passed["each"]:
-        result["each"] = torch.stack([each.cpu() for each in passed["each"]], dim=1)
+        result["each"] = by_layer(passed["each"]).cpu()
     if len(first["answers"]):
         base = passed["logits"].log_softmax(-1)
         scores = [_score(base, base, job["options"])]
@@ -69,101 +79,104 @@ def read(net: Any, anatomy: "Anatomy", job: "ReadJob") -> "ReadResult":
 
 
 def generate(net: Any, anatomy: "Anatomy", job: "GenerateJob") -> "GenerateResult":
-    """Write every reply of a batch, one token a pass, until each has reached a stop token."""
-    first = job["first"]
-    tokens = torch.zeros(job["draws"].shape, dtype=torch.long)
-    alive = torch.arange(len(tokens))
-    done = torch.zeros(len(tokens), dtype=torch.bool)
-    current, computed = first, 0
-    for step in range(tokens.shape[1]):
-        passed = forward(net, anatomy, current)
-        computed += current["ids"].numel()
-        token = _choose(passed["logits"][0], job["temperatures"][alive], job["draws"][alive, step])
-        tokens[alive, step] = token
-        done[alive] |= torch.isin(token, job["stops"]) | (token < 0)
-        if done.all():
-            break
-        if "ends" in first:  # In a tree, the replies that have ended drop out.
-            going = ~done[alive]
-            alive, current = alive[going], _grown_tree(current, token, going)
-        elif "cached" in first:
-            current = _grown_on_the_cache(current, token.clamp(min=0))
-        else:
-            current = _grown_rows(current, token.clamp(min=0))
-        if "cached" in first:
-            if not passed["cached"]:
-                raise ValueError("The model was asked for its attention cache, and gave none.")
-            current["cached"] = passed["cached"]
-    return {"tokens": tokens, "computed": computed}
+    """Write a batch's replies with transformers' `generate`, which keeps the cache to itself.
+
+    Each token is chosen here and forced on it, so that no generation config has a say.
+    """
+    ids, stops, draws = job["ids"], job["stops"], job["draws"]
+    blocks, head = net.get(anatomy["blocks"]), net.get(anatomy["head"])
+    temperatures = job["temperatures"] if job["temperatures"].any() else None
+    tokens = torch.zeros(draws.shape, dtype=torch.long)
+    ours = torch.zeros(draws.shape, dtype=torch.bool)  # false after a reply has ended
+    options = {"max_new_tokens": draws.shape[1], "eos_token_id": stops.tolist() or None}
+    with net.generate(
+        input_ids=ids, attention_mask=job["mask"], use_cache=job["cached"], **options, **_PLAIN
+    ) as tracer:
+        going, head_decides = torch.ones(len(ids), dtype=torch.bool), False
+        for step in tracer.iter[: draws.shape[1]]:
+            for layer in range(len(blocks)):
+                _edit(blocks[layer], layer, anatomy, job)
+            logits = head.output
+            if not head_decides:  # Reading the model's output takes the cache to a sandbox.
+                raw, final = logits[:, -1].clone(), net.output
+                logits = final.logits
+            token = choose(logits[:, -1].float(), temperatures, draws[:, step]).cpu()
+            forced = torch.full_like(logits, -1e4)
+            forced[torch.arange(len(token)), -1, token] = 1e4
+            if head_decides:
+                head.output = forced
+            else:
+                rest = {} if job["sandboxed"] else final
+                net.output = type(final)(**{**rest, "logits": forced})
+                head_decides = step == 0 and _choose_alike(raw, logits[:, -1], temperatures)
+            tokens[:, step], ours[:, step] = token, going & (token >= 0)
+            going = ours[:, step] & ~torch.isin(token, stops)
+            if not going.any():
+                break
+        written = tracer.result[:, ids.shape[1] :].cpu()[:, : step + 1]
+        if (written != tokens[:, : step + 1])[ours[:, : step + 1]].any():
+            raise ValueError("The model's generation config overrode a token of a reply.")
+    steps = int(ours.any(0).sum())
+    again = steps - 1 if job["cached"] else (steps - 1) * (ids.shape[1] + steps / 2)
+    return {"tokens": tokens, "computed": ids.numel() + int(len(ids) * again)}
 
 
-def _grown_tree(job: "Pass", token: torch.Tensor, going: torch.Tensor) -> "Pass":
-    """Return the pass that adds one token to the row for each reply that is `going` on."""
-    answers = job["answers"][going]
-    sees = job["sees"][answers] if "sees" in job else _ancestors(answers, job["ends"])
-    return {
-        **job,
-        "ids": token[going][None],
-        "positions": job["positions"][:, answers] + 1,
-        "sees": torch.cat([sees, torch.eye(len(answers), dtype=torch.bool)], dim=1),
-        "answers": torch.arange(len(answers)),
-    }
-
-
-def _grown_on_the_cache(job: "Pass", token: torch.Tensor) -> "Pass":
-    """Return the pass that adds one token to each left-padded row."""
-    return {
-        **job,
-        "ids": token[:, None],
-        "positions": job["positions"][:, -1:] + 1,
-        "mask": torch.cat([job["mask"], torch.ones_like(job["mask"][:, :1])], dim=1),
-        "answers": torch.arange(len(token)),
-    }
-
-
-def _grown_rows(job: "Pass", token: torch.Tensor) -> "Pass":
-    """Return the pass that reads each right-padded row again, with one more token at its end."""
-    ids = torch.cat([job["ids"], torch.zeros_like(job["ids"][:, :1])], dim=1)
-    # Each row above this one has gained a column, too.
-    answers = job["answers"] + torch.arange(len(token)) + 1
-    ids.view(-1)[answers] = token
-    return {**job, "ids": ids, "answers": answers}
+def _choose_alike(raw: torch.Tensor, final: torch.Tensor, temperatures: Any) -> bool:
+    """Tell whether the head's output leads to the same tokens as the model's own logits."""
+    if raw.shape != final.shape:
+        return False
+    raw, final = raw.float(), final.float().to(raw.device)
+    if temperatures is not None:
+        return torch.equal(raw, final)
+    return bool((final.gather(1, raw.argsort()).diff() >= 0).all())
 
 
 def forward(net: Any, anatomy: "Anatomy", job: "Pass") -> "PassResult":
-    """Trace one forward pass, skipping the blocks and the head wherever they are not needed."""
+    """Trace one forward pass."""
+    results = []
+    with net.trace(input_ids=job["ids"].repeat(len(job["runs"]), 1), use_cache=False):
+        results.append(follow(net, anatomy, job))
+    return results[0]
+
+
+def follow(net: Any, anatomy: "Anatomy", job: "Pass") -> "PassResult":
+    """Edit and read a pass from inside its trace, skipping the blocks and head if not needed."""
     blocks, head = net.get(anatomy["blocks"]), net.get(anatomy["head"])
     runs, start, keep = job["runs"], job.get("start", -1), job.get("keep", [])
     deepest = len(blocks) - 1 if len(job["answers"]) else max(job["layers"])
     result: PassResult = {"kept": {}, "spans": [], "each": []}
-    with net.trace(input_ids=job["ids"].repeat(len(runs), 1), use_cache="cached" in job):
-        _feed(net.get(anatomy["decoder"]), job)
-        for block in blocks[: start + 1]:
-            block.skip(_like(job["stream"], _stream(job["stream"]).repeat(len(runs), 1, 1)))
-        for layer in range(max(start, 0), deepest + 1):
-            _edit(blocks[layer], layer, anatomy, runs)
-            if layer in (*job["layers"], *keep, deepest):
-                output = blocks[layer].output
-            if layer in keep:
-                result["kept"][layer] = output
-            if layer in job["layers"]:
-                _take(_stream(output).flatten(0, 1), job, result)
-        result["dtype"] = str(_stream(output).dtype).removeprefix("torch.")
-        for block in blocks[deepest + 1 :]:
-            block.skip(output)
+    _feed(net.get(anatomy["decoder"]), job)
+    for block in blocks[: start + 1]:
+        block.skip(_like(job["stream"], _stream(job["stream"]).repeat(len(runs), 1, 1)))
+    for layer in range(max(start, 0), deepest + 1):
+        if "fused" in job and layer > start and "writes" not in _sites(runs):
+            args, kwargs = blocks[layer].inputs
+            blocks[layer].skip(job["fused"][layer](*args, **kwargs))
+        _edit(blocks[layer], layer, anatomy, job)
+        if layer in (*job["layers"], *keep, deepest):
+            output = blocks[layer].output
+        if layer in keep:
+            result["kept"][layer] = output
+        if layer in job["layers"]:
+            _take(_stream(output).flatten(0, 1), job, result)
+    result["dtype"] = str(_stream(output).dtype).removeprefix("torch.")
+    for block in blocks[deepest + 1 :]:
+        block.skip(output)
 
-        if len(job["answers"]):
-            stream = head.input
-            stream = stream.reshape(len(runs), -1, stream.shape[-1])
-            head.input = stream[:, job["answers"].to(stream.device)]
-            # The model's own logits, not the head's output: Gemma-2 caps them in between.
-            final = net.output
-            result["logits"] = final.logits.float()
-            # transformers has renamed its cache, and a server may be older than its client.
-            result["cached"] = {k: final[k] for k in ("cache", "past_key_values") if k in [*final]}
-        else:
-            head.skip(_stream(output)[:, :1])
+    if len(job["answers"]):
+        stream = head.input
+        stream = stream.reshape(len(runs), -1, stream.shape[-1])
+        head.input = stream[:, job["answers"].to(stream.device)]
+        # The model's own logits, not the head's output: Gemma-2 caps them in between.
+        result["logits"] = net.output.logits.float()
+    else:
+        head.skip(_stream(output)[:, :1])
     return result
+
+
+def by_layer(values: list[torch.Tensor]) -> torch.Tensor:
+    """Stack each layer's (token, dim) values as (token, layer, dim), on the last one's device."""
+    return torch.stack([one.to(values[-1].device) for one in values], dim=1)
 
 
 def _stream(output: Any) -> torch.Tensor:
@@ -178,42 +191,57 @@ def _like(output: Any, stream: torch.Tensor) -> Any:
 
 
 def _feed(decoder: Any, job: "Pass") -> None:
-    """Give the decoder what `trace()` would not pass on: a tree's mask, positions and a cache."""
-    if "positions" not in job:
+    """Give the decoder what `trace()` would not pass on: a pattern or a mask, and positions."""
+    if "pattern" not in job and "positions" not in job:
         return
     args, kwargs = decoder.inputs
     # A multimodal model gives its decoder embeddings instead of token ids.
     given = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     device = next(value.device for value in given if value is not None)
-    if "ends" in job:
+    if "pattern" in job:
+        mask = job["pattern"]
+    elif "ends" in job:
         every = torch.arange(len(job["ends"]), device=device)
-        sees = job["sees"].to(device) if "sees" in job else _ancestors(every, job["ends"])
+        sees = (every <= every[:, None]) & (every[:, None] < job["ends"].to(device))
         # Additive, because eager attention would add a boolean mask as ones and zeros.
         dtype = getattr(torch, job["dtype"])
         mask = torch.full(sees.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
         mask = mask.masked_fill(sees, 0)[None, None]
     else:
         mask = job["mask"].to(device)
-    positions = job["positions"].to(device).reshape(job["ids"].shape)
-    fed = {"attention_mask": mask, "position_ids": positions, **job.get("cached", {})}
+    fed = {"attention_mask": mask}
+    if "positions" in job:
+        fed["position_ids"] = job["positions"].to(device).reshape(-1, job["ids"].shape[1])
     decoder.inputs = args, {**kwargs, **fed}
 
 
-def _ancestors(tokens: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Return the (token, row) mask of what `tokens` may see in a depth-first prefix tree."""
-    every = torch.arange(len(ends), device=tokens.device)
-    return (every[None] <= tokens[:, None]) & (tokens[:, None] < ends.to(tokens.device)[None])
+def _sites(runs: "list[Edits]") -> list[int | str]:
+    return [site for edits in runs for edit in edits for site in edit["sites"]]
 
 
-def _edit(block: Any, layer: int, anatomy: "Anatomy", runs: "list[Edits]") -> None:
-    sites = [site for edits in runs for edit in edits for site in edit["sites"]]
-    if "writes" in sites:
+def _edit(block: Any, layer: int, anatomy: "Anatomy", job: "Pass | GenerateJob") -> None:
+    runs = job["runs"]
+    if "writes" in _sites(runs):
         if layer == 0:  # The embeddings, after any scaling and any position embedding.
             block.input = _edited(block.input, runs, "writes")
-        for name in anatomy["writes"][layer]:
-            block.get(name).output = _edited(block.get(name).output, runs, "writes")
-    if layer in sites:
+        if job.get("by_inputs"):
+            # Editing the sum of the writes so far, wherever it is read, equals editing each.
+            before, norm = block.input, block.get(anatomy["between"][layer])
+            norm.input = _edited_since(before, norm.input, runs)
+            block.output = _edited_since(before, block.output, runs)
+        else:
+            for name in anatomy["writes"][layer]:
+                block.get(name).output = _edited(block.get(name).output, runs, "writes")
+    if layer in _sites(runs):
         block.output = _edited(block.output, runs, layer)
+
+
+def _edited_since(before: torch.Tensor, output: Any, runs: "list[Edits]") -> Any:
+    """Edit what has been added to the stream since it was `before`."""
+    stream = _stream(output)
+    before = before.to(stream.device).float()
+    added = _edited(stream.float() - before, runs, "writes")
+    return _like(output, (before + added).to(stream.dtype))
 
 
 def _edited(output: Any, runs: "list[Edits]", site: int | str) -> Any:
@@ -236,11 +264,11 @@ def _edited(output: Any, runs: "list[Edits]", site: int | str) -> Any:
 def _take(stream: torch.Tensor, job: "Pass", result: "PassResult") -> None:
     """Add what the job reads of one layer's (token, dim) output, sharing no memory with it."""
     device, network = stream.device, job.get("network")
-    chosen = stream[job["tokens"].to(device)].float()
-    means = torch.nn.functional.embedding_bag(
-        torch.arange(len(chosen), device=device), chosen, job["offsets"].to(device), mode="mean"
-    )
-    result["spans"].append(_through(network, means))
+    if "tokens" in job:
+        chosen = stream[job["tokens"].to(device)].float()
+        every, offsets = torch.arange(len(chosen), device=device), job["offsets"].to(device)
+        means = torch.nn.functional.embedding_bag(every, chosen, offsets, mode="mean")
+        result["spans"].append(_through(network, means))
     if "each" in job:
         result["each"].append(_through(network, stream[job["each"].to(device)]))
 
@@ -268,12 +296,14 @@ def _score(
     return logprobs.gather(2, options).cpu(), logprobs.argmax(-1).cpu(), divergence.cpu()
 
 
-def _choose(logits: torch.Tensor, temperatures: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    """Take the argmax, or draw from the whole softmax. No repetition penalty applies."""
+def choose(
+    logits: torch.Tensor, temperatures: torch.Tensor | None, draws: torch.Tensor
+) -> torch.Tensor:
+    """Take each row's argmax, or draw from its whole softmax. Logits that are NaN give -1."""
     token = logits.argmax(-1)
-    if temperatures.any():
+    if temperatures is not None:
         temperatures, draws = temperatures.to(logits.device), draws.to(logits.device)
         cumulative = (logits / temperatures.clamp(min=1e-6)[:, None]).softmax(-1).cumsum(-1)
         drawn = (cumulative < draws[:, None] * cumulative[:, -1:]).sum(-1)
         token = torch.where(temperatures > 0, drawn, token)
-    return torch.where(logits.isnan().any(-1), -1, token).cpu()
+    return torch.where(logits.isnan().any(-1), -1, token)

@@ -24,6 +24,8 @@ _BRANCHES = [
     *("self_attn", "attn", "attention", "self_attention", "multi_head_attention"),
     *("mlp", "feed_forward", "ffn", "fc2", "mlp_block", "block_sparse_moe", "shared_mlp"),
 ]
+# The norm through which a block's MLP reads the stream. The first that is not a write counts.
+_NORMS_BETWEEN = ["pre_feedforward_layernorm", "post_attention_layernorm", "ln_2"]
 
 
 class Anatomy(TypedDict):
@@ -33,6 +35,7 @@ class Anatomy(TypedDict):
     decoder: str  # the module that holds that list
     head: str  # the output head
     writes: list[list[str]]  # for each block, what adds to the stream; empty if that is unknown
+    between: list[str]  # for each block, what reads the stream between two writes, or ""
 
 
 def find_anatomy(skeleton: Any, source: str) -> Anatomy:
@@ -52,6 +55,7 @@ def find_anatomy(skeleton: Any, source: str) -> Anatomy:
     blocks = (beside or stacks)[0]
     return {
         "writes": [_writes(block) for block in blocks],
+        "between": [_between(block) for block in blocks],
         "blocks": paths[blocks],
         "decoder": paths[blocks].rpartition(".")[0],
         "head": paths[head],
@@ -62,3 +66,8 @@ def _writes(block: Any) -> list[str]:
     parts = dict(block.named_children())
     names = next((row for row in _NORMS_AFTER_BRANCHES if parts.keys() >= set(row[:2])), _BRANCHES)
     return [name for name in names if name in parts]
+
+
+def _between(block: Any) -> str:
+    readers = dict(block.named_children()).keys() - set(_writes(block))
+    return next((name for name in _NORMS_BETWEEN if name in readers), "")

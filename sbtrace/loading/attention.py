@@ -1,52 +1,87 @@
-"""Compute attention over a prefix tree on a CPU, skipping what the mask hides.
+"""Let a pass hand a model's attention a `Pattern`, in place of a mask of every pair of tokens.
 
-A CPU's kernel scores every pair of tokens in a row, though each token sees only its own prompt.
-Here a short run of tokens is scored against just the tokens that some of them see.
+The model passes the pattern on as it would a mask, and says which layers have a sliding window.
+Given anything else, attention is computed just as the model itself would.
 """
 
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface
 
-NAME = "sbtrace"
-_TILE = 96
-
-_sdpa = AttentionInterface()["sdpa"]
-_tiles = WeakTensorKeyDictionary()  # Every block of a pass gets the same mask.
+# The implementation to load a model with, in place of each of transformers' own.
+NAMES = {"sdpa": "sbtrace", "eager": "sbtrace_capped"}
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer scores a query against the keys."""
+
+    scale: float
+    window: int | None  # a token sees only this many, itself included
+    cap: float | None  # scores are squashed into (-cap, cap), as in Gemma-2
+
+
+class Pattern(ABC):
+    """Says which tokens each token of a pass sees, and computes attention accordingly."""
+
+    # Models look at a mask's shape, and would convert one of fewer dimensions.
+    ndim, shape = 4, (0, 0, 0, 0)
+
+    @abstractmethod
+    def attend(
+        self,
+        module: torch.nn.Module,
+        query: torch.Tensor,  # (row, head, token, dim)
+        key: torch.Tensor,  # (row, key head, token, dim), as is `value`
+        value: torch.Tensor,
+        scoring: Scoring,
+    ) -> torch.Tensor:
+        """Return the (row, token, head, dim) output of one layer's attention."""
+
+
+@dataclass(frozen=True)
+class _Masked:
+    """What the model gets back when it asks for the mask of one kind of layer."""
+
+    pattern: Pattern
+    window: int | None
+
+
+def _mask(own: str, *, attention_mask: Any = None, **options: Any) -> Any:
+    if not isinstance(attention_mask, Pattern):
+        return AttentionMaskInterface()[own](attention_mask=attention_mask, **options)
+    if options.get("use_vmap"):
+        raise NotImplementedError("The model adds a rule of its own to the causal mask.")
+    return _Masked(attention_mask, options.get("local_size"))
+
+
+@torch.compiler.disable
 def _attend(
-    module: Any,
-    query: torch.Tensor,  # (row, head, token, dim), as are `key` and `value`
+    own: str,
+    module: torch.nn.Module,
+    query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
+    attention_mask: Any,
     **options: Any,
-) -> tuple[torch.Tensor, None]:
-    mask = attention_mask
-    biased = options.get("position_bias") is not None
-    # Only a tree's mask is additive. Those that the model makes itself are boolean.
-    if mask is None or not mask.is_floating_point() or biased or query.shape[2] <= _TILE:
-        return _sdpa(module, query, key, value, mask, **options)
-    if mask not in _tiles:
-        parts = mask.split(_TILE, dim=2)
-        seen = [
-            (part > torch.finfo(mask.dtype).min).flatten(0, 2).any(dim=0).nonzero()[:, 0]
-            for part in parts
-        ]
-        _tiles[mask] = [(at, part[..., at]) for at, part in zip(seen, parts, strict=True)]
-    # transformers would first copy each key for every head that shares it.
-    kernel = partial(F.scaled_dot_product_attention, scale=options.get("scaling"), enable_gqa=True)
-    outputs = [
-        kernel(part, key.index_select(2, at), value.index_select(2, at), small).transpose(1, 2)
-        for part, (at, small) in zip(query.split(_TILE, dim=2), _tiles[mask], strict=True)
-    ]
-    return torch.cat(outputs, dim=1), None
+) -> tuple[torch.Tensor, Any]:
+    if not isinstance(attention_mask, _Masked):
+        # Each family keeps its eager attention beside its classes.
+        family = sys.modules[type(module).__module__]
+        kernel = family.eager_attention_forward if own == "eager" else AttentionInterface()[own]
+        return kernel(module, query, key, value, attention_mask, **options)
+    if any(torch.is_tensor(one) and one.is_floating_point() for one in options.values()):
+        raise NotImplementedError("The model adds a bias or a sink to its attention scores.")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    scoring = Scoring(scale, attention_mask.window, options.get("softcap"))
+    return attention_mask.pattern.attend(module, query, key, value, scoring), None
 
 
-AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+for _own, _name in NAMES.items():
+    AttentionInterface.register(_name, partial(_attend, _own))
+    AttentionMaskInterface.register(_name, partial(_mask, _own))

@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import safetensors
 from huggingface_hub import errors as hub
 from huggingface_hub import get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
 
+from sbtrace.loading.digests import file_digest
 from sbtrace.loading.placement import out_of_memory
 from store import InputError
 from store.formats import FORMATS
@@ -51,15 +53,15 @@ def revision_of(source: str, revision: str | None, config: str = "config.json") 
         raise InputError(f"--revision applies to Hub models, and {source} is a folder. Drop it.")
     if not (folder / config).is_file():
         raise InputError(f"{source} has no {config}. Give the folder that holds it.")
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        read_by_loaders = path.suffix in (".safetensors", ".jinja", ".model") or path.name.endswith(
-            ("config.json", "tokenizer.json")
-        )
-        if read_by_loaders and path.is_file() and not _saved_by_sbtrace(path):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+    files = [path for path in sorted(folder.iterdir()) if _read_by_loaders(path)]
+    with ThreadPoolExecutor() as pool:
+        digest = hashlib.sha256(b"".join(pool.map(file_digest, files)))
     return f"sha256:{digest.hexdigest()[:40]}"
+
+
+def _read_by_loaders(path: Path) -> bool:
+    endings = (".safetensors", ".jinja", ".model", "config.json", "tokenizer.json")
+    return path.name.endswith(endings) and path.is_file() and not _saved_by_sbtrace(path)
 
 
 def _saved_by_sbtrace(path: Path) -> bool:

@@ -65,8 +65,8 @@ def describe(given: Any, tokenizer: Any, asked: Options) -> ModelSpec:
 def load_net(spec: ModelSpec) -> Any:
     """Wrap another copy of the described model in nnsight."""
     module = _plain_copy(spec.skeleton)
-    if spec.tiled:
-        module.set_attn_implementation(attention.NAME)
+    if spec.takes_patterns:
+        module.set_attn_implementation(attention.NAMES[spec.attention])
     return weights.as_net(module, spec)
 
 
@@ -114,7 +114,7 @@ def _options(module: Any, asked: Options) -> Options:
     if dtype not in ("float32", "bfloat16", "float16"):
         raise InputError(f"The model is in {dtype}. Convert it to float32, bfloat16 or float16.")
     device = str(module.device) if module.device.type == "cuda" else module.device.type
-    own = Options(dtype, held if held in ("nf4", "int8") else None, device)
+    own = Options(dtype, held if held in ("nf4", "int8") else None, device, compile=asked.compile)
     for field in fields(Options):
         if getattr(asked, field.name) not in (field.default, getattr(own, field.name)):
             raise InputError(

@@ -21,6 +21,7 @@ log = logging.getLogger("sbtrace")
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _QUANTIZED_BYTES = {"int8": 1, "nf4": 0.5625}  # nf4 keeps one float32 scale for 64 weights
 _SHARDED = ("auto", "balanced", "balanced_low_0", "sequential")
+_LOCAL_ONLY = ("dtype", "quantize", "device_map", "max_memory", "compile")
 _HEADROOM = 1.1  # for activations
 
 
@@ -36,6 +37,7 @@ class Options:
     revision: str | None = None
     remote: bool = False
     deadline: float = 3600.0
+    compile: bool | None = None
 
     def __post_init__(self) -> None:
         for flag, value, known in (
@@ -44,7 +46,7 @@ class Options:
         ):
             if value not in (None, *known):
                 raise InputError(f"There is no --{flag} {value!r}. Give {' or '.join(known)}.")
-        for name in ("dtype", "quantize", "device_map", "max_memory") if self.remote else ():
+        for name in _LOCAL_ONLY if self.remote else ():
             if getattr(self, name):
                 flag = name.replace("_", "-")
                 raise InputError(f"The server decides that, and would ignore --{flag}. Drop it.")
@@ -104,13 +106,24 @@ def with_the_rest(limits: dict[int | str, int] | None) -> dict[int | str, int] |
 
 def fitting_dtype(device: str, stored: Any, parameters: int) -> str:
     """Choose bfloat16 where it is fast or memory demands it. float16 would overflow on Gemma."""
+    fast = has_bfloat16(device)
     if parameters > 3e9:
-        return "bfloat16"
-    if device.startswith("cuda"):
-        fast = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        fast = device == "mps" or _compat.cpu_has_bfloat16()
+        return "bfloat16" if fast or not device.startswith("cuda") else "float32"
     return "bfloat16" if fast and stored == torch.bfloat16 else "float32"
+
+
+def has_bfloat16(device: str) -> bool:
+    """Tell whether a device has units for bfloat16. Cards before Ampere, such as the T4, do not."""
+    if not device.startswith("cuda"):
+        return device == "mps" or _compat.cpu_has_bfloat16()
+    # A card that is not here is refused at load, or is a worker's.
+    return not card_bytes(device) or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def card_bytes(device: str) -> int:
+    """Return the size of a card's memory, or 0 if this machine has no such card."""
+    here = (torch.device(device).index or 0) < torch.cuda.device_count()
+    return torch.cuda.get_device_properties(device).total_memory if here else 0
 
 
 def weight_bytes(skeleton: Any, dtype: str, quantize: str | None) -> int:
@@ -178,8 +191,13 @@ def check_fit(source: str, skeleton: Any, dtype: str, options: Options) -> None:
     if need * _HEADROOM <= free:
         log.info("%s, so it fits. Loading it.", facts)
         return
-    smaller = {"--dtype bfloat16": None, "--quantize int8": "int8", "--quantize nf4": "nf4"}
-    sizes = {flag: weight_bytes(skeleton, "bfloat16", how) for flag, how in smaller.items()}
+    old_card = options.device.startswith("cuda") and not has_bfloat16(options.device)
+    half = "float16" if old_card else "bfloat16"
+    smaller = {f"--dtype {half}": None, "--quantize int8": "int8", "--quantize nf4": "nf4"}
+    rest = dtype if old_card else half  # the dtype of what quantizing leaves
+    sizes = {
+        flag: weight_bytes(skeleton, rest if how else half, how) for flag, how in smaller.items()
+    }
     flags = [
         f"{flag} ({decimal(size)})" for flag, size in sizes.items() if size * _HEADROOM <= free
     ]

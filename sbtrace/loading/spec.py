@@ -135,9 +135,18 @@ class ModelSpec:
         return usual and _compat.takes_attention_kernels(self.skeleton)
 
     @property
-    def tiled(self) -> bool:
-        """Whether attention is computed in tiles, by `sbtrace.loading.attention`."""
-        return self.options.device == "cpu" and self.attention == "sdpa" and self.plain_attention
+    def takes_patterns(self) -> bool:
+        """Whether the model is loaded with the attention of `sbtrace.loading.attention`."""
+        known = self.attention == "sdpa" or needs_eager_attention(self.config)
+        return known and self.plain_attention and not self.options.remote
+
+    @property
+    def cache_bytes(self) -> int:
+        """The size of one token's keys and values, in all the blocks."""
+        heads = getattr(self.config, "num_attention_heads", 1)
+        key_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        dim = getattr(self.config, "head_dim", None) or self.width // heads
+        return 2 * self.depth * key_heads * dim * getattr(torch, str(self.options.dtype)).itemsize
 
     @cached_property
     def anatomy(self) -> Anatomy:

@@ -32,7 +32,9 @@ def load_net(spec: ModelSpec) -> Any:
     """Load the nnsight model, with its adapter."""
     module = load_module(spec)
     if spec.adapter:
-        Adapter.of(spec.adapter_identity).attach(module, spec.source)
+        adapter = Adapter.of(spec.adapter_identity)
+        with checkpoint.explained(spec.source):
+            adapter.attach(module, spec.source)
     return as_net(module.requires_grad_(False).eval(), spec)
 
 
@@ -67,15 +69,17 @@ def load_module(spec: ModelSpec, *, training: bool = False) -> Any:
         scratch = tempfile.TemporaryDirectory(prefix="sbtrace-offload-", dir=constants.HF_HOME)
         limits = placement.with_the_rest(placement.memory_limits(options.max_memory))
         extras |= {"max_memory": limits, "offload_folder": scratch.name}
+    kernel = attention.NAMES[spec.attention] if spec.takes_patterns else spec.attention
     with checkpoint.explained(spec.source):
         module, report = auto_class(spec.skeleton.config).from_pretrained(
             spec.source,
             revision=spec.revision,
             dtype=dtype,
             device_map=options.device_map or ("auto" if options.sharded else options.device),
-            attn_implementation=attention.NAME if spec.tiled else spec.attention,
+            attn_implementation=kernel,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # On a GPU it would download code from the Hub, and run it.
             output_loading_info=True,
             **extras,
         )

@@ -3,7 +3,7 @@
 import re
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Reply:
     finished: bool = True  # false if the token limit cut it short
     reasoning: str = ""
     thought: bool = False  # whether the model wrote it after being allowed to reason
+    # By position, the (layer, dim) activations that were taken while it was written.
+    taken: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def replies(
@@ -53,16 +55,21 @@ def replies(
             prompts[i].ids,
             temperature=decoding.temperature if sample else 0.0,
             seed=decoding.seed << 32 | sample,
+            reads_reply=plan.reads_while_writing and not sample,
         )
         for i, row in enumerate(rows)
         if plan.generated[i]
         for sample in range(1 + decoding.samples * answers_in_text(row, plan.think))
     }
     if queries:
-        written = forward.generate(list(queries.values()), decoding.max_new_tokens, edits)
-        for (i, sample), tokens in zip(queries, written, strict=True):
+        layers = plan.layers if plan.reads_while_writing else []
+        written = forward.write(list(queries.values()), decoding.max_new_tokens, edits, layers)
+        for (i, sample), one in zip(queries, written, strict=True):
             after = prompts[i] if plan.think else None
-            found[i][sample] = as_reply(plan.model, tokens, thinking_after=after)
+            reply = as_reply(plan.model, one.tokens, thinking_after=after)
+            if one.mean is not None and one.last is not None:
+                reply = replace(reply, taken={"response_mean": one.mean, "response_last": one.last})
+            found[i][sample] = reply
     return found
 
 

@@ -80,7 +80,7 @@ def capture(
             "FILE.py:FUNCTION". It takes the question, the reply and the correct answer. It returns
             the answer that it read, and True, False, or None if it could read none.
         edits: `Add`, `Ablate` and `Graft` edits, which apply in order to every forward pass.
-        batch_tokens: The most tokens in one forward pass. By default 4,096.
+        batch_tokens: The most tokens in one forward pass. By default it suits the device.
         out: Where to write the cube, block by block. The same call resumes an unfinished one.
             Without it the cube is held in memory.
         overwrite: Whether to replace the cube at `out` instead of resuming it.

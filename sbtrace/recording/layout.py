@@ -17,6 +17,7 @@ from store.formats import current_version
 
 _BLOCK_PROMPTS = 64
 _BLOCK_BYTES = 2**28
+_CARD_BLOCK_TOKENS = 2**17
 RESERVED = (
     *("prompt", "layer", "position", "dim", "option", "sample", "run"),
     *("activations", "option_logprob", "option_token", "rendered", "n_tokens", "token"),
@@ -121,6 +122,8 @@ def block_size(plan: Plan, prompts: int) -> int:
     """Choose about `prompts` prompts a block, in whole items so that conditions share tokens."""
     prompt_bytes = 4 * len(plan.layers) * len(plan.positions) * plan.model.width
     prompts *= 4 if plan.model.options.remote else 1  # A block is a request, and those are slow.
+    if plan.model.options.device.startswith("cuda"):  # A card needs several batches' worth.
+        prompts = int(np.clip(_CARD_BLOCK_TOKENS // plan.lengths.mean(), prompts, 8 * prompts))
     most = max(1, min(prompts, _BLOCK_BYTES // prompt_bytes))
     item = int(plan.table["item_id"].value_counts().mode()[0])
     return min(most - most % item if item <= most else most, len(plan.table))

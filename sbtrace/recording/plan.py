@@ -70,6 +70,12 @@ class Plan:
         return bool(self.generated.any())
 
     @property
+    def reads_while_writing(self) -> bool:
+        """Whether all that is wanted of a generated reply can be taken as it is written."""
+        parts = {position_of(position).part for position in self.positions}
+        return "response" in parts
+
+    @property
     def graded(self) -> np.ndarray:
         """Mark the prompts whose replies the grader reads."""
         return np.array([is_graded(row, self.think) for _, row in rows_of(self.table)], bool)

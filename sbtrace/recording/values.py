@@ -3,9 +3,11 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from sbtrace.asking.render import Rendered
 from sbtrace.engine.batching import Query
 from sbtrace.engine.edits import compiled
 from sbtrace.engine.forward import Forward
@@ -33,7 +35,12 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
     ):
         log.warning("%d replies are empty; each is read at its stop token.", empty)
 
-    reading = forward.read(queries, plan.layers, [edits])
+    taken = [reply.taken for reply, *_ in replies]
+    rest = [_untaken(plan, *each) for each in zip(queries, prompts, taken, strict=True)]
+    reading = forward.read(rest, plan.layers, [edits])
+    for activations, values in zip(reading.activations, taken, strict=True):
+        for position in values.keys() & plan.positions:
+            activations[:, plan.positions.index(position)] = values[position]
     (logprobs,) = answers.widened(reading.logprobs, plan)
     texts = np.array([[reply.text for reply in row] for row in replies], object)
     reasoning = np.array([[reply.reasoning for reply in row] for row in replies], object)
@@ -59,6 +66,14 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
         "context_hash": np.array([_context_hashes(query, salt) for query in queries]),
         "token": np.array([_tokens(plan, query) for query in queries], object),
     }
+
+
+def _untaken(plan: Plan, query: Query, prompt: Rendered, taken: dict[str, np.ndarray]) -> Query:
+    """Leave a reply out of its query, if its activations were taken while it was written."""
+    if not taken:
+        return query
+    spans = [() if at in taken else s for at, s in zip(plan.positions, query.spans, strict=True)]
+    return replace(query, ids=prompt.ids, spans=spans)
 
 
 def _context_hashes(query: Query, salt: bytes) -> list[int]:

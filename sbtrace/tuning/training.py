@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch.nn.functional import softplus
 
-from sbtrace.engine import checks, trace
+from sbtrace.engine import checks
 from sbtrace.engine.backend import LocalBackend
 from sbtrace.engine.batching import BATCH_TOKENS, Query, arrange, read_job
 from sbtrace.engine.packing import Batch
@@ -96,16 +96,15 @@ class Trainer:
             (self._loss_of(examples[start : start + size]) * size / len(examples)).backward()
 
     def _batches(self, queries: Sequence[Query]) -> list[Batch]:
-        return arrange(
-            self.backend.spec, queries, BATCH_TOKENS // 4, checks.tree_limit(self.backend)
-        )
+        sequences = {i: query.ids for i, query in enumerate(queries)}
+        return arrange(self.backend, sequences, BATCH_TOKENS // 4, checks.tree_limit(self.backend))
 
     def _loss_of(self, examples: Sequence[Example]) -> torch.Tensor:
         logits: dict[int, torch.Tensor] = {}
         backend, queries = self.backend, [query for query, _ in examples]
         for batch in self._batches(queries):
             job = read_job(backend, batch, queries, [], [])
-            (found,) = trace.forward(backend.net, backend.spec.anatomy, job["first"])["logits"]
+            (found,) = backend.forward(job["first"])["logits"]
             logits.update(zip(batch.members, found, strict=True))
         logprobs = torch.stack([logits[i] for i in range(len(examples))]).log_softmax(-1)
         wanted = torch.zeros_like(logprobs)

@@ -47,6 +47,15 @@ def test_cubes_answers_generation_and_edits_equal_local_ones(far, smol, edits):
         np.testing.assert_array_equal(there[name], here[name])
 
 
+def test_ablation_as_it_is_done_over_several_cards_equals_the_local_one(far, smol, monkeypatch):
+    monkeypatch.setattr(far.backend, "by_inputs", True)
+    asked = {"layers": "3,29", "positions": "last,response_mean", "max_new_tokens": 3}
+    there, here = (
+        sbtrace.capture(model, ONE, edits=[sbtrace.Ablate(R)], **asked) for model in (far, smol)
+    )
+    assert reference.error(there.activations, here.activations) < 1e-3
+
+
 def test_a_sweep_equals_a_local_one(far, smol):
     prompts = [sbtrace.read_prompts("questions", limit=2), ONE[:1].assign(set="neutral")]
     asked = {

@@ -23,6 +23,16 @@ def test_the_attention_kernel_is_the_one_asked_for(kernel):
     assert _compat.attention_kernel(module) == kernel
 
 
+def test_a_compiled_function_may_be_compiled_for_more_than_eight_kinds_of_input():
+    graphs = []
+    double = _compat.compiled(
+        lambda x: 2 * x, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for size in range(2, 14):
+        assert double(torch.ones(size)).sum() == 2 * size
+    assert len(graphs) == 12
+
+
 def test_only_models_with_the_shared_attention_interface_take_kernels():
     assert _compat.takes_attention_kernels(tiny.build("llama"))
     assert not _compat.takes_attention_kernels(tiny.build("bloom"))

@@ -99,8 +99,11 @@ def test_a_model_that_misreads_the_tree_is_found_out_and_runs_padded(folder, mon
 
 
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "bloom"])
-def test_the_usual_families_take_the_tree(model, family):
-    assert checks.tree_limit(model(family).backend) >= tiny.WINDOW
+def test_the_usual_families_take_every_short_cut(model, family):
+    backend = model(family).backend
+    assert checks.tree_limit(backend) == float("inf")
+    assert backend.patterns
+    assert checks.has_slots(backend)
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(model):

@@ -1,4 +1,4 @@
-"""Quantized, offloaded and on GPUs."""
+"""Quantized and offloaded models, and those that do not fit."""
 
 import json
 import re
@@ -7,7 +7,6 @@ import httpx
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from huggingface_hub import errors
 from transformers import AutoConfig
 
@@ -123,45 +122,6 @@ def test_compare_measures_each_layer(command, tmp_path):
     assert found == pytest.approx([1, 0.1, 0, 2**0.5])
     said = command("compare", tmp_path / "a", tmp_path / "b")[1]
     assert re.search(r"50\.0%.* of the answers are the same", said)
-
-
-@pytest.mark.parametrize("gpus", [1, 2])
-@pytest.mark.parametrize("family", ["gemma2", "llama"])
-def test_gpus_give_what_the_cpu_gives(folder, family, gpus):
-    if torch.cuda.device_count() < gpus:
-        pytest.skip(f"needs {gpus} CUDA device(s)")
-    where = (
-        {"device_map": "cuda"}
-        if gpus == 1
-        else {"device_map": "sequential", "max_memory": "0=320KB,1=1GB"}
-    )
-    there, here = (
-        sbtrace.load(folder(family), dtype="float32", **w) for w in (where, {"device_map": "cpu"})
-    )
-    assert len({parameter.device for parameter in there.net._module.parameters()}) == gpus
-    asked = {
-        "positions": "last,response_mean",
-        "max_new_tokens": 3,
-        "edits": [sbtrace.Ablate(np.ones(32))],
-    }
-    found, expected = (sbtrace.capture(m, QUESTIONS, **asked).activations for m in (there, here))
-    assert reference.error(found, expected) < 1e-3
-    found, expected = (sbtrace.sweep(m, SWEPT, random=2).option_logprob for m in (there, here))
-    np.testing.assert_allclose(found, expected, atol=1e-3)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("quantize", [None, "nf4", "int8"])
-def test_cuda_is_the_default_and_stays_near_float32(quantize):
-    exact, default = (
-        sbtrace.load("smollm2-135m", dtype="float32", device_map="cpu"),
-        sbtrace.load("smollm2-135m", quantize=quantize),
-    )
-    cubes = [
-        sbtrace.capture(m, limit=4, layers="spread", positions="last") for m in (exact, default)
-    ]
-    assert cubes[1].attrs["device"] == "cuda"
-    assert analysis.compare(*cubes).cosine.sel(bound="estimate").min() > 0.9
 
 
 def test_a_checkpoint_that_is_quantized_already_is_labelled_so(tmp_path):

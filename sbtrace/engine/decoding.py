@@ -1,0 +1,215 @@
+"""Write many replies at once on this machine, starting a new one wherever one has ended.
+
+All the passes run in one trace. The device is waited for only every few tokens, and a reply's
+activations are summed as they are made.
+
+transformers' continuous batching does the like, but it runs the model in a thread of its own,
+where no trace can edit it, and what it samples for a prompt depends on the other prompts.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from sbtrace.engine import trace
+from sbtrace.engine.backend import LocalBackend
+from sbtrace.engine.batching import Query, arrange, first_pass
+from sbtrace.engine.job_types import Edits, Pass, PassResult
+from sbtrace.engine.patterns.slots import Filling, Slots, Step
+from sbtrace.loading.spec import ModelSpec
+
+Passes = Generator[Pass, PassResult, None]
+
+MOST_SLOTS = 256
+CACHE_BYTES = 2**20  # for each token of a batch's budget
+# How many tokens are written before the CPU looks at them. On the CPU itself, looking is free.
+STRIDE = {"cpu": 1, "other": 16}
+
+
+@dataclass
+class Written:
+    """One reply.
+
+    Attributes:
+        tokens: With the stop token that ended it, if one did. -1 stands for logits that were NaN.
+        mean: The (layer, dim) mean over its tokens, where that was taken while it was written. A
+            stop token counts only if it is the whole reply.
+        last: Likewise, the last of those tokens.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    mean: np.ndarray | None = None
+    last: np.ndarray | None = None
+
+
+def groups(queries: Sequence[Query], steps: int) -> Iterator[list[int]]:
+    """Group the queries by length, since every slot is as long as the longest."""
+    left = sorted(range(len(queries)), key=lambda i: len(queries[i].ids))
+    while left:
+        longest = len(queries[left[-1]].ids) + steps
+        alike = [i for i in left if 2 * (len(queries[i].ids) + steps) >= longest]
+        left = left[: -len(alike)]
+        yield sorted(alike, key=lambda i: queries[i].ids)  # Neighbours then share prefixes.
+
+
+def slots_for(spec: ModelSpec, queries: Sequence[Query], steps: int, budget: int) -> int:
+    """Return how many of these replies fit in the cache at once."""
+    longest = max(len(query.ids) for query in queries) + steps
+    fitting = budget * CACHE_BYTES // (longest * spec.cache_bytes)
+    return max(1, min(fitting, MOST_SLOTS, len(queries)))
+
+
+class Decoder:
+    """Writes the replies to some queries of like length. Call `run` once.
+
+    Attributes:
+        replies: For each query, its reply.
+        computed: How many tokens have gone through the model.
+    """
+
+    def __init__(
+        self,
+        backend: LocalBackend,
+        queries: Sequence[Query],
+        *,
+        steps: int,
+        edits: Edits,
+        layers: list[int],
+        budget: int,
+    ) -> None:
+        self.backend, self.queries, self.steps = backend, queries, steps
+        self.edits, self.layers, self.budget = edits, layers, budget
+        self.replies, self.computed = [Written() for _ in queries], 0
+        self.slots = Slots(slots_for(backend.spec, queries, steps, budget))
+        self.device = backend.net.device
+        self._stops = torch.tensor(backend.spec.stops, dtype=torch.long, device=self.device)
+        self._waiting = deque(range(len(queries)))
+        self._active: list[int] = []  # the query in each slot; the slots in use come first
+        self._fed = [0] * len(queries)  # how many of a reply's tokens the model has read
+        self._draws: dict[int, np.ndarray] = {}
+        shape = (self.slots.count, len(layers), backend.spec.width)
+        self._sums, self._last = torch.zeros(2, *shape, device=self.device)
+
+    def run(self, tune: Callable[[Pass], Pass] = lambda job: job) -> list[Written]:
+        """Write the replies. `tune` may swap in faster kernels for each pass."""
+        self._tune = tune
+        self.backend.follow(self._passes())
+        return self.replies
+
+    def _passes(self) -> Passes:
+        while self._waiting or self._active:
+            # Starting replies takes a pass of its own, so it waits until several can start.
+            free = self.slots.count - len(self._active)
+            if self._waiting and free >= min(len(self._waiting), -(-self.slots.count // 8)):
+                yield from self._start(min(free, len(self._waiting)))
+            else:
+                yield from self._advance()
+            self._retire()
+
+    def _start(self, count: int) -> Passes:
+        """Read some waiting prompts into free slots, and choose the first token of each reply."""
+        chosen = [self._waiting.popleft() for _ in range(count)]
+        prompts = {i: self.queries[i].ids for i in chosen}
+        for batch in arrange(self.backend, prompts, self.budget, float("inf")):
+            members, first = batch.members, len(self._active)
+            self._active += members
+            self._draws |= {i: self.queries[i].draws(self.steps + 1) for i in members}
+            self._sums[first : len(self._active)] = 0
+            ends = [path[-1] for path in batch.paths]
+            job = self._tune(first_pass(self.backend, batch, ends, self.edits))
+            job["pattern"] = Filling(job["pattern"], self.slots, first, batch.paths, self.device)
+            temperatures, draws = self._chances(members, 1)
+            result = yield job
+            self._append(members, trace.choose(result["logits"][0], temperatures, draws[:, 0]))
+            self.computed += batch.ids.size
+
+    def _advance(self) -> Passes:
+        """Add a few tokens to every reply under way. Nothing in the loop waits for the device."""
+        active, rows = self._active, len(self._active)
+        stride = STRIDE.get(self.device.type, STRIDE["other"])
+        stride = min(stride, *(self._to_feed(i) for i in active))
+        places = [len(self.queries[i].ids) + self._fed[i] for i in active]
+        positions = torch.tensor(places, device=self.device)
+        token = torch.tensor([self.replies[i].tokens[-1] for i in active], device=self.device)
+        temperatures, draws = self._chances(active, stride)
+        every = torch.arange(rows, device=self.device)
+        going = torch.ones(rows, dtype=torch.bool, device=self.device)
+        edits: Edits = [{**edit, "vector": edit["vector"].to(self.device)} for edit in self.edits]
+        written = []
+        for step in range(stride):
+            job: Pass = {
+                "ids": token.clamp(min=0)[:, None],
+                "positions": positions + step,
+                "pattern": Step(self.slots, positions + step, max(places) + step + 1),
+                "answers": every,
+                "each": every,
+                "layers": self.layers,
+                "runs": [edits],
+                "by_inputs": self.backend.by_inputs,
+            }
+            result = yield self._tune(job)
+            if self.layers:
+                self._note(trace.by_layer(result["each"]).to(self.device), going)
+            going = going & ~self._ends(token)
+            token = trace.choose(result["logits"][0], temperatures, draws[:, step]).to(self.device)
+            going = going & ~self._ends(token)
+            written.append(token)
+        for i in active:
+            self._fed[i] += stride
+        self._append(active, torch.stack(written, dim=1))
+        self.computed += rows * stride
+
+    def _ends(self, token: torch.Tensor) -> torch.Tensor:
+        return (token[:, None] == self._stops).any(dim=1) | (token < 0)
+
+    def _note(self, values: torch.Tensor, going: torch.Tensor) -> None:
+        """Take the (slot, layer, dim) activations of the replies that have not ended."""
+        rows, going = len(values), going[:, None, None]
+        self._sums[:rows] += torch.where(going, values, 0)
+        self._last[:rows] = torch.where(going, values, self._last[:rows])
+
+    def _chances(self, members: list[int], count: int) -> tuple[torch.Tensor | None, torch.Tensor]:
+        """Return the temperatures, unless all are 0, and the draws of the next `count` tokens."""
+        temperatures = [self.queries[i].temperature for i in members]
+        draws = np.stack([self._draws[i][len(self.replies[i].tokens) :][:count] for i in members])
+        sampled = torch.tensor(temperatures, device=self.device) if any(temperatures) else None
+        return sampled, torch.as_tensor(draws, device=self.device)
+
+    def _append(self, members: list[int], tokens: torch.Tensor) -> None:
+        for i, row in zip(members, tokens.reshape(len(members), -1).tolist(), strict=True):
+            reply = self.replies[i].tokens
+            for token in row:
+                if len(reply) < self.steps and not self._stopped(reply):
+                    reply.append(token)
+
+    def _stopped(self, reply: list[int]) -> bool:
+        return bool(reply) and (reply[-1] < 0 or reply[-1] in self.backend.spec.stops)
+
+    def _reads(self, i: int) -> bool:
+        return bool(self.layers) and self.queries[i].reads_reply
+
+    def _to_feed(self, i: int) -> int:
+        """Return the most tokens of a reply that the model has yet to read."""
+        reply = self.replies[i].tokens
+        if self._stopped(reply):
+            return int(self._reads(i) and self._fed[i] == 0 and reply[-1] >= 0)
+        return self.steps - (not self._reads(i)) - self._fed[i]
+
+    def _retire(self) -> None:
+        """Free the slots of the finished replies, moving the last one under way into each."""
+        for slot in reversed(range(len(self._active))):
+            if self._to_feed(i := self._active[slot]):
+                continue
+            reply, last = self.replies[i], len(self._active) - 1
+            if self._reads(i):
+                words = max(1, len(reply.tokens) - self._stopped(reply.tokens))
+                reply.mean = (self._sums[slot] / words).cpu().numpy()
+                reply.last = self._last[slot].cpu().numpy().copy()
+            if slot != last:
+                self.slots.move(last, slot)
+                self._sums[slot], self._last[slot] = self._sums[last], self._last[last]
+                self._active[slot] = self._active[last]
+            del self._active[last], self._draws[i]

@@ -1,0 +1,179 @@
+"""What sbtrace does for a GPU's sake, tried on the CPU."""
+
+import os
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from transformers import AutoModelForCausalLM
+
+import sbtrace
+from sbtrace.engine import batching, compiling, trace
+from sbtrace.loading import digests, placement
+from sbtrace.recording import blocks, layout
+from store.disk.writer import Writer
+from tests import reference, tiny
+
+ABLATE = [sbtrace.Ablate(np.random.default_rng(0).normal(size=32))]
+REPLIES = {"limit": 3, "positions": "last,response_mean,response_last", "max_new_tokens": 4}
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Makes torch report one card of this size and compute capability."""
+
+    def pretend(gibibytes, capability):
+        properties = SimpleNamespace(total_memory=gibibytes * 2**30)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+
+    return pretend
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), "float32"), ((9, 0), "bfloat16")])
+def test_bfloat16_is_chosen_only_on_a_card_that_has_it(card, capability, dtype):
+    card(16, capability)
+    assert placement.fitting_dtype("cuda", torch.bfloat16, 8 * 10**9) == dtype
+    assert placement.fitting_dtype("cuda:0", torch.bfloat16, 10**8) == dtype
+
+
+@pytest.mark.parametrize(("gibibytes", "tokens"), [(3, 2048), (17, 8192), (80, 32_768)])
+def test_batches_follow_the_size_of_the_card(folder, card, gibibytes, tokens):
+    card(gibibytes, (9, 0))
+    assert batching.default_budget(sbtrace.load(folder("llama"), device_map="cuda")) == tokens
+
+
+def test_no_kernel_is_fetched_and_cudnn_is_not_offered(folder, monkeypatch):
+    load, attend = (
+        AutoModelForCausalLM.from_pretrained,
+        torch.nn.functional.scaled_dot_product_attention,
+    )
+    fetches, offered = [], []
+
+    def loading(*arguments, **options):
+        fetches.append(options.get("use_kernels"))
+        return load(*arguments, **options)
+
+    def attending(*arguments, **options):
+        offered.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", loading)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attending)
+    sbtrace.capture(folder("llama"), **REPLIES)
+    assert fetches == [False]
+    assert set(offered) == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_running_out_of_memory_while_loading_names_the_remedy(folder, monkeypatch):
+    def loading(*_arguments, **_options):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", loading)
+    with pytest.raises(sbtrace.InputError, match=r"Memory ran out while .* --quantize nf4"):
+        sbtrace.capture(folder("llama"), limit=1)
+
+
+def test_an_overflow_in_int8_does_not_advise_another_dtype(folder):
+    model = sbtrace.load(folder("llama"), quantize="int8", dtype="bfloat16")
+    with pytest.raises(sbtrace.InputError, match=r"not finite.*Use --quantize nf4"):
+        sbtrace.capture(model, limit=1, edits=[sbtrace.Add(np.full(32, 1e30), 0, 1e30)])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_ablation_still_works_where_a_sandbox_hands_writes_back_on_the_first_card(
+    folder, model, monkeypatch, family
+):
+    edit = trace._edit
+
+    def on_two_cards(block, layer, anatomy, job):
+        if layer >= 2 and "writes" in trace._sites(job["runs"]) and not job.get("by_inputs"):
+            raise RuntimeError("Expected all tensors to be on the same device")
+        edit(block, layer, anatomy, job)
+
+    expected = sbtrace.capture(model(family), edits=ABLATE, **REPLIES)
+    monkeypatch.setattr(trace, "_edit", on_two_cards)
+    spread = sbtrace.load(folder(family), dtype="float32")
+    found = sbtrace.capture(spread, edits=ABLATE, **REPLIES)
+    assert spread.backend.by_inputs
+    assert reference.error(found.activations, expected.activations) < 1e-3
+
+
+def test_replies_are_read_as_they_are_written_and_not_a_second_time(model):
+    run = sbtrace.capture(model("llama"), ["Say hello.", "Hi there."], positions="response_mean", raw=True).encoding["run"]
+    assert run["tokens_computed"] == run["tokens"] - 1 + 2 * 24  # They share one token.
+
+
+def test_blocks_that_overlap_give_the_same_cube(model, monkeypatch, tmp_path):
+    expected, threads = sbtrace.capture(model("llama")), set()
+    run = type(model("llama").backend).run
+
+    def noting(*arguments):
+        threads.add(threading.current_thread())
+        return run(*arguments)
+
+    monkeypatch.setattr(blocks, "_overlaps", lambda _plan: True)
+    monkeypatch.setattr(type(model("llama").backend), "run", noting)
+    xr.testing.assert_identical(sbtrace.capture(model("llama"), out=tmp_path), expected)
+    assert len(threads - {threading.current_thread()}) == 2
+
+
+def test_a_run_resumes_with_the_sizes_it_began_with(model, monkeypatch, tmp_path):
+    expected, write = sbtrace.capture(model("llama")), Writer.write
+
+    def interrupted(writer, index, values):
+        write(writer, index, values)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Writer, "write", interrupted)
+        sbtrace.capture(model("llama"), out=tmp_path)
+    monkeypatch.setattr(layout, "_BLOCK_PROMPTS", 10)
+    monkeypatch.setattr(batching, "BATCH_TOKENS", 100)
+    resumed = sbtrace.capture(model("llama"), out=tmp_path)
+    assert resumed.encoding["run"]["prompts_computed"] == expected.sizes["prompt"] - 64
+    xr.testing.assert_identical(resumed, expected)
+
+
+def test_a_large_file_is_hashed_once_and_again_after_any_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(digests.constants, "HF_ASSETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(digests, "LARGE", 1)
+    monkeypatch.setattr(digests, "SETTLED", -1)
+    file, read, hashing = tmp_path / "weights", [], digests.hashlib.file_digest
+    monkeypatch.setattr(digests.hashlib, "file_digest", lambda *a: read.append(a) or hashing(*a))
+    file.write_bytes(b"one")
+    before = file.stat()
+    assert digests.file_digest(file) == digests.file_digest(file)
+    assert len(read) == 1
+    while file.stat().st_ctime_ns == before.st_ctime_ns:
+        file.write_bytes(b"two")
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` would
+    assert digests.file_digest(file) == digests.hashlib.sha256(b"two").digest()
+
+
+def test_compiled_blocks_and_flex_attention_give_the_same_cube(tmp_path):
+    source = tiny.save("gemma2", tmp_path, tiny.build("gemma2", head_dim=16))
+    plain, fused = (sbtrace.load(source, dtype="float32", compile=way) for way in (False, True))
+    edits = [sbtrace.Add(np.ones(32), 1)]
+    found, expected = (sbtrace.capture(m, limit=8, edits=edits) for m in (fused, plain))
+    assert fused.backend.compiles
+    assert plain.backend.compiles is None
+    assert reference.error(found.activations, expected.activations) < 1e-3
+
+
+@pytest.mark.parametrize(("broken", "message"), [(0, "values changed"), (None, "unsupported")])
+def test_a_compiled_model_that_fails_its_check_is_not_used(
+    folder, model, monkeypatch, caplog, broken, message
+):
+    monkeypatch.setattr(compiling, "fused_blocks", lambda _: [lambda x, **_: x * broken + 1] * 4)
+    monkeypatch.setattr(compiling, "Flex", compiling.Tiles)
+    found = sbtrace.capture(sbtrace.load(folder("llama"), dtype="float32", compile=True), limit=2)
+    np.testing.assert_array_equal(
+        found.activations, sbtrace.capture(model("llama"), limit=2).activations
+    )
+    assert f"without being compiled ({message}" in caplog.text

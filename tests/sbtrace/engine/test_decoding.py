@@ -1,0 +1,114 @@
+"""Replies that are written many at once equal those that a plain pass writes one by one."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import sbtrace
+from sbtrace.engine import checks, decoding
+from sbtrace.engine.batching import Query
+from sbtrace.engine.edits import compiled
+from sbtrace.engine.forward import Forward
+from tests import reference, tiny
+
+STEPS, LAYERS = 12, [0, 3]
+STOPS = list(range(2, 900, 9))  # so many that replies end at different steps
+DIRECTION = np.random.default_rng(0).normal(size=32)
+EDITS = {"none": [], "add": [sbtrace.Add(DIRECTION, 1, 2.0)], "ablate": [sbtrace.Ablate(DIRECTION)]}
+
+
+@pytest.fixture(scope="module")
+def stopping(tmp_path_factory):
+    @functools.cache
+    def save(family):
+        module = tiny.build(family)
+        module.generation_config.eos_token_id = STOPS
+        return tiny.save(family, tmp_path_factory.mktemp(family), module)
+
+    return lambda family: sbtrace.load(save(family), dtype="float32")
+
+
+def queries(**options):
+    """Prompts on both sides of the window, of which some share a start."""
+    rng = np.random.default_rng(1)
+    start = rng.integers(20, 900, 30).tolist()
+    lengths = [3, 5, 14, 15, 15, 16, 20, 25, 30]
+    ids = [start * (n > 5) + rng.integers(20, 900, n).tolist() for n in lengths]
+    return [Query("", one, reads_reply=True, **options) for one in ids]
+
+
+@pytest.mark.parametrize(("stride", "slots"), [(1, 256), (5, 3)])
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [("llama", "none"), ("gemma2", "ablate"), ("mistral", "add"), ("gpt2", "ablate")],
+)
+def test_replies_and_their_activations(stopping, monkeypatch, family, edit, stride, slots):
+    monkeypatch.setitem(decoding.STRIDE, "cpu", stride)
+    monkeypatch.setattr(decoding, "MOST_SLOTS", slots)
+    model, asked = stopping(family), queries()
+    edits = compiled(EDITS[edit], model.backend.spec)
+    replies = Forward(model.backend).write(asked, STEPS, edits, LAYERS)
+    module, _ = reference.load(model.source)
+    with reference.hooked(module, EDITS[edit]):
+        for query, reply in zip(asked, replies, strict=True):
+            words = reference.greedy(module, query.ids, STEPS, STOPS)
+            assert reply.tokens[: len(words)] == words
+            assert len(reply.tokens) == min(len(words) + 1, STEPS)
+            read = words or reply.tokens
+            stream = reference.run(module, query.ids + read)[0][LAYERS, len(query.ids) :]
+            assert reference.error(reply.mean, stream.mean(1)) < 1e-3
+            assert reference.error(reply.last, stream[:, -1]) < 1e-3
+    # A random Gemma-2 repeats one token, and so never stops.
+    assert family == "gemma2" or len({len(reply.tokens) for reply in replies}) > 2
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_transformers_own_loop_writes_the_same_replies(stopping, family, temperature):
+    ours, theirs = stopping(family).backend, stopping(family).backend
+    theirs.slots = False
+    edits = compiled(EDITS["ablate"] + EDITS["add"], ours.spec)
+    asked = queries(temperature=temperature)
+    expected = Forward(ours).generate(asked, STEPS, edits)
+    assert checks.has_slots(ours)
+    assert Forward(theirs).generate(asked, STEPS, edits) == expected
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_company(stopping, monkeypatch):
+    forward, asked = Forward(stopping("llama").backend), queries(temperature=1.0)
+    together = forward.generate(asked, STEPS, [])
+    monkeypatch.setitem(decoding.STRIDE, "cpu", 4)
+    assert [forward.generate([query], STEPS, [])[0] for query in asked] == together
+    assert forward.generate([replace(query, seed=1) for query in asked], STEPS, []) != together
+
+
+def test_a_reply_that_has_ended_gives_up_its_row_and_one_trace_writes_them_all(
+    stopping, monkeypatch
+):
+    backend, asked = stopping("llama").backend, queries()[2:]
+    checks.has_slots(backend)
+    traces, follow = [], backend.follow
+    monkeypatch.setattr(backend, "follow", lambda passes: traces.append(follow(passes)))
+    forward = Forward(backend)
+    replies = forward.generate([replace(query, reads_reply=False) for query in asked], STEPS, [])
+    prompts = {tuple(query.ids[: n + 1]) for query in asked for n in range(len(query.ids))}
+    assert forward.tokens_computed == len(prompts) + sum(len(reply) - 1 for reply in replies)
+    assert len(traces) == 1
+
+
+def test_fewer_replies_are_written_at_once_when_memory_runs_out(stopping, monkeypatch):
+    monkeypatch.setattr(decoding, "CACHE_BYTES", 64)  # room for 7 of this model's replies
+    model, asked = stopping("llama"), queries()
+    expected, refused = Forward(model.backend).generate(asked, STEPS, []), []
+
+    def allocate(_module, inputs):
+        if len(inputs[0]) > 2:
+            refused.append(len(inputs[0]))
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.net._module.model.layers[1].mlp.register_forward_pre_hook(allocate)
+    assert Forward(model.backend).generate(asked, STEPS, []) == expected
+    assert refused
