@@ -14,6 +14,7 @@ from store.formats import FORMATS, Format
 from tests.paths import ROOT
 
 STORED = ROOT / "tests/stored/1"
+TOKENS = ROOT / "tests/stored/tokens-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
@@ -21,6 +22,7 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     shutil.unpack_archive(STORED / "stores.zip", folder)
+    shutil.unpack_archive(TOKENS / "cube.zip", folder / "tokens")
     return folder
 
 
@@ -31,6 +33,12 @@ def test_a_store_has_every_value_that_it_was_written_with(name, unpacked):
     for key, values in EXPECTED[name]["values"].items():
         found = opened[key].values
         np.testing.assert_array_equal(found, np.array(values, found.dtype), key)
+
+
+def test_a_tokens_group_has_every_value_that_it_was_written_with(unpacked):
+    tokens = store.tokens_of(store.open(unpacked / "tokens/cube.zarr", checksums=True))
+    for key, values in json.loads((TOKENS / "expected.json").read_text()).items():
+        np.testing.assert_array_equal(tokens[key], np.array(values, tokens[key].dtype), key)
 
 
 def test_the_vectors_give_the_same_numbers(unpacked):
@@ -67,6 +75,7 @@ def test_a_lock_gives_the_same_numbers_and_a_newer_one_is_refused(tmp_path):
 def open_each(unpacked):
     store.open(unpacked / "cube.zarr")
     store.open(unpacked / "sweep.zarr")
+    store.open(unpacked / "tokens/cube.zarr")
     for kind in (store.Probe, store.Direction, store.Alignment):
         kind.load(STORED / f"{kind.kind}.safetensors")
 
