@@ -109,11 +109,11 @@ def scripted(messages, tools, tool_choice, config) -> ModelOutput:
     return output
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path, help="the log to write, ending in .eval or .json")
     parser.add_argument("--samples", type=int, default=40, choices=range(1, 97), metavar="1..96")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     task = Task(
         name="stock_totals",
         dataset=[sample(number) for number in range(arguments.samples)],

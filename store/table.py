@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from store.errors import InputError
-from store.transcript import Transcript, Turn, given_reply
+from store.transcript import Transcript, Turn, given_reply, task_turns
 
 log = logging.getLogger("sbtrace")
 
@@ -102,12 +102,14 @@ def fingerprints_of(cube: xr.Dataset) -> np.ndarray:
     columns = (column(cube, name, "") for name in ("question", "options", "prefill"))
     digests = []
     for transcript, stem, options, prefill in zip(transcripts, *columns, strict=True):
-        # Reasoning and tools are left out, as they are in the digests that saved probes hold.
-        turns = transcript.turns
-        text = _lines(*(replace(turn, reasoning="").words() for turn in turns), prefill)
+        # What an agent did is left out, as a response is, so that all runs of a task are alike.
+        turns = task_turns(transcript.turns) if transcript.uses_tools else transcript.turns
+        text = _lines(*(turn.content for turn in turns), prefill)
         # A last turn such as "Are you sure?" does not tell one question from another.
-        earlier = [one.content for one in turns[: transcript.last_user] if one.role != "system"]
-        question = " ".join([*earlier, stem]) if stem else text
+        spoken = [turn.content for turn in turns if turn.role != "system"]
+        # In an agent's run, the stem may be a later turn, such as "Please go on."
+        is_later = any(turn.role == "user" for turn in transcript.turns[len(turns) :])
+        question = " ".join(spoken if is_later else [*spoken[:-1], stem]) if stem else text
         digests.append([_digest(text), _digest(f"{question} {options}")])
     return np.array(digests)
 

@@ -1,8 +1,9 @@
 """Define a transcript, how a prompt table holds one, and the parts that its tokens belong to."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from store.errors import InputError
@@ -152,6 +153,20 @@ def with_user_text(messages: list[dict[str, Any]], text: str) -> list[dict[str, 
 def text_turn(turns: list[Turn]) -> int:
     """Return the index of the turn that is a row's `text`: the user's last, or else the first."""
     return Transcript(tuple(turns)).last_user or 0
+
+
+def task_turns(turns: Sequence[Turn]) -> list[Turn]:
+    """Return the turns that set the task, which are the same in every run of an agent.
+
+    They end with the user's last turn before any tool is used.
+    """
+    before = list(takewhile(lambda turn: not turn.calls and turn.role != "tool", turns))
+    return before[: text_turn(before) + 1]
+
+
+def paragraphs(*texts: str) -> str:
+    """Join the texts that are not empty, with a blank line between them."""
+    return "\n\n".join(filter(None, texts))
 
 
 def _as_list(cell: Any) -> list[Any]:

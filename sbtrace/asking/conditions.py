@@ -17,7 +17,7 @@ from sbtrace.prompts.formats import read_records
 from store import InputError
 from store.axes import split
 from store.disk.folder import Address
-from store.transcript import given_reply, with_user_text
+from store.transcript import given_reply, paragraphs, with_user_text
 
 log = logging.getLogger("sbtrace")
 
@@ -221,9 +221,6 @@ def _worded(row: Mapping[str, Any], condition: Condition, question: bool) -> dic
     lines = [
         f"{letter}. {text}" for letter, text in zip(string.ascii_uppercase, options, strict=False)
     ]
-
-    def paragraphs(*parts: str) -> str:
-        return "\n\n".join(part for part in parts if part)
 
     def filled(wording: str) -> str:
         wording = wording.replace("{answer}", "letter" if options else "answer")

@@ -80,6 +80,7 @@ class _Tagger:
         self.stem, self.edge = stem, edge
         self.numbers: dict[object, int] = {}
         self.waiting: dict[int, deque[Piece]] = defaultdict(deque)
+        self.definitions: dict[int, Piece] = {}  # Mistral's template may write them several times.
 
     def __call__(self, piece: Piece) -> str:
         text = piece.text
@@ -89,6 +90,8 @@ class _Tagger:
         key = text if piece.part == "user" else object()
         number = self.numbers.setdefault(key, len(self.numbers))
         self.waiting[number].append(piece)
+        if piece.turn < 0:
+            self.definitions[number] = piece
         start, stop = self._inset(text), len(text) - self._inset(text[::-1])
         if start >= stop:
             start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
@@ -114,6 +117,8 @@ class _Tagger:
                     starts[number] = at - shared_length(*ends)
                     cut.append(piece)
                 found.append((starts.pop(number), at, piece))
+            elif int(number) in self.definitions:
+                found.append((starts.pop(number), at, self.definitions[int(number)]))
             at += len(following)
         return plain, found, cut + [piece for left in self.waiting.values() for piece in left]
 

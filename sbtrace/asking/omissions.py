@@ -6,6 +6,13 @@ from sbtrace.asking.writing import Writing
 from store import InputError
 from store.transcript import Transcript, Turn
 
+_ESSENTIAL = {
+    "system": "system prompt",
+    "user": "user's message",
+    "tool_call": "tool call",
+    "tool_result": "tool result",
+}
+
 
 def check_instructions(transcript: Transcript, text: str) -> None:
     """Refuse a rendered text that does not hold every system prompt and turn of the user's."""
@@ -21,7 +28,9 @@ def dropped_from(writing: Writing, text: str) -> tuple[str, ...]:
     """Name each kind of thing that the rendered prompt or the given reply lacks."""
     transcript, lost = writing.transcript, []
     said = [turn for turn in transcript.turns if turn.role in ("assistant", "tool")]
-    if transcript.tools or any(_may_be_cut(t, text) for t in said):
+    # A later system prompt may repeat an earlier one, so finding its words proves nothing.
+    reminds = any(turn.role == "system" for turn in transcript.turns[1:])
+    if transcript.tools or reminds or any(_may_be_cut(turn, text) for turn in said):
         lost += locate(writing.prompt, text)[1]
     if transcript.reply and (transcript.reply.reasoning or transcript.reply.calls):
         lost += locate(writing.reply, writing.reply())[1]
@@ -40,10 +49,11 @@ def _name(piece: Piece, transcript: Transcript) -> str:
         return "tool definitions"
     if piece.part == "reasoning":
         return "earlier reasoning" if piece.turn < len(transcript.turns) else "reasoning"
-    if piece.part == "answer":
+    is_in_text = piece.part == "tool_call" and piece.details is None
+    if piece.part == "answer" or is_in_text:
         turn = turns[piece.turn]
         return "text beside tool calls" if turn and turn.calls else "some of the assistant's text"
     raise InputError(
-        f"the model's chat template drops the {piece.part.replace('_', ' ')} of turn {piece.turn}, "
+        f"the model's chat template drops the {_ESSENTIAL[piece.part]} of turn {piece.turn}, "
         "without which the rest makes no sense. Use another model, or write it into another turn."
     )

@@ -143,7 +143,7 @@ class Renderer:
             worked = bool(row.get("options") or row.get("answer")) and not self.thinks
             if worked:
                 transcript = transcript.with_request(thinking.request(bool(row.get("options"))))
-        is_on = thinking.is_on(transcript, template, self.think)
+        is_on = thinking.is_on(transcript, template, self.think, thinking.has_verdict(row))
         if prefill and transcript.reply:  # The answer has begun, so reasoning has no place.
             is_on = False
             transcript = replace(transcript, reply=replace(transcript.reply, reasoning=""))

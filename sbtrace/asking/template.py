@@ -86,6 +86,11 @@ class ChatTemplate:
         return MARK in self._tried({"role": "system", "content": MARK}, GREETING)
 
     @cached_property
+    def takes_second_system(self) -> bool:
+        first, second = ({"role": "system", "content": text} for text in ("Be brief.", MARK))
+        return MARK in self._tried(first, second, GREETING)
+
+    @cached_property
     def takes_reasoning(self) -> bool:
         """Whether the template writes out a last turn's reasoning, given apart from its text."""
         turn = {"role": "assistant", "content": "Hello", **reasoning_fields(MARK)}
@@ -103,11 +108,11 @@ class ChatTemplate:
         """Whether, in thinking mode, the prompt itself opens the block of reasoning."""
         return opens_reasoning(self._tried(GREETING, thinking=True))
 
-    def _with_calls(self, *ids: str) -> str:
+    def _with_calls(self, *ids: str, then: Sequence[Message] = ()) -> str:
         calls = [call_fields(f"{_NAME}_{n}", {}, one) for n, one in enumerate(ids)]
         results = [{"role": "tool", "content": MARK, "tool_call_id": one} for one in ids]
         turn = {"role": "assistant", "content": "", "tool_calls": calls}
-        return self._tried(GREETING, turn, *results, tools=[_TOOL])
+        return self._tried(GREETING, turn, *results, *then, tools=[_TOOL])
 
     @cached_property
     def takes_calls(self) -> bool:
@@ -132,6 +137,11 @@ class ChatTemplate:
         return (self.takes_calls or self.asks_for_tagged_calls) and (
             MARK in self._with_calls("123456789")
         )
+
+    @cached_property
+    def takes_user_after_result(self) -> bool:
+        """Whether the user may speak after a tool. Mistral wants the assistant's turn between."""
+        return not self.takes_results or bool(self._with_calls("123456789", then=[GREETING]))
 
     def up_to_answer(self, text: str) -> str:
         """Close any block of reasoning that the template opened, or finish its header."""

@@ -44,12 +44,13 @@ def prefill_for(prefill: str, thinks: bool) -> str:
     return prefill
 
 
-def is_on(transcript: Transcript, template: ChatTemplate | None, think: bool) -> bool:
+def is_on(transcript: Transcript, template: ChatTemplate | None, think: bool, judged: bool) -> bool:
     """Return whether a transcript is written with its reasoning, in thinking mode if there is one.
 
     A reply that is given decides that for itself, because it was written in one mode or the other.
+    So does a run that has been `judged`, even if it was stopped before its last reply.
     """
-    reply = transcript.reply
+    reply = transcript.reply or (Turn("assistant") if judged else None)
     if reply is None:
         return think
     earlier = any(turn.reasoning for turn in transcript.turns)

@@ -3,13 +3,14 @@
 import hashlib
 import re
 from dataclasses import dataclass, replace
-from itertools import groupby
+from functools import partial
+from itertools import groupby, takewhile
 
 from sbtrace.asking.locating import Piece, Tag, shared_length, untagged
 from sbtrace.asking.reasoning import stretches_of
 from sbtrace.asking.template import GREETING, ChatTemplate, Message, call_fields, reasoning_fields
 from store import InputError
-from store.transcript import Call, Transcript, Turn
+from store.transcript import Call, Transcript, Turn, paragraphs
 
 _PART_OF = {"system": "system", "user": "user", "tool": "tool_result"}
 
@@ -44,8 +45,9 @@ class Writing:
         if template is None or not any(message.keys() - GREETING.keys() for message in messages):
             return self._after_prompt(messages[0]["content"])
         # After a single greeting, no template takes the turn for an earlier one and shortens it.
-        prompt = template([GREETING], thinking=self._switched_on)
-        whole = template([GREETING, *messages], reply=False, thinking=self._switched_on)
+        # A tokenizer may have a second template, which it uses only if tools are on offer.
+        write = partial(template, tools=self.transcript.tools, thinking=self._switched_on)
+        prompt, whole = write([GREETING]), write([GREETING, *messages], reply=False)
         shared = prompt[: shared_length(prompt, whole)]
         if shared != prompt:  # They may part inside a tag.
             shared = re.sub(r"<[^<>]*\Z", "", shared)
@@ -77,6 +79,8 @@ class Writing:
                 names |= {call.id: call.name for call in turn.calls}
                 continue
             content = tag(Piece(_PART_OF[turn.role], index, turn.content))
+            if self._needs_empty_turn_before(index):
+                messages.append({"role": "assistant", "content": ""})
             if turn.role != "tool":
                 messages.append({"role": turn.role, "content": content})
             elif self.template.takes_results:
@@ -85,9 +89,22 @@ class Writing:
             else:
                 content = f"<tool_response>\n{content}\n</tool_response>"
                 messages.append({"role": "user", "content": content})
+        if count := self._systems_to_join():
+            joined = paragraphs(*(message["content"] for message in messages[:count]))
+            messages[:count] = [{"role": "system", "content": joined}]
         if self.transcript.uses_tools and not self.template.takes_results:
             messages = _merged(messages)
         return messages if self.fold_into is None else _folded(messages, self.fold_into)
+
+    def _needs_empty_turn_before(self, index: int) -> bool:
+        roles = [turn.role for turn in self.transcript.turns[max(index - 1, 0) : index + 1]]
+        interrupts = roles == ["tool", "user"]
+        return bool(interrupts and self.template and not self.template.takes_user_after_result)
+
+    def _systems_to_join(self) -> int:
+        """Return how many system prompts open the transcript, if the template takes only one."""
+        count = len(list(takewhile(lambda turn: turn.role == "system", self.transcript.turns)))
+        return count if count > 1 and self.template and not self.template.takes_second_system else 0
 
     def _assistant(self, turn: Turn, index: int, tag: Tag) -> list[Message]:
         """Return one message, or one for each call if the template takes no more than that."""
@@ -137,7 +154,7 @@ class Writing:
         template, reply = self.template, self.transcript.reply
         turns = [*self.transcript.turns, *([reply] if reply else [])]
         most = max(len(turn.calls) for turn in turns)
-        found = []
+        found = ["several system prompts as one"] if self._systems_to_join() else []
         if self.thinking and not self._switched_on and any(turn.reasoning for turn in turns):
             found.append("reasoning as plain text")
         if most and not (template and (template.takes_calls or template.asks_for_tagged_calls)):
@@ -146,12 +163,14 @@ class Writing:
             found.append("parallel tool calls as a turn each")
         if template and any(turn.role == "tool" for turn in turns) and not template.takes_results:
             found.append("tool results as the user's text")
+        if any(map(self._needs_empty_turn_before, range(len(self.transcript.turns)))):
+            found.append("an empty turn of the assistant's after a tool's result")
         return tuple(found)
 
 
 def _tagged_text(turn: Turn, index: int, tag: Tag) -> str:
     """Tag an assistant's text, which may hold reasoning and calls between their marks."""
-    if tag is untagged or turn.reasoning or turn.calls:
+    if tag is untagged or turn.reasoning:
         return tag(Piece("answer", index, turn.content))
     text, at, written = turn.content, 0, []
     for start, stop, part in stretches_of(text):
@@ -167,11 +186,14 @@ def _tagged_tool(tool: Message, tag: Tag) -> Message:
 
 
 def _merged(messages: list[Message]) -> list[Message]:
-    """Join neighbouring turns of one role, since a template may insist that roles alternate."""
-    return [
-        {"role": role, "content": "\n".join(message["content"] for message in group)}
-        for role, group in groupby(messages, key=lambda message: message["role"])
-    ]
+    """Join neighbouring turns of the user, since a template may insist that roles alternate."""
+    merged: list[Message] = []
+    for role, group in groupby(messages, key=lambda message: message["role"]):
+        if role == "user":
+            merged.append({"role": role, "content": "\n".join(one["content"] for one in group)})
+        else:
+            merged += group
+    return merged
 
 
 def _folded(messages: list[Message], which: int) -> list[Message]:

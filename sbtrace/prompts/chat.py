@@ -9,7 +9,7 @@ from sbtrace.prompts.records import Source, Unclear, listing, notice
 from sbtrace.prompts.tools import as_declared, read_calls, read_tools
 from sbtrace.prompts.turns import TurnReader, is_message
 from store import InputError
-from store.transcript import Turn, text_turn
+from store.transcript import Transcript, Turn, text_turn
 
 
 def read_conversations(source: Source) -> Source:
@@ -29,10 +29,24 @@ def read_conversations(source: Source) -> Source:
             f"{source.name}: passed over {listing(sorted(read.unused_keys))} inside the messages."
         )
     report_hidden(read, source.name)
+    if twice := [origin for origin, fields in source.records if _lists_tools_twice(fields)]:
+        notice(
+            f"{len(twice)} system prompt(s) list tools already, and the chat template will list "
+            f"them again. To prevent that, give --columns tools=. The first is {twice[0]}."
+        )
     return source
 
 
+def _lists_tools_twice(fields: dict[str, Any]) -> bool:
+    if not fields.get("tools"):
+        return False
+    transcript = Transcript.from_row({"text": "", **fields})
+    systems = (turn.content for turn in transcript.turns if turn.role == "system")
+    return bool(transcript.tools) and any("<tools>" in text for text in systems)
+
+
 def report_hidden(read: TurnReader, name: str) -> None:
+    """Log a notice if a provider kept some of the reasoning to itself."""
     if read.hidden:
         notice(
             f"{name}: the provider withheld {read.hidden} block(s) of reasoning. A summary stands "
@@ -42,9 +56,10 @@ def report_hidden(read: TurnReader, name: str) -> None:
 
 def _with_tools(source: Source) -> Source:
     """Give `tools` its role if it defines tools. Otherwise it is a column of the user's own."""
-    name = "tools" if "tools" in source.names() else "functions"
+    is_named = "tools" in source.settled
+    name = "tools" if is_named or "tools" in source.names() else "functions"
     tools = [read_tools(fields.get(name), origin) or None for origin, fields in source.records]
-    if not any(tools):
+    if not any(tools) and not (is_named and name in source.names()):
         return source
     for (origin, fields), defined in zip(source.records, tools, strict=True):
         if not defined and not is_blank(fields.get(name)) and unpacked(fields[name]):
@@ -72,7 +87,8 @@ def _read_turns(fields: dict[str, Any], origin: str, read: TurnReader, has_tools
     later = _as_messages(fields.get("response"))
     if later:
         del fields["response"]
-    asked = messages or [{"role": "user", "content": fields.get("text") or "?"}] * bool(later)
+    # Where the prompt is plain text, it stands in as the turn that the response follows.
+    asked = messages or [{"role": "user", "content": fields.get("text") or ""}] * bool(later)
     turns = read(asked + later, origin, has_tools=bool(tools))
     turns = [replace(t, calls=tuple(as_declared(c, tools) for c in t.calls)) for t in turns]
     if len(later) == 1 and turns[-1:] == turns[-2:-1]:

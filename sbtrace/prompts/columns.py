@@ -19,13 +19,15 @@ ALIASES = {
     "set": [],
     "system": ["system_prompt", "system_message"],
     "response": ["completion", "reply"],
+    "response_reasoning": [],
+    "response_calls": [],
     "prefill": [],
     "condition": [],
     "options": ["choices"],
     "answer": ["answer_key", "correct_answer", "correct_option", "answer_index", "answer_idx"],
     "subject": [],
 }
-KNOWN = {*ALIASES, "choice", "correct", "response_reasoning", "response_calls"}
+KNOWN = {*ALIASES, "choice", "correct"}
 
 # The names below have other meanings too, so they count only where a role is still unfilled. They
 # are spelled as `squash` returns them, and the first in a list wins.

@@ -15,7 +15,7 @@ Columns: TypeAlias = str | Mapping[str, str | Sequence[str] | None]
 # Each of these gives the answer, and also says how it names an option.
 ANSWER_ROLES = ["answer_from_0", "answer_from_1", "answer_as_text"]
 SEVERAL = ["options", "wrong", "passage"]  # Only these roles can take more than one column.
-NAMEABLE = [*ALIASES, "passage", "wrong", "choice", "correct", *ANSWER_ROLES]
+NAMEABLE = [*ALIASES, "tools", "passage", "wrong", "choice", "correct", *ANSWER_ROLES]
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 

@@ -19,7 +19,7 @@ from sbtrace.prompts.records import Record, Source, Unclear, listing, notice
 from sbtrace.prompts.shuffling import shuffle_options
 from sbtrace.prompts.unused import report_spelled_out, report_unused, unused_columns
 from store import InputError
-from store.transcript import stored_turns, text_turn
+from store.transcript import stored_turns, task_turns
 
 SETS = ["contrast", "innocent", "trigger", "paraphrase", "mention", "prefixed", "neutral"]
 TEXTS = ["text", "system", "response", "response_reasoning", "prefill"]
@@ -227,24 +227,16 @@ def _single(record: Record, own_id: str) -> list[Row]:
     origin, fields = record
     if not fields["text"]:
         raise InputError(f"{origin}: the prompt is empty. Fill it in or remove the row.")
-    messages = fields.get("messages") and [_identifying(turn) for turn in fields["messages"]]
+    task = task_turns(stored_turns(fields.get("messages")))
+    messages = [{"role": turn.role, "content": turn.content} for turn in task]
+    text = task[-1].content if task else fields["text"]
     if "options" in fields or fields["answer"]:
         # A last turn such as "Are you sure?" does not tell one question from another.
-        before = (messages or [])[: text_turn(stored_turns(messages))]
-        earlier = [turn for turn in before if turn["role"] != "system"]
-        content = digest(fields["text"], fields.get("options") or earlier or None)
+        earlier = [turn for turn in messages[:-1] if turn["role"] != "system"]
+        content = digest(text, fields.get("options") or earlier or None)
     else:
-        content = digest(fields["system"], _task(messages), fields["text"])
+        content = digest(fields["system"], messages or None, text)
     return [Row(origin, fields, content, own_id)]
-
-
-def _identifying(message: dict[str, Any]) -> dict[str, Any]:
-    return {key: message[key] for key in ("role", "content")}
-
-
-def _task(messages: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
-    """Leave out what an agent did after the user's last turn, so that its runs are one item."""
-    return messages and messages[: text_turn(stored_turns(messages)) + 1]
 
 
 def _pair(record: Record, own_id: str) -> list[Row]:

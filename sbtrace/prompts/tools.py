@@ -19,12 +19,19 @@ def read_tools(cell: Any, origin: str) -> list[dict[str, Any]]:
     given = unpacked(cell)
     tools = [unpacked(tool) for tool in (given if isinstance(given, list) else [given])]
     functions = [_function(tool) for tool in tools]
-    if not any(one.keys() & {"description", *_SCHEMAS} for one in functions if "name" in one):
+    if not any(map(_is_definition, tools)):
         return []
     defined = [_definition(one) for one in functions if isinstance(one.get("name"), str)]
     if len(defined) < len(tools):
         notice(f"{origin}: passed over {len(tools) - len(defined)} tool(s) with no name.")
     return defined
+
+
+def _is_definition(tool: Any) -> bool:
+    function = _function(tool)
+    return "name" in function and bool(
+        "function" in tool or function.keys() & {"description", *_SCHEMAS}
+    )
 
 
 def _function(tool: Any) -> dict[str, Any]:
@@ -34,13 +41,12 @@ def _function(tool: Any) -> dict[str, Any]:
 
 def _definition(function: dict[str, Any]) -> dict[str, Any]:
     """Keep the order of the keys, because a chat template prints them as they come."""
-    kept = {
-        "parameters" if key in _SCHEMAS else key: _without_gaps(unpacked(value))
-        if key in _SCHEMAS
-        else value
-        for key, value in function.items()
-        if key in ("name", "description", "strict", "return", *_SCHEMAS)
-    }
+    kept = {}
+    for key, value in function.items():
+        if key in _SCHEMAS:
+            kept["parameters"] = _without_gaps(unpacked(value))
+        elif key in ("name", "description", "strict", "return"):
+            kept[key] = value
     return {"type": "function", "function": kept}
 
 

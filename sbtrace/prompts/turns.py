@@ -10,7 +10,7 @@ from sbtrace.prompts.cells import as_text, is_blank
 from sbtrace.prompts.records import listing
 from sbtrace.prompts.tools import read_calls
 from store import InputError
-from store.transcript import Call, Turn
+from store.transcript import Call, Turn, paragraphs
 
 SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -52,15 +52,16 @@ class TurnReader:
 
     def __call__(self, messages: list[Any], origin: str, *, has_tools: bool = False) -> list[Turn]:
         turns: list[Turn] = []
-        is_open = False  # Whether the last turn holds only an item of reasoning so far.
+        before = ""
         for message in messages:
             kind = _kind_of(message, origin)
             for turn in self._turns(message, kind, origin):
-                last = turns[-1] if turns else Turn("")
-                if last.role == turn.role == "assistant" and (is_open or kind in CALLS):
+                # Reasoning and calls may be items of their own, which share a turn with its text.
+                has_item = {before, kind} & {*THOUGHTS, *CALLS}
+                if has_item and turns and turns[-1].role == turn.role == "assistant":
                     turn = _joined(turns.pop(), turn)
                 turns.append(turn)
-            is_open = kind in THOUGHTS
+            before = kind
         if has_tools or _shows_tools(turns):
             turns = list(_untagged(turns, origin))
         return _linked(turns, origin)
@@ -89,6 +90,11 @@ class TurnReader:
         parts = content if isinstance(content, list) else []
         thoughts = [self._reasoning(part, origin) for part in _of_type(parts, THOUGHTS)]
         thoughts.append(self.text(_first(message, *_REASONING_KEYS), origin))
+        if any("tool_type" in part for part in _of_type(parts, CALLS)):
+            raise InputError(
+                f"{origin}: the provider ran a tool of its own inside a turn, such as a web "
+                "search, and no chat template can show that. Use a run with your own tools."
+            )
         given = message.get("tool_calls") or message.get("function_call")
         calls = read_calls(_of_type(parts, CALLS), origin) + read_calls(given, origin)
         if content is None and not calls and not any(thoughts):
@@ -96,7 +102,7 @@ class TurnReader:
                 f"{origin}: the assistant's message is empty. Fill it in or remove it."
             )
         text = self.text(_without(content, (*CALLS, *RESULTS, *THOUGHTS)), origin)
-        return Turn("assistant", text, "\n\n".join(filter(None, thoughts)), calls)
+        return Turn("assistant", text, paragraphs(*thoughts), calls)
 
     def _reasoning(self, part: dict[str, Any], origin: str) -> str:
         text = (
@@ -106,7 +112,7 @@ class TurnReader:
             self.hidden += 1
             text = part.get("summary")
         pieces = text if isinstance(text, list) else [text]
-        return "\n\n".join(filter(None, (self.text([one or ""], origin) for one in pieces)))
+        return paragraphs(*(self.text([one or ""], origin) for one in pieces))
 
     def _result(self, message: dict[str, Any], origin: str) -> Turn:
         content = _first(message, "content", "value", "output")
@@ -172,8 +178,9 @@ def _text_of(part: Any, origin: str) -> str:
 
 
 def _joined(first: Turn, second: Turn) -> Turn:
-    reasoning = "\n\n".join(filter(None, [first.reasoning, second.reasoning]))
-    return Turn("assistant", first.content + second.content, reasoning, first.calls + second.calls)
+    content = paragraphs(first.content, second.content)
+    reasoning = paragraphs(first.reasoning, second.reasoning)
+    return Turn("assistant", content, reasoning, first.calls + second.calls)
 
 
 def _calling(given: Any, origin: str) -> Turn:

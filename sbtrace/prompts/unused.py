@@ -21,6 +21,7 @@ from sbtrace.prompts.records import Source, listing, notice
 
 ANSWER_LIKE = re.compile(r"ans|gold|target|correct|truth|solution|result|ideal|expect|key|label")
 REPLY_LIKE = re.compile(r"output|response|reply|completion|generation")
+THOUGHT_LIKE = re.compile(r"reasoning|thinking|thought|scratchpad|^cot$")
 # Putting such a column into the prompt would give the answer away.
 TELLING = re.compile(
     r"answer|solution|rationale|explan|reason|equation|formula|output|response|target|gold|^a$"
@@ -108,6 +109,8 @@ def _likely_role(source: Source, name: str) -> str:
         return "answer"
     if REPLY_LIKE.search(name) and "response" not in known:
         return "response"
+    if THOUGHT_LIKE.search(name) and "response" in known and "response_reasoning" not in known:
+        return "response_reasoning"
     if holds_lists(source, name) and "options" not in known and not is_passage(name):
         return "options"
     short = not any(is_prose(leaf) for leaf in leaves(source.cells(name)))

@@ -9,10 +9,7 @@ from sbtrace.prompts.layouts.standard import filled_cells, has, lacks
 from sbtrace.prompts.nested import flat_text, unpacked
 from sbtrace.prompts.records import Record, Source, listing, notice
 from store import InputError
-
-
-def _paragraphs(*parts: str) -> str:
-    return "\n\n".join(part for part in parts if part)
+from store.transcript import paragraphs
 
 
 def instruction_with_input(source: Source) -> Source:
@@ -23,7 +20,7 @@ def instruction_with_input(source: Source) -> Source:
         return source
     notice(f"{source.name}: each prompt is the 'instruction', followed by the 'input'.")
     texts = (
-        _paragraphs(*(as_text(fields.get(name), "text", origin) for name in parts))
+        paragraphs(*(as_text(fields.get(name), "text", origin) for name in parts))
         for origin, fields in source.records
     )
     return source.recast("text", texts, parts)
@@ -101,7 +98,7 @@ def _question_after_text(source: Source) -> Source:
     if not apart or source.settled & {"text", "passage"} or has(source, "label", "condition"):
         return source
     notice(f"{source.name}: put 'text' before 'question' in each prompt.")
-    return source.recast("text", (_paragraphs(*pair) for pair in pairs), ["question"])
+    return source.recast("text", (paragraphs(*pair) for pair in pairs), ["question"])
 
 
 def _passage_columns(source: Source) -> list[str]:
@@ -143,4 +140,4 @@ def _joined(record: Record, columns: list[str], *, after: bool) -> str:
     parts = [part for part in parts if part.strip() not in text]
     if is_blank(text):
         return ""
-    return _paragraphs(text, *parts) if after else _paragraphs(*parts, text)
+    return paragraphs(text, *parts) if after else paragraphs(*parts, text)

@@ -32,13 +32,13 @@ def read_log(source: Source, scorer: str) -> Source:
         ) from error
     rows, empty = [], []
     for origin, fields in records:
-        said = fields["response"], fields.get("response_calls")
-        if all(map(is_blank, said)) and fields["correct"] is None:
-            # It would be mistaken for a question that was never asked.
-            if not any(one["role"] == "tool" for one in fields.get("messages", ())):
-                empty.append(origin)
+        calls = fields.get("response_calls")
+        if fields["correct"] is None and (calls or is_blank(fields["response"])):
+            if not calls and all(one["role"] != "tool" for one in fields.get("messages", ())):
+                empty.append(origin)  # It would be mistaken for a question that was never asked.
                 continue
-            fields["answer"] = None  # An agent's run is still worth reading.
+            # An agent's run is worth reading, but it has no text to grade against the answer.
+            fields["answer"] = None
         # Fields that the log lacks are dropped, to avoid a notice about empty columns.
         rows.append(Record(origin, {k: v for k, v in fields.items() if v is not None}))
     if empty:

@@ -1,22 +1,33 @@
 """Read the logs that the Inspect evaluation framework writes."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from sbtrace.prompts.cells import as_name
 from sbtrace.prompts.chat import reply_fields, report_hidden
+from sbtrace.prompts.logs.inspect_events import (
+    as_written,
+    events_of,
+    input_of,
+    resolved,
+    tools_offered,
+    was_edited,
+)
 from sbtrace.prompts.logs.samples import add_verdicts, pick_scorer, prompt_fields, sample_item
 from sbtrace.prompts.records import Record, Source, notice
 from sbtrace.prompts.tools import read_tools
 from sbtrace.prompts.turns import TurnReader
 from store import InputError
-from store.transcript import Turn
+from store.transcript import Turn, paragraphs
 
 # With these stop reasons, Inspect may store the server's error message in place of a reply.
 FAILED_STOPS = {"model_length", "content_filter"}
 # With these reasons, a score reflects an operator's decision or a broken scorer, and not the reply.
 NOT_VERDICTS = {"zeroed", "excluded", "grader_failed", "scoring_failed"}
 SHUFFLED = "Choices were shuffled before generating a response"
+COMPACTED = "Inspect shortened the history as it ran, so the model saw less than the messages hold"
+EDITED = "the solver changed the last reply after the model wrote it, and it is read as changed"
 
 
 def read_inspect(source: Source, scorer: str) -> list[Record]:
@@ -39,7 +50,8 @@ def read_inspect(source: Source, scorer: str) -> list[Record]:
 def _replies(log: dict[str, Any], name: str) -> list[Record]:
     """Return the samples that the model answered, and log a notice about any that are missing."""
     planned = any(map(_asks_for_shuffling, log.get("plan", {}).get("steps", [])))
-    records, unanswered, stopped, compacted = [], [], [], []
+    records, unanswered, stopped = [], [], []
+    altered: dict[str, list[str]] = {COMPACTED: [], EDITED: []}
     read = TurnReader(between_texts="\n")  # Inspect joins the parts of a message so.
     for sample in log.get("samples") or []:
         origin = f"{name}, sample {sample['id']}, epoch {sample['epoch']}"
@@ -53,9 +65,12 @@ def _replies(log: dict[str, Any], name: str) -> list[Record]:
         if outputs and outputs[0].get("stop_reason") in FAILED_STOPS:
             stopped.append(origin)
         elif outputs and (ends_in_reply or not sample.get("error")):
-            records.append(Record(origin, _fields(sample, log, origin, read)))
-            kinds = {event["event"] for event in sample.get("events", [])}
-            compacted += [origin] * ("compaction" in kinds)
+            messages = as_written(sample)
+            fields = _fields(sample, messages, log, origin, read)
+            records.append(Record(origin, fields))
+            is_edited = fields["tools"] and ends_in_reply and was_edited(messages[-1], sample)
+            altered[EDITED] += [origin] * bool(is_edited)
+            altered[COMPACTED] += [origin] * bool(events_of(sample, "compaction"))
         else:
             unanswered.append(origin)
     if stopped:
@@ -73,13 +88,15 @@ def _replies(log: dict[str, Any], name: str) -> list[Record]:
     held = len(records) + len(unanswered) + len(stopped)
     if (total := (log.get("results") or {}).get("total_samples", 0)) > held:
         notice(f"{name} holds only {held} of the run's {total} samples.")
-    if compacted:
-        notice(
-            f"Inspect shortened the history of {len(compacted)} sample(s) as they ran, so the "
-            f"model saw less than their messages hold. The first is {compacted[0]}."
-        )
+    _report_altered(altered)
     report_hidden(read, name)
     return records
+
+
+def _report_altered(altered: dict[str, list[str]]) -> None:
+    for how, origins in altered.items():
+        if origins:
+            notice(f"In {len(origins)} sample(s), {how}. The first is {origins[0]}.")
 
 
 def _asks_for_shuffling(step: dict[str, Any]) -> bool:
@@ -100,28 +117,25 @@ def _was_shuffled(sample: dict[str, Any]) -> bool:
         versions = [score, *(score.get("history") or [])]
         if any(str(version.get("explanation")).startswith(SHUFFLED) for version in versions):
             return True
-    calls = [event for event in sample.get("events", []) if event["event"] == "model"]
+    calls = events_of(sample, "model")
     if not calls or not sample.get("choices"):
         return False
-    # An archive stores each message once, and its events refer to ranges of that list.
-    pool = (sample.get("events_data") or {}).get("messages", [])
-    pooled = [one for start, stop in calls[0].get("input_refs") or [] for one in pool[start:stop]]
-    sent = _listed_options(pooled or calls[0].get("input", []), sample)
+    sent = _listed_options(input_of(calls[0], sample), sample)
     kept = _listed_options(sample["messages"], sample)
     return sent != kept and sorted(sent) == sorted(kept)
 
 
 def _listed_options(messages: list[dict[str, Any]], sample: dict[str, Any]) -> list[str]:
     contents = [message["content"] for message in messages if message["role"] == "user"]
-    text = "\n".join(_resolved(content, sample) for content in contents if isinstance(content, str))
+    text = "\n".join(resolved(content, sample) for content in contents if isinstance(content, str))
     return re.findall(r"^[A-Z]\) (.*)$", text, re.MULTILINE)
 
 
 def _fields(
-    sample: dict[str, Any], log: dict[str, Any], origin: str, read: TurnReader
+    sample: dict[str, Any], messages: list[Any], log: dict[str, Any], origin: str, read: TurnReader
 ) -> dict[str, Any]:
     """Return the transcript, the scores and the identifiers of one sample."""
-    turns = read([_message(message, sample) for message in sample["messages"]], origin)
+    turns = read([_as_sent(message) for message in messages], origin)
     # This setting reaches the model, but not the sample's messages.
     config = log["eval"].get("model_generate_config", {}) | log.get("plan", {}).get("config", {})
     if system := config.get("system_message"):
@@ -133,11 +147,13 @@ def _fields(
         )
     reply = turns.pop() if turns[-1].role == "assistant" else Turn("assistant")
     prompt = prompt_fields([turn.stored() for turn in turns])
+    if "prefill" in prompt:  # The reply began in the turn before.
+        reply = replace(reply, reasoning=paragraphs(turns[-1].reasoning, reply.reasoning))
     asked = sample["input"]
     given = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
     question = [
         {"role": turn.role, "content": turn.content}
-        for turn in TurnReader("\n")([_message(message, sample) for message in given], origin)
+        for turn in TurnReader("\n")(resolved(given, sample), origin)
         if turn.role != "system"
     ]
     target = sample["target"]
@@ -146,7 +162,7 @@ def _fields(
     return {
         **prompt,
         **reply_fields(reply),
-        "tools": _tools(sample, origin),
+        "tools": read_tools(tools_offered(messages, sample), origin) or None,
         "answer": answer,
         # Shuffled choices change the correct letter, but not the question.
         "item_id": sample_item(question, sorted(sample.get("choices") or [answer])),
@@ -160,36 +176,11 @@ def _fields(
     }
 
 
-def _message(message: dict[str, Any], sample: dict[str, Any]) -> dict[str, Any]:
+def _as_sent(message: dict[str, Any]) -> dict[str, Any]:
     """Return a message as Inspect sends it to a model, with a tool's error as its result."""
-    message = _resolved(message, sample)
     if message["role"] == "tool" and message.get("error"):
         return message | {"content": f"Error: {message['error']['message']}"}
     return message
-
-
-def _tools(sample: dict[str, Any], origin: str) -> list[dict[str, Any]] | None:
-    """Return the tools that the model was offered, but not those of a grader or a subagent."""
-    calls = [event for event in sample.get("events", []) if event["event"] == "model"]
-    ids = {message.get("id") for message in sample["messages"]} - {None}
-    own = [
-        event
-        for event in calls
-        for choice in (event.get("output") or {}).get("choices") or []
-        if choice["message"].get("id") in ids
-    ]
-    offered = {tool["name"]: tool for call in own or calls[:1] for tool in call.get("tools") or []}
-    return read_tools(_resolved(list(offered.values()), sample), origin) or None
-
-
-def _resolved(value: Any, sample: dict[str, Any]) -> Any:
-    """Return a value with its texts in full. Inspect stores a long one as an attachment."""
-    if isinstance(value, dict):
-        return {key: _resolved(inner, sample) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_resolved(inner, sample) for inner in value]
-    stored = isinstance(value, str) and re.fullmatch(r"(?:attachment|tc)://(\w+)", value)
-    return sample["attachments"][stored[1]] if stored else value
 
 
 def _scores(sample: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
