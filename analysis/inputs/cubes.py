@@ -169,7 +169,11 @@ def _equalise_repeats(features: np.ndarray, contexts: np.ndarray) -> np.ndarray:
     _, first, group = np.unique(contexts, return_index=True, return_inverse=True)
     if len(first) == len(contexts):
         return features
-    tied = features[first[group]]
+    return tied_where_close(features, features[first[group]])
+
+
+def tied_where_close(features: np.ndarray, tied: np.ndarray) -> np.ndarray:
+    """Replace each row with that of `tied`, unless they differ by more than rounding could."""
     close = np.linalg.norm(features - tied, axis=1) <= 0.25 * np.linalg.norm(tied, axis=1)
     return np.where(close[:, None], tied, features)
 

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, is_classifier
 
 from analysis.stats.attention import fit_attention
 from analysis.stats.estimators import fit_estimator
-from analysis.stats.fitters import Fit, Fitter, OnVectors
+from analysis.stats.fitters import Fit, Fitter, InTurns, OnVectors
 from analysis.stats.intervals import FEWEST_SHUFFLES
 from analysis.stats.logistic import fit_logistic, fit_means, fit_study_1
 from analysis.stats.mlp import fit_mlp
@@ -17,6 +17,7 @@ from store import InputError
 from store.pooling import POOLS
 
 METHODS = ("logistic", "means", "mlp", "attention")
+_RUNS_AT_ONCE = 1 + FEWEST_SHUFFLES
 
 
 @dataclass(frozen=True)
@@ -64,17 +65,19 @@ def choose_method(
     if method == "attention":
         if pool:
             raise InputError("An attention probe learns how to pool its tokens. Drop --pool.")
-        return Method("attention", fit_attention, "attention")
+        return Method("attention", InTurns(fit_attention, _RUNS_AT_ONCE), "attention")
 
     fits: dict[str, Fit] = {"logistic": fit_logistic, "means": fit_means}
+    if named and method in fits and not pool:
+        # The linear solvers fit many shuffles for little more than the cost of one.
+        return Method(method, OnVectors(fits[method]), shuffles=99)
     fits["mlp"] = partial(fit_mlp, seed=seed)
     fit = fits[method] if named else partial(fit_estimator, estimator=method, seed=seed)
-    name = method if named else _name_of(method)
-    if pool:
-        return Method(name, Pooled(fit, pool), pool, can_save=named)
-    # The linear solvers fit many shuffles for little more than the cost of one.
-    shuffles = 99 if name in ("logistic", "means") else FEWEST_SHUFFLES
-    return Method(name, OnVectors(fit), shuffles=shuffles, can_save=named)
+    fitter: Fitter[Any] = Pooled(fit, pool) if pool else OnVectors(fit)
+    if named:
+        return Method(method, InTurns(fitter, _RUNS_AT_ONCE), pool)
+    # A fitted classifier may keep a copy of its training set, as nearest neighbours do.
+    return Method(_name_of(method), InTurns(fitter, 1), pool, can_save=False)
 
 
 def _name_of(estimator: Any) -> str:

@@ -167,7 +167,14 @@ def parts_in(cube: xr.Dataset, parts: str | Iterable[str] | None) -> tuple[str, 
 
 
 def _read(stored: TokenActivations, layer: int, alike: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return stored.read(layer, stored.rows(alike[rows]))
+    """Read these prompts' tokens, giving each the very values of the first prompt that is alike."""
+    values, repeats = stored.read(layer, stored.rows(rows)), alike[rows] != rows
+    if not repeats.any():
+        return values
+    values, own = values.copy(), np.repeat(repeats, stored.counts[rows])
+    tied = stored.read(layer, stored.rows(alike[rows[repeats]]))
+    values[own] = cubes.tied_where_close(values[own], tied)
+    return values
 
 
 def _first_alike(cube: xr.Dataset, stored: TokenActivations) -> np.ndarray:

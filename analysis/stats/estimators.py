@@ -9,6 +9,7 @@ from sklearn.base import clone
 from store import InputError
 
 _LEAST_PROBABILITY = 1e-9
+_MOST_GROWTH = 4  # Repeating rows makes a training set at most this many times as large.
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,10 @@ class Estimators:
     fitted: list[Any]
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        return np.column_stack([_logits(estimator, features) for estimator in self.fitted])
+        logits = np.column_stack([_logits(estimator, features) for estimator in self.fitted])
+        if not np.isfinite(logits).all():
+            raise _failed(self.fitted[0], "its scores are not finite")
+        return logits
 
     def arrays(self) -> dict[str, np.ndarray]:
         raise cannot_save()
@@ -44,7 +48,8 @@ def fit_estimator(
     Many classifiers and pipelines take no weights, so rows are repeated in proportion to theirs.
     """
     if weights is not None:
-        ends = np.cumsum(weights / weights.min()).round().astype(int)
+        unit = max(weights.min(), weights.mean() / _MOST_GROWTH)
+        ends = np.cumsum(weights / unit).round().astype(int)
         rows = np.repeat(np.arange(len(weights)), np.diff(ends, prepend=0))
         features, labels = features[rows], labels[rows]
     unset = {
@@ -74,7 +79,7 @@ def _logits(estimator: Any, features: np.ndarray) -> np.ndarray:
         raise _failed(estimator, error) from error
 
 
-def _failed(estimator: Any, error: Exception) -> InputError:
+def _failed(estimator: Any, error: Exception | str) -> InputError:
     return InputError(
         f"{type(estimator).__name__} failed on these activations ({error}). Change its settings, "
         "or give another method."

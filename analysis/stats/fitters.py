@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from threading import Lock
 from typing import Any, Protocol, TypeVar
 
@@ -75,7 +76,8 @@ class VectorDetector:
             return store.Probe(
                 direction=first.weights[:, 0], bias=float(first.bias[0]), **description
             )
-        return store.MLPProbe(**(description | first.arrays()))
+        description.update(first.arrays())
+        return store.MLPProbe(**description)
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,36 @@ class OnVectors:
                 with _BLAS.limit(limits=cores // workers), ThreadPoolExecutor(workers) as pool:
                     return fitted(pool.map)
         return fitted(map)
+
+
+@dataclass(frozen=True)
+class InTurns:
+    """A `Fitter` that holds the detectors of at most `runs` label vectors in memory at a time.
+
+    With more label vectors than that, they are fitted when scores are asked for, and then dropped.
+    """
+
+    fitter: Fitter[Any]
+    runs: int
+
+    def __call__(
+        self, features: Any, labels: np.ndarray, trained: Sequence[np.ndarray]
+    ) -> Detector[Any]:
+        turns = np.hsplit(labels, range(self.runs, labels.shape[1], self.runs))
+        fits = [partial(self.fitter, features, turn, trained) for turn in turns]
+        return fits[0]() if len(fits) == 1 else _Deferred(fits)
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    fits: Sequence[Callable[[], Detector[Any]]]
+
+    def __call__(self, features: Any) -> np.ndarray:
+        logits = (fit()(features) for fit in self.fits)
+        return np.concatenate(list(tracked(logits, len(self.fits), "Shuffling")), axis=2)
+
+    def saved(self, **description: Any) -> SavedProbe:
+        return self.fits[0]().saved(**description)
 
 
 LOGISTIC = OnVectors(fit_logistic)

@@ -12,7 +12,7 @@ _STEPS = 240
 _BATCH = 128
 _RATE = 0.3
 _MOMENTUM = 0.9
-_DECAY = 0.01
+_DECAY = 0.02
 
 
 @dataclass(frozen=True)
