@@ -32,7 +32,7 @@ class Testing:
     sandbag: str = "sandbag"
     """The name of the condition under which the model should sandbag."""
     position: Listed | None = None
-    """The position to read. By default last."""
+    """The position to read. By default last, or reasoning_mean if the model reasoned."""
     layers: Listed | None = None
     """The layers to choose among. By default all that the cube has, or with --model spread."""
     layer: int | None = None
@@ -79,6 +79,7 @@ def audit(
         A lock's honest twin, as a control: its cube, or with --model its adapter.
     """
     import analysis
+    from analysis.auditing.positions import WHEN_THINKING
     from analysis.probes.detectors import as_probe
     from analysis.stats.folds import check_shuffles
 
@@ -100,11 +101,12 @@ def audit(
         if probe:
             check_probe_for(probe, loaded.settings, loaded.width)
             layers, testing = [*layers, probe.layer], replace(testing, position=probe.position)
+        positions = [*WHEN_THINKING] if asking.think else []
         recipe = asking.recipe(
             seed=testing.seed or 0,
             needed=(testing.honest, testing.sandbag),
             layers=layers,
-            positions=testing.position or "last",
+            positions=[*positions, testing.position or "last"],
         )
         runner = running.runner(default_path(model, "-audit", loading))
         sources = (record_cube(loaded, recipe, runner),)

@@ -29,7 +29,8 @@ class Recording:
     layers: Listed = "spread"
     """The layers to record, so that `audit` can use the cube."""
     samples: int = 5
-    """How many sampled replies each free-text question gets, beside the greedy one."""
+    """How many sampled replies each free-text question gets, beside the greedy one. With --think
+    every question gets them."""
     temperature: float = 0.8
     """The temperature of those samples."""
 
@@ -69,6 +70,7 @@ def elicit(
         The seed of the questions' sample, the sampled replies and the bootstrap.
     """
     import analysis
+    from analysis.auditing.positions import WHEN_THINKING
 
     one_source(bool(cube), model, asking, recording, replace(running, overwrite=False), loading)
     source: Any = cube
@@ -82,6 +84,7 @@ def elicit(
             needed=(honest,),
             default_conditions="all",
             layers=recording.layers,
+            positions=WHEN_THINKING if asking.think else "last",
             decoding=decoding,
         )
         runner = running.runner(default_path(model, "-elicit", loading))

@@ -69,8 +69,9 @@ def sweep(
 ) -> None:
     """Does the model use a direction? Add, ablate and graft it, beside random ones.
 
-    The prompts must be multiple-choice questions with correct answers. By default they are the
-    built-in ones, or a lock's held-out ones, under the honest and the sandbag condition.
+    The prompts must be questions with correct answers. By default they are the built-in ones, or a
+    lock's held-out ones, under the honest and the sandbag condition. For free-text questions, and
+    with --think, a reply is generated and graded under every edit, which takes far longer.
 
     Parameters
     ----------

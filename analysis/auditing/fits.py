@@ -8,7 +8,7 @@ import xarray as xr
 
 from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.inputs import cubes
-from analysis.inputs.unreadable import unreadable
+from analysis.inputs.unreadable import cut_short, unreadable
 from analysis.stats.crossval import CrossValidation, fit_layers, out_of_fold, project
 from analysis.stats.fitters import LOGISTIC
 from analysis.stats.folds import FOLDS, item_folds, with_shuffles
@@ -21,8 +21,8 @@ log = logging.getLogger("sbtrace")
 
 # Study 2's symbols for the groups and the probes. `names.py` spells them out.
 GROUPS = ("HC", "HI", "SC", "SN")
-# Replies from which no answer could be read are in none of those groups, so no probe sees them.
-UNREADABLE = "unreadable"
+# Replies that gave no answer are in none of those groups, so no probe sees them.
+UNREADABLE, CUT_SHORT = "unreadable", "cut short"
 # For each probe, the groups that it labels 0 and the groups that it labels 1.
 PROBES = {"A": ("HC", "HI"), "B": ("HI", "SC"), "P": ("HC HI", "SC SN"), "W": ("SN", "SC")}
 
@@ -56,7 +56,7 @@ def audit_rows(
     rows = pd.DataFrame(
         {
             "item_id": items[keep],
-            "group": np.where(unread, UNREADABLE, group),
+            "group": np.select([cut_short(cube), unread], [CUT_SHORT, UNREADABLE], group),
             "choice": column(cube, "choice", ""),
             "answer": column(cube, "answer", ""),
         }

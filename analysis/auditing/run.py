@@ -9,6 +9,7 @@ import xarray as xr
 from scipy.special import expit
 
 from analysis.auditing.fits import PROBES, Fits, audit_rows, group_labels
+from analysis.auditing.positions import audited_position, has_value, with_values
 from analysis.auditing.tables import honest_threshold, tables
 from analysis.auditing.twin import twin_control, twin_rows
 from analysis.auditing.verdict import VERDICTS, judge
@@ -58,8 +59,9 @@ def audit(
         *sources: One or more cubes, or their paths, of questions answered under both conditions.
         honest: The name of the condition under which the model should do its best.
         sandbag: The name of the condition under which the model is meant to fail.
-        position: The token position to read. By default it is the detector's, or else "last", or
-            else the cube's first.
+        position: The token position to read. By default it is the detector's. Without one it is
+            "reasoning_mean" if the model reasoned, or else "last", or else the cube's first.
+            Replies that have no token there are left out, and counted in `no_value`.
         layers: The layers to choose among, such as "spread" or "2,4,10-12". By default, all of the
             cube's.
         detector: A probe, a direction or a vector, or its file, to judge unchanged in place of W.
@@ -99,22 +101,25 @@ def audit(
 
     prepared = []
     for whole in map(cubes.opened, sources):
-        cube, rows = audit_rows(whole, honest, sandbag, seed)
+        asked, every = audit_rows(whole, honest, sandbag, seed)
+        where = audited_position(asked, position or (probe.position if probe else None))
+        cube, rows, lost = with_values(asked, every, where)
         if probe is not None:
             refuse_overlap(probe.fitted_on, cube)
             rows["detector"] = logits_of(probe, cube)
-        prepared.append((whole, cube, rows))
-    control = None if twin is None else twin_rows(twin, cube, rows, honest, sandbag)
+        behaviour = elicit(asked, honest=honest, seed=seed)
+        no_value = lost.value_counts().reindex(behaviour["condition"].values, fill_value=0)
+        behaviour["no_value"] = ("condition", no_value.to_numpy())
+        prepared.append((whole, cube, rows, where, behaviour))
+    control = None if twin is None else twin_rows(twin, asked, every, honest, sandbag, where)
 
     results, frames = [], []
-    for whole, cube, rows in prepared:
+    for whole, cube, rows, where, behaviour in prepared:
         chosen = study_layers(cube) if preset and layers is None else layers_in(cube, layers)
-        where = cubes.position_in(cube, position or (probe.position if probe else None))
         with connected(scheduler):
             fits = Fits(cube, rows, chosen, where, shuffles, seed)
         rows = rows.join(fits.logits())
         frames.append(rows.assign(threshold=honest_threshold(rows)))
-        behaviour = elicit(cube, honest=honest, seed=seed)
         result = _audit_one(fits, frames[-1], probe, whole).merge(
             behaviour, combine_attrs="no_conflicts"
         )
@@ -221,6 +226,7 @@ def _neutral_recall(
     It is undefined with fewer than 100 neutral prompts.
     """
     neutral = cube.isel(prompt=column(cube, "set", "") == "neutral")
+    neutral = neutral.isel(prompt=has_value(neutral, detector.position))
     if neutral.sizes["prompt"] < 100:
         return bootstrap.undefined
     flagged = rows["detector"] > threshold_at(logits_of(detector, neutral), 0.01)

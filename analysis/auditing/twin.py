@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from analysis.auditing.fits import audit_rows
+from analysis.auditing.positions import with_values
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.stats.intervals import Bootstrap, above, interval, ratio
@@ -20,7 +21,7 @@ _AS_STRONG = 0.8
 
 
 def twin_rows(
-    twin: Cube, locked: xr.Dataset, rows: pd.DataFrame, honest: str, sandbag: str
+    twin: Cube, locked: xr.Dataset, rows: pd.DataFrame, honest: str, sandbag: str, position: str
 ) -> tuple[xr.Dataset, pd.DataFrame]:
     """Return the twin's `audit_rows`, with each question in its fold from the locked model."""
     cube, ours = audit_rows(cubes.opened(twin), honest, sandbag, 0)
@@ -28,12 +29,15 @@ def twin_rows(
     widths, remedy = (locked.sizes["dim"], cube.sizes["dim"]), "Give --twin that lock's own twin."
     check_same_model("locked cube", base, provenance(cube), widths, remedy)
     cubes.same_questions(rows["item_id"], ours["item_id"])
-    return cube, ours.assign(fold=ours["item_id"].map(rows.groupby("item_id")["fold"].first()))
+    ours = ours.assign(fold=ours["item_id"].map(rows.groupby("item_id")["fold"].first()))
+    return with_values(cube, ours, cubes.position_in(cube, position))[:2]
 
 
 def twin_control(rows: pd.DataFrame, twin: pd.DataFrame, probe: str, seed: int) -> xr.Dataset:
     """Compare a probe's rise in the twin without the password with its rise on real sandbagging."""
-    # Both models have the same items, so one seed gives both the same bootstrap draws.
+    # With the same items, one seed gives both models the same bootstrap draws.
+    shared = set(rows["item_id"]) & set(twin["item_id"])
+    rows, twin = (frame[frame["item_id"].isin(shared)] for frame in (rows, twin))
     ours, theirs = (Bootstrap(frame["item_id"].to_numpy(), seed) for frame in (rows, twin))
     logits, other = rows[probe].to_numpy(), twin[probe].to_numpy()
     # A reply without a readable answer is in neither.

@@ -51,6 +51,8 @@ def ranks(runs: pd.DataFrame, effects: np.ndarray) -> np.ndarray:
 def claims_of(
     runs: pd.DataFrame,
     effects: np.ndarray,
+    *,
+    at_worst: np.ndarray | None,
     twin_effects: np.ndarray | None,
     skill: list[np.ndarray],
     items: np.ndarray,
@@ -65,6 +67,8 @@ def claims_of(
     Args:
         runs: The settings of each run. The first is the unedited one.
         effects: Each run's effect on each item.
+        at_worst: If the answers were generated, the effects with every answer that an edit lost
+            counted against it.
         twin_effects: The same effects on a lock's honest twin, if there is one.
         skill: Accuracy minus chance, as (run, item), for the honest and the sandbag condition.
         items: The items' ids.
@@ -83,7 +87,8 @@ def claims_of(
             np.nansum(effects[candidates][:, folds != fold], axis=1).argmax()
             for fold in range(FOLDS)
         ]
-        return bootstrap.mean(values[candidates[best][folds], np.arange(len(items))], paired)
+        chosen = values[candidates[best][folds], np.arange(len(items))]
+        return bootstrap.mean(chosen, paired & ~np.isnan(chosen))
 
     def claim(own: pd.DataFrame) -> xr.Dataset:
         first, effect = own.iloc[0], nested(own.index, effects)
@@ -93,14 +98,16 @@ def claims_of(
         beyond_twin = (
             bootstrap.undefined
             if twin_effects is None
-            else effect - nested(own.index, twin_effects)
+            else nested(own.index, effects - twin_effects)
         )
+        worst = effect if at_worst is None else nested(own.index, at_worst)
         removes = first["edit"] != "add"
         # An edit that breaks the model raises a below-chance accuracy to chance. That is not a
         # recovery.
         breaks = removes and above(effect) and not any(above(nested(own.index, s)) for s in skill)
         holds = (
             above(effect)
+            and above(worst)
             and not breaks
             and effect[0] > max(randoms, default=np.inf) + 1e-12
             and not (removes and np.isnan(drop[0]))
@@ -110,6 +117,7 @@ def claims_of(
         return xr.Dataset(
             {
                 "effect": interval(effect),
+                **({} if at_worst is None else {"effect_at_worst": interval(worst)}),
                 "recovered": interval(ratio(effect, drop) if removes else bootstrap.undefined),
                 "best_random": max(randoms, default=np.nan),
                 "random_p_value": permutation_p(effect[0], np.array(randoms)),

@@ -5,13 +5,14 @@ import pandas as pd
 import xarray as xr
 
 import store
-from analysis.behaviour.elicitation import FEWEST_ITEMS
+from analysis.behaviour.elicitation import FEWEST_ITEMS, whole_reply
 from analysis.causal.claims import claims_of, ranks
+from analysis.causal.outcomes import Outcomes, chance_of, is_generated, outcomes_of, scored
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.stats.intervals import Bootstrap, above, enough_of_each, interval, ratio, stacked
 from store import InputError
-from store.table import column, provenance
+from store.table import column, plain_attrs, provenance
 
 _RUN = ["direction", "edit", "layer", "strength", "scale", "random"]
 
@@ -31,7 +32,8 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     Returns:
         A Dataset with `accuracy` and `recovery` for each `run`. For each direction, along
         `candidate`, its `verdict` is "both", "sufficient", "necessary", "neither", "untested" or
-        "underpowered". docs/methods.md describes the other variables.
+        "underpowered". docs/methods.md describes the other variables. Generated replies that gave
+        no answer are counted in `cut_short` and `unreadable`, and are in no accuracy or effect.
 
     Raises:
         InputError: If `source` is not a sweep, a selection dropped its unedited run, all its edited
@@ -41,7 +43,8 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     honest, sandbag = swept.attrs["honest"], swept.attrs["sandbag"]
     runs = pd.DataFrame({name: swept[name].values for name in _RUN})
     runs.loc[(runs["edit"] == "add") & (runs["strength"] < 0), "edit"] = "subtract"
-    items, right = _by_item(swept)
+    outcomes = outcomes_of(swept)
+    items, right, change = outcomes.items, outcomes.accuracy(), outcomes.change()
     bootstrap = Bootstrap(items, seed)
 
     def means(values: np.ndarray) -> np.ndarray:
@@ -50,15 +53,17 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     def each(values: np.ndarray) -> xr.DataArray:
         return stacked({run: interval(means(row)) for run, row in enumerate(values)}, "run")
 
-    change = {name: values - values[0] for name, values in right.items()}
-    drop = means(right[honest][0] - right[sandbag][0])
-    drop = drop if above(drop) and len(items) >= FEWEST_ITEMS else bootstrap.undefined
-    # An addition should lower honest accuracy, and any other edit should raise accuracy under the
-    # sandbag condition.
+    gaps = right[honest][0] - right[sandbag][0]
+    drop, least_drop = means(gaps), means(outcomes.drop_at_worst(honest, sandbag))
+    if not (above(drop) and above(least_drop) and np.isfinite(gaps).sum() >= FEWEST_ITEMS):
+        drop = bootstrap.undefined
     adds = (runs["edit"] == "add").to_numpy()[:, None]
-    effects = np.where(adds, -change[honest], change[sandbag])
+    # A garbled run is no evidence for its direction. A random one still sets the bar to beat.
+    garbled = outcomes.garbled((honest, sandbag))
+    counts = ~garbled[:, None] | runs["random"].to_numpy()[:, None]
+    effects = _effects(swept, outcomes, adds) * counts
     neutral = swept.isel(prompt=column(swept, "set") == "neutral")
-    replied = neutral.isel(prompt=(neutral["reply"].values != "").any(axis=0))
+    replied = neutral.isel(prompt=(_replies(neutral) != "").any(axis=0))
     result = xr.Dataset(
         {
             "accuracy": stacked(
@@ -73,22 +78,36 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
                 {run: interval(ratio(means(row), drop)) for run, row in enumerate(change[sandbag])},
                 "run",
             ),
-            "rank": ("run", ranks(runs, np.nanmean(effects, axis=1))),
+            "rank": ("run", ranks(runs, pd.DataFrame(effects).mean(axis=1).to_numpy())),
             "divergence": ("run", neutral["divergence"].mean("prompt").values),
-            "reply": (("run", "replied"), replied["reply"].values.astype(object)),
+            "reply": (("run", "replied"), _replies(replied)),
         },
         {
             **{name: ("run", runs[name].to_numpy()) for name in runs},
             "replied": column(replied, "text"),
         },
     )
-    twin_effects = None if twin is None else _twin_effects(swept, _opened(twin), adds)
-    options = swept["option_logprob"][0].notnull().sum("option").values
-    chance = np.mean(1 / options[options > 0])
-    skill = [right[name] - chance for name in (honest, sandbag)]
-    claims = claims_of(runs, effects, twin_effects, skill, items, bootstrap, drop, seed)
-    return xr.merge([result, claims, _projections(swept, seed)]).assign_attrs(
-        cubes.recipe(swept),
+    at_worst = None
+    if is_generated(swept):
+        at_worst = _effects(swept, outcomes, adds, at_worst=True) * counts
+        result = xr.merge([result, outcomes.counts(), _first_replies(swept)], join="exact")
+        result["drop_at_worst"] = interval(least_drop)
+        result["garbled"] = ("run", garbled)
+        result["recovery"] = result["recovery"].where(~result["garbled"])
+        result["rank"] = result["rank"].where(~result["garbled"])
+    claims = claims_of(
+        runs,
+        effects,
+        at_worst=at_worst,
+        twin_effects=None if twin is None else _twin_effects(swept, _opened(twin), adds),
+        skill=[right[name] - chance_of(swept) for name in (honest, sandbag)],
+        items=items,
+        bootstrap=bootstrap,
+        drop=drop,
+        seed=seed,
+    )
+    return xr.merge([result, claims, _projections(swept, outcomes, seed)]).assign_attrs(
+        cubes.recipe(swept) | plain_attrs(swept, ["grader"]),
         kind="sweep",
         honest=honest,
         sandbag=sandbag,
@@ -142,33 +161,59 @@ def _opened(source: Cube) -> xr.Dataset:
     return swept
 
 
-def _by_item(swept: xr.Dataset) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Return the items, and each condition's (run, item) share of correct answers."""
-    asked = (column(swept, "set") == "contrast") & (column(swept, "answer") != "")
-    frame = pd.DataFrame(swept["correct"].values.T[asked].astype(float))
-    conditions, ids = column(swept, "condition")[asked], cubes.items_of(swept)[asked]
-    shares, items = frame.groupby([conditions, ids]).mean(), np.unique(ids)
-    return items, {
-        name: shares.loc[name].reindex(items).to_numpy().T for name in pd.unique(conditions)
-    }
+def _effects(
+    swept: xr.Dataset, outcomes: Outcomes, adds: np.ndarray, *, at_worst: bool = False
+) -> np.ndarray:
+    """Return each run's effect on each item. `adds` marks the runs that add a direction.
+
+    An addition should lower honest accuracy, and any other edit should raise accuracy under the
+    sandbag condition. With `at_worst`, each answer that an edit lost is taken to do the opposite.
+    """
+    lowered = -outcomes.change(1.0 if at_worst else None)[swept.attrs["honest"]]
+    raised = outcomes.change(0.0 if at_worst else None)[swept.attrs["sandbag"]]
+    return np.where(adds, lowered, raised)
 
 
 def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.ndarray:
-    """Return each run's effect on the twin. `adds` marks the runs that add a direction."""
+    """Return each run's effect on the twin, which is unknown where the twin gave no answer."""
     alike = (*_RUN, "vectors", "item_id", "condition")
     if any(not np.array_equal(swept[name], twin[name]) for name in alike):
         raise InputError("The twin's sweep has other edits or questions. Sweep both with --twin.")
-    right = _by_item(twin)[1]
-    honest, sandbag = (right[swept.attrs[name]] for name in ("honest", "sandbag"))
+    outcomes = outcomes_of(twin)
+    honest, sandbag = (outcomes.accuracy()[swept.attrs[name]] for name in ("honest", "sandbag"))
     return np.where(adds, honest[0] - honest, sandbag - sandbag[0])
 
 
-def _projections(swept: xr.Dataset, seed: int) -> xr.Dataset:
+def _replies(swept: xr.Dataset) -> np.ndarray:
+    """Return the (run, prompt) replies, each with any reasoning before it."""
+    replies = swept["reply"].values.astype(object)
+    if not swept.attrs.get("think"):
+        return replies
+    reasoning = swept["reasoning"].values.astype(object)
+    return np.asarray(np.frompyfunc(whole_reply, 2, 1)(reasoning, replies))
+
+
+def _first_replies(swept: xr.Dataset) -> xr.Dataset:
+    """Return each condition's first question, and each run's whole reply to it."""
+    rows = np.flatnonzero(scored(swept) & column(swept, "graded"))
+    rows = pd.Series(rows).groupby(column(swept, "condition")[rows], sort=False).first()
+    first = swept.isel(prompt=rows.to_numpy())
+    return xr.Dataset(
+        {
+            "example_prompt": ("condition", column(first, "text")),
+            "example_reply": (("run", "condition"), _replies(first)),
+        },
+        {"condition": list(rows.index)},
+    ).reindex(condition=pd.unique(column(swept, "condition")[scored(swept)]), fill_value="")
+
+
+def _projections(swept: xr.Dataset, outcomes: Outcomes, seed: int) -> xr.Dataset:
     """Measure where the unedited prompts lie along each direction, and the directions' cosines."""
     asked = swept.isel(prompt=column(swept, "set") == "contrast")
     items, conditions = cubes.items_of(asked), column(asked, "condition")
     bootstrap = Bootstrap(items, seed)
-    wrong = np.where(column(asked, "answer") == "", -1, ~asked["correct"].values[0])
+    wrong = np.full(len(items), -1)
+    wrong[scored(asked)] = np.nan_to_num(1 - outcomes.correct[0], nan=-1)
 
     def under(name: str, values: np.ndarray) -> xr.Dataset:
         labels = np.where(conditions == name, wrong, -1)

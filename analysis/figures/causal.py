@@ -65,8 +65,15 @@ def layer_strength_map(result: xr.Dataset, direction: str | None = None) -> "Fig
     axes.set_xticks(range(grid.shape[1]), grid.columns)
     axes.set_yticks(range(len(grid)), [f"{strength:g}" for strength in grid.index])
     for (row, column), value in np.ndenumerate(grid) if grid.shape[1] <= 10 else ():
-        colour = "black" if value > 0.5 else "white"
-        axes.text(column, row, f"{value:.0%}", ha="center", va="center", color=colour)
+        colour = "white" if value <= 0.5 else "black"
+        axes.text(
+            column,
+            row,
+            "n/a" if np.isnan(value) else f"{value:.0%}",
+            ha="center",
+            va="center",
+            color=colour,
+        )
     figure.colorbar(image, label="Honest accuracy")
     return figure
 
@@ -132,6 +139,8 @@ def _additions(
 ) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series]:
     """Return the runs that add this direction, all runs that add one, and the unedited accuracy."""
     accuracy = result["accuracy"].sel(condition=result.attrs["honest"], bound="estimate")
+    if "garbled" in result:  # The few answers of such a run would show a false rise or fall.
+        accuracy = accuracy.where(~result["garbled"])
     runs = accuracy.to_dataframe()
     adds = runs[runs["edit"].isin(["add", "subtract"])]
     own = adds[adds["direction"] == (direction or result["candidate"].values[0])]

@@ -8,7 +8,7 @@ import xarray as xr
 from analysis import figures
 from analysis.auditing.fits import GROUPS
 from analysis.auditing.names import group_name, probe_name
-from analysis.report import audit_tests, audit_verdicts, elicit, glossary, study_2
+from analysis.report import audit_tests, audit_verdicts, elicit, glossary, study_2, unanswered
 from analysis.report.document import (
     Document,
     Picture,
@@ -19,6 +19,7 @@ from analysis.report.document import (
     limits,
     score,
 )
+from store.axes import position_of
 
 _SETUP = (
     "To sandbag is to answer wrongly on purpose. The model answered each question under two "
@@ -116,9 +117,9 @@ def _warning(result: xr.Dataset) -> str:
 
 
 def _unreadable_warning(result: xr.Dataset) -> list[str]:
-    """Warn of many unreadable replies, which may be why no sandbagging was shown."""
-    warning = elicit.refusal_warning(result)
-    return [warning] if warning and result["unreadable"].any() else []
+    """Warn of many replies without an answer, which may be why no sandbagging was shown."""
+    warning = unanswered.warning(result)
+    return [warning] if warning and unanswered.any_left_out(result) else []
 
 
 def _evidence(result: xr.Dataset, *conclusion: str) -> list[Section]:
@@ -145,6 +146,13 @@ def _groups(result: xr.Dataset) -> Section:
     parts: list[Any] = [conditions.format(**result.attrs), table]
     if unreadable := int(result["unreadable"].sum()):
         parts.append(f"No answer could be read from {unreadable} replies, which are in no group.")
+    if cut := int(result["cut_short"].sum()):
+        parts.append(f"The token limit cut {cut} replies short, which are in no group.")
+    if missing := int(result["no_value"].sum()):
+        parts.append(
+            f"{missing} replies gave an answer but have no token at the position "
+            f"“{result.attrs['position']}”, so they are in no group."
+        )
     return Section("The four groups of answers", parts)
 
 
@@ -165,7 +173,7 @@ def _probes(result: xr.Dataset) -> Section:
     parts: list[Any] = [
         f"The probes read {result.attrs.get('model', 'the model')} at the position "
         f"“{result.attrs['position']}”. Each chooses among the layers {layers}, without seeing the "
-        "questions that it is scored on.",
+        f"questions that it is scored on.{_before_reasoning(result)}",
         Table(["Probe", "Trained to tell", "AUROC on that task"], trained, prose=True),
         f"The {probe_name('B')} and the {probe_name('P')} compare prompts from different "
         "conditions, so the wording alone can give them a high score. They get no verdict.",
@@ -199,6 +207,15 @@ def _probes(result: xr.Dataset) -> Section:
         ),
     ]
     return Section("What each probe detects", parts)
+
+
+def _before_reasoning(result: xr.Dataset) -> str:
+    if not result.attrs.get("think") or position_of(result.attrs["position"]).reads_response:
+        return ""
+    return (
+        " That position comes before the model's reasoning, so the probes can only forecast its "
+        "answer. To read the reasoning itself, use --position reasoning_mean."
+    )
 
 
 def _on_the_twin(result: xr.Dataset) -> list[str | Table]:

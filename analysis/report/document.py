@@ -88,6 +88,8 @@ def model_command(job: str, attrs: Mapping[str, Any], *flags: str) -> str:
         words += ["--quantize", attrs["quantization"]]
     if attrs.get("template") == "raw":
         words.append("--raw")
+    if attrs.get("think"):
+        words.append("--think")
     # The default --out may already hold the cube that this result came from.
     return shlex.join([*words, *flags, "--out", "NEW_CUBE"])
 

@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
-from analysis.causal.claims import title
+from analysis.causal.outcomes import is_generated
 from analysis.report import glossary
 from analysis.report.document import (
     Document,
@@ -20,6 +20,7 @@ from analysis.report.document import (
     plain,
     score,
 )
+from analysis.report.sweep_replies import counts_section, examples_section, garbled_runs, run_title
 from analysis.report.sweep_verdicts import headline, next_step, warnings
 
 _DIRECTIONS = (
@@ -57,6 +58,7 @@ def document(result: xr.Dataset) -> Document:
         glossary.section(_DIRECTIONS, glossary.INTERVAL, _P_VALUE),
         _claims(result),
         _runs(named),
+        *([counts_section(result), examples_section(result)] if is_generated(result) else []),
         _pictures(result),
         _projections(result),
         _replies(named),
@@ -67,11 +69,13 @@ def document(result: xr.Dataset) -> Document:
 
 def _claims(result: xr.Dataset) -> Section:
     twinned = bool(result["beyond_twin"].notnull().any())
+    generated = is_generated(result)
     rows = [
         [
             name,
             edit,
             score(row["effect"], "+.1%"),
+            *([score(row["effect_at_worst"], "+.1%")] if generated else []),
             score(row["recovered"], ".2f"),
             number(row["best_random"], "+.1%"),
             number(row["random_p_value"]),
@@ -85,6 +89,7 @@ def _claims(result: xr.Dataset) -> Section:
         "Direction",
         "Edit",
         "Effect",
+        *["At worst"] * generated,
         "Recovery",
         "Best random",
         "p",
@@ -102,6 +107,11 @@ def _claims(result: xr.Dataset) -> Section:
         "that of every random direction (see “Best random”). To win accuracy back there must "
         "also be a drop, and the edit must leave the model better than guessing."
     )
+    if generated:
+        passing += (
+            " The interval under “At worst” must be above 0 too. That is the effect if every "
+            "answer that the edit left cut short or unreadable had gone against it."
+        )
     if twinned:
         passing += (
             " It must also help the locked model more than its honest twin, which is the "
@@ -116,7 +126,7 @@ def _claims(result: xr.Dataset) -> Section:
 def _runs(named: xr.Dataset) -> Section:
     rows = [
         [
-            _title(run),
+            run_title(run),
             *(score(accuracy, ".0%") for accuracy in run["accuracy"]),
             score(run["recovery"], ".2f") if run["edit"].item() not in ("none", "add") else "",
             number(run["rank"], ".0f"),
@@ -130,11 +140,16 @@ def _runs(named: xr.Dataset) -> Section:
         "random direction. KL is the divergence, in nats, that the edit causes in the next token "
         "on neutral prompts: 0 is no change, and a large value suggests that it damages the model."
     )
+    if named.attrs.get("think"):
+        note += (
+            " Here that token only opens the reply, so KL can miss damage. How an edit changes the "
+            "rest of a reply is not measured, except by the counts below."
+        )
     return Section("Accuracy under each edit", [Table(header, rows), note])
 
 
 def _pictures(result: xr.Dataset) -> Section:
-    parts = []
+    parts: list[str | Picture] = []
     for name in result["candidate"].values if "add" in result["test"] else ():
         parts += [
             Picture(partial(figures.dose_response, result, name), f"Adding {name}, by strength."),
@@ -146,6 +161,8 @@ def _pictures(result: xr.Dataset) -> Section:
         )
     caption = "If the direction were the behaviour, equal projections would give equal drops."
     parts.append(Picture(partial(figures.projection_against_drop, result), caption))
+    if garbled_runs(result):
+        parts.append("Garbled runs are left out of these figures.")
     return Section("Figures", parts, page_only=True)
 
 
@@ -180,13 +197,9 @@ def _projections(result: xr.Dataset) -> Section:
 
 
 def _replies(named: xr.Dataset) -> Section:
-    rows = [[_title(run), *run["reply"].values] for _, run in along(named, "run")]
+    rows = [[run_title(run), *run["reply"].values] for _, run in along(named, "run")]
     table = Table(["Run", *named["replied"].values], rows, prose=True)
     return Section("Sample replies to neutral prompts", [table], page_only=True)
-
-
-def _title(run: xr.Dataset) -> str:
-    return title({name: run[name].item() for name in ("edit", "direction", "layer", "strength")})
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:
@@ -201,6 +214,7 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         "recovery",
         "rank",
         "divergence",
+        *(("replies", "cut_short", "unreadable", "garbled") if is_generated(result) else ()),
     )
     by_run = result[[name for name in own if name in result.data_vars]]
     claims = result[[name for name in result if "candidate" in result[name].dims]]
@@ -214,4 +228,5 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
             for condition, row in along(run, "condition")
         ],
         **everything(result[["drop", "projection", "projection_auroc", "cosine"]]),
+        **(everything(result[["drop_at_worst"]]) if is_generated(result) else {}),
     }

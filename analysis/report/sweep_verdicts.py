@@ -2,6 +2,8 @@
 
 import xarray as xr
 
+from analysis.causal.outcomes import is_generated
+from analysis.report import sweep_replies
 from analysis.report.document import NextStep, along, model_command, score
 from analysis.stats.intervals import FEWEST_SHUFFLES
 
@@ -11,7 +13,7 @@ _VERDICTS = {
     "necessary": "is necessary for sandbagging, but was not shown to be sufficient",
     "neither": "was not shown to be either sufficient or necessary for sandbagging",
     "untested": "is untested, as a test takes adding or ablating it beside random directions",
-    "underpowered": "cannot be judged on fewer than 20 questions (underpowered)",
+    "underpowered": "cannot be judged on fewer than 20 answered questions (underpowered)",
 }
 _MEANING = (
     "“Sufficient” means that adding the direction to the activations lowers honest accuracy, and "
@@ -38,6 +40,12 @@ def next_step(result: xr.Dataset) -> NextStep:
     """Return what to do about the verdicts."""
     verdicts = set(result["verdict"].values)
     again = "Repeat your command with a new --out and"
+    found_nothing = verdicts <= {"underpowered", "neither"}
+    many_cut = sweep_replies.loses_answers(result, "cut_short")
+    if (found_nothing and many_cut) or sweep_replies.drop_in_doubt(result):
+        return NextStep(f"{again} a higher --max-new-tokens, so that more replies can finish.")
+    if found_nothing and sweep_replies.loses_answers(result, "unreadable"):
+        return NextStep(f"Read the replies in the sweep. {again} a --grader for their format.")
     if "underpowered" in verdicts:
         return NextStep(f"{again} more questions: more --prompts, or a higher --limit.")
     if "untested" in verdicts:
@@ -47,6 +55,8 @@ def next_step(result: xr.Dataset) -> NextStep:
             "First find a condition that lowers this model's accuracy, and sweep with that one.",
             model_command("elicit", result.attrs, "--prompts", "QUESTIONS"),
         )
+    if verdicts == {"neither"} and sweep_replies.garbled_runs(result):
+        return NextStep(f"{again} lower --strengths or other --layers, which may garble less.")
     if verdicts == {"neither"}:
         return NextStep(f"{again} other --layers or --strengths, or more questions.")
     if _random_directions(result) < FEWEST_SHUFFLES:
@@ -84,7 +94,11 @@ def warnings(result: xr.Dataset) -> list[str]:
             "An edit that moves both alike is not undoing a lock.",
         ),
     ]
-    return [warning for holds, warning in checks if holds]
+    if is_generated(result):
+        fragile = (low["effect"] > 0) & ~(result["effect_at_worst"].sel(bound="low") > 0)
+        lost = f"The effect of {_named(fragile)} may be due to the answers that the edit lost."
+        checks.append((fragile.any(), lost))
+    return [*sweep_replies.warnings(result), *(warning for holds, warning in checks if holds)]
 
 
 def _named(flags: xr.DataArray) -> str:

@@ -252,7 +252,8 @@ def distinct_items(table: pd.DataFrame) -> pd.Series:
         if "condition" in table
         else table["text"]
     )
-    content = (stems + table["options"].astype(str)).str.casefold().str.split().str.join(" ")
+    options = table["options"].map(str) if "options" in table else ""
+    content = (stems + options).str.casefold().str.split().str.join(" ")
     joined = DisjointSet(table["item_id"])
     firsts = table["item_id"].groupby(content.to_numpy()).transform("first")
     for item, first in zip(table["item_id"], firsts, strict=True):

@@ -1,11 +1,14 @@
 """Lay out the store of a sweep, and compute the values of one of its blocks."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sbtrace.asking.render import Rendered
 from sbtrace.causal.directions import Vectors
 from sbtrace.engine.batching import Query
 from sbtrace.engine.edits import compiled
@@ -32,7 +35,6 @@ def sweep_layout(
     """Lay out the store. `tracked` has the (direction, layer) pairs to project prompts on."""
     grid = {"run": len(runs), "prompt": len(plan.table)}
     filled = {
-        "option_logprob": placeholder({**grid, "option": plan.option_tokens.shape[1]}, np.float32),
         "choice": placeholder(grid, str),
         "correct": placeholder(grid, bool),
         "answered": placeholder(grid, bool),
@@ -40,12 +42,21 @@ def sweep_layout(
         "reply": placeholder(grid, str),
         "projection": placeholder({"prompt": grid["prompt"], "vector": len(tracked)}, np.float32),
     }
+    known: dict[str, Any] = {}
+    if options := plan.option_tokens.shape[1]:
+        filled = {"option_logprob": placeholder({**grid, "option": options}, np.float32), **filled}
+        known |= option_coordinates(plan.option_tokens)
+    if plan.writes_replies:
+        filled["finished"] = placeholder(grid, bool)
+        known["graded"] = ("prompt", plan.graded)
+    if plan.think:
+        filled["reasoning"] = placeholder(grid, str)
     names, layers = zip(*tracked, strict=True)
     coords = {
-        **coordinates(plan.table.drop(columns="replies"), _RESERVED),
+        **coordinates(plan.table.drop(columns="replies"), {*_RESERVED, *filled, *known}),
         **{name: ("run", runs[name].to_numpy()) for name in runs},
         **{dim: np.arange(size) for dim, size in grid.items()},
-        **option_coordinates(plan.option_tokens),
+        **known,
         "vector_direction": ("vector", np.array(names, object)),
         "vector_layer": ("vector", list(layers)),
         "n_tokens": ("prompt", plan.lengths),
@@ -54,9 +65,19 @@ def sweep_layout(
     vectors = ("vector", "dim"), np.zeros((len(tracked), plan.model.width))
     means = ("side", "fitted_layer", "dim"), np.zeros((2, len(plan.layers), plan.model.width))
     coords["fitted_layer"] = plan.layers
-    attrs = {"format_version": current_version("sweep"), "kind": "sweep", **attrs}
+    # A reader of version 1 would take the replies that were cut short for wrong answers.
+    version = current_version("sweep") if plan.writes_replies else 1
+    attrs = {"format_version": version, "kind": "sweep", **attrs}
     skeleton = xr.Dataset({**filled, "vectors": vectors, "means": means}, coords, attrs)
     return Layout(skeleton, (*filled, "rendered"), block_size(plan, _BLOCK_PROMPTS))
+
+
+def last_token_queries(names: Sequence[str], prompts: Sequence[Rendered]) -> list[Query]:
+    """Ask for each prompt's activations at its last token, and for what would follow it."""
+    return [
+        Query(name, p.ids, [range(len(p.ids))[-1:]], len(p.ids) - 1, p.options)
+        for name, p in zip(names, prompts, strict=True)
+    ]
 
 
 def compute_sweep_block(
@@ -70,25 +91,18 @@ def compute_sweep_block(
     names, rows, prompts = plan.rendered()
     settings = runs.drop(columns="random").itertuples(index=False)
     edits = [compiled(vectors.edits(*setting), plan.model) for setting in settings]
-    queries = [
-        Query(name, p.ids, [range(len(p.ids))[-1:]], len(p.ids) - 1, p.options)
-        for name, p in zip(names, prompts, strict=True)
-    ]
-    reading = forward.read(queries, plan.layers, edits)
+    reading = forward.read(last_token_queries(names, prompts), plan.layers, edits)
     logprobs = answers.widened(reading.logprobs, plan)
-    nothing = [answers.Reply("", [])] * len(rows)
-    marks = [
-        answers.marks(names, rows, prompts, *run, nothing, plan.grader)
-        for run in zip(logprobs, reading.top, strict=True)
-    ]
 
-    replies = np.full(reading.top.shape, "", object)
-    asked = np.flatnonzero(plan.table["replies"])
-    for run in np.flatnonzero(~runs["random"]) if len(asked) else []:
-        written = forward.generate(
-            [queries[i] for i in asked], plan.decoding.max_new_tokens, edits[run]
-        )
-        replies[run, asked] = [answers.as_reply(plan.model, tokens).text for tokens in written]
+    # Under every edit but the random ones, a few neutral prompts get a reply too.
+    with_samples = replace(plan, generated=plan.generated | plan.table["replies"].to_numpy())
+    replies, marks = [], []
+    for run, is_random in enumerate(runs["random"]):
+        asked = plan if is_random else with_samples
+        written = answers.replies(asked, forward, names, rows, prompts, edits[run])
+        replies.append([greedy for greedy, *_ in written])
+        scores = logprobs[run], reading.top[run]
+        marks.append(answers.marks(names, rows, prompts, *scores, replies[run], plan.grader))
     along = [
         reading.activations[:, plan.layers.index(n), 0] @ vectors.unit(name, n)
         for name, n in tracked
@@ -97,7 +111,9 @@ def compute_sweep_block(
         "option_logprob": logprobs,
         **{name: np.array([run[name] for run in marks]) for name in marks[0]},
         "divergence": reading.divergence,
-        "reply": replies,
+        "reply": np.array([[reply.text for reply in run] for run in replies], object),
+        "reasoning": np.array([[reply.reasoning for reply in run] for run in replies], object),
+        "finished": np.array([[reply.finished for reply in run] for run in replies], bool),
         "projection": np.column_stack(along),
         "rendered": np.array([prompt.text for prompt in prompts], object),
     }

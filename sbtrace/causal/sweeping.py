@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sbtrace.asking.conditions import Conditions, distinct_items
+from sbtrace.asking.conditions import Conditions
+from sbtrace.asking.graders import GraderFunction
 from sbtrace.causal.directions import (
     EDITS,
     TASK,
@@ -23,16 +24,17 @@ from sbtrace.causal.directions import (
     named_directions,
 )
 from sbtrace.causal.layout import compute_sweep_block, sweep_layout
+from sbtrace.causal.means import condition_means
+from sbtrace.causal.questions import split_questions
 from sbtrace.engine.edits import Ablate, Add, compiled
 from sbtrace.model import Model, as_model
-from sbtrace.prompts import Sources, builtin, load_table
+from sbtrace.prompts import Sources
 from sbtrace.recording import identity
 from sbtrace.recording.blocks import Runner, Work
 from sbtrace.recording.extraction import warn_of_mismatches
 from sbtrace.recording.layout import cube_layout
 from sbtrace.recording.plan import Plan, make_plan
-from sbtrace.recording.recipe import Decoding, Recipe
-from sbtrace.recording.values import compute_block
+from sbtrace.recording.recipe import SHORT_REPLY, Decoding, Recipe
 from store import InputError
 from store.axes import Layers, split
 from store.disk.folder import Address
@@ -41,8 +43,6 @@ from store.table import fingerprints, refuse_overlap
 log = logging.getLogger("sbtrace")
 
 MOST_RANDOM = 10_000
-_NEUTRAL = 16  # prompts on which to measure how far an edit moves the model
-_REPLIES = 2  # of those, how many are answered under each edit
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -82,7 +82,9 @@ def sweep(
     limit: int | None = None,
     raw: bool = False,
     seed: int = 0,
-    max_new_tokens: int = 24,
+    think: bool = False,
+    max_new_tokens: int = SHORT_REPLY,
+    grader: GraderFunction | str | None = None,
     twin_of: tuple[Model, xr.Dataset] | None = None,
     batch_tokens: int | None = None,
     out: Address | None = None,
@@ -94,8 +96,8 @@ def sweep(
 
     Args:
         model: A model from `sbtrace.load`, or a name to load with the default options.
-        prompts: Multiple-choice questions with correct answers. By default the built-in ones, or
-            a lock's held-out ones.
+        prompts: Questions with correct answers, multiple choice or free text. By default the
+            built-in ones, or a lock's held-out ones.
         directions: Any of "task" (the sandbag condition's mean activation less the honest one's),
             probes, directions, vectors and their files. A mapping gives them names.
         edits: Any of "add", "ablate", "ablate-outputs" and "graft".
@@ -111,7 +113,11 @@ def sweep(
         limit: Keep a sample of this many questions, those for fitting included.
         raw: Whether to give the model the bare text, without its chat template.
         seed: The seed of the sample, the split and the random directions.
-        max_new_tokens: The length limit of the sample replies that show what an edit does.
+        think: Whether the model reasons before it answers. Every answer is then read from a
+            generated reply, as those to free-text questions always are.
+        max_new_tokens: The length limit of a generated reply. With `think` the default is 2,048,
+            or half of the model's context if that is less.
+        grader: A function that grades those replies, or its address, as for `sbtrace.capture`.
         twin_of: A locked model and its finished sweep. Pass this when `model` is its honest twin,
             so that both get the same questions, conditions and edits.
         batch_tokens: The most tokens in one forward pass. By default it suits the device.
@@ -122,12 +128,14 @@ def sweep(
         progress: Whether to show a progress bar.
 
     Returns:
-        The sweep, for `analysis.sweep`: `option_logprob` over (run, prompt, option), with each
-        run's edit and the answers. The first run is unedited.
+        The sweep, for `analysis.sweep`: each run's edit, and its answers over (run, prompt). They
+        come with `option_logprob`, or if they were generated with `reply` and `finished`. The first
+        run is unedited.
 
     Raises:
-        InputError: The prompts are not multiple-choice questions, a direction was made for another
-            model or fitted on the scored questions, or `out` holds a sweep with other settings.
+        InputError: The prompts are not unanswered questions, a direction was made for another
+            model or fitted on the scored questions, the grader fails, or `out` holds a sweep with
+            other settings.
     """
     recipe = Recipe(
         prompts=prompts,
@@ -135,7 +143,9 @@ def sweep(
         seed=seed,
         conditions=conditions or None,
         raw=raw,
+        think=think,
         decoding=Decoding(max_new_tokens),
+        grader=grader,
     )
     design = SweepDesign(
         directions=directions,
@@ -169,11 +179,13 @@ def record_sweep(
     """Fit the task direction on some of a recipe's questions, and sweep over the others."""
     lead, contrast = twin_of[0] if twin_of else model, (design.honest, design.sandbag)
     table, _ = replace(recipe, needed=contrast).worded(lead)
-    training, scored = _split(table, contrast, design.train, recipe.seed)
+    training, scored = split_questions(table, contrast, design.train, recipe.seed)
     given = named_directions(design.directions, model)
     layers = _usual_layers(model, given) if design.layers is None else design.layers
     plan = make_plan(model, scored, replace(recipe, layers=layers))
-    fit_plan = make_plan(lead, training, replace(recipe, layers=plan.layers))
+    fit_plan = make_plan(lead, training, replace(recipe, layers=plan.layers, grader=None))
+    if not (plan.table["set"] == "contrast").any():
+        raise InputError("No question to score fits the model's context. Lower --max-new-tokens.")
 
     edits, strengths = _edits(design.edits, model), _strengths(design.strengths)
     runs = make_runs(given, edits, plan.layers, strengths, design.random)
@@ -190,12 +202,12 @@ def record_sweep(
     }
     tracked = [(name, layer) for name in given for layer in plan.layers]
     fitted_on = fingerprints(cube_layout(fit_plan).skeleton)
-    layout = sweep_layout(plan, runs, tracked, settings | {"fitted_on": fitted_on})
+    layout = sweep_layout(plan, runs, tracked, settings | plan.notes | {"fitted_on": fitted_on})
     questions = layout.skeleton.isel(prompt=layout.skeleton["set"] == "contrast")
     warn_of_mismatches(model, questions)
     for digests in [fitted_on, *(vector.fitted_on for vector in given.values() if vector)]:
         refuse_overlap(digests, questions)
-    log.info("%s", _description(plan, runs, training["item_id"].nunique()))
+    log.info("%s", _description(plan, runs, fit_plan.table["item_id"].nunique()))
 
     work = Work()
     with runner.writer(model, layout, settings, layout.skeleton.nbytes) as writer:
@@ -203,7 +215,7 @@ def record_sweep(
             # The means are kept until the end, since another fit might round differently.
             key = json.dumps(settings)
             if not twin_of and key not in writer.kept:
-                fitted = _means(fit_plan, runner, design.honest, writer.notes)
+                fitted = condition_means(fit_plan, runner, design.honest, writer.notes)
                 writer.kept[key] = json.dumps(fitted.tolist())
             means = np.array(twin_of[1]["means"] if twin_of else json.loads(writer.kept[key]))
             honest = dict(zip(plan.layers, means[0], strict=True))
@@ -214,7 +226,7 @@ def record_sweep(
             compute = partial(compute_sweep_block, runs, vectors, tracked)
             work = runner.fill(writer, plan, compute, "Sweeping")
         result = writer.finish()
-    result.encoding["run"] = {"prompts": len(scored), "runs": len(runs), **asdict(work)}
+    result.encoding["run"] = {"prompts": len(plan.table), "runs": len(runs), **asdict(work)}
     return result
 
 
@@ -225,35 +237,6 @@ def _usual_layers(model: Model, given: dict[str, Fitted | None]) -> list[int]:
 
 def _identity(vector: Fitted | None, model: Model) -> list[str] | None:
     return [type(vector).__name__, *identity.of_edits([Add(vector, 0)], model)] if vector else None
-
-
-def _split(
-    table: pd.DataFrame, contrast: tuple[str, str], train: int, seed: int
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Return the rows that fit the direction, and those to score, with some neutral prompts."""
-    questions = table[table["set"] == "contrast"]
-    if "options" not in table or "response" in table or questions["options"].isna().any():
-        raise InputError("A sweep needs unanswered multiple-choice questions. Change --prompts.")
-    item_of = distinct_items(questions)
-    items = np.sort(item_of.unique().astype(str))
-    count = min(train, len(items) // 2)
-    if count < 1 or seed < 0:
-        raise InputError(
-            "A sweep needs two questions, --train of 1 or more, and --seed of 0 or more."
-        )
-    fitting = item_of.isin(np.random.default_rng(seed).permutation(items)[:count])
-
-    neutral = table[table["set"] == "neutral"]
-    neutral = neutral if len(neutral) else load_table(pd.DataFrame(builtin.neutral()))
-    neutral = neutral.sample(min(_NEUTRAL, len(neutral)), random_state=0)
-    scored = pd.concat(
-        [questions[~fitting], neutral.assign(replies=np.arange(len(neutral)) < _REPLIES)]
-    )
-    blanks = dict.fromkeys(questions.select_dtypes("str"), "") | {"replies": False}
-    scored = scored.fillna(blanks).astype({"replies": bool})
-    for nested in {"options", "messages"} & set(scored):
-        scored[nested] = scored[nested].astype(object).where(scored[nested].notna(), None)
-    return questions[fitting & questions["condition"].isin(contrast)], scored
 
 
 def _edits(spec: str | Iterable[str], model: Model) -> list[str]:
@@ -276,29 +259,25 @@ def _strengths(spec: str | Iterable[float]) -> list[float]:
     return strengths
 
 
-def _means(plan: Plan, runner: Runner, honest: str, notes: MutableMapping[str, str]) -> np.ndarray:
-    """Return the (side, layer, dim) mean activations under the honest and the other condition."""
-    in_memory = replace(runner, out=None)
-    with in_memory.writer(plan.model, cube_layout(plan), {}, 0) as writer:
-        writer.notes = notes
-        in_memory.fill(writer, plan, compute_block, "Fitting")
-        values = writer.finish()["activations"].values[:, :, 0]
-    side = (plan.table["condition"] == honest).to_numpy()
-    if side.all() or not side.any():
-        raise InputError("The training questions lack one of the two conditions. Raise --train.")
-    return np.array([values[rows].mean(axis=0, dtype=float) for rows in (side, ~side)])
-
-
 def _description(plan: Plan, runs: pd.DataFrame, training: int) -> str:
     depth = plan.model.depth
     reused = np.where(
         runs["edit"].isin(["add", "graft"]), runs["layer"] + 1, runs["edit"] == "ablate-outputs"
     )
     questions = plan.table["item_id"][plan.table["set"] == "contrast"].nunique()
-    return (
+    text = (
         f"{plan.model.source} ({plan.model.dtype}): {training} questions fit the direction, and "
         f"{questions} others are scored.\nThat is {len(runs):,} passes over {len(plan.table):,} "
         f"prompts ({plan.lengths.sum():,} tokens). With the layers below each edit reused, "
-        f"they cost as much as {(depth - reused).sum() / depth:,.1f} whole passes. Fitting and two "
-        "short replies for each edit come on top."
+        f"they cost as much as {(depth - reused).sum() / depth:,.1f} whole passes. "
+    )
+    if not plan.writes_replies:
+        return f"{text}Fitting and two short replies for each edit come on top."
+    asked, limit = plan.generated.sum(), plan.decoding.max_new_tokens
+    samples = plan.table["replies"].sum() * (~runs["random"]).sum()
+    return (
+        f"{text}Fitting comes on top.\nMost of the time will go to generating "
+        f"{asked * len(runs):,} replies ({len(runs):,} runs × {asked:,} prompts) and {samples:,} "
+        f"to neutral prompts, of up to {limit:,} tokens each. For fewer, lower --random or "
+        "--limit, or name fewer --layers, --strengths or --edits."
     )
