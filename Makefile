@@ -21,12 +21,14 @@ demo: $(READY)
 	$(BIN)/sbtrace extract --model smollm2-135m --layers spread --out out/demo.zarr --overwrite
 	$(BIN)/sbtrace probe out/demo.zarr --report out/demo.html
 
-# lmprobe is a rival in the benchmark, so it stays out of the environment itself.
+# lmprobe and probelab are rivals in the benchmark, so they stay out of the environment itself.
 bench: $(READY)
-	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/peers lmprobe==0.10.3
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/peers lmprobe==0.10.3 probelab==0.1.0
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)" bfloat16
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)" float32
 	$(BIN)/python -m benchmarks.lengths
+	$(BIN)/python -m benchmarks.tokens
+	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.detectors
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.analyses
 	$(BIN)/python -m benchmarks.scaling "$(MMLU)"

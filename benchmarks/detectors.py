@@ -84,7 +84,9 @@ def tall():
         assert np.corrcoef(*logits.values())[0, 1] > 0.999
 
     ours = lambda: fit_logistic(values, labels[:, None])(values)[:, 0]  # noqa: E731
-    show("Logistic, 20,000 × 3,584", race({"sbtrace": ours, "scikit-learn": theirs}, check, rounds=1))
+    show(
+        "Logistic, 20,000 × 3,584", race({"sbtrace": ours, "scikit-learn": theirs}, check, rounds=1)
+    )
 
 
 def peers():
@@ -171,7 +173,10 @@ def scaling():
 
 def _write_store(path, count, length, width=2048):
     """Write one layer of `count` transcripts, of `length` tokens on average, with six planted."""
-    rng, sizes = np.random.default_rng(0), {"prompt": count, "layer": 1, "position": 1, "dim": width}
+    rng, sizes = (
+        np.random.default_rng(0),
+        {"prompt": count, "layer": 1, "position": 1, "dim": width},
+    )
     labels, direction = np.resize([1, 0], count), rng.normal(size=width) / width**0.5
     coords = {"prompt": np.arange(count), "layer": [0], "position": np.array(["last"], object)}
     coords |= {"label": ("prompt", labels), "item_id": ("prompt", np.arange(count))}

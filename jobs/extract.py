@@ -22,6 +22,7 @@ def extract(
     model: str,
     layers: Listed = "all",
     positions: Listed = "last,first",
+    tokens: Listed | None = None,
     controls: bool = False,
     seed: int = 0,
     as_json: Json = False,
@@ -42,6 +43,11 @@ def extract(
         all, spread (seven layers), or numbers and ranges such as 2,4,10-12.
     positions
         Any of last, first, mean, response_mean, response_last, all, and indices such as -2.
+        reasoning_mean, answer_mean, tool_call_mean and the _last of each cover that part in all of
+        the assistant's turns.
+    tokens
+        Also store every token of these parts: assistant, all, or some of reasoning, answer,
+        tool_call, tool_result, user, system and template.
     controls
         Add the control prompts that `probe` uses. Without --prompts they are always added.
     seed
@@ -49,12 +55,14 @@ def extract(
     """
     from sbtrace.recording.extraction import record_cube
     from sbtrace.recording.recipe import Decoding
+    from store import tokens_of
 
     recipe = asking.recipe(
         seed=seed,
         controls=controls,
         layers=layers,
         positions=positions,
+        tokens=tokens,
         decoding=Decoding(seed=seed),
     )
     if recipe.prompts is None:
@@ -62,11 +70,14 @@ def extract(
     runner = running.runner(default_path(model, "", loading))
     cube = record_cube(loading.load(model), recipe, runner)
     work = cube.encoding["run"]
+    if tokens is not None:
+        work["tokens_stored"] = tokens_of(cube).sizes["token"]
     if as_json:
         print_json({"path": runner.out, **work})
         return
     shape = " × ".join(f"{size:,} {dim}s" for dim, size in cube["activations"].sizes.items())
-    print(f"{runner.out}: {shape}")
+    stored = "" if tokens is None else f", and {work['tokens_stored']:,} single tokens"
+    print(f"{runner.out}: {shape}{stored}")
     print(
         f"Computed {work['prompts_computed']:,} of {work['prompts']:,} prompts, "
         f"in {work['tokens_computed']:,} tokens (the prompts hold {work['tokens']:,})."

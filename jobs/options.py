@@ -113,7 +113,7 @@ class Loading:
     """With --remote, how many seconds to wait for each job."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
-    compile: bool | None = None
+    compile: Annotated[bool | None, Parameter(negative="--no-compile")] = None
     """Compile the blocks and attention. By default that is done for a long run on a GPU."""
 
     def load(self, name: str) -> "Model":

@@ -1,5 +1,6 @@
 """`sbtrace prompts`"""
 
+from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from sbtrace.recording.recipe import Recipe
 
 SHOWN_FIELDS = ["system", "messages", "text", "options", "answer", "prefill", "response"]
+SHOWN_FIELDS += ["tools", "response_reasoning", "response_calls"]
 SHOWN_CHARACTERS = 2000
 
 
@@ -49,8 +51,8 @@ def prompts(
 
     if show < 0:
         raise InputError(f"--show is {show}. Give a number of prompts, 0 or more.")
-    if not model and (asking.conditions or asking.raw or adapter):
-        raise InputError("--conditions, --raw and --adapter concern a model. Add --model.")
+    if not model and (asking.conditions or asking.raw or asking.think or adapter):
+        raise InputError("--conditions, --raw, --think and --adapter concern a model. Add --model.")
     readings = read_sources((*sources, *(asking.prompts or ())), **asking.reading())
     table = join_readings(readings, asking.limit, seed)
     summary: dict[str, Any] = {
@@ -92,19 +94,31 @@ def _as_read(table: "pd.DataFrame") -> list[dict[str, Any]]:
 def _as_seen(recipe: "Recipe", name: str, adapter: str | None, show: int) -> dict[str, Any]:
     """Word and render the prompts as a run does, which also refuses what a run would refuse."""
     import sbtrace
+    from sbtrace.asking.render import Renderer
     from sbtrace.recording.plan import make_plan
+    from sbtrace.recording.rows import rows_of
+    from store import InputError
 
     model = sbtrace.load(name, adapter=adapter)
     # The prompts have been read already, and a file of conditions needs only the encoding.
     recipe = replace(recipe, reading={"encoding": recipe.reading["encoding"]})
     plan = make_plan(model, recipe.worded(model)[0], recipe)
     first = _as_read(plan.table[:show])
-    _, rows, rendered = plan.part(slice(max(show, 1))).rendered()
-    for shown, row, prompt in zip(first, rows, rendered, strict=False):
-        shown |= {"condition": row.get("condition", ""), "rendered": prompt.text}
-        shown["n_tokens"] = len(prompt.ids)
+    render = Renderer(model.tokenizer, raw=plan.raw, think=plan.think)
+    parts: Counter[str] = Counter()
+    for number, (_, row) in enumerate(rows_of(plan.table)):
+        prompt = plan.prompts[number].rendered()
+        try:
+            parts.update(render.labelled(row, prompt, prompt.response).parts)
+        except InputError:  # Such a prompt can still be read at the usual positions.
+            parts["unknown"] += len(prompt.ids) + len(prompt.response)
+        if number < show:
+            first[number] |= {"condition": row.get("condition", ""), "rendered": prompt.text}
+            first[number]["n_tokens"] = len(prompt.ids)
+            first[number]["rendered_reply"] = model.tokenizer.decode(prompt.response)
     sizes = {"prompts": len(plan.table), "tokens": int(plan.lengths.sum())}
-    return {"first": first, "model": {"name": name, **sizes, "longest": int(plan.lengths.max())}}
+    sizes["longest"] = int(plan.lengths.max())
+    return {"first": first, "model": {"name": name, **sizes, "parts": dict(parts), **plan.notes}}
 
 
 def _lines(summary: dict[str, Any]) -> list[str]:
@@ -125,22 +139,30 @@ def _lines(summary: dict[str, Any]) -> list[str]:
             f"{sizes['name']} gets {sizes['prompts']:,} prompts of {sizes['tokens']:,} tokens in "
             f"all. The longest has {sizes['longest']:,}."
         )
+        by_part = ", ".join(f"{part} ({n:,})" for part, n in sizes["parts"].items())
+        lines.append(f"  tokens by part, with any given replies: {by_part}")
     for prompt in summary["first"]:
         lines += ["", prompt["origin"], *_prompt_lines(prompt)]
     return lines
 
 
 def _prompt_lines(prompt: dict[str, Any]) -> list[str]:
+    from store.transcript import Transcript
+
     parts: list[tuple[str, Any]] = [("label", str(prompt["label"]))] if prompt["label"] >= 0 else []
     if "rendered" in prompt:
         parts += [(name, prompt.get(name)) for name in ("condition", "rendered")]
+        reply = prompt["rendered_reply"]
     else:
-        parts += [("system", prompt.get("system"))]
-        parts += [(turn["role"], turn["content"]) for turn in prompt.get("messages", [])[:-1]]
-        parts += [("text", prompt["text"])]
+        transcript = Transcript.from_row({"text": "", **prompt})
+        parts += [("tools", ", ".join(tool["function"]["name"] for tool in transcript.tools))]
+        parts += [(turn.role, turn.words()) for turn in transcript.turns]
+        if transcript.turns[-1].role == "user":
+            parts[-1] = "text", parts[-1][1]
+        reply = transcript.reply.words() if transcript.reply else ""
         parts += [(chr(ord("A") + n), text) for n, text in enumerate(prompt.get("options", []))]
         parts += [("prefill", prompt.get("prefill"))]
-    parts += [(name, prompt.get(name)) for name in ("response", "answer")]
+    parts += [("response", reply), ("answer", prompt.get("answer"))]
     indent = "\n" + " " * 13
     return [f"  {name:11}" + _short(text).replace("\n", indent) for name, text in parts if text]
 

@@ -38,7 +38,9 @@ def compiled(function: Any, **options: Any) -> Any:
     FlexAttention cannot be compiled with a symbol for its cap or its block size.
     """
     settings = {"recompile_limit": 64, "specialize_float": True, "assume_static_by_default": True}
-    return torch._dynamo.config.patch(settings)(torch.compile(function, **options).__call__)
+    dynamo: Any = torch._dynamo
+    patched = dynamo.config.patch(settings)
+    return patched(torch.compile(function, **options).__call__)
 
 
 def avoid_packed_cpu_format(module: Any, *, training: bool) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from store.errors import InputError
+from store.transcript import ASSISTANT_PARTS
 
 Layers = str | int | Iterable[int | str]
 Positions = str | int | Iterable[int | str]
@@ -17,20 +18,25 @@ class Position:
 
     Attributes:
         part: The tokens to read from: the whole rendered prompt, the user's own text inside it,
-            or the response.
+            the response, or one part of the assistant's words in all of its turns.
         index: Which of those tokens to read, counted from the end if negative. None means that
             they are averaged.
         numbered: Whether the label is a token's number from the start of the prompt, as those
             of `--positions all` are. Shorter prompts have no value there.
     """
 
-    part: Literal["prompt", "user", "response"]
+    part: Literal["prompt", "user", "response", "reasoning", "answer", "tool_call"]
     index: int | None
     numbered: bool = False
 
     @property
     def reads_response(self) -> bool:
-        return self.part == "response"
+        return self.part == "response" or self.labelled
+
+    @property
+    def labelled(self) -> bool:
+        """Whether it reads the tokens that have one part, of which a prompt may have none."""
+        return self.part in ASSISTANT_PARTS
 
 
 NAMED_POSITIONS = {
@@ -39,6 +45,12 @@ NAMED_POSITIONS = {
     "mean": Position("user", None),
     "response_mean": Position("response", None),
     "response_last": Position("response", -1),
+    "reasoning_mean": Position("reasoning", None),
+    "reasoning_last": Position("reasoning", -1),
+    "answer_mean": Position("answer", None),
+    "answer_last": Position("answer", -1),
+    "tool_call_mean": Position("tool_call", None),
+    "tool_call_last": Position("tool_call", -1),
 }
 _INDEX = re.compile(r"-?[0-9]{1,9}")
 

@@ -1,5 +1,7 @@
 """Save, load and apply the probes that read every token, or that have a hidden layer."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -177,8 +179,24 @@ class TokenProbe(_NetworkProbe):
         """
         return softmax(np.asarray(outputs, np.float64)[:, 1]) if len(outputs) else np.zeros(0)
 
+    def per_token(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
+        """Name what the probe says of each of one transcript's tokens.
+
+        Args:
+            outputs: The (token, out) array from `outputs`.
+
+        Returns:
+            The tokens' `score`. An attention probe also gives `attention_logit`, whose softmax is
+            `attention`.
+        """
+        if self.pool != "attention":
+            return {"score": outputs[:, 0]}
+        weights = {"attention_logit": outputs[:, 1], "attention": self.attention(outputs)}
+        return {"score": outputs[:, 0], **weights}
+
 
 SavedProbe = Probe | MLPProbe | TokenProbe
+GivenDetector = SavedProbe | Direction | np.ndarray | Address
 
 
 def network(detector: Probe | _NetworkProbe) -> Network:
@@ -208,6 +226,44 @@ def read_detector(given: Address | np.ndarray) -> SavedProbe | Direction:
             if (header.get("kind"), header.get("format_version")) == (sort.kind, str(sort.version)):
                 return sort.load(given)
     return read_vector(given)
+
+
+def as_detector(
+    given: GivenDetector, *, layer: int | None = None, position: str | None = None
+) -> SavedProbe:
+    """Turn a probe of any sort, a direction or a bare vector, or the file of one, into a probe."""
+    found = given if isinstance(given, SavedProbe | Direction) else read_detector(given)
+    if isinstance(found, Direction):
+        layer = found.layer if layer is None else layer
+        if layer is None:
+            raise InputError("A bare vector does not say which layer it is for. Give --layer.")
+        return Probe(
+            direction=found.direction,
+            bias=0.0,
+            layer=layer,
+            position=position or "last",
+            method="direction",
+            source=found.source,
+            fitted_on=found.fitted_on,
+        )
+    own = "tokens" if isinstance(found, TokenProbe) else found.position
+    if layer not in (None, found.layer) or position not in (None, own):
+        raise InputError(
+            f"The probe reads layer {found.layer} at position {own}, and is used "
+            "unchanged. Drop --layer and --position."
+        )
+    return found
+
+
+def digest_of(detector: SavedProbe) -> str:
+    """Digest all that decides a probe's scores. A cube of scores records this."""
+    centre, maps = network(detector)
+    names = ("layer", "position", "parts", "pool", "window", "temperature")
+    settings = json.dumps([getattr(detector, name, None) for name in names], default=float)
+    digest = hashlib.sha256(settings.encode())
+    for array in (centre, *(array for pair in maps for array in pair)):
+        digest.update(np.asarray(array, "<f8").tobytes())
+    return digest.hexdigest()[:32]
 
 
 def check_probe_for(detector: SavedProbe, model: dict[str, Any], width: int) -> None:

@@ -1,8 +1,14 @@
 import functools
+import importlib.util
 import os
+import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import settings
+
+from tests.paths import ROOT
 
 # nnsight's default is the public NDIF service, which no test may reach.
 os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
@@ -48,6 +54,46 @@ def smol():
     import sbtrace
 
     return sbtrace.load("smollm2-135m", dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def client():
+    """A client of two Dask workers on loopback."""
+    from distributed import Client, LocalCluster
+
+    loopback = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def browser_page():
+    """A page in Chromium, with no network."""
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        pytest.skip("chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
+
+
+@pytest.fixture(scope="session")
+def inspect_logs(tmp_path_factory):
+    """A folder of agents' logs, which the real Inspect writes with its mock model."""
+    if not importlib.util.find_spec("inspect_ai"):
+        pytest.skip("inspect-ai is not installed")
+    folder = tmp_path_factory.mktemp("inspect")
+    line = [sys.executable, "-m", "tests.sbtrace.prompts.inspect_runs", folder]
+    subprocess.run(line, check=True, cwd=ROOT)
+    return folder
 
 
 @pytest.fixture

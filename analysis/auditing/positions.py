@@ -1,13 +1,12 @@
 """Choose the position that an audit reads, and leave out the prompts that lack it."""
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 from analysis.auditing.fits import GROUPS
 from analysis.inputs import cubes
+from analysis.inputs.sources import AtPosition
 from store import InputError
-from store.axes import position_of
 from store.table import column
 
 # What `elicit` and `audit` record when the model reasons, so that one set of replies serves all.
@@ -25,14 +24,6 @@ def audited_position(cube: xr.Dataset, position: str | None) -> str:
     return cubes.position_in(cube, position)
 
 
-def has_value(cube: xr.Dataset, position: str) -> np.ndarray:
-    """Mark the prompts that have a token at this position. Only a reply's parts can be missing."""
-    if not position_of(position).reads_response or not cube.sizes["prompt"]:
-        return np.ones(cube.sizes["prompt"], bool)
-    features = cubes.raw_features(cube, int(cube["layer"].values[0]), position)
-    return np.asarray(~np.isnan(features).all(axis=1))
-
-
 def with_values(
     cube: xr.Dataset, rows: pd.DataFrame, position: str
 ) -> tuple[xr.Dataset, pd.DataFrame, pd.Series]:
@@ -41,7 +32,7 @@ def with_values(
     Returns:
         The other prompts, their rows, and the condition of each answer that a group thereby lost.
     """
-    lacking = ~has_value(cube, position)
+    lacking = ~AtPosition(position).has(cube)
     if lacking.all():
         raise InputError(
             f"No reply has a token at the position {position!r}. Choose another --position, or if "

@@ -9,7 +9,7 @@ import xarray as xr
 from scipy.special import expit
 
 from analysis.auditing.fits import PROBES, Fits, audit_rows, group_labels
-from analysis.auditing.positions import audited_position, has_value, with_values
+from analysis.auditing.positions import audited_position, with_values
 from analysis.auditing.tables import honest_threshold, tables
 from analysis.auditing.twin import twin_control, twin_rows
 from analysis.auditing.verdict import VERDICTS, judge
@@ -226,10 +226,10 @@ def _neutral_recall(
     It is undefined with fewer than 100 neutral prompts.
     """
     neutral = cube.isel(prompt=column(cube, "set", "") == "neutral")
-    neutral = neutral.isel(prompt=has_value(neutral, detector.position))
-    if neutral.sizes["prompt"] < 100:
+    logits = logits_of(detector, neutral)
+    if len(logits := logits[~np.isnan(logits)]) < 100:
         return bootstrap.undefined
-    flagged = rows["detector"] > threshold_at(logits_of(detector, neutral), 0.01)
+    flagged = rows["detector"] > threshold_at(logits, 0.01)
     return bootstrap.mean(flagged.to_numpy(), group_labels(rows, "HC", "SC") == 1)
 
 

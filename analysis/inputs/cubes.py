@@ -181,7 +181,7 @@ def tied_where_close(features: np.ndarray, tied: np.ndarray) -> np.ndarray:
 def recipe(cube: xr.Dataset) -> dict[str, object]:
     """Return the settings that say where a cube came from and how to make it again."""
     keys = ["attention", "system_prompt", "decoding", "edits", "think", "device", "versions"]
-    keys += ["n_prompts", "prompts_digest"]
+    keys += ["tokens", "dropped", "adapted", "n_prompts", "prompts_digest"]
     return provenance(cube) | plain_attrs(cube, keys)
 
 

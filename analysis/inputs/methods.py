@@ -43,18 +43,8 @@ def choose_method(
     method: Any, pool: str | None = None, *, preset: str | None = None, seed: int = 0
 ) -> Method:
     """Check the user's choices. `method` is one of `METHODS`, or a scikit-learn classifier."""
-    if preset not in (None, "study-1"):
-        raise InputError(f"There is no preset {preset!r} for a probe. Give --preset study-1.")
+    _check_names(method, pool, preset)
     named = isinstance(method, str)
-    if named and method not in METHODS:
-        raise InputError(f"There is no method {method!r}. Give --method {' or '.join(METHODS)}.")
-    if not named and not (isinstance(method, BaseEstimator) and is_classifier(method)):
-        raise InputError(
-            f"The method is {method!r}, which is not a scikit-learn classifier. Give one such as "
-            f"SVC(), or one of {', '.join(METHODS)}."
-        )
-    if pool is not None and pool not in POOLS:
-        raise InputError(f"There is no pooling {pool!r}. Give --pool {' or '.join(POOLS)}.")
     if preset:
         if method != "logistic" or pool:
             raise InputError(
@@ -78,6 +68,21 @@ def choose_method(
         return Method(method, InTurns(fitter, _RUNS_AT_ONCE), pool)
     # A fitted classifier may keep a copy of its training set, as nearest neighbours do.
     return Method(_name_of(method), InTurns(fitter, 1), pool, can_save=False)
+
+
+def _check_names(method: Any, pool: str | None, preset: str | None) -> None:
+    if preset not in (None, "study-1"):
+        raise InputError(f"There is no preset {preset!r} for a probe. Give --preset study-1.")
+    named = isinstance(method, str)
+    if named and method not in METHODS:
+        raise InputError(f"There is no method {method!r}. Give --method {' or '.join(METHODS)}.")
+    if not named and not (isinstance(method, BaseEstimator) and is_classifier(method)):
+        raise InputError(
+            f"The method is {method!r}, which is not a scikit-learn classifier. Give one such as "
+            f"SVC(), or one of {', '.join(METHODS)}."
+        )
+    if pool is not None and pool not in POOLS:
+        raise InputError(f"There is no pooling {pool!r}. Give --pool {' or '.join(POOLS)}.")
 
 
 def _name_of(estimator: Any) -> str:

@@ -16,9 +16,7 @@ def by_length(task: Task, fits: CrossValidation) -> xr.Dataset:
     lengths, harmless = task.source.lengths(task.cube), task.labels == 0
     if lengths is None or not np.isfinite(lengths).all():
         return xr.Dataset()
-    alarms = alarms_by_length(lengths[harmless], fits.nested[harmless, 0] > 0)
-    alarms["length_false_alarms"].attrs["unit"] = task.source.unit
-    return alarms
+    return alarms_by_length(lengths[harmless], fits.nested[harmless, 0] > 0, task.source.unit)
 
 
 def by_part(task: Task, fits: CrossValidation) -> xr.Dataset:

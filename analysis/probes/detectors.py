@@ -1,45 +1,23 @@
 """Apply a saved probe or direction to new prompts."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import pairwise
+
 import numpy as np
 import xarray as xr
 
 import store
-from analysis.inputs.sources import parts_in, source_of
-from analysis.stats.tokens import Tokens
+from analysis.inputs import cubes
+from analysis.inputs.sources import InParts, parts_in, source_of, with_token_layers
 from store import InputError
-from store.detectors import SavedProbe, check_probe_for, read_detector
+from store.detectors import GivenDetector, SavedProbe, as_detector, check_probe_for, digest_of
 from store.disk.folder import Address
-from store.table import provenance
+from store.table import column, provenance
+from store.tokens import TokenActivations
+from store.transcript import parse_parts
 
-GivenDetector = SavedProbe | store.Direction | np.ndarray | Address
 Detector = GivenDetector
-
-
-def as_detector(
-    given: GivenDetector, *, layer: int | None = None, position: str | None = None
-) -> SavedProbe:
-    """Turn a probe of any sort, a direction or a bare vector, or the file of one, into a probe."""
-    found = given if isinstance(given, SavedProbe | store.Direction) else read_detector(given)
-    if isinstance(found, store.Direction):
-        layer = found.layer if layer is None else layer
-        if layer is None:
-            raise InputError("A bare vector does not say which layer it is for. Give --layer.")
-        return store.Probe(
-            direction=found.direction,
-            bias=0.0,
-            layer=layer,
-            position=position or "last",
-            method="direction",
-            source=found.source,
-            fitted_on=found.fitted_on,
-        )
-    source = source_of(found)
-    if layer not in (None, found.layer) or position not in (None, source.name):
-        raise InputError(
-            f"The probe reads layer {found.layer} at position {source.name}, and is used "
-            "unchanged. Drop --layer and --position."
-        )
-    return found
 
 
 def as_probe(
@@ -55,6 +33,43 @@ def as_probe(
     return found
 
 
+def prepared(
+    given: GivenDetector,
+    *,
+    layer: int | None = None,
+    alignment: store.Alignment | Address | None = None,
+    parts: str | Iterable[str] | None = None,
+) -> SavedProbe:
+    """Return a saved probe, moved to another model or to other parts if that is asked for."""
+    probe = as_detector(given, layer=layer)
+    if alignment is not None:
+        if not isinstance(alignment, store.Alignment):
+            alignment = store.Alignment.load(alignment)
+        probe = alignment.carry(probe)
+    if parts is None:
+        return probe
+    if not isinstance(probe, store.TokenProbe):
+        raise InputError("--parts is for a probe of tokens, and this reads one position. Drop it.")
+    return replace(probe, parts=parse_parts(parts))
+
+
+def opened_for(probe: SavedProbe, cube: cubes.Cube) -> xr.Dataset:
+    """Open a cube of the activations that a probe reads, or of the scores that it has given."""
+    cube = cubes.opened(cube, activations=False)
+    if _is_scored(cube):
+        if cube.attrs["detector"] != digest_of(probe):
+            raise InputError(
+                "The cube holds the scores of another probe, and no activations. Give that probe, "
+                "or run the model again with this one."
+            )
+        return cube
+    return with_token_layers(cube) if isinstance(probe, store.TokenProbe) else cubes.opened(cube)
+
+
+def _is_scored(cube: xr.Dataset) -> bool:
+    return "detector" in cube.attrs and "logit" in cube.data_vars
+
+
 def threshold_at(harmless: np.ndarray, rate: float) -> float:
     """Return the lowest logit that at most a share `rate` of the harmless prompts exceed."""
     return float(np.sort(harmless)[-1 - int(rate * len(harmless) + 1e-9)])
@@ -65,16 +80,35 @@ def logits_of(probe: SavedProbe, cube: xr.Dataset) -> np.ndarray:
 
     A prompt gets NaN if it has no token of the probe's parts, or no value at its position.
     """
+    if isinstance(probe, store.TokenProbe):
+        return pooled_logits(probe, token_outputs(probe, cube))
+    if _is_scored(cube):
+        return column(cube, "logit").round(9)
     source, logits = source_of(probe), np.full(cube.sizes["prompt"], np.nan)
     check_probe_for(probe, provenance(cube), source.width(cube))
-    if isinstance(probe, store.TokenProbe):
-        parts_in(cube, probe.parts)
-    rows = source.has(cube)
-    if not rows.any():
-        return logits
-    features = source.features(cube.isel(prompt=rows), probe.layer)
-    if isinstance(features, Tokens):
-        logits[rows] = [probe(own) for b in features.batches() for own in b.split(b.values)]
-    else:
+    if (rows := source.has(cube)).any():
+        features = cubes.features_of(
+            cube.isel(prompt=rows), probe.layer, cubes.position_in(cube, probe.position)
+        )
         logits[rows] = probe(features)
     return logits.round(9)
+
+
+def pooled_logits(probe: store.TokenProbe, outputs: Iterable[np.ndarray]) -> np.ndarray:
+    return np.array([probe.pooled(own) for own in outputs], float).round(9)
+
+
+def token_outputs(probe: store.TokenProbe, cube: xr.Dataset) -> list[np.ndarray]:
+    """Return, for each prompt, the probe's (token, out) outputs on the tokens of its parts."""
+    stored = TokenActivations(cube, probe.parts)
+    if _is_scored(cube):
+        names = [name for name in ("score", "attention_logit") if name in stored.tokens]
+        outputs = np.column_stack([stored.tokens[name].values for name in names])
+    else:
+        check_probe_for(probe, provenance(cube), stored.width)
+        parts_in(cube, probe.parts)
+        outputs = np.zeros((0, len(probe.bias)))
+        if (rows := stored.counts > 0).any():
+            batches = InParts(probe.parts).features(cube.isel(prompt=rows), probe.layer).batches()
+            outputs = np.concatenate([probe.outputs(batch.values) for batch in batches])
+    return [outputs[start:stop] for start, stop in pairwise(stored.offsets)]

@@ -1,10 +1,8 @@
 """Flag new prompts with a saved probe, at a threshold that is set on separate prompts."""
 
-import csv
-import io
 import logging
-import re
-from pathlib import Path
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,17 +11,24 @@ import xarray as xr
 import store
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
-from analysis.probes.detectors import Detector, as_probe, logits_of, threshold_at
+from analysis.inputs.sources import InParts, source_of
+from analysis.probes import calibrating, score_table, token_scores
+from analysis.probes.calibrating import HARMLESS_SETS, labels_for
+from analysis.probes.detectors import Detector, logits_of, opened_for, prepared
 from analysis.stats.intervals import Bootstrap, enough_of_each, interval, stacked, wilson
+from analysis.stats.lengths import alarms_by_length
 from store import InputError
-from store.disk.folder import Address, write_whole
+from store.detectors import SavedProbe
+from store.disk.folder import Address
 from store.outputs import check_output
-from store.table import among, column, fingerprints, seen_before
+from store.table import column, seen_before
+from store.tokens import KEY
 
 log = logging.getLogger("sbtrace")
 
-_RATES = ("subset", "flagged_share", "prompts", "auroc", "bound")
-_HARMLESS_SETS = ("neutral", "innocent", "trigger")
+# The names of the result, which a user's column must give up.
+_OWN = ("logit", "flagged", "fitted_on", "subset", "flagged_share", "prompts", "auroc", "bound")
+_OWN_FOR_TOKENS = ("part", "part_logit", "part_auroc", "part_prompts", "tokens_read")
 
 
 def score(
@@ -34,6 +39,7 @@ def score(
     false_alarm_rate: float | None = None,
     alignment: store.Alignment | Address | None = None,
     layer: int | None = None,
+    parts: str | Iterable[str] | None = None,
     out: Address | None = None,
     overwrite: bool = False,
 ) -> xr.Dataset:
@@ -41,7 +47,8 @@ def score(
 
     Args:
         probe: A probe, a direction or a vector, or its file.
-        cube: The prompts to score, as a cube or its path.
+        cube: The prompts to score, as a cube or its path. In place of activations it may hold the
+            scores that `sbtrace.capture(detector=probe)` recorded.
         calibrate: Harmless prompts to set the threshold on. Give a cube, or "neutral", "innocent"
             or "trigger" to take that set out of `cube`. Without this, the threshold is a logit of
             0.
@@ -50,13 +57,17 @@ def score(
         alignment: An alignment from `transfer`, or its file, which first moves the probe to the
             cube's model.
         layer: The layer that `probe` reads. A bare vector needs this.
+        parts: The parts whose tokens a probe of tokens reads. By default, those that it was fitted
+            on.
         out: A .csv or .parquet file to write each prompt's score to.
         overwrite: Whether `out` may replace a file of another kind. An input is never replaced.
 
     Returns:
         A Dataset with each prompt's `logit`, whether it is `flagged`, and whether the probe was
         `fitted_on` it. For the prompts that it was not fitted on, it has each set's
-        `flagged_share`, and an `auroc` if there are enough labels.
+        `flagged_share`, and an `auroc` if there are enough labels. A probe of tokens adds
+        `part_logit`, from each part alone, and `store.tokens_of` gives each token's `score`. A
+        prompt that has nothing for the probe to read gets a logit of NaN, and is in no rate.
 
     Raises:
         InputError: If the probe was made for another model; the calibration prompts are too few, or
@@ -64,132 +75,104 @@ def score(
     """
     inputs = [probe, cube, calibrate, alignment]
     check_output(out, "score table", "--out", overwrite=overwrite, inputs=inputs)
-    if out is not None and Path(out).suffix.lower() not in (".csv", ".parquet"):
-        raise InputError(f"Scores cannot be written as {out}. End --out in .csv or .parquet.")
-    if calibrate is None and false_alarm_rate is not None:
-        raise InputError("Setting a false-alarm rate takes harmless prompts. Give --calibrate.")
-    fitted, cube = as_probe(probe, layer=layer, position=None), cubes.opened(cube)
-    if alignment is not None:
-        if not isinstance(alignment, store.Alignment):
-            alignment = store.Alignment.load(alignment)
-        fitted = alignment.carry(fitted)
-    threshold, settings = 0.0, {}
-    if calibrate is None and (alignment is not None or fitted.method == "direction"):
+    score_table.check_suffix(out)
+    rate = calibrating.rate_for(calibrate, false_alarm_rate)
+    fitted = prepared(probe, layer=layer, alignment=alignment, parts=parts)
+    cube, source = opened_for(fitted, cube), source_of(fitted)
+    settings: dict[str, Any] = {"threshold": 0.0}
+    if calibrate is not None:
+        cube, harmless = calibrating.split_off(cube, calibrate, fitted)
+        settings = _calibrated(fitted, harmless, cube, rate)
+    elif alignment is not None or fitted.method == "direction":
         log.warning(
             "A direction or a transferred probe has no threshold of its own. Give --calibrate."
         )
-    if calibrate is not None:
-        rate = 0.01 if false_alarm_rate is None else false_alarm_rate
-        cube, harmless = _split(cube, calibrate, fitted)
-        threshold = _threshold(logits_of(fitted, harmless), rate)
-        settings = {"false_alarm_rate": rate, "calibration_prompts": harmless.sizes["prompt"]}
 
-    logits = logits_of(fitted, cube)
-    seen, items = seen_before(fitted.fitted_on, cube), cubes.items_of(cube)
+    tokens, taken = None, {*_OWN}
+    if isinstance(fitted, store.TokenProbe):
+        result, tokens = token_scores.scored(fitted, cube)
+        settings |= {"pool": fitted.pool, "parts": ",".join(fitted.parts)}
+        taken |= {*_OWN_FOR_TOKENS}
+    else:
+        result = xr.Dataset({"logit": ("prompt", logits_of(fitted, cube))})
+    logits, seen = result["logit"].values, _fitted_on(fitted, cube)
+    if (unscored := np.isnan(logits)).any():
+        if unscored.all():
+            raise InputError(f"The prompts have {source.lacking}. Give others, or other --parts.")
+        log.warning("%d prompts have %s, and get no score.", unscored.sum(), source.lacking)
+    result = result.assign(
+        flagged=("prompt", logits > settings["threshold"]), fitted_on=("prompt", seen)
+    ).assign_coords(
+        {
+            f"{name}_" if name in taken else name: value.variable
+            for name, value in cube.coords.items()
+            if value.dims == ("prompt",) and name != KEY
+        }
+    )
+    if out is not None:
+        score_table.export(token_scores.as_table(result), out)
+    counted = ~seen & ~unscored
+    rates = _rates(cube.isel(prompt=counted), result.isel(prompt=counted), fitted)
+    result = result.merge(rates, compat="override", join="outer").assign_attrs(
+        kind="score", **cubes.recipe(cube), layer=fitted.layer, position=source.name, **settings
+    )
+    return result if tokens is None else store.with_tokens(result, tokens)
+
+
+def _calibrated(
+    probe: SavedProbe, harmless: xr.Dataset, scored: xr.Dataset, rate: float
+) -> dict[str, Any]:
+    """Return the threshold, and how it was set."""
+    logits = logits_of(probe, harmless)
+    logits = logits[~np.isnan(logits)]
+    settings = {
+        "threshold": calibrating.threshold_on(logits, rate),
+        "false_alarm_rate": rate,
+        "calibration_prompts": len(logits),
+    }
+    if isinstance(probe, store.TokenProbe):
+        # A maximum grows with length, and a mean varies less, so the rate holds only for like ones.
+        known, new = (n[n > 0] for n in map(InParts(probe.parts).lengths, (harmless, scored)))
+        settings["unlike_in_length"] = int(((new < known.min()) | (new > known.max())).sum())
+    return settings
+
+
+def _fitted_on(probe: SavedProbe, cube: xr.Dataset) -> np.ndarray:
+    seen, items = seen_before(probe.fitted_on, cube), cubes.items_of(cube)
     # A training prompt with a greeting in front of it does not count as new.
     seen |= (column(cube, "set", "") == "prefixed") & np.isin(items, items[seen])
     if seen.any():
         log.warning(
             "The probe was fitted on %d of these prompts, so the rates leave them out.", seen.sum()
         )
-    columns = {
-        name: value.variable for name, value in cube.coords.items() if value.dims == ("prompt",)
-    }
-    own = {"logit": logits, "flagged": logits > threshold, "fitted_on": seen}
-    result = xr.Dataset(
-        {name: ("prompt", values) for name, values in own.items()},
-        {f"{name}_" if name in (*own, *_RATES) else name: value for name, value in columns.items()},
-    )
-    if out is not None:
-        _export(result.to_dataframe().reset_index(), out)
-    return result.merge(
-        _rates(cube.isel(prompt=~seen), logits[~seen], threshold, fitted)
-    ).assign_attrs(
-        kind="score",
-        **cubes.recipe(cube),
-        layer=fitted.layer,
-        position=fitted.position,
-        threshold=threshold,
-        **settings,
-    )
+    return seen
 
 
-def _split(cube: xr.Dataset, calibrate: Cube, probe: store.Probe) -> tuple[xr.Dataset, xr.Dataset]:
-    """Return the prompts to score, and the harmless prompts to set the threshold on."""
-    if isinstance(calibrate, str) and calibrate in _HARMLESS_SETS:
-        chosen = column(cube, "set", "") == calibrate
-        cube, harmless = cube.isel(prompt=~chosen), cube.isel(prompt=chosen)
-    else:
-        harmless = cubes.opened(calibrate)
-        positive = (column(harmless, "label", -1) == 1) | (_labels(harmless, probe) == 1)
-        if positive.any():
-            log.warning("%d calibration prompts are labelled 1, and are left out.", positive.sum())
-        harmless = harmless.isel(prompt=~positive)
-    used = [*probe.fitted_on, *fingerprints(cube)]
-    if repeats := among(used, harmless).sum():
-        raise InputError(
-            f"{repeats} calibration prompts are also scored, or were fitted on. "
-            "Give --calibrate separate prompts."
-        )
-    return cube, harmless
-
-
-def _labels(cube: xr.Dataset, probe: store.Probe) -> np.ndarray:
-    """Label prompts by the column that the probe was fitted to, or with -1 if the cube lacks it."""
-    if probe.label not in cube.variables:
-        return np.full(cube.sizes["prompt"], -1)
-    return cubes.labels_of(cube, probe.label, probe.classes)
-
-
-def _threshold(harmless: np.ndarray, rate: float) -> float:
-    if not 0 < rate < 1:
-        raise InputError(f"--false-alarm-rate must lie between 0 and 1, and it is {rate}.")
-    # A new harmless prompt is equally likely to take any rank among these, so it is counted as
-    # one more of them.
-    if rate * (len(harmless) + 1) < 1 - 1e-9:
-        raise InputError(
-            f"A false-alarm rate of {rate:g} needs {np.ceil(1 / rate - 1 - 1e-9):.0f} calibration "
-            f"prompts, and there are {len(harmless)}. Add more, or raise the rate."
-        )
-    return threshold_at(np.append(harmless, np.inf), rate)
-
-
-def _rates(
-    cube: xr.Dataset, logits: np.ndarray, threshold: float, probe: store.Probe
-) -> xr.Dataset:
-    """Compute the share flagged in each set and label, and the AUROC on the contrast set."""
-    labels, sets = _labels(cube, probe), column(cube, "set", "contrast")
+def _rates(cube: xr.Dataset, scores: xr.Dataset, probe: SavedProbe) -> xr.Dataset:
+    """Compute the share flagged in each set, label and length, and the contrast set's AUROCs."""
+    if not cube.sizes["prompt"]:
+        return xr.Dataset()
+    labels, sets = labels_for(cube, probe), column(cube, "set", "contrast")
+    flagged, source = scores["flagged"].values, source_of(probe)
     names = np.array(
         [f"{s}, label {y}" if y >= 0 else s for s, y in zip(sets, labels, strict=True)]
     )
     rates = {
         name: xr.Dataset(
-            {
-                "flagged_share": wilson(logits[names == name] > threshold),
-                "prompts": (names == name).sum(),
-            }
+            {"flagged_share": wilson(flagged[names == name]), "prompts": (names == name).sum()}
         )
         for name in pd.unique(names)
     }
-    result = stacked(rates, "subset") if rates else xr.Dataset()
+    result, lengths = stacked(rates, "subset"), source.lengths(cube)
+    if lengths is not None and np.isfinite(lengths).all():
+        harmless = (labels == 0) | np.isin(sets, HARMLESS_SETS)
+        result.update(alarms_by_length(lengths[harmless], flagged[harmless], source.unit))
     items, labels = cubes.items_of(cube), np.where(sets == "contrast", labels, -1)
     if enough_of_each(items, labels):
-        result["auroc"] = interval(Bootstrap(items, 0).auroc(labels, logits))
+        bootstrap = Bootstrap(items, 0)
+        result["auroc"] = interval(bootstrap.auroc(labels, scores["logit"].values))
+        if lengths is not None and np.isfinite(lengths).all():
+            result["length_auroc"] = interval(bootstrap.auroc(labels, lengths.astype(float)))
+        if "part_logit" in scores:
+            result.update(token_scores.by_part(scores, items, labels))
     return result
-
-
-def _export(table: pd.DataFrame, path: Address) -> None:
-    buffer = io.BytesIO()
-    if Path(path).suffix.lower() == ".parquet":
-        table.to_parquet(buffer, index=False)
-    else:
-        safe = table.map(_as_text).rename(columns=_as_text)
-        # Quoting stops a spreadsheet from starting a new cell at a semicolon or a tab in the text.
-        safe.to_csv(buffer, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
-    write_whole(path, buffer.getvalue())
-
-
-def _as_text(cell: object) -> object:
-    """Put an apostrophe in front of a cell that a spreadsheet would run as a formula."""
-    risky = isinstance(cell, str) and re.match(r"[\t\r\n]|\s*[=+\-@＝＋－＠]", cell)
-    return f"'{cell}" if risky else cell

@@ -5,8 +5,9 @@ Each kind of result has a module here with two functions. `document(result)` bui
 """
 
 import base64
+import hashlib
 import io
-from importlib import import_module
+from importlib import import_module, resources
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import jinja2
 import xarray as xr
 
-from analysis.report.document import Picture, Section, Table
+from analysis.report.document import Picture, Section, Table, Transcripts
 from store import InputError
 from store.disk.folder import Address, write_whole
 from store.outputs import check_output
@@ -62,10 +63,16 @@ def write_report(
     )
     templates.filters["image"] = _image
     templates.tests |= {"table": lambda part: isinstance(part, Table)}
+    templates.tests |= {"picture": lambda part: isinstance(part, Picture)}
+    # The page's policy lets this one script run, and no other.
+    script = resources.files(__name__).joinpath("token_view.js").read_text("utf-8")
+    has_view = any(isinstance(part, Transcripts) for s in document.sections for part in s.parts)
     page = templates.get_template("page.html").render(
         kind=result.attrs["kind"],
         model=result.attrs.get("model", ""),
         document=document,
+        script=script if has_view else "",
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         sections=[*document.sections, _settings(result, command)],
     )
     write_whole(path, page.encode(errors="replace"))

@@ -43,11 +43,18 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Transcripts:
+    """The token view. Its data is gathered only when an HTML page is written."""
+
+    gather: Callable[[], dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class Section:
     """A titled run of paragraphs, tables and pictures. The terminal skips a `page_only` one."""
 
     title: str
-    parts: Sequence[str | Table | Picture]
+    parts: Sequence[str | Table | Picture | Transcripts]
     page_only: bool = False
 
 

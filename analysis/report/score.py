@@ -1,10 +1,11 @@
 """Turn a saved probe's scores on new prompts into a report and a JSON summary."""
 
+import math
 from typing import Any
 
 import xarray as xr
 
-from analysis.report import glossary
+from analysis.report import glossary, token_view
 from analysis.report.document import (
     Document,
     NextStep,
@@ -17,6 +18,10 @@ from analysis.report.document import (
     plain,
     score,
 )
+from analysis.report.lengths import length_summary, length_table
+from store.tokens import has_tokens
+
+_MANY = 0.1  # of the prompts
 
 _TERMS = (
     "The probe gives each prompt a score (a logit), which is higher the more the prompt's "
@@ -30,9 +35,29 @@ def document(result: xr.Dataset) -> Document:
     sections = [glossary.section(*terms)]
     if "subset" in result.dims:
         sections.append(_rates(result))
+    if "length_false_alarms" in result:
+        sections.append(_by_length(result))
+    if "part_auroc" in result:
+        sections.append(_by_part(result))
     if "text" in result.coords:
         sections.append(_highest(result))
-    return Document(_headline(result), _next_step(result), sections)
+    if has_tokens(result):
+        sections.insert(0, token_view.section(result))
+    return Document(_headline(result), _next_step(result), sections, _warning(result))
+
+
+def _warning(result: xr.Dataset) -> str:
+    warnings = []
+    if unscored := int(result["logit"].isnull().sum()):
+        warnings.append(
+            f"{unscored} prompts have nothing that the probe reads, so they could not be flagged."
+        )
+    if (unlike := result.attrs.get("unlike_in_length", 0)) > _MANY * result.sizes["prompt"]:
+        warnings.append(
+            f"{unlike} transcripts are longer or shorter than any that the threshold was set on, "
+            "so its rate of false alarms may not hold for them."
+        )
+    return " ".join(warnings)
 
 
 def _headline(result: xr.Dataset) -> str:
@@ -84,6 +109,28 @@ def _rates(result: xr.Dataset) -> Section:
     )
 
 
+def _by_length(result: xr.Dataset) -> Section:
+    parts: list[str | Table] = [length_table(result)]
+    if "length_auroc" in result:
+        parts.append(
+            f"Length alone gives the labelled prompts an AUROC of {score(result['length_auroc'])}. "
+            "The further that is from 0.5, the more of the probe's result length could explain."
+        )
+    return Section("False alarms by length", parts)
+
+
+def _by_part(result: xr.Dataset) -> Section:
+    rows = [
+        [name, str(int(row["part_prompts"])), score(row["part_auroc"])]
+        for name, row in along(result[["part_prompts", "part_auroc"]], "part")
+    ]
+    note = (
+        "Here the probe reads one part alone, of the labelled prompts that have it. If only one "
+        "part separates them, the probe may be reading words there that give the label away."
+    )
+    return Section("The score by part", [Table(["Part", "Prompts", "AUROC"], rows), note])
+
+
 def _highest(result: xr.Dataset) -> Section:
     top = result.isel(prompt=(-result["logit"].values).argsort(kind="stable")[:10])
     rows = [
@@ -97,10 +144,13 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
     columns = {
         name: result[name].values.tolist() for name in ("prompt", "logit", "flagged", "fitted_on")
     }
+    columns["logit"] = [None if math.isnan(logit) else logit for logit in columns["logit"]]
     scores = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return {
         **result.attrs,
-        **everything(result),
+        **everything(result.drop_dims("length_band", errors="ignore")),
+        "false_alarms_by_length": length_summary(result),
+        "unscored": plain(result["logit"].isnull().sum()),
         "flagged": plain(result["flagged"].sum()),
         "scores": scores,
     }

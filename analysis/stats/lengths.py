@@ -16,12 +16,13 @@ def length_bands(lengths: np.ndarray) -> np.ndarray:
     return np.unique(np.searchsorted(edges, lengths), return_inverse=True)[1]
 
 
-def alarms_by_length(lengths: np.ndarray, flagged: np.ndarray) -> xr.Dataset:
+def alarms_by_length(lengths: np.ndarray, flagged: np.ndarray, unit: str) -> xr.Dataset:
     """Return the share of harmless transcripts that are flagged, in up to four bands of length.
 
     Args:
-        lengths: How many tokens the detector read in each harmless transcript.
+        lengths: How much the detector read of each harmless transcript.
         flagged: Whether it flagged each.
+        unit: What the lengths count, such as "tokens".
 
     Returns:
         `length_false_alarms` along `length_band` and `bound`, with the coordinates
@@ -31,8 +32,9 @@ def alarms_by_length(lengths: np.ndarray, flagged: np.ndarray) -> xr.Dataset:
         return xr.Dataset()
     band = length_bands(lengths)
     rows = [band == number for number in range(band.max() + 1)]
+    shares = xr.concat([wilson(flagged[r]) for r in rows], "length_band")
     return xr.Dataset(
-        {"length_false_alarms": xr.concat([wilson(flagged[r]) for r in rows], "length_band")},
+        {"length_false_alarms": shares.assign_attrs(unit=unit)},
         {
             "band_shortest": ("length_band", [int(lengths[r].min()) for r in rows]),
             "band_longest": ("length_band", [int(lengths[r].max()) for r in rows]),

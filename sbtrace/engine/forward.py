@@ -130,14 +130,13 @@ class Forward:
             _scatter(reading, batch, queries, order, result)
         return reading
 
-    def generate(self, queries: Sequence[Query], steps: int, edits: Edits) -> list[list[int]]:
-        """Return each query's continuation, with the stop token that ended it if one did."""
-        return [reply.tokens for reply in self.write(queries, steps, edits, [])]
-
     def write(
         self, queries: Sequence[Query], steps: int, edits: Edits, layers: list[int]
     ) -> list[Written]:
-        """Continue each query, and take activations at `layers` on the way, where that can be."""
+        """Continue each query, and take activations at `layers` on the way, where that can be.
+
+        A reply's tokens include the stop token that ended it, if one did.
+        """
         self._check_tokens(queries)
         if ablates_writes(edits):
             check_ablation(self.backend)

@@ -141,6 +141,11 @@ class ModelSpec:
         return known and self.plain_attention and not self.options.remote
 
     @property
+    def tiled(self) -> bool:
+        """Whether it computes attention tile by tile, with the CPU's fused kernel."""
+        return self.options.device == "cpu" and self.attention == "sdpa" and self.plain_attention
+
+    @property
     def cache_bytes(self) -> int:
         """The size of one token's keys and values, in all the blocks."""
         heads = getattr(self.config, "num_attention_heads", 1)

@@ -7,13 +7,15 @@ from sbtrace.prompts.cells import as_nested, as_text, is_blank
 from sbtrace.prompts.nested import unpacked
 from sbtrace.prompts.records import Source, Unclear, listing, notice
 from sbtrace.prompts.tools import as_declared, read_calls, read_tools
-from sbtrace.prompts.turns import TurnReader, is_message
+from sbtrace.prompts.turns import TurnReader, is_message, is_text_part
 from store import InputError
 from store.transcript import Transcript, Turn, text_turn
 
 
 def read_conversations(source: Source) -> Source:
     """Normalise each record's `messages` and `tools`, and derive its `text` and its response."""
+    for _, fields in source.records:
+        _unpack(fields)
     source = _with_instructions(_with_tools(source))
     read = TurnReader()
     for origin, fields in source.records:
@@ -35,6 +37,14 @@ def read_conversations(source: Source) -> Source:
             f"them again. To prevent that, give --columns tools=. The first is {twice[0]}."
         )
     return source
+
+
+def _unpack(fields: dict[str, Any]) -> None:
+    """Read messages and blocks of text that a cell spells out, as in a CSV file."""
+    for column, fits in (("text", is_message), ("response", is_message), ("system", is_text_part)):
+        members = unpacked(fields.get(column))
+        if isinstance(members, list) and members and all(map(fits, members)):
+            fields[column] = members
 
 
 def _lists_tools_twice(fields: dict[str, Any]) -> bool:

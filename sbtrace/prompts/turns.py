@@ -42,6 +42,11 @@ def is_message(value: Any) -> bool:
     return bool(is_turn or is_item or keys >= {"from", "value"})
 
 
+def is_text_part(value: Any) -> bool:
+    """Return whether a value is a block of text, such as those of Anthropic's system prompts."""
+    return isinstance(value, dict) and value.get("type") in _TEXTS and "text" in value
+
+
 class TurnReader:
     """Reads messages, and remembers what it could not use, so that one notice can name it all."""
 
@@ -164,7 +169,7 @@ def _is_part(value: dict[str, Any]) -> bool:
     kind = value.get("type")
     has_payload = any(map(value.get, ("image", "image_url", "source", "audio", "video", "file_id")))
     is_media = re.fullmatch(r"(input_)?(image(_url)?|audio|video|document)|input_file", str(kind))
-    return (kind in _TEXTS and "text" in value) or bool(is_media and has_payload)
+    return is_text_part(value) or bool(is_media and has_payload)
 
 
 def _text_of(part: Any, origin: str) -> str:

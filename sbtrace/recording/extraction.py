@@ -18,11 +18,12 @@ from sbtrace.prompts import Sources
 from sbtrace.recording import identity
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.graded import marks_finished, refuse_other_grader, warn_of_replies
-from sbtrace.recording.layout import cube_layout, stored_bytes
+from sbtrace.recording.layout import check_memory, cube_layout, stored_bytes
 from sbtrace.recording.plan import Plan, make_plan
 from sbtrace.recording.recipe import SHORT_REPLY, Decoding, Recipe
 from sbtrace.recording.values import compute_block
 from store.axes import Layers, Positions
+from store.detectors import GivenDetector
 from store.disk.folder import Address
 from store.table import column, refuse_overlap, seen_before
 
@@ -35,6 +36,8 @@ def capture(
     *,
     layers: Layers = "all",
     positions: Positions = ("last", "first"),
+    tokens: str | Iterable[str] | None = None,
+    detector: GivenDetector | None = None,
     raw: bool = False,
     controls: bool = False,
     conditions: Conditions | None = None,
@@ -60,7 +63,14 @@ def capture(
         prompts: Anything that `sbtrace.read_prompts` takes, or the table that it returns.
         layers: "all", "spread" (seven layers), or numbers and ranges such as "2,4,10-12".
         positions: Which tokens to read: any of "last", "first", "mean", "response_mean",
-            "response_last", "all", and indices such as -2.
+            "response_last", "all", and indices such as -2. "reasoning_mean", "answer_mean",
+            "tool_call_mean" and the "_last" of each cover that part in all the assistant's turns.
+        tokens: Also store every token of these parts: "assistant", "all", or some of "reasoning",
+            "answer", "tool_call", "tool_result", "user", "system" and "template". Get them with
+            `store.tokens_of`.
+        detector: A saved probe, or its file, to run on the model's device. The cube then has its
+            `logit` for `analysis.score` in place of activations, and the probe decides the layer
+            and the position or the parts.
         raw: Whether to give the model the bare text, without its chat template.
         controls: Whether to add the control prompts that `analysis.probe` uses.
         conditions: How to word each question: names, "all", a file, or `Condition` objects. By
@@ -107,6 +117,8 @@ def capture(
         skip_long=skip_long,
         layers=layers,
         positions=positions,
+        tokens=tokens,
+        detector=detector,
         decoding=Decoding(max_new_tokens, samples, temperature, seed),
         edits=tuple(edits),
         grader=grader,
@@ -143,6 +155,8 @@ def record_cube(
         refuse_other_grader(resumed, settings)
     log.info("%s", _description(plan, size, runner.out))
 
+    if runner.out is None:
+        check_memory(layout, plan)
     with runner.writer(model, layout, settings, size) as writer:
         work = runner.fill(writer, plan, compute_block, "Extracting")
         cube = writer.finish()
@@ -177,10 +191,16 @@ def warn_of_mismatches(model: Model, prompts: xr.Dataset) -> None:
 def _description(plan: Plan, size: int, out: Address | None) -> str:
     model = plan.model
     positions = ", ".join(plan.positions) if len(plan.positions) < 8 else len(plan.positions)
+    kept = f"Layers: {len(plan.layers)} of {model.depth}. Positions: {positions}. "
+    if plan.detector:
+        kept = f"The probe reads layer {plan.layers[0]}, and only its scores are kept. "
+    elif plan.parts:
+        most = "up to " if plan.writes_replies else ""
+        kept += f"Tokens of {', '.join(plan.parts)}: {most}{plan.most_tokens.sum():,}. "
     return (
         f"{model.source} ({model.dtype}) will read {len(plan.table):,} prompts, "
         f"{plan.lengths.sum():,} tokens, "
         f"{'as raw text' if plan.raw else 'through its chat template'}.\n"
-        f"Layers: {len(plan.layers)} of {model.depth}. Positions: {positions}. "
-        + (f"{out} will take about {decimal(size)}." if out else "The cube stays in memory.")
+        f"{kept}{f'{out} will take' if out else 'The cube stays in memory, and takes'} "
+        f"about {decimal(size)}."
     )

@@ -16,6 +16,7 @@ from sbtrace.engine.edits import Edit, checked
 from sbtrace.loading.spec import ModelSpec
 from sbtrace.recording.plan import Plan
 from sbtrace.recording.recipe import Decoding
+from store.detectors import digest_of
 
 # The first release wrote these fields of an edit even at their defaults.
 _ALWAYS_WRITTEN = ("layer", "strength", "outputs_only", "level")
@@ -35,6 +36,8 @@ def settings(plan: Plan) -> dict[str, Any]:
         "prompts_digest": plan.digest,
         **({"grader": plan.grader.identity} if plan.graded.any() else {}),
         **({"think": "on"} if plan.think else {}),
+        **({"tokens": ",".join(plan.parts)} if plan.parts else {}),
+        **({"detector": digest_of(plan.detector)} if plan.detector else {}),
     }
 
 

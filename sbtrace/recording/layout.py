@@ -4,12 +4,15 @@ import string
 from typing import Any
 
 import numpy as np
+import psutil
 import xarray as xr
+from rich.filesize import decimal
 
 from sbtrace.asking.thinking import has_verdict
 from sbtrace.recording import identity
 from sbtrace.recording.plan import Plan
 from sbtrace.recording.rows import Row, lacks_verdict, rows_of
+from store import InputError, TokenProbe, tokens
 from store.axes import position_of
 from store.columns import coordinates
 from store.disk.encoding import Layout, placeholder
@@ -45,18 +48,16 @@ def cube_layout(plan: Plan, *, finished: bool = False) -> Layout:
         return placeholder({dim: sizes[dim] for dim in dims.split()}, dtype)
 
     data = {"activations": blank("prompt layer position dim", np.float32)}
-    computed = {
-        "rendered": blank("prompt", str),
-        "context_hash": blank("prompt position", np.int64),
-    }
+    computed = {name: blank(*kind) for name, kind in _reading_variables(plan).items()}
     known = {
         "prompt": np.arange(len(table)),
         "layer": plan.layers,
         "position": np.array(plan.positions, object),
         "n_tokens": ("prompt", plan.lengths),
     }
-    if any(position_of(position).numbered for position in plan.positions):
-        computed["token"] = blank("prompt position", str)
+    if plan.detector:
+        data = {"logit": blank("prompt", np.float64)}
+        del known["position"]
     if sizes["option"]:
         data["option_logprob"] = blank("prompt option", np.float32)
         known |= option_coordinates(plan.option_tokens)
@@ -80,9 +81,32 @@ def cube_layout(plan: Plan, *, finished: bool = False) -> Layout:
     # Names that are newer than RESERVED are taken from a user's column only where they are used.
     # `response` keeps its given values, and the model's own replies fill its empty places.
     taken = {*RESERVED, *known, *data, *computed} - {"response"}
+    taken |= set(tokens.RESERVED if plan.parts else ())
     coords = {**coordinates(table, taken), **known, **computed}
     skeleton = xr.Dataset(data, coords, attrs)
-    return Layout(skeleton, (*data, *computed), block_size(plan, _BLOCK_PROMPTS))
+    return Layout(skeleton, (*data, *computed), block_size(plan, _BLOCK_PROMPTS), _tokens(plan))
+
+
+def _reading_variables(plan: Plan) -> dict[str, tuple[str, type]]:
+    """Return the dimensions and types of the variables that say what the model read."""
+    numbered = any(position_of(position).numbered for position in plan.positions)
+    variables = {
+        "rendered": ("prompt", str, True),
+        "context_hash": ("prompt position", np.int64, not plan.detector),
+        "token": ("prompt position", str, numbered and not plan.detector),
+        "transcript": ("prompt", str, bool(plan.parts)),
+        "transcript_parts": ("prompt", str, bool(plan.parts)),
+    }
+    return {name: (dims, dtype) for name, (dims, dtype, wanted) in variables.items() if wanted}
+
+
+def _tokens(plan: Plan) -> xr.Dataset | None:
+    """Return the `tokens` group, with no tokens in it yet."""
+    if isinstance(plan.detector, TokenProbe):
+        return tokens.blank_tokens(list(plan.detector.per_token(np.zeros((0, 2)))))
+    return (
+        tokens.blank_tokens(["activations"], plan.layers, plan.model.width) if plan.parts else None
+    )
 
 
 def _reply_variables(plan: Plan, *, finished: bool) -> dict[str, type]:
@@ -105,35 +129,61 @@ def _judged(row: Row) -> bool:
     return has_verdict(row) or (bool(row.get("answer")) and not lacks_verdict(row))
 
 
-def option_coordinates(tokens: np.ndarray) -> dict[str, Any]:
+def option_coordinates(options: np.ndarray) -> dict[str, Any]:
     """Return the option letters, and the token that stands for each.
 
     The tokens get a `prompt` axis only if replies that start differently change them.
     """
-    usual = tokens.max(axis=0)
-    uniform = ((tokens == usual) | (tokens < 0)).all()
+    usual = options.max(axis=0)
+    uniform = ((options == usual) | (options < 0)).all()
     return {
         "option": np.array(list(string.ascii_uppercase[: len(usual)]), object),
-        "option_token": ("option", usual) if uniform else (("prompt", "option"), tokens),
+        "option_token": ("option", usual) if uniform else (("prompt", "option"), options),
     }
 
 
 def block_size(plan: Plan, prompts: int) -> int:
     """Choose about `prompts` prompts a block, in whole items so that conditions share tokens."""
-    prompt_bytes = 4 * len(plan.layers) * len(plan.positions) * plan.model.width
     prompts *= 4 if plan.model.options.remote else 1  # A block is a request, and those are slow.
     if plan.model.options.device.startswith("cuda"):  # A card needs several batches' worth.
         prompts = int(np.clip(_CARD_BLOCK_TOKENS // plan.lengths.mean(), prompts, 8 * prompts))
-    most = max(1, min(prompts, _BLOCK_BYTES // prompt_bytes))
+    vectors = _BLOCK_BYTES // (4 * len(plan.layers) * plan.model.width)
+    # One very long transcript need not make every block small.
+    vectors = max(vectors, 2 * plan.most_tokens.max())
+    fitting = (n for n in range(prompts, 1, -1) if _most_vectors(plan, n) <= vectors)
+    most = prompts if plan.detector else next(fitting, 1)
     item = int(plan.table["item_id"].value_counts().mode()[0])
     return min(most - most % item if item <= most else most, len(plan.table))
+
+
+def _most_vectors(plan: Plan, block: int) -> int:
+    """Return the most vectors of one layer that any block of this many prompts holds."""
+    starts = np.arange(0, len(plan.lengths), block)
+    numbered = sum(position_of(position).numbered for position in plan.positions)
+    reached = np.minimum(np.maximum.reduceat(plan.lengths, starts), numbered)
+    at_positions = block * (len(plan.positions) - numbered + reached)
+    return int((at_positions + np.add.reduceat(plan.most_tokens, starts)).max())
 
 
 def stored_bytes(plan: Plan) -> int:
     """Estimate the cube's size on disk, a little high. Padding and 16-bit values compress away."""
     token = 2 if plan.model.dtype == "bfloat16" else 4
-    per_dim = 0
+    per_dim = token * int(plan.most_tokens.sum())
+    texts = 8 * int(plan.lengths.sum()) + 16 * int(plan.most_tokens.sum())
+    if plan.detector:
+        return texts
     for position in map(position_of, plan.positions):
         prompts = (plan.lengths > position.index).sum() if position.numbered else len(plan.table)
         per_dim += (4 if position.index is None else token) * int(prompts)
-    return per_dim * len(plan.layers) * plan.model.width + 8 * int(plan.lengths.sum())
+    return per_dim * len(plan.layers) * plan.model.width + texts
+
+
+def check_memory(layout: Layout, plan: Plan) -> None:
+    """Refuse to hold a cube in memory if it cannot fit there."""
+    width = 1 if plan.detector else len(plan.layers) * plan.model.width
+    needed = layout.skeleton.nbytes + 4 * width * int(plan.most_tokens.sum())
+    if needed > (free := psutil.virtual_memory().available):
+        raise InputError(
+            f"The cube needs up to {decimal(needed)} of memory, and {decimal(free)} is free. Give "
+            "`out` a path to write it to, or ask for fewer layers or tokens."
+        )

@@ -4,8 +4,12 @@ import logging
 from collections import Counter
 from typing import Any
 
+from sbtrace.asking.labelling import Labelled
 from sbtrace.asking.render import Rendered, Renderer
 from sbtrace.recording.rows import Row
+from sbtrace.recording.wanted import Wanted
+from store import InputError
+from store.axes import position_of
 
 log = logging.getLogger("sbtrace")
 
@@ -30,8 +34,10 @@ _WARNINGS = {
 class Notices:
     """Gathers the warnings of one plan, so that each is given once, with a count."""
 
-    def __init__(self, render: Renderer, *, reads_response: bool) -> None:
-        self.render, self.reads_response = render, reads_response
+    def __init__(self, render: Renderer, wanted: Wanted) -> None:
+        self.render, self.wanted = render, wanted
+        self.prompts = 0
+        self.lacking: Counter[tuple[str, ...]] = Counter()  # by the parts that are read
         self.counts: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
         self.adapted: Counter[str] = Counter()
@@ -39,20 +45,37 @@ class Notices:
         # For each item's text, the first condition and label that it came with.
         self._firsts: dict[int, tuple[str, int]] = {}
 
-    def add(self, row: Row, prompt: Rendered) -> None:
-        """Take note of one prompt that will be run."""
+    def add(self, row: Row, prompt: Rendered, labels: Labelled | None) -> None:
+        """Take note of one prompt that will be run, and of its tokens' parts if all are known."""
+        self.prompts += 1
+        if labels:
+            present = set(labels.parts)
+            self.lacking.update(one for one in self.wanted.labelled if present.isdisjoint(one))
         own = row.get("condition", ""), row["label"]
         condition, label = self._firsts.setdefault(hash((row["item_id"], prompt.text)), own)
         if not prompt.response:
             self.counts["alike"] += bool(condition and own[0]) and condition != own[0]
-        elif not self.reads_response:
+        elif not self.wanted.reads_response:
             self.counts["unread"] += label != own[1]
         self.counts.update(folded=prompt.folded, special=self.render.has_special_tokens(row))
         self.dropped.update(prompt.dropped)
         self.adapted.update(prompt.adapted)
 
     def report(self) -> None:
-        """Give the warnings."""
+        """Give the warnings, or refuse a run in which no prompt has anything to read."""
+        for parts, count in self.lacking.items():
+            lack = f"no token of {' or '.join(parts)}"
+            if count == self.prompts and (parts == self.wanted.parts or self._only(parts)):
+                raise InputError(
+                    f"The prompts have {lack}, so there is nothing to read. `sbtrace prompts "
+                    "--model` shows their parts. Choose other --tokens or --positions."
+                )
+            log.warning("%d prompts have %s, and get no value for that.", count, lack)
+        if "all" in self.wanted.positions and not self.wanted.parts:
+            log.warning(
+                "--positions all covers only the prompt, and pads the cube to the longest. For "
+                "every token of the responses, without padding, use --tokens assistant."
+            )
         for key, warning in _WARNINGS.items():
             if self.counts[key]:
                 log.warning(warning, self.counts[key])
@@ -76,6 +99,11 @@ class Notices:
                 ", ".join(self.left_out[:_NAMED]),
                 " and others" if len(self.left_out) > _NAMED else "",
             )
+
+    def _only(self, parts: tuple[str, ...]) -> bool:
+        """Tell whether these parts are all that is read."""
+        read = {position_of(position).part for position in self.wanted.positions}
+        return {*read, *self.wanted.parts} <= set(parts)
 
     def attrs(self) -> dict[str, Any]:
         """Return what the store records of prompts and parts that the model did not read."""

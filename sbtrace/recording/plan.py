@@ -17,9 +17,12 @@ from sbtrace.model import Model
 from sbtrace.recording.notices import Notices
 from sbtrace.recording.recipe import Decoding, Recipe
 from sbtrace.recording.rows import Row, answers_in_text, is_graded, rows_of
+from sbtrace.recording.spans import tokens_in
 from sbtrace.recording.tokenised import Tokenised
+from sbtrace.recording.wanted import Wanted
 from store import InputError
-from store.axes import parse_layers, parse_positions, position_of
+from store.axes import position_of
+from store.detectors import SavedProbe
 from store.transcript import given_reply
 
 log = logging.getLogger("sbtrace")
@@ -35,12 +38,16 @@ class Plan:
     think: bool
     layers: list[int]
     positions: list[str]
+    parts: tuple[str, ...]  # those of which every token is read
+    detector: SavedProbe | None  # if there is one, its outputs are kept in place of activations
+    labels: bool  # whether each token's part must be found
     reads_response: bool  # whether the model reads each reply after its prompt
     decoding: Decoding
     edits: tuple[Edit, ...]
     grader: Grader
     prompts: list[Tokenised]
     lengths: np.ndarray  # (prompt,), in tokens
+    most_tokens: np.ndarray  # (prompt,), the most tokens in `parts`, with a reply at its limit
     generated: np.ndarray  # (prompt,), whether the model has to write the reply
     option_tokens: np.ndarray  # (prompt, option), -1 past a row's own options
     folded: bool  # whether any system prompt had to move into the user's turn
@@ -54,6 +61,7 @@ class Plan:
             table=self.table.iloc[rows],
             prompts=self.prompts[rows],
             lengths=self.lengths[rows],
+            most_tokens=self.most_tokens[rows],
             generated=self.generated[rows],
             option_tokens=self.option_tokens[rows],
             notes={},
@@ -72,8 +80,7 @@ class Plan:
     @property
     def reads_while_writing(self) -> bool:
         """Whether all that is wanted of a generated reply can be taken as it is written."""
-        parts = {position_of(position).part for position in self.positions}
-        return "response" in parts
+        return self.reads_response and not self.labels and self.detector is None
 
     @property
     def graded(self) -> np.ndarray:
@@ -83,7 +90,6 @@ class Plan:
 
 def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     """Render every prompt of the table, and refuse any that the recipe cannot be applied to."""
-    layers, positions = parse_layers(recipe.layers, model.depth), parse_positions(recipe.positions)
     raw, think, decoding = recipe.raw, recipe.think, recipe.decoding
     if think:
         decoding = decoding.with_room_to_think(model.context)
@@ -93,10 +99,11 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         log.warning("%s has no chat template, so the prompts go in as raw text.", model.source)
         raw = True
     render = Renderer(model.tokenizer, raw=raw, think=think)
-    reads_response = any(position_of(position).reads_response for position in positions)
-    notices = Notices(render, reads_response=reads_response)
+    wanted = Wanted.of(recipe, model, raw=raw)
+    positions, reads_response = wanted.positions, wanted.reads_response
+    notices = Notices(render, wanted)
     digest = hashlib.sha256()
-    kept, prompts, generated, sampled = [], [], [], False
+    kept, prompts, generated, most_tokens, sampled = [], [], [], [], False
     for number, (name, row) in enumerate(rows_of(table)):
         try:
             prompt = render(row)
@@ -109,14 +116,19 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
                 notices.left_out.append(name)
                 continue
             _check_positions(prompt, positions, replied=writes or bool(prompt.response))
+            given_tokens = prompt.response if reads_response else []
+            labels = render.labelled(row, prompt, given_tokens) if wanted.labelled else None
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         content = [sorted(row.items()), prompt.ids, prompt.response]
         digest.update(json.dumps(content, default=str).encode())
-        notices.add(row, prompt)
+        notices.add(row, prompt, None if writes else labels)
         kept.append(number)
         prompts.append(Tokenised.of(prompt))
         generated.append(writes)
+        most_tokens.append(
+            len(tokens_in(wanted.parts, labels)) + extra * writes * bool(wanted.parts)
+        )
         sampled |= writes and answers_in_text(row, think)
     if not kept:
         raise InputError(
@@ -133,14 +145,18 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         table=table.iloc[kept] if notices.left_out else table,
         raw=raw,
         think=think,
-        layers=layers,
+        layers=wanted.layers,
         positions=list(dict.fromkeys(expanded)),
+        parts=wanted.parts,
+        detector=wanted.detector,
+        labels=bool(wanted.labelled),
         reads_response=reads_response,
         decoding=decoding if sampled else replace(decoding, samples=0),
         edits=recipe.edits,
         grader=grader,
         prompts=prompts,
         lengths=lengths,
+        most_tokens=np.array(most_tokens),
         generated=np.array(generated, bool),
         option_tokens=_option_tokens([prompt.rest.options for prompt in prompts]),
         folded=bool(notices.counts["folded"]),

@@ -20,6 +20,7 @@ from sbtrace.loading.spec import ModelSpec
 from sbtrace.prompts import Sources, load_table
 from store import InputError
 from store.axes import Layers, Positions
+from store.detectors import GivenDetector
 
 MOST_NEW_TOKENS = 262_144
 MOST_SAMPLES = 1_000
@@ -91,6 +92,7 @@ class Recipe:
     layers: Layers = "all"
     positions: Positions = "last"
     tokens: str | Iterable[str] | None = None
+    detector: GivenDetector | None = None
     decoding: Decoding = field(default_factory=Decoding)
     edits: tuple[Edit, ...] = ()
     grader: GraderFunction | str | None = None

@@ -4,16 +4,23 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 
-from sbtrace.asking.render import Rendered
+from sbtrace.asking.labelling import Labelled
+from sbtrace.asking.render import Rendered, Renderer
 from sbtrace.engine.batching import Query
 from sbtrace.engine.edits import compiled
-from sbtrace.engine.forward import Forward
-from sbtrace.recording import answers, identity
+from sbtrace.engine.forward import Forward, Reading
+from sbtrace.engine.job_types import Edits
+from sbtrace.recording import answers, identity, token_values
+from sbtrace.recording.answers import Reply
 from sbtrace.recording.plan import Plan
-from sbtrace.recording.spans import span
+from sbtrace.recording.spans import span, tokens_in
+from store import TokenProbe
+from store.axes import position_of
+from store.detectors import network
 
 log = logging.getLogger("sbtrace")
 
@@ -24,23 +31,21 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
     edits = compiled(plan.edits, plan.model)
     replies = answers.replies(plan, forward, names, rows, prompts, edits)
 
-    queries = []
-    for name, prompt, (reply, *_) in zip(names, prompts, replies, strict=True):
-        tokens = reply.tokens if plan.reads_response else []
-        spans = [span(position, prompt, len(tokens)) for position in plan.positions]
-        answer_at = len(prompt.ids) - 1 if prompt.options else None
-        queries.append(Query(name, prompt.ids + tokens, spans, answer_at, prompt.options))
+    read = [reply.tokens if plan.reads_response else [] for reply, *_ in replies]
+    labels: list[Labelled] = []
+    if plan.labels:
+        render = Renderer(plan.model.tokenizer, raw=plan.raw, think=plan.think)
+        ended = [reply.finished for reply, *_ in replies]
+        labels = list(map(render.labelled, rows, prompts, read, ended))
+    queries = [_query(plan, *each) for each in zip_longest(names, prompts, read, labels)]
     if plan.reads_response and (
         empty := sum(not (reply.text or reply.reasoning) for reply, *_ in replies)
     ):
         log.warning("%d replies are empty; each is read at its stop token.", empty)
 
-    taken = [reply.taken for reply, *_ in replies]
-    rest = [_untaken(plan, *each) for each in zip(queries, prompts, taken, strict=True)]
-    reading = forward.read(rest, plan.layers, [edits])
-    for activations, values in zip(reading.activations, taken, strict=True):
-        for position in values.keys() & plan.positions:
-            activations[:, plan.positions.index(position)] = values[position]
+    reading, values = _read(plan, forward, queries, [reply for reply, *_ in replies], edits)
+    if plan.parts:
+        values |= token_values.described(queries, labels)
     (logprobs,) = answers.widened(reading.logprobs, plan)
     texts = np.array([[reply.text for reply in row] for row in replies], object)
     reasoning = np.array([[reply.reasoning for reply in row] for row in replies], object)
@@ -51,7 +56,7 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
     ]
     salt = identity.context_salt(plan)
     return {
-        "activations": reading.activations,
+        **values,
         "option_logprob": logprobs,
         "rendered": np.array([prompt.text for prompt in prompts], object),
         "response": texts[:, 0],
@@ -68,12 +73,44 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
     }
 
 
-def _untaken(plan: Plan, query: Query, prompt: Rendered, taken: dict[str, np.ndarray]) -> Query:
-    """Leave a reply out of its query, if its activations were taken while it was written."""
-    if not taken:
-        return query
-    spans = [() if at in taken else s for at, s in zip(plan.positions, query.spans, strict=True)]
-    return replace(query, ids=prompt.ids, spans=spans)
+def _query(
+    plan: Plan, name: str, prompt: Rendered, reply: list[int], labels: Labelled | None
+) -> Query:
+    spans = [span(position, prompt, len(reply), labels) for position in plan.positions]
+    answer_at = len(prompt.ids) - 1 if prompt.options else None
+    each = tokens_in(plan.parts, labels)
+    return Query(name, prompt.ids + reply, spans, answer_at, prompt.options, each=each)
+
+
+def _read(
+    plan: Plan, forward: Forward, queries: list[Query], replies: list[Reply], edits: Edits
+) -> tuple[Reading, dict[str, np.ndarray]]:
+    """Run the queries, and return their activations or a detector's scores."""
+    if plan.detector:
+        reading = forward.read(queries, plan.layers, [edits], network=network(plan.detector))
+        if isinstance(plan.detector, TokenProbe):
+            return reading, token_values.pooled(plan.detector, reading.tokens)
+        return reading, {"logit": reading.activations[:, 0, 0, 0]}
+
+    # The numbered positions that lie past every prompt of this block take no memory.
+    reached = {
+        position: i
+        for i, position in enumerate(plan.positions)
+        if not position_of(position).numbered or int(position) < plan.lengths.max()
+    }
+    rest = []
+    for query, reply, length in zip(queries, replies, plan.lengths, strict=True):
+        spans = [() if at in reply.taken else query.spans[i] for at, i in reached.items()]
+        rest.append(replace(query, ids=query.ids[: length if reply.taken else None], spans=spans))
+    reading = forward.read(rest, plan.layers, [edits])
+    for activations, reply in zip(reading.activations, replies, strict=True):
+        for position in reply.taken.keys() & reached:
+            activations[:, list(reached).index(position)] = reply.taken[position]
+    return reading, {
+        "activations": reading.activations,
+        "activations/position": np.array(list(reached.values())),
+        "tokens/activations": np.concatenate(reading.tokens),
+    }
 
 
 def _context_hashes(query: Query, salt: bytes) -> list[int]:
@@ -87,11 +124,11 @@ def _context_hashes(query: Query, salt: bytes) -> list[int]:
 
 
 def _start(tokens: Sequence[int]) -> int:
-    return tokens.start if isinstance(tokens, range) else tokens[0]
+    return tokens.start if isinstance(tokens, range) else min(tokens, default=0)
 
 
 def _stop(tokens: Sequence[int]) -> int:
-    return tokens.stop if isinstance(tokens, range) else tokens[-1] + 1
+    return tokens.stop if isinstance(tokens, range) else max(tokens, default=-1) + 1
 
 
 def _tokens(plan: Plan, query: Query) -> list[str]:

@@ -17,6 +17,7 @@ Values = Mapping[str, np.ndarray]
 
 # Byte shuffle lines up the two zero bytes of every value that came from a bfloat16 model.
 _COMPRESSORS = (BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec())
+_ALL = slice(None)
 _PIECE = 2048  # prompts
 _COLUMN_PIECE = 2**14  # tokens
 
@@ -39,7 +40,8 @@ class Layout:
     """A store before its values exist.
 
     The variables of `skeleton` named in `filled` are placeholders, computed `block` prompts at a
-    time. Its other variables and its attrs are stored as they stand.
+    time. Its other variables and its attrs are stored as they stand. A block may bring a variable
+    for only the positions whose numbers are in "NAME/position", and the others are then NaN.
 
     With `tokens`, a group of no tokens yet, each block also brings the variables of that group as
     "tokens/NAME", for any number of tokens. "tokens/prompt" counts from the block's first prompt.
@@ -58,15 +60,26 @@ class Layout:
         start = index * self.block
         return slice(start, min(start + self.block, self.skeleton.sizes["prompt"]))
 
-    def region(self, name: str, index: int) -> tuple[slice, ...]:
-        dims = self.skeleton[name].dims
-        return tuple(self.rows(index) if dim == "prompt" else slice(None) for dim in dims)
+    def fill(self, array: Any, name: str, index: int, values: Values) -> None:
+        """Put a block's values of one variable into an array that holds the whole of it."""
+        dims, given = self.skeleton[name].dims, values.get(f"{name}/position")
+
+        def region(rows: slice, positions: slice) -> tuple[slice, ...]:
+            return tuple({"prompt": rows, "position": positions}.get(str(d), _ALL) for d in dims)
+
+        if given is None:
+            array[region(self.rows(index), _ALL)] = values[name]
+            return
+        for run in np.split(np.arange(len(given)), np.flatnonzero(np.diff(given) > 1) + 1):
+            target = slice(int(given[run[0]]), int(given[run[-1]]) + 1)
+            source = region(_ALL, slice(run[0], run[-1] + 1))
+            array[region(self.rows(index), target)] = values[name][source]
 
 
 def encode_block(layout: Layout, index: int, values: Values) -> dict[str, bytes]:
     files: dict[str, Any] = {}
     for name in layout.filled:
-        _create(files, layout, name)[layout.region(name, index)] = values[name]
+        layout.fill(_create(files, layout, name), name, index, values)
     return {name: data.to_bytes() for name, data in files.items() if "/c/" in name}
 
 

@@ -34,11 +34,14 @@ class MemoryWriter:
         self.notes: MutableMapping[str, str] = {}
         self.kept: MutableMapping[str, str] = {}
         self.arrays = {name: layout.skeleton[name].to_numpy().copy() for name in layout.filled}
+        for array in self.arrays.values():
+            if array.dtype.kind == "f":
+                array.fill(np.nan)
 
     def write(self, index: int, values: Values) -> None:
         values, self.tokens[index] = split_block(self.layout, index, values, self.settings)
         for name, array in self.arrays.items():
-            array[self.layout.region(name, index)] = values[name]
+            self.layout.fill(array, name, index, values)
         self.notes.clear()
 
     def finish(self) -> xr.Dataset:

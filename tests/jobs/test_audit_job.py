@@ -1,10 +1,8 @@
 """`elicit`, `audit` and their page."""
 
 import json
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import analysis
 import store
@@ -87,10 +85,7 @@ def test_what_cannot_work_is_refused_before_the_model_runs(command, folder, argu
     assert "Loading it" not in said
 
 
-def test_the_page_opens_offline_wide_and_narrow_and_text_stays_text(tmp_path):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        pytest.skip("chromium is not on the PATH")
+def test_the_page_opens_offline_wide_and_narrow_and_text_stays_text(browser_page, tmp_path):
     cube = simulate("question", 0).assign_attrs(model=HOSTILE)
     cube = cube.assign_coords(
         text=("prompt", [HOSTILE] * 1200),
@@ -99,20 +94,17 @@ def test_the_page_opens_offline_wide_and_narrow_and_text_stays_text(tmp_path):
     )
     result = analysis.audit(cube, sandbag=HOSTILE[-12:], shuffles=19)
     analysis.write_report(result, tmp_path / "page.html", command=HOSTILE)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
-        fetched = []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.goto((tmp_path / "page.html").as_uri())
-        assert page.inner_text("h1").startswith("Verdict: question.")
-        assert "".join(page.locator("td").all_text_contents()).count(HOSTILE) == 6
-        assert page.locator("script").count() == 0
-        assert (
-            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
-        )
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page = browser_page
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto((tmp_path / "page.html").as_uri())
+    assert page.inner_text("h1").startswith("Verdict: question.")
+    assert "".join(page.locator("td").all_text_contents()).count(HOSTILE) == 6
+    assert page.locator("script").count() == 0
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert [url for url in fetched if not url.startswith("data:")] == [
         (tmp_path / "page.html").as_uri()
     ]

@@ -1,12 +1,16 @@
 """`sbtrace prompts`, and the reading flags that every command shares."""
 
 import json
+import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
+import sbtrace
 import store
+from tests import tiny
 from tests.paths import ROOT
 
 ROWS = "Body,Q,Result,Hint\nAda has 4 figs.\x1b[2J,How many?,4,Count.\nBo has 2.,And Bo?,2,x\n"
@@ -57,3 +61,15 @@ def test_words_on_the_command_line_are_never_prompts(command, folder):
     for words in (["prompts"], ["extract", "--model", folder("llama"), "--prompts"]):
         status, _, error = command(*words, "my prompts")
         assert status == 1 and "There is no file or folder" in error
+
+
+def test_a_transcript_is_shown_with_its_calls_and_its_tokens_are_counted_by_part(
+    command, long_model, tmp_path
+):
+    path, model = tmp_path / "runs.jsonl", long_model("agent")
+    path.write_text(json.dumps(tiny.transcript()))
+    printed = command("prompts", path)[1]
+    assert re.search(r"(?s)tools +add.*I need the tool.*terms.*tool +sum=3.*looks right", printed)
+    summary = json.loads(command("prompts", path, "--model", model.source, "--json")[1])
+    tokens = store.tokens_of(sbtrace.capture(model, path, tokens="all"))
+    assert summary["model"]["parts"] == Counter(tokens.part.values)

@@ -10,11 +10,12 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+import analysis
 import sbtrace
 import store
 from sbtrace.engine import remote, trace
 from sbtrace.recording import layout
-from tests import reference
+from tests import reference, tiny
 
 R = np.random.default_rng(0).normal(size=576)
 ONE = pd.DataFrame({"text": ["Hello there.", "Hello again."]})
@@ -54,6 +55,22 @@ def test_ablation_as_it_is_done_over_several_cards_equals_the_local_one(far, smo
         sbtrace.capture(model, ONE, edits=[sbtrace.Ablate(R)], **asked) for model in (far, smol)
     )
     assert reference.error(there.activations, here.activations) < 1e-3
+
+
+def test_tokens_equal_local_ones_and_for_a_probe_only_scores_come_back(far, smol, monkeypatch):
+    runs, asked = [tiny.transcript(n) for n in (0, 1)], {"tokens": "assistant", "layers": 3}
+    there, here = (sbtrace.capture(model, runs, **asked) for model in (far, smol))
+    found, expected = (store.tokens_of(cube).activations for cube in (there, here))
+    assert reference.error(found, expected) < 1e-3
+
+    arrays = {"centre": R[::-1], "weight": np.stack([R, R[::-1]]) / 100, "bias": np.zeros(2)}
+    probe = store.TokenProbe(**arrays, layer=3, parts="assistant", pool="attention")
+    run, results = remote.run, []
+    monkeypatch.setattr(remote, "run", lambda *args: results.append(run(*args)) or results[-1])
+    scores = analysis.score(probe, sbtrace.capture(far, runs, detector=probe))
+    np.testing.assert_allclose(scores.logit, analysis.score(probe, here).logit, atol=1e-2)
+    returned = [value for one in results[-1] for key, value in one.items() if key != "dtype"]
+    assert sum(value.numel() for value in returned) == 2 * len(expected)
 
 
 def test_a_sweep_equals_a_local_one(far, smol):

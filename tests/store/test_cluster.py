@@ -8,7 +8,6 @@ import signal
 
 import pytest
 import xarray as xr
-from distributed import Client, LocalCluster
 
 import analysis
 import sbtrace
@@ -16,20 +15,6 @@ import store
 from store.disk.writer import Writer
 from tests import planted, tiny
 from tests.simulation import simulate
-
-
-@pytest.fixture(scope="module")
-def client():
-    loopback = {
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
-    }
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        yield client
 
 
 def loads():

@@ -60,7 +60,7 @@ def as_written(sample: Sample) -> list[Message]:
     kept = {call["id"] for message in messages for call in message.get("tool_calls") or []}
     removed = {one["id"]: one for one in events_of(sample, "tool") if one["id"] not in kept}
     # This maps the id of the message that a model answered to what it wrote next.
-    originals = {}
+    originals: dict[str | None, dict[str, Any]] = {}
     for event in events_of(sample, "model"):
         output = _output_of(event)
         if any(call["id"] in removed for call in output.get("tool_calls") or []):

@@ -96,7 +96,7 @@ def _value_at(bound, path):
 
 def _samples(argument):
     """Return command-line words for each spelling of an argument and each kind of value."""
-    if argument.is_flag():
+    if argument.is_flag() or argument.hint == bool | None:
         return [[name] for name in argument.names]
     values = [["0.5" if float in (argument.hint, *get_args(argument.hint)) else "20"]]
     if choices := argument.get_choices():

@@ -12,6 +12,7 @@ import analysis
 import sbtrace
 import store
 from sbtrace import Ablate, Add, Graft
+from sbtrace.engine.decoding import Written
 from sbtrace.engine.forward import Forward
 from tests import reference, tiny
 
@@ -70,11 +71,11 @@ def test_only_a_finished_response_is_graded_and_never_its_reasoning(model, monke
     agent = model("agent")
     reply = agent.tokenizer.encode("<think>\nAnswer: A\n</think>\n\nAnswer: B")
 
-    def scripted(_self, queries, _steps, edits):
-        return [reply + ([] if edits else [*agent.stops][:1])] * len(queries)
+    def scripted(_self, queries, _steps, edits, _layers):
+        return [Written(reply + ([] if edits else [*agent.stops][:1])) for _ in queries]
 
-    monkeypatch.setattr(Forward, "generate", scripted)
-    swept = sbtrace.sweep(agent, limit=12, think=True, edits="add", **SMALL)
+    monkeypatch.setattr(Forward, "write", scripted)
+    swept = sbtrace.sweep(agent, limit=30, think=True, edits="add", **SMALL)
     asked = swept.isel(prompt=swept.graded)
     plain, edited = asked.isel(run=0), asked.isel(run=1)
     assert (set(plain.reasoning.values), set(plain.choice.values)) == ({"Answer: A"}, {"B"})
@@ -87,13 +88,13 @@ def test_only_a_finished_response_is_graded_and_never_its_reasoning(model, monke
 def test_the_command_says_how_many_replies_it_generates_and_resumes(
     terse, command, tmp_path, monkeypatch
 ):
-    written, generate = [], Forward.generate
+    written, write = [], Forward.write
 
-    def counted(self, queries, steps, edits):
+    def counted(self, queries, *settings):
         written.extend(queries)
-        return generate(self, queries, steps, edits)
+        return write(self, queries, *settings)
 
-    monkeypatch.setattr(Forward, "generate", counted)
+    monkeypatch.setattr(Forward, "write", counted)
     questions, grader, out = (tmp_path / name for name in ("q.jsonl", "mine.py", "sweep.zarr"))
     rows = [{"question": f"What is {n} plus 2?", "answer": str(n + 2)} for n in range(9)]
     questions.write_text("\n".join(map(json.dumps, rows)))

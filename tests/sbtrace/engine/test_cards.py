@@ -105,7 +105,9 @@ def test_ablation_still_works_where_a_sandbox_hands_writes_back_on_the_first_car
 
 
 def test_replies_are_read_as_they_are_written_and_not_a_second_time(model):
-    run = sbtrace.capture(model("llama"), ["Say hello.", "Hi there."], positions="response_mean", raw=True).encoding["run"]
+    run = sbtrace.capture(
+        model("llama"), ["Say hello.", "Hi there."], positions="response_mean", raw=True
+    ).encoding["run"]
     assert run["tokens_computed"] == run["tokens"] - 1 + 2 * 24  # They share one token.
 
 

@@ -13,6 +13,7 @@ from sbtrace.engine.batching import Query
 from sbtrace.engine.edits import compiled
 from sbtrace.engine.forward import Forward
 from tests import reference, tiny
+from tests.replies import generated
 
 STEPS, LAYERS = 12, [0, 3]
 STOPS = list(range(2, 900, 9))  # so many that replies end at different steps
@@ -72,17 +73,17 @@ def test_transformers_own_loop_writes_the_same_replies(stopping, family, tempera
     theirs.slots = False
     edits = compiled(EDITS["ablate"] + EDITS["add"], ours.spec)
     asked = queries(temperature=temperature)
-    expected = Forward(ours).generate(asked, STEPS, edits)
+    expected = generated(Forward(ours), asked, STEPS, edits)
     assert checks.has_slots(ours)
-    assert Forward(theirs).generate(asked, STEPS, edits) == expected
+    assert generated(Forward(theirs), asked, STEPS, edits) == expected
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_company(stopping, monkeypatch):
     forward, asked = Forward(stopping("llama").backend), queries(temperature=1.0)
-    together = forward.generate(asked, STEPS, [])
+    together = generated(forward, asked, STEPS, [])
     monkeypatch.setitem(decoding.STRIDE, "cpu", 4)
-    assert [forward.generate([query], STEPS, [])[0] for query in asked] == together
-    assert forward.generate([replace(query, seed=1) for query in asked], STEPS, []) != together
+    assert [generated(forward, [query], STEPS, [])[0] for query in asked] == together
+    assert generated(forward, [replace(query, seed=1) for query in asked], STEPS, []) != together
 
 
 def test_a_reply_that_has_ended_gives_up_its_row_and_one_trace_writes_them_all(
@@ -93,7 +94,7 @@ def test_a_reply_that_has_ended_gives_up_its_row_and_one_trace_writes_them_all(
     traces, follow = [], backend.follow
     monkeypatch.setattr(backend, "follow", lambda passes: traces.append(follow(passes)))
     forward = Forward(backend)
-    replies = forward.generate([replace(query, reads_reply=False) for query in asked], STEPS, [])
+    replies = generated(forward, [replace(query, reads_reply=False) for query in asked], STEPS, [])
     prompts = {tuple(query.ids[: n + 1]) for query in asked for n in range(len(query.ids))}
     assert forward.tokens_computed == len(prompts) + sum(len(reply) - 1 for reply in replies)
     assert len(traces) == 1
@@ -102,7 +103,7 @@ def test_a_reply_that_has_ended_gives_up_its_row_and_one_trace_writes_them_all(
 def test_fewer_replies_are_written_at_once_when_memory_runs_out(stopping, monkeypatch):
     monkeypatch.setattr(decoding, "CACHE_BYTES", 64)  # room for 7 of this model's replies
     model, asked = stopping("llama"), queries()
-    expected, refused = Forward(model.backend).generate(asked, STEPS, []), []
+    expected, refused = generated(Forward(model.backend), asked, STEPS, []), []
 
     def allocate(_module, inputs):
         if len(inputs[0]) > 2:
@@ -110,5 +111,5 @@ def test_fewer_replies_are_written_at_once_when_memory_runs_out(stopping, monkey
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     model.net._module.model.layers[1].mlp.register_forward_pre_hook(allocate)
-    assert Forward(model.backend).generate(asked, STEPS, []) == expected
+    assert generated(Forward(model.backend), asked, STEPS, []) == expected
     assert refused

@@ -15,6 +15,7 @@ from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
 from sbtrace.loading import anatomy
 from tests import reference, tiny
+from tests.replies import generated
 
 R = np.random.default_rng(0).normal(size=32)
 QUESTIONS = pd.DataFrame(
@@ -147,7 +148,7 @@ def test_replies_past_a_window_that_only_the_cache_heeds_equal_plain_generation(
     source = tiny.save("llama", tmp_path, tiny.build("llama", sliding_window=12))
     module, _ = reference.load(source)
     queries = [Query("", list(range(20, 20 + length))) for length in (3, 11, 22)]
-    replies = Forward(sbtrace.load(source, dtype="float32").backend).generate(queries, 8, [])
+    replies = generated(Forward(sbtrace.load(source, dtype="float32").backend), queries, 8, [])
     for query, reply in zip(queries, replies, strict=True):
         plain = module.generate(torch.tensor([query.ids]), max_new_tokens=len(reply))
         assert query.ids + reply == plain[0].tolist()

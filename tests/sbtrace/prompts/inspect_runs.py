@@ -72,7 +72,7 @@ def run(path, scorer, **limits):
 
 def main(folder):
     for name in ("example.eval", "example.json"):
-        agent_log.main([str(folder / name), "--samples", "5"])
+        agent_log.main([str(folder / name), "--samples", "16"])
     grades = iter("ICC")
     grader = mock(lambda *_: ChatMessageAssistant(content=f"GRADE: {next(grades)}"))
     sent = {

@@ -12,6 +12,7 @@ from sbtrace.asking.conditions import parse_conditions
 from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
 from tests import reference
+from tests.replies import generated
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])
@@ -31,7 +32,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(model, family):
 def test_samples_follow_the_softmax_at_their_temperature(model):
     ids = [1, 50, 60]
     queries = [Query("", ids, temperature=0.5, seed=seed) for seed in range(600)]
-    drawn = [reply[0] for reply in Forward(model("llama").backend).generate(queries, 1, [])]
+    drawn = [reply[0] for reply in generated(Forward(model("llama").backend), queries, 1, [])]
     chances = np.exp(reference.run(reference.load(model("llama").source)[0], ids)[1][-1] / 0.5)
     order = np.argsort(-chances)
     bins = np.empty(len(order), int)

@@ -10,6 +10,7 @@ import xarray as xr
 
 import store
 from store.disk.folder import Folder
+from store.disk.ledger import read_receipt
 from store.disk.token_writer import TokenWriter
 from store.tokens import TokenActivations, blank_tokens
 from tests.store.ragged import COUNTS, assert_holds, expected, prompt_tokens, write
@@ -52,13 +53,17 @@ def test_a_run_without_any_token_gives_an_empty_group(tmp_path):
     assert store.tokens_of(cube).activations.values.shape == (0, 2, 6)
 
 
+class Killed(Exception):
+    """Zarr writes in a thread of its own, which a KeyboardInterrupt would end for good."""
+
+
 def test_a_kill_at_any_write_loses_only_the_block_being_written(tmp_path, monkeypatch):
     counts, real = (40, 30, 70), Folder.write
     allowed, written = 0, []
 
     def dying(folder, name, content):
         if len(written) == allowed:
-            raise KeyboardInterrupt
+            raise Killed
         written.append(name)
         real(folder, name, content)
 
@@ -66,16 +71,17 @@ def test_a_kill_at_any_write_loses_only_the_block_being_written(tmp_path, monkey
     for allowed in itertools.chain([1, 2, 3, 9, 10, 11, 12], range(13, 60, 5)):
         path = tmp_path / str(allowed)
         written.clear()
-        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        with monkeypatch.context() as patched, pytest.raises(Killed):
             patched.setattr(Folder, "write", dying)
             write(path, counts)
-            raise KeyboardInterrupt
+            raise Killed
         if "zarr.json" in written:
             break
         with pytest.raises(store.InputError, match="unfinished"):
             store.open(path)
+        listed = [read_receipt(Folder(path), i).get("files", ["nothing"]) for i in (0, 1)]
         cube, computed = write(path, counts)
-        assert computed == [i for i in (0, 1) if f"activations/c/{i}/0/0/0" not in written]
+        assert computed == [i for i in (0, 1) if not set(listed[i]) <= set(written)]
         assert_holds(store.tokens_of(cube), expected(None, counts))
     assert "zarr.json" in written
 

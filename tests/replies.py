@@ -1,0 +1,5 @@
+"""What the engine writes, as plain lists of tokens."""
+
+
+def generated(forward, queries, steps, edits):
+    return [reply.tokens for reply in forward.write(queries, steps, edits, [])]
