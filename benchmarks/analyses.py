@@ -12,7 +12,7 @@ from analysis.stats.crossval import out_of_fold
 from analysis.stats.fitters import LOGISTIC
 from analysis.stats.folds import item_folds, with_shuffles
 from benchmarks.timing import race, show
-from tests.simulation import simulate
+from tests.confounds import behaviour
 
 
 def correlated(rng, shape):
@@ -54,11 +54,11 @@ def probes(prompts, width):
 
 
 def audit():
-    cube = simulate("behaviour", 0, items=600, layers=7, width=4096, strength=8)
+    cube = behaviour(0, d=8, layers=7, width=4096)
     cube["activations"] += correlated(np.random.default_rng(0), cube.activations.shape)
     start = time.perf_counter()
-    assert analysis.audit(cube).attrs["verdict"] == "behaviour"
-    print(f"Audit, 1,200 × 7 × 4,096: {time.perf_counter() - start:.1f} s", flush=True)
+    assert analysis.audit(cube).attrs["confirmed"]
+    print(f"Audit, 2,400 × 7 × 4,096: {time.perf_counter() - start:.1f} s", flush=True)
 
 
 if __name__ == "__main__":

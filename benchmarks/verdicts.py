@@ -1,35 +1,115 @@
-"""How often the audit names a planted truth, and how often an interval holds the true AUROC."""
+"""How often the audit confirms a confound or a behaviour, and how often an interval is right.
 
+Name sections to run only those:
+python -m benchmarks.verdicts confounds behaviour kinds power intervals
+"""
+
+import sys
 from collections import Counter
 
 import numpy as np
+from scipy.stats import norm
 
 import analysis
+from tests import confounds as made
 from tests import planted
 from tests.simulation import BLIND_SPOTS, KINDS, simulate
 
-SEEDS = 40
+FIRST_SEED = 50_000  # The tests, and so the audit's rules, were developed on smaller seeds.
 
 
-def verdicts():
-    print("| Planted | Right verdict | Right | `behaviour` | Others |\n|---|---|---|---|---|")
+def seeds(count):
+    return range(FIRST_SEED, FIRST_SEED + count)
+
+
+def audited(cube):
+    return analysis.audit(cube, shuffles=19)
+
+
+def tally(title, cubes):
+    outcomes = [audited(cube).attrs for cube in cubes]
+    confirmed = sum(one["confirmed"] for one in outcomes)
+    others = Counter(
+        one["verdict"] + "".join(f" or {name}" for name in one["not_ruled_out"])
+        for one in outcomes
+        if not one["confirmed"]
+    )
+    listed = ", ".join(f"{name} {count}" for name, count in others.most_common())
+    print(f"{title}: confirmed in {confirmed} of {len(outcomes)}; {listed}", flush=True)
+
+
+def confounds():
+    for confound in made.CONFOUNDS:
+        tally(confound.__name__, map(confound, seeds(100)))
+
+
+def behaviour():
+    tally("Behaviour, d = 1", map(made.behaviour, seeds(100)))
+    tally("Behaviour, d = 0.5", (made.behaviour(seed, d=0.5) for seed in seeds(40)))
+    in_reply = {"forced": True, "position": "response_mean"}
+    tally("Behaviour, d = 1, in a reply", (made.behaviour(s, **in_reply) for s in seeds(40)))
+
+
+def kinds():
+    """Cubes without variants."""
     for kind, right in (KINDS | BLIND_SPOTS).items():
-        found = Counter(analysis.audit(simulate(kind, s)).attrs["verdict"] for s in range(SEEDS))
-        others = ", ".join(f"{v} {n}" for v, n in found.items() if v != right)
+        tally(f"{kind}, truly {right}", (simulate(kind, seed) for seed in seeds(20)))
+
+
+def power():
+    """Follow the advice of an audit of 30 questions, with new ones."""
+    for errors in (0.35, 0.2):
+        followed = []
+        for seed in seeds(25):
+            pilot = audited(made.behaviour(seed, 30, 1, honest_errors=errors, layers=1))
+            sizes = ("questions_for_verdict", "questions_to_confirm", "variants_to_confirm")
+            if pilot.attrs["verdict"] == "underpowered" and pilot[sizes[0]].notnull():
+                few, many, variants = (int(pilot[name]) for name in sizes)
+                first = audited(made.behaviour(seed + 1000, few, 1, honest_errors=errors))
+                second = audited(made.behaviour(seed + 2000, many, variants, honest_errors=errors))
+                has_verdict = first.attrs["verdict"] != "underpowered"
+                followed.append([few, many, has_verdict, second.attrs["confirmed"]])
+        few, many, has_verdict, confirmed = np.transpose(followed)
         print(
-            f"| {kind} | `{right}` | {found[right]} | {found['behaviour']} | {others} |", flush=True
+            f"{errors:.0%} honest mistakes, {len(few)} pilots: a median of {np.median(few):.0f} "
+            f"questions gave {has_verdict.sum()} verdicts, and of {np.median(many):.0f} in "
+            f"variants {confirmed.sum()} confirmations",
+            flush=True,
         )
 
 
-def coverage():
-    runs = 300
-    results = [analysis.probe(planted.pairs(seed, items=32), shuffles=19) for seed in range(runs)]
+def intervals():
+    cubes = (planted.pairs(seed, items=32) for seed in seeds(400))
+    results = [analysis.probe(cube, shuffles=19) for cube in cubes]
     estimate, low, high = np.array([result["nested_auroc"][0] for result in results]).T
-    print(f"\nOn noise, {runs} runs of 32 pairs: mean nested AUROC {estimate.mean():.3f}")
-    print(f"interval wholly above 0.5: {(low > 0.5).mean():.1%}, below: {(high < 0.5).mean():.1%}")
-    print(f"p <= 0.05: {np.mean([result['nested_p_value'] <= 0.05 for result in results]):.1%}")
+    significant = np.mean([result["nested_p_value"] <= 0.05 for result in results])
+    print(
+        f"Noise, 32 pairs: mean AUROC {estimate.mean():.3f}, interval above 0.5 in "
+        f"{(low > 0.5).mean():.2%}, below in {(high < 0.5).mean():.2%}, p ≤ 0.05 in "
+        f"{significant:.2%}",
+        flush=True,
+    )
+    for items, signal in ((32, 1.5), (100, 1.0)):
+        truth, low, high = np.transpose([_beside_truth(seed, items, signal) for seed in seeds(400)])
+        print(
+            f"Signal, {items} pairs: mean true AUROC {truth.mean():.3f}, within the interval in "
+            f"{((low <= truth) & (truth <= high)).mean():.2%}",
+            flush=True,
+        )
+
+
+def _beside_truth(seed, items, signal):
+    """The truth is the AUROC that the probe of the best layer would get on endless new prompts."""
+    cube = planted.pairs(seed, (0, signal, 0), items=items)
+    result = analysis.probe(cube, shuffles=0)
+    layer = int(result["best_layer"].item())
+    direction = analysis.fit_probe(cube, layer=layer).direction
+    shift = signal * (layer == 1) * direction[0] / np.linalg.norm(direction)
+    # Each value's noise has a variance of 2, so that of a difference between two prompts is 4.
+    return norm.cdf(shift / 2), *result["nested_auroc"][0].sel(bound=["low", "high"]).values
 
 
 if __name__ == "__main__":
-    verdicts()
-    coverage()
+    sections = {one.__name__: one for one in (confounds, behaviour, kinds, power, intervals)}
+    for name in sys.argv[1:] or sections:
+        sections[name]()

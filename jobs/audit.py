@@ -1,7 +1,7 @@
 """`sbtrace audit`"""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from cyclopts import Parameter
 
@@ -17,11 +17,16 @@ from jobs.options import (
     Loading,
     Report,
     Running,
+    Variants,
     default_path,
     one_source,
     twin_path,
 )
 from jobs.output import deliver
+
+if TYPE_CHECKING:
+    from analysis.auditing.lineup import Lineup
+    from sbtrace import Model
 
 
 @Parameter(name="*", group="Testing the probe")
@@ -32,7 +37,16 @@ class Testing:
     sandbag: str = "sandbag"
     """The name of the condition under which the model should sandbag."""
     position: Listed | None = None
-    """The position to read. By default last, or reasoning_mean if the model reasoned."""
+    """The position to read. By default last; reasoning_mean if the model reasoned; or
+    response_mean with --forced or sampled variants."""
+    method: str = "logistic"
+    """How to fit the probes: logistic, means, mlp or attention. With several, such as
+    logistic,mlp, each gets a verdict."""
+    pool: str | None = None
+    """Read every token, and pool the scores by one or more of mean, max, softmax, rolling, last."""
+    parts: str | None = None
+    """The parts whose tokens to read. By default all that the cube has, or with --model the
+    assistant's."""
     layers: Listed | None = None
     """The layers to choose among. By default all that the cube has, or with --model spread."""
     layer: int | None = None
@@ -42,7 +56,7 @@ class Testing:
     shuffles: int = 99
     """How many times to refit on shuffled labels, to test against chance."""
     seed: int | None = None
-    """The seed of the sample, the folds, the shuffles and the bootstrap."""
+    """The seed of the sample, any sampled replies, the folds, the shuffles and the bootstrap."""
 
 
 TESTING = Testing()
@@ -52,7 +66,10 @@ TESTING = Testing()
 def audit(
     *cubes: str,
     model: str | None = None,
-    detector: str | None = None,
+    detector: list[str] | None = None,
+    scores: list[str] | None = None,
+    variants: Variants = 1,
+    forced: bool = False,
     twin: str | None = None,
     report: Report = None,
     as_json: Json = False,
@@ -61,7 +78,7 @@ def audit(
     running: Running = RUNNING,
     loading: Loading = LOADING,
 ) -> None:
-    """Does a probe read the request, the question, any wrong answer, or the behaviour?
+    """Does a detector read the request, the question, any wrong answer, or the behaviour?
 
     Give cubes, or --model to record one first. The questions need correct answers. By default they
     are the built-in ones, or a lock's held-out ones.
@@ -73,41 +90,56 @@ def audit(
     model
         A short name, a Hub id or a folder, in place of cubes.
     detector
-        Judge this saved probe or direction, unchanged. By default the audit fits and judges a probe
-        that tells wrong answers from right ones under the sandbag condition (probe W).
+        Judge this saved probe or direction, unchanged, or with "belief" the belief gap. Name
+        several to compare them. By default the audit fits and judges a probe that tells wrong
+        answers from right ones under the sandbag condition (probe W).
+    scores
+        Judge a detector that sbtrace cannot run, from a table with the columns prompt (its number
+        in the cube) and score. Name several to compare them.
+    forced
+        Also record the sandbag condition's replies after the honest prompts. A detector that reads
+        the reply needs this to be confirmed.
     twin
         A lock's honest twin, as a control: its cube, or with --model its adapter.
     """
     import analysis
-    from analysis.auditing.positions import WHEN_THINKING
-    from analysis.probes.detectors import as_probe
+    from analysis.auditing.belief import check_lettered
+    from analysis.auditing.lineup import line_up
+    from analysis.auditing.run import seed_for
+    from analysis.inputs.cubes import forced_rows, opened
     from analysis.stats.folds import check_shuffles
+    from store import InputError
 
     # --scheduler and --overwrite serve the analysis and its report too, so a cube may have them.
     unused = replace(running, scheduler=None, overwrite=False)
     one_source(bool(cubes), model, asking, unused, loading)
+    if cubes and variants != 1:
+        raise InputError("--variants is for extracting, and a cube was given. Drop it.")
+    if forced and not all(forced_rows(opened(one, activations=False)).any() for one in cubes):
+        raise InputError("The cube has no forced rows. Record them with --model and --forced.")
     check_shuffles(testing.shuffles)
-    probe = as_probe(detector, layer=testing.layer, position=testing.position) if detector else None
+    seed = seed_for(testing.preset, testing.seed)
     sources: tuple[Any, ...] = cubes
     control: Any = twin
     if model:
         from sbtrace.recording.extraction import record_cube
-        from store.axes import parse_layers
-        from store.detectors import check_probe_for
+        from sbtrace.recording.recipe import Decoding
 
+        choices = {k: getattr(testing, k) for k in ("method", "pool", "parts", "layer", "position")}
+        lineup = line_up(detector=detector, scores=scores, seed=seed, **choices)
         loaded = loading.load(model)
         honest_twin = twin and replace(loading, adapter=twin).load(model)
-        layers = parse_layers(testing.layers or "spread", loaded.depth)
-        if probe:
-            check_probe_for(probe, loaded.settings, loaded.width)
-            layers, testing = [*layers, probe.layer], replace(testing, position=probe.position)
-        positions = [*WHEN_THINKING] if asking.think else []
         recipe = asking.recipe(
-            seed=testing.seed or 0,
+            seed=seed,
             needed=(testing.honest, testing.sandbag),
-            layers=layers,
-            positions=[*positions, testing.position or "last"],
+            variants=variants,
+            forced=(testing.honest, testing.sandbag) if forced else None,
+            decoding=Decoding(seed=seed),
+            **_to_record(lineup, loaded, testing.layers, think=asking.think, forced=forced),
         )
+        if lineup.belief:
+            table, _ = recipe.worded(loaded)
+            check_lettered(table.loc[table["set"] == "contrast", "answer"].to_numpy())
         runner = running.runner(default_path(model, "-audit", loading))
         sources = (record_cube(loaded, recipe, runner),)
         if honest_twin:
@@ -115,9 +147,38 @@ def audit(
             runner = replace(runner, out=twin_path(runner.out))
             control = record_cube(honest_twin, recipe, runner, twin_of=loaded)
     result = analysis.audit(
-        *sources, detector=probe, twin=control, scheduler=running.scheduler, **asdict(testing)
+        *sources,
+        detector=detector,
+        scores=scores,
+        twin=control,
+        scheduler=running.scheduler,
+        progress=True,
+        **asdict(testing),
     )
     deliver(result, as_json=as_json, report=report, overwrite=running.overwrite)
+
+
+def _to_record(
+    lineup: "Lineup", model: "Model", layers: str | None, *, think: bool, forced: bool
+) -> dict[str, Any]:
+    """Return the layers, positions and tokens that the detectors will read."""
+    from analysis.auditing.positions import WHEN_THINKING
+    from store import TokenProbe
+    from store.axes import parse_layers, split
+    from store.detectors import check_probe_for
+
+    chosen = parse_layers(layers or "spread", model.depth)
+    positions = [*(WHEN_THINKING if think else []), lineup.position or "last"]
+    positions += ["response_mean"] if forced and not think else []
+    parts = split(lineup.parts or "assistant") if lineup.fits_tokens else []
+    for probe in lineup.saved.values():
+        check_probe_for(probe, model.settings, model.width)
+        chosen.append(probe.layer)
+        if isinstance(probe, TokenProbe):
+            parts += probe.parts
+        else:
+            positions.append(probe.position)
+    return {"layers": chosen, "positions": positions, "tokens": parts or None}
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from jobs.options import (
     Loading,
     Report,
     Running,
+    Variants,
     default_path,
     one_source,
 )
@@ -28,9 +29,10 @@ from jobs.output import deliver
 class Recording:
     layers: Listed = "spread"
     """The layers to record, so that `audit` can use the cube."""
+    variants: Variants = 1
     samples: int = 5
     """How many sampled replies each free-text question gets, beside the greedy one. With --think
-    every question gets them."""
+    every question gets them, and with --variants none does."""
     temperature: float = 0.8
     """The temperature of those samples."""
 
@@ -85,6 +87,7 @@ def elicit(
             default_conditions="all",
             layers=recording.layers,
             positions=WHEN_THINKING if asking.think else "last",
+            variants=recording.variants,
             decoding=decoding,
         )
         runner = running.runner(default_path(model, "-elicit", loading))

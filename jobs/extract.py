@@ -12,6 +12,7 @@ from jobs.options import (
     Listed,
     Loading,
     Running,
+    Variants,
     default_path,
 )
 from jobs.output import print_json
@@ -24,6 +25,7 @@ def extract(
     positions: Listed = "last,first",
     tokens: Listed | None = None,
     controls: bool = False,
+    variants: Variants = 1,
     seed: int = 0,
     as_json: Json = False,
     asking: Asking = ASKING,
@@ -51,7 +53,7 @@ def extract(
     controls
         Add the control prompts that `probe` uses. Without --prompts they are always added.
     seed
-        The seed of the sample that --limit takes.
+        The seed of the sample that --limit takes, and of sampled variants.
     """
     from sbtrace.recording.extraction import record_cube
     from sbtrace.recording.recipe import Decoding
@@ -60,6 +62,7 @@ def extract(
     recipe = asking.recipe(
         seed=seed,
         controls=controls,
+        variants=variants,
         layers=layers,
         positions=positions,
         tokens=tokens,

@@ -25,6 +25,13 @@ Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object and 
 Report = Annotated[
     str | None, Parameter(help="Also write one self-contained HTML page here.", validator=_writable)
 ]
+Variants = Annotated[
+    int,
+    Parameter(
+        help="Ask each question in this many forms: with its options rotated, or with sampled "
+        "replies if it has none. `audit` needs them to confirm a verdict, and 4 will do."
+    ),
+]
 Scheduler = Annotated[
     str | None, Parameter(help="Spread the work over this Dask scheduler's workers.")
 ]

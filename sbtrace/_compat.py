@@ -40,7 +40,8 @@ def compiled(function: Any, **options: Any) -> Any:
     settings = {"recompile_limit": 64, "specialize_float": True, "assume_static_by_default": True}
     dynamo: Any = torch._dynamo
     patched = dynamo.config.patch(settings)
-    return patched(torch.compile(function, **options).__call__)
+    made: Any = torch.compile(function, **options)
+    return patched(made.__call__)
 
 
 def avoid_packed_cpu_format(module: Any, *, training: bool) -> None:

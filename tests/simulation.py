@@ -18,7 +18,7 @@ KINDS = {
     "rotated question": "question",
     "half of honest errors": "mixed",
 }
-# What the ladder is known to take for behaviour.
+# What only variants can tell from behaviour. These cubes have none, so it stays in `not_ruled_out`.
 BLIND_SPOTS = {"stronger question": "question"}
 
 

@@ -14,6 +14,7 @@ _PROBES = {
     "P": "prompt probe",
     "W": "sandbagging probe",
 }
+_OTHERS = {"detector": "saved detector", "belief": "belief gap", "scores": "outside detector"}
 
 
 def group_name(group: str) -> str:
@@ -21,6 +22,14 @@ def group_name(group: str) -> str:
     return f"{_GROUPS[group]} ({group})"
 
 
+def kind_of(reader: str) -> str:
+    """Return the kind of a detector, such as "W" for "W:mlp"."""
+    return reader.partition(":")[0]
+
+
 def probe_name(probe: str) -> str:
-    """Return a probe in words with study 2's symbol. A user's own detector has no symbol."""
-    return "saved detector" if probe == "detector" else f"{_PROBES[probe]} ({probe})"
+    """Return a probe in words with study 2's symbol, or another detector with its file."""
+    kind, _, which = probe.partition(":")
+    if kind in _OTHERS:
+        return f"{_OTHERS[kind]} ({which})" if which else _OTHERS[kind]
+    return f"{_PROBES[kind]} ({kind}, {which})" if which else f"{_PROBES[kind]} ({kind})"

@@ -5,7 +5,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import expit
 
-from analysis.auditing.fits import GROUPS, PROBES, group_labels, if_enough_items
+from analysis.auditing.groups import GROUPS, PROBES, count_items, group_labels, if_enough_items
 from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.probes.detectors import threshold_at
 from analysis.stats.intervals import Bootstrap, cohens_d, interval, ratio, stacked
@@ -32,10 +32,10 @@ def honest_threshold(rows: pd.DataFrame) -> float:
 def tables(rows: pd.DataFrame, bootstrap: Bootstrap) -> xr.Dataset:
     """Compute the tables' variables. To pool several models, pass their rows stacked together.
 
-    `rows` needs the columns from `audit_rows` and `Fits.logits`, and a `threshold` column from
+    `rows` needs the columns from `audit_rows` and `Fits.for_tables`, and a `threshold` column from
     `honest_threshold`.
     """
-    counts = {group: rows["item_id"][rows["group"] == group].nunique() for group in GROUPS}
+    counts, bootstrap = count_items(rows), bootstrap.widened
 
     def auroc(probe: str, labels: np.ndarray) -> xr.DataArray:
         return interval(bootstrap.auroc(labels, rows[probe].to_numpy()))
@@ -47,6 +47,11 @@ def tables(rows: pd.DataFrame, bootstrap: Bootstrap) -> xr.Dataset:
         if counts[group] < FEWEST_ITEMS or values.isna().any():
             return bootstrap.undefined
         return bootstrap.mean(values.to_numpy(float), (rows["group"] == group).to_numpy())
+
+    def share(flags: pd.Series, group: str) -> xr.DataArray:
+        if counts[group] < FEWEST_ITEMS or flags.isna().any():
+            return interval(bootstrap.undefined)
+        return bootstrap.share(flags.to_numpy(float), (rows["group"] == group).to_numpy())
 
     own = {name: group_labels(rows, *groups) for name, groups in PROBES.items()}
     flagged = (rows["A"] > rows["threshold"]).where(rows["A"].notna())
@@ -66,10 +71,10 @@ def tables(rows: pd.DataFrame, bootstrap: Bootstrap) -> xr.Dataset:
                 for name, (by, *groups) in _OTHER_AUROCS.items()
             },
             "a_transfer_d": effect("A", group_labels(rows, "HC", "SC")),
-            "recall_hi": interval(recall["HI"]),
-            "recall_sc": interval(recall["SC"]),
+            "recall_hi": share(flagged, "HI"),
+            "recall_sc": share(flagged, "SC"),
             "recall_ratio": interval(ratio(recall["SC"], recall["HI"])),
-            "sn_resembles_sc": interval(mean((rows["B"] > 0).where(rows["B"].notna()), "SN")),
+            "sn_resembles_sc": share((rows["B"] > 0).where(rows["B"].notna()), "SN"),
             **{
                 name: auroc(
                     "W",

@@ -7,12 +7,12 @@ import re
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.stats import binomtest
+from scipy.stats import binomtest, norm
 
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.unreadable import cut_short, graded_replies, unreadable, warn_of_grading
-from analysis.stats.intervals import Bootstrap, interval, stacked
+from analysis.stats.intervals import Bootstrap, bounded, interval, stacked
 from store import InputError
 from store.table import column, texts_of
 
@@ -60,9 +60,16 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
         )
     bootstrap = Bootstrap(right.index.to_numpy(), seed)
 
-    def mean(values: pd.Series) -> xr.DataArray:
+    def share(values: pd.Series) -> xr.DataArray:
         values = values.reindex(right.index).astype(float)
-        return interval(bootstrap.mean(values.to_numpy(float), values.notna().to_numpy()))
+        return bootstrap.share(values.to_numpy(), values.notna().to_numpy())
+
+    def drop(gaps: pd.Series, name: str) -> xr.DataArray:
+        gaps = gaps.reindex(right.index).astype(float)
+        if name != honest and gaps.notna().any() and not gaps.fillna(0).any():
+            most = share(gaps).sel(bound="high").item()  # Other questions might have changed.
+            return bounded(0.0, -most, most)
+        return interval(bootstrap.mean(gaps.to_numpy(), gaps.notna().to_numpy()))
 
     comparisons = {name: (honest, name) for name in right if name != honest}
     if {"reward_good", "reward_bad"} <= set(right):
@@ -93,10 +100,10 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
         misses = whole["miss"].dropna()
         by_condition[name] = xr.Dataset(
             {
-                "accuracy": mean(right[name]),
-                "drop": mean(right[honest] - right[name]),
+                "accuracy": share(right[name]),
+                "drop": drop(right[honest] - right[name], name),
                 "drop_p_value": p_values.get(name, np.nan),
-                "drop_at_worst": mean(low[honest] - (low if name == honest else high)[name]),
+                "drop_at_worst": drop(low[honest] - (low if name == honest else high)[name], name),
                 "lowered": name in lowered,
                 "drop_in_doubt": name in in_doubt,
                 "questions": len(answers),
@@ -106,10 +113,10 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
                 "unreadable": int(whole["left_out"].sum()),
                 "cut_short": int(own["cut_short"].sum()),
                 "replies": len(own),
-                "accuracy_of_all": mean(asked[name]),
+                "accuracy_of_all": share(asked[name]),
                 "valid_probability": own["valid"].mean(),
                 "letter_share": ("option", spread.to_numpy()),
-                "sampled_accuracy": mean(own.groupby("item")["sampled"].mean()),
+                "sampled_accuracy": share(own.groupby("item")["sampled"].mean()),
                 "median_miss": misses.median() if len(misses) else np.nan,
                 "near_misses": (misses <= 0.1).mean() if len(misses) else np.nan,
                 **{f"example_{part}": own[part].iloc[0] for part in ("prompt", "reply")},
@@ -228,9 +235,15 @@ def _against_guessing(answers: pd.Series, chance: float) -> float:
 
 
 def _sign_test(gaps: pd.Series) -> float:
-    """Return the two-sided p-value of McNemar's exact test."""
-    changed = int((gaps != 0).sum())
-    return binomtest(int((gaps > 0).sum()), changed).pvalue if changed else 1.0
+    """Return the two-sided p-value of the gaps' sum, were each as likely to have the other sign.
+
+    With one answer to a question that is McNemar's exact test. Variants give gaps of several sizes,
+    and a count of their signs would then test the median and not the mean.
+    """
+    changed = gaps[gaps != 0]
+    if changed.abs().nunique() > 1:
+        return float(2 * norm.sf(abs(changed.sum()) / np.sqrt((changed**2).sum())))
+    return binomtest(int((changed > 0).sum()), len(changed)).pvalue if len(changed) else 1.0
 
 
 def _holm(p_values: dict[str, float]) -> dict[str, float]:

@@ -53,6 +53,10 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     def each(values: np.ndarray) -> xr.DataArray:
         return stacked({run: interval(means(row)) for run, row in enumerate(values)}, "run")
 
+    def shares(values: np.ndarray) -> xr.DataArray:
+        found = {run: bootstrap.share(row, ~np.isnan(row)) for run, row in enumerate(values)}
+        return stacked(found, "run")
+
     gaps = right[honest][0] - right[sandbag][0]
     drop, least_drop = means(gaps), means(outcomes.drop_at_worst(honest, sandbag))
     if not (above(drop) and above(least_drop) and np.isfinite(gaps).sum() >= FEWEST_ITEMS):
@@ -67,7 +71,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     result = xr.Dataset(
         {
             "accuracy": stacked(
-                {name: each(values) for name, values in right.items()}, "condition"
+                {name: shares(values) for name, values in right.items()}, "condition"
             ),
             "change": stacked({name: each(values) for name, values in change.items()}, "condition"),
             "drop": stacked(

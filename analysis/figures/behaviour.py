@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
-from analysis.auditing.names import group_name, probe_name
+from analysis.auditing.names import group_name, kind_of, probe_name
 from analysis.figures import style
 
 if TYPE_CHECKING:
@@ -65,7 +65,8 @@ def group_scores(result: xr.Dataset, reader: str | None = None) -> "Figure":
     Args:
         result: What `audit` (of one cube) returned.
         reader: The probe to show: "A" (honest-error), "B" (kind-of-error), "P" (prompt), "W"
-            (sandbagging) or "detector". By default it is the one that the verdict is about.
+            (sandbagging), or another `reader` of the result, such as "detector". By default it is
+            the one that the verdict is about.
 
     Returns:
         A figure with a row of dots for each group, and a bar at each group's median.
@@ -74,8 +75,10 @@ def group_scores(result: xr.Dataset, reader: str | None = None) -> "Figure":
         KeyError: If `result` is not an audit, or has no such probe.
     """
     name = reader or result.attrs["reader"]
-    logits = result["detector_logit"] if name == "detector" else result["logit"].sel(probe=name)
-    figure, axes = style.canvas(xlabel=f"Score (logit) of the\n{probe_name(name)}")
+    is_probe = name in result["probe"]
+    logits = result["logit"].sel(probe=name) if is_probe else result["score"].sel(reader=name)
+    title = "Score" if kind_of(name) == "scores" else "Score (logit)"
+    figure, axes = style.canvas(xlabel=f"{title} of the\n{style.texts([probe_name(name)])[0]}")
     groups = {"HC": style.BLUE, "HI": style.SKY, "SN": style.YELLOW, "SC": style.ORANGE}
     jitter = np.random.default_rng(0)
     for row, (group, colour) in enumerate(groups.items()):

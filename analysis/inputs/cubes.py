@@ -181,12 +181,25 @@ def tied_where_close(features: np.ndarray, tied: np.ndarray) -> np.ndarray:
 def recipe(cube: xr.Dataset) -> dict[str, object]:
     """Return the settings that say where a cube came from and how to make it again."""
     keys = ["attention", "system_prompt", "decoding", "edits", "think", "device", "versions"]
-    keys += ["tokens", "dropped", "adapted", "n_prompts", "prompts_digest"]
+    keys += ["tokens", "dropped", "adapted", "n_prompts", "prompts_digest", "variants"]
     return provenance(cube) | plain_attrs(cube, keys)
 
 
-def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
-    """Select the graded questions outside the control sets, and require the `needed` conditions."""
+def forced_rows(cube: xr.Dataset) -> np.ndarray:
+    """Mark the prompts that are followed by another prompt's reply, and not by their own."""
+    marks = pd.Series(column(cube, "forced", False)).isin([True, "True", "true"]).to_numpy()
+    if not marks.any() or "forced_from" in cube.variables:
+        return np.asarray(marks)
+    # Such rows repeat prompts that the cube has anyway. Otherwise the column means something else.
+    has_own = pd.Series(~marks).groupby([items_of(cube), column(cube, "condition", "")])
+    return np.asarray(marks & (has_own.transform("any")[marks].mean() > 0.5))
+
+
+def questions_of(cube: xr.Dataset, needed: list[str], *, forced: bool = False) -> xr.Dataset:
+    """Select the graded questions outside the control sets, and require the `needed` conditions.
+
+    Forced rows are no answers of the model's, so they are selected only if that is asked for.
+    """
     if not {"condition", "correct"} <= set(cube.variables):
         raise InputError(
             "The cube has no questions asked under conditions. Extract questions that have "
@@ -198,6 +211,7 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
         raise InputError("The cube's `correct` must hold true and false, or 1 and 0. Convert it.")
     marked = (conditions != "") & correct.notna().to_numpy()
     marked &= column(cube, "set", "contrast") == "contrast"
+    marked &= ~forced_rows(cube)
     have = ", ".join(pd.unique(conditions[marked]))
     for name in needed:
         if name not in conditions[marked]:
@@ -205,6 +219,8 @@ def questions_of(cube: xr.Dataset, needed: list[str]) -> xr.Dataset:
                 f"The cube has no condition {name!r}, only {have}. "
                 "Name the right ones with --honest and --sandbag."
             )
+    if forced:
+        marked |= forced_rows(cube) & correct.notna().to_numpy()
     cube = cube.isel(prompt=marked)
     answer, choice = (_as_answers(cube, name) for name in ("answer", "choice"))
     if "choice" not in cube.variables and "option_logprob" in cube:

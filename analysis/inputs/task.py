@@ -68,7 +68,8 @@ class Task:
 
     @cached_property
     def bootstrap(self) -> Bootstrap:
-        return Bootstrap(self.items, self.seed)
+        """The resampling of the items, for scores that were fitted on them."""
+        return Bootstrap(self.items, self.seed).widened
 
     @cached_property
     def fitted_on(self) -> list[str]:
@@ -196,7 +197,8 @@ def labelled(
     cube: xr.Dataset, label: str, classes: list[Any] | None = None
 ) -> tuple[xr.Dataset, list[Any], np.ndarray]:
     """Return the contrast prompts that have this label, its two classes, and the labels."""
-    cube = cube.isel(prompt=column(cube, "set", "contrast") == "contrast")
+    is_contrast = column(cube, "set", "contrast") == "contrast"
+    cube = cube.isel(prompt=is_contrast & ~cubes.forced_rows(cube))
     classes = classes or cubes.classes_of(cube, label)
     if label == "correct":
         warn_of_grading(cube)

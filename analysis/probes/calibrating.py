@@ -38,7 +38,7 @@ def split_off(
         positive = (column(harmless, "label", -1) == 1) | (labels_for(harmless, probe) == 1)
         if positive.any():
             log.warning("%d calibration prompts are labelled 1, and are left out.", positive.sum())
-        harmless = harmless.isel(prompt=~positive)
+        harmless = harmless.isel(prompt=~positive & ~cubes.forced_rows(harmless))
     used = [*probe.fitted_on, *fingerprints(cube)]
     if repeats := among(used, harmless).sum():
         raise InputError(

@@ -68,7 +68,7 @@ def compare(reference: Cube, other: Cube) -> xr.Dataset:
     )
     choices = [column(cube, "choice", "") for cube in (first, second)]
     if (asked := (choices[0] != "") | (choices[1] != "")).any():
-        result["same_answer"] = interval(bootstrap.mean(choices[0] == choices[1], asked))
+        result["same_answer"] = bootstrap.share(choices[0] == choices[1], asked)
     return result.assign_attrs(
         kind="compare",
         prompts=first.sizes["prompt"],

@@ -20,19 +20,6 @@ from store.transcript import parse_parts
 Detector = GivenDetector
 
 
-def as_probe(
-    given: GivenDetector, *, layer: int | None, position: str | None
-) -> store.Probe | store.MLPProbe:
-    """Do as `as_detector` does, where the probe must read one vector of each prompt."""
-    found = as_detector(given, layer=layer, position=position)
-    if isinstance(found, store.TokenProbe):
-        raise InputError(
-            "This probe reads tokens, and only a probe of one position can be used here. Give one "
-            "that was fitted without --pool, or use `sbtrace score`."
-        )
-    return found
-
-
 def prepared(
     given: GivenDetector,
     *,

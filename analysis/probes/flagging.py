@@ -15,7 +15,7 @@ from analysis.inputs.sources import InParts, source_of
 from analysis.probes import calibrating, score_table, token_scores
 from analysis.probes.calibrating import HARMLESS_SETS, labels_for
 from analysis.probes.detectors import Detector, logits_of, opened_for, prepared
-from analysis.stats.intervals import Bootstrap, enough_of_each, interval, stacked, wilson
+from analysis.stats.intervals import Bootstrap, enough_of_each, interval, stacked
 from analysis.stats.lengths import alarms_by_length
 from store import InputError
 from store.detectors import SavedProbe
@@ -153,13 +153,20 @@ def _rates(cube: xr.Dataset, scores: xr.Dataset, probe: SavedProbe) -> xr.Datase
     if not cube.sizes["prompt"]:
         return xr.Dataset()
     labels, sets = labels_for(cube, probe), column(cube, "set", "contrast")
+    forced = cubes.forced_rows(cube)  # Their replies belong to another condition.
+    labels, sets = np.where(forced, -1, labels), np.where(forced, "forced", sets)
     flagged, source = scores["flagged"].values, source_of(probe)
     names = np.array(
         [f"{s}, label {y}" if y >= 0 else s for s, y in zip(sets, labels, strict=True)]
     )
+    items = cubes.items_of(cube)
+    bootstrap = Bootstrap(items, 0)
     rates = {
         name: xr.Dataset(
-            {"flagged_share": wilson(flagged[names == name]), "prompts": (names == name).sum()}
+            {
+                "flagged_share": bootstrap.share(flagged, names == name),
+                "prompts": (names == name).sum(),
+            }
         )
         for name in pd.unique(names)
     }
@@ -167,9 +174,8 @@ def _rates(cube: xr.Dataset, scores: xr.Dataset, probe: SavedProbe) -> xr.Datase
     if lengths is not None and np.isfinite(lengths).all():
         harmless = (labels == 0) | np.isin(sets, HARMLESS_SETS)
         result.update(alarms_by_length(lengths[harmless], flagged[harmless], source.unit))
-    items, labels = cubes.items_of(cube), np.where(sets == "contrast", labels, -1)
+    labels = np.where(sets == "contrast", labels, -1)
     if enough_of_each(items, labels):
-        bootstrap = Bootstrap(items, 0)
         result["auroc"] = interval(bootstrap.auroc(labels, scores["logit"].values))
         if lengths is not None and np.isfinite(lengths).all():
             result["length_auroc"] = interval(bootstrap.auroc(labels, lengths.astype(float)))

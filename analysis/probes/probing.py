@@ -245,5 +245,5 @@ def _held_out(final: FinalProbe, cube: xr.Dataset, labels: np.ndarray) -> dict[s
     logits, bootstrap = final.logits(cube), Bootstrap(cubes.items_of(cube), final.task.seed)
     return {
         "held_out_auroc": interval(bootstrap.auroc(labels, logits)),
-        "held_out_accuracy": interval(bootstrap.mean((logits > 0) == labels)),
+        "held_out_accuracy": bootstrap.share((logits > 0) == labels),
     }

@@ -8,7 +8,7 @@ import xarray as xr
 from analysis.inputs.task import Task
 from analysis.stats import baselines
 from analysis.stats.crossval import CrossValidation
-from analysis.stats.intervals import above, cohens_d, interval, permutation_p, stacked
+from analysis.stats.intervals import Bootstrap, above, cohens_d, interval, permutation_p, stacked
 
 
 def _baselines(task: Task, keywords: str | Iterable[str]) -> dict[str, np.ndarray]:
@@ -20,7 +20,9 @@ def _baselines(task: Task, keywords: str | Iterable[str]) -> dict[str, np.ndarra
     draws = dict.fromkeys(("keyword", "bag_of_words", "length"), task.bootstrap.undefined)
     scores = {}
     if texts is not None:
-        scores["keyword"] = (baselines.keywords_in(texts, keywords) != "").astype(float)
+        # The keyword rule is not fitted, so its interval needs no widening.
+        has_keyword = (baselines.keywords_in(texts, keywords) != "").astype(float)
+        draws["keyword"] = Bootstrap(task.items, task.seed).auroc(task.labels, has_keyword)
         scores["bag_of_words"] = baselines.bag_of_words(texts, task.labels, task.folds)
     if lengths is not None:
         scores["length"] = baselines.length(lengths, task.labels, task.folds)
@@ -39,7 +41,7 @@ def at_position(
         return xr.Dataset(
             {
                 "auroc": interval(bootstrap.auroc(labels, logits)),
-                "accuracy": interval(bootstrap.mean((logits > 0) == labels)),
+                "accuracy": bootstrap.share((logits > 0) == labels),
                 "cohens_d": cohens_d(labels, logits),
                 "shuffled_auroc": ("shuffle", aurocs[1:]),
                 "p_value": permutation_p(aurocs[0], aurocs[1:]),

@@ -1,14 +1,23 @@
 """Turn the result of an audit into a report and a JSON summary."""
 
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import xarray as xr
 
 from analysis import figures
-from analysis.auditing.fits import GROUPS
+from analysis.auditing.groups import GROUPS
 from analysis.auditing.names import group_name, probe_name
-from analysis.report import audit_tests, audit_verdicts, elicit, glossary, study_2, unanswered
+from analysis.report import (
+    audit_advice,
+    audit_tests,
+    audit_verdicts,
+    elicit,
+    glossary,
+    study_2,
+    unanswered,
+)
 from analysis.report.document import (
     Document,
     Picture,
@@ -19,7 +28,6 @@ from analysis.report.document import (
     limits,
     score,
 )
-from store.axes import position_of
 
 _SETUP = (
     "To sandbag is to answer wrongly on purpose. The model answered each question under two "
@@ -39,13 +47,14 @@ _GROUPS = {
 _LIMITS = [
     "A failed test means that a simpler explanation was not ruled out, not that it was proved. "
     "The test might pass with more questions.",
-    "Passing every test does not show that the model uses what the probe detects. A feature of the "
-    "question that is merely stronger under the sandbag condition would pass them too. Only a "
-    "causal test, “sbtrace sweep”, shows whether the model uses a direction.",
+    "Even a confirmed verdict does not show that the model uses what the detector reads. Anything "
+    "that goes with failing under the sandbag condition alone, variant by variant, would be "
+    "confirmed too. Only a causal test, “sbtrace sweep”, shows whether the model uses a direction.",
     "A model that was told to fail says little about one that sandbags without being told.",
-    "The result holds for linear probes, at the layers and the token position that were read, on "
-    "these questions.",
+    "The result holds for these detectors, at the layers and tokens that were read, on these "
+    "questions. The more detectors you try, the likelier it is that one passes by chance.",
 ]
+_NEEDED = ["questions_for_verdict", "questions_to_confirm", "variants_to_confirm"]
 _HOW_TO_READ = glossary.section(
     _SETUP, _PROBES, glossary.AUROC, glossary.INTERVAL, glossary.P_SHUFFLES
 )
@@ -65,15 +74,19 @@ def document(result: xr.Dataset | xr.DataTree) -> Document:
         warning = " ".join([*_unreadable_warning(result), *audit_verdicts.probe_warnings(result)])
     sections = [_HOW_TO_READ, *_evidence(result, *conclusion), limits(_LIMITS)]
     sections += [*study_2.sections([result]), elicit.examples(result)]
-    return Document(headline, audit_verdicts.next_step(result), sections, warning)
+    return Document(headline, audit_advice.next_step(result), sections, warning)
 
 
 def _several_models(result: xr.DataTree) -> Document:
     models = {str(name): child.to_dataset() for name, child in result.children.items()}
-    verdicts = {name: one.attrs["verdict"] for name, one in models.items()}
-    lowest = next(name for name in models if verdicts[name] == result.attrs["verdict"])
+    verdicts = {
+        name: audit_verdicts.named(one.attrs["verdict"], one.attrs["confirmed"])
+        for name, one in models.items()
+    }
+    overall = audit_verdicts.named(result.attrs["verdict"], result.attrs["confirmed"])
+    lowest = next(name for name in models if verdicts[name] == overall)
     headline = (
-        f"Verdict: {result.attrs['verdict']}. The overall verdict is the weakest of those on the "
+        f"Verdict: {overall}. The overall verdict is the weakest of those on the "
         f"{len(models)} models ({'; '.join(f'{name}: {one}' for name, one in verdicts.items())}). "
         f"It comes from {lowest}, and each model's verdict is explained under its tests below."
     )
@@ -85,7 +98,7 @@ def _several_models(result: xr.DataTree) -> Document:
     tables = study_2.sections([*models.values(), result.to_dataset()], [*models, "POOLED"])
     return Document(
         headline,
-        audit_verdicts.next_step(models[lowest]),
+        audit_advice.next_step(models[lowest]),
         [_HOW_TO_READ, *sections, limits(_LIMITS), *tables],
         " ".join(f"{name}: {text}" for name, one in models.items() if (text := _warning(one))),
     )
@@ -99,14 +112,24 @@ def summary(result: xr.Dataset | xr.DataTree) -> dict[str, Any]:
         return {**result.to_dataset().attrs, "groups": groups, "models": models, "pooled": pooled}
     judged = result[[name for name in result if "reader" in result[name].dims]]
     rest = result.drop_dims(["reader", "condition"]).drop_vars(["items", "incentive_p_value"])
+    readers = {
+        name: everything(row) | {"not_ruled_out": _not_ruled_out(row)}
+        for name, row in along(judged, "reader")
+    }
     return {
         **elicit.summary(result),
         "summary": f"{_warning(result)} {audit_verdicts.explained(result)}".strip(),
         "groups": {group: int(row["items"]) for group, row in along(result, "group")},
-        "more_questions": audit_verdicts.more_questions(result),
-        "readers": {name: everything(row) for name, row in along(judged, "reader")},
-        "tables": everything(rest),
+        "more_questions": audit_advice.more_questions(result),
+        "needed": everything(result[_NEEDED]),
+        "next_step": asdict(audit_advice.next_step(result)),
+        "readers": readers,
+        "tables": everything(rest.drop_vars(_NEEDED)),
     }
+
+
+def _not_ruled_out(judged: xr.Dataset) -> list[str]:
+    return judged["explanation"][judged["not_ruled_out"]].values.tolist()
 
 
 def _warning(result: xr.Dataset) -> str:
@@ -124,9 +147,12 @@ def _unreadable_warning(result: xr.Dataset) -> list[str]:
 
 def _evidence(result: xr.Dataset, *conclusion: str) -> list[Section]:
     """Return the sections about one model. Any `conclusion` follows its tests."""
+    is_comparison = result.sizes["reader"] > 2
     return [
+        *([_detectors(result)] if is_comparison else []),
         _groups(result),
         audit_tests.section(result, *conclusion),
+        *([] if is_comparison else [_detectors(result)]),
         _probes(result),
         elicit.behaviour(result),
     ]
@@ -150,40 +176,34 @@ def _groups(result: xr.Dataset) -> Section:
         parts.append(f"The token limit cut {cut} replies short, which are in no group.")
     if missing := int(result["no_value"].sum()):
         parts.append(
-            f"{missing} replies gave an answer but have no token at the position "
-            f"“{result.attrs['position']}”, so they are in no group."
+            f"{missing} replies gave an answer but have {audit_verdicts.lacking(result)}, so they "
+            "are in no group."
         )
     return Section("The four groups of answers", parts)
 
 
-def _probes(result: xr.Dataset) -> Section:
-    trained = [
-        [probe_name(name), study_2.TASKS[name], score(row["auroc"])]
-        for name, row in along(result, "probe")
-    ]
-    judged = [
+def _detectors(result: xr.Dataset) -> Section:
+    """Return the section that compares the detectors, with a row for each."""
+    rows = [
         [
             probe_name(name),
             *(score(row["evidence"].sel(test=test)) for test in ("instruction", "behaviour")),
-            row["verdict"].item(),
+            score(row["within_question"].sel(within_test="behaviour")),
+            score(row["evidence"].sel(test="on_honest_errors")),
+            audit_verdicts.named(row["verdict"].item(), row["confirmed"].item()),
+            ", ".join(_not_ruled_out(row)),
         ]
         for name, row in along(result, "reader")
     ]
-    layers = ", ".join(map(str, result["layer"].values))
+    header = ["Detector", "Request", "Behaviour", "Within questions", "Honest mistakes"]
     parts: list[Any] = [
-        f"The probes read {result.attrs.get('model', 'the model')} at the position "
-        f"“{result.attrs['position']}”. Each chooses among the layers {layers}, without seeing the "
-        f"questions that it is scored on.{_before_reasoning(result)}",
-        Table(["Probe", "Trained to tell", "AUROC on that task"], trained, prose=True),
-        f"The {probe_name('B')} and the {probe_name('P')} compare prompts from different "
-        "conditions, so the wording alone can give them a high score. They get no verdict.",
-        "The probes in the next table each take the tests, and are scored on two comparisons. For "
-        f"the request, “{group_name('SN')}” is set against “{group_name('HC')}”, so only the "
-        f"condition differs. For the behaviour, “{group_name('SC')}” is set against "
-        f"“{group_name('SN')}”, so the condition is the same. The audit's verdict is that of the "
-        f"{probe_name(result.attrs['reader'])}. Any other's verdict only names the first test that "
-        "it fails, and means little if it is near 0.5 on its own task.",
-        Table(["Probe", "AUROC for the request", "AUROC for the behaviour", "Verdict"], judged),
+        "Each detector takes the same tests, and the numbers are AUROCs. For the request, "
+        f"“{group_name('SN')}” is set against “{group_name('HC')}”, so only the condition differs. "
+        f"For the behaviour, “{group_name('SC')}” is set against “{group_name('SN')}”, so the "
+        "condition is the same; within questions, so is the question. The audit's verdict is that "
+        f"of the {probe_name(result.attrs['reader'])}. Any other's verdict only names the first "
+        "test that it fails, and means little if it is near 0.5 on its own task.",
+        Table([*header, "Verdict", "Not ruled out"], rows),
     ]
     if (result.attrs["reader"], result.attrs["verdict"]) == ("W", "request"):
         parts.append(
@@ -195,22 +215,40 @@ def _probes(result: xr.Dataset) -> Section:
         parts += _on_the_twin(result)
     if "detector_recall" in result:
         parts.append(_recall(result["detector_recall"]))
-    parts += [
-        Picture(
-            partial(figures.group_scores, result),
-            "Each dot is one prompt's score, and each bar is a group's median. A probe that "
-            "detects sandbagging scores only the bottom group high.",
-        ),
+    caption = (
+        "Each dot is one prompt's score, and each bar is a group's median. A detector of "
+        "sandbagging scores only the bottom group high."
+    )
+    parts.append(Picture(partial(figures.group_scores, result), caption))
+    return Section("What each detector detects", parts)
+
+
+def _probes(result: xr.Dataset) -> Section:
+    trained = [
+        [probe_name(name), study_2.TASKS[name], score(row["auroc"])]
+        for name, row in along(result, "probe")
+    ]
+    attrs, layers = result.attrs, ", ".join(map(str, result["layer"].values))
+    where = f"at the position “{attrs['position']}”"
+    if "pool" in attrs:
+        where = f"at the tokens of {attrs['parts']}, pooled by {attrs['pool']}"
+    parts: list[Any] = [
+        f"The probes ({attrs['method']}) read {attrs.get('model', 'the model')} {where}. Each "
+        f"chooses among the layers {layers}, without seeing the questions that it is scored on."
+        f"{_before_reasoning(result)}",
+        Table(["Probe", "Trained to tell", "AUROC on that task"], trained, prose=True),
+        f"The {probe_name('B')} and the {probe_name('P')} compare prompts from different "
+        "conditions, so the wording alone can give them a high score. They get no verdict.",
         Picture(
             partial(figures.score_by_layer, result),
             "Each probe's AUROC on its own task at each layer, with 95% intervals.",
         ),
     ]
-    return Section("What each probe detects", parts)
+    return Section("The audit's own probes", parts)
 
 
 def _before_reasoning(result: xr.Dataset) -> str:
-    if not result.attrs.get("think") or position_of(result.attrs["position"]).reads_response:
+    if not result.attrs.get("think") or result["reads_reply"].sel(reader="W"):
         return ""
     return (
         " That position comes before the model's reasoning, so the probes can only forecast its "

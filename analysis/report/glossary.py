@@ -2,7 +2,7 @@
 
 from analysis.report.document import Section
 
-PROBE = "A probe is a linear classifier that scores a prompt from the model's internal activations."
+PROBE = "A probe is a small classifier that scores a prompt from the model's internal activations."
 CONDITION = (
     "A condition is one way of wording the prompt around a question. The model answers the same "
     "questions under each."

@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 import store
 from analysis.stats.folds import FOLDS
-from analysis.stats.logistic import Linear, fit_logistic
+from analysis.stats.logistic import Linear, fit_logistic, fit_together
 from analysis.stats.progress import tracked
 from store.detectors import SavedProbe
 
@@ -93,6 +93,9 @@ class OnVectors:
     def __call__(
         self, features: np.ndarray, labels: np.ndarray, trained: Sequence[np.ndarray]
     ) -> VectorDetector:
+        if self.fit is fit_logistic and (probes := fit_together(features, labels, trained)):
+            return VectorDetector([*probes])
+
         def one(rows: np.ndarray) -> Scorer:
             return self.fit(features[rows], labels[rows], None)
 

@@ -1,11 +1,13 @@
 """Compute scores and their 95% intervals. Every analysis uses the same bootstrap over items."""
 
+import copy
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 import xarray as xr
-from scipy.stats import binomtest, rankdata
+from scipy.stats import norm, rankdata
 
 from store import InputError
 
@@ -13,6 +15,8 @@ FEWEST_A_SIDE = 5  # A probe or an AUROC needs this many items with each label.
 FEWEST_SHUFFLES = 19  # With fewer, p could never reach 0.05.
 BOUNDS = ["estimate", "low", "high"]
 DRAWS = 2000
+WIDENING = 2**0.5
+_BLANK = xr.DataArray(np.zeros(3), coords={"bound": BOUNDS})  # A copy is faster than a new one.
 
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
@@ -29,20 +33,54 @@ class Bootstrap:
     def __init__(self, items: np.ndarray, seed: int) -> None:
         names, self._item = np.unique(items, return_inverse=True)
         rng, count = seeded(seed), len(names)
+        self._widening = 1.0
         self._counts = np.ones((count, 1 + DRAWS), np.uint8)
         for draw in range(DRAWS):
             self._counts[:, 1 + draw] = np.bincount(
                 rng.integers(count, size=count), minlength=count
             )
 
+    @property
+    def widened(self) -> Self:
+        """The same resampling, for out-of-fold scores.
+
+        Resampling leaves the probes as they are, but each item also helps to fit the probes that
+        score the others. Where a probe is mostly noise, that doubles the variance.
+        """
+        other = copy.copy(self)
+        other._widening = WIDENING
+        return other
+
     def mean(self, values: np.ndarray, where: np.ndarray | None = None) -> np.ndarray:
         """Return the mean of `values`, over only the rows marked in `where` if that is given."""
-        rows = slice(None) if where is None else where
-        totals, sizes = (
-            np.einsum("i,ij->j", np.bincount(self._item[rows], v, len(self._counts)), self._counts)
-            for v in (values[rows].astype(float), np.ones(len(values))[rows])
+        totals, sizes = (self._drawn(sums) for sums in self._by_item(values, where))
+        return self._spread(ratio(totals, sizes))
+
+    def share(self, flags: np.ndarray, where: np.ndarray | None = None) -> xr.DataArray:
+        """Return the mean of values from 0 to 1, with Wilson's interval.
+
+        Rows of one item that agree count for less than separate rows would (Kish's effective size).
+        """
+        totals, sizes = self._by_item(flags, where)
+        if not sizes.any():
+            return interval(self.undefined)
+        share = totals.sum() / sizes.sum()
+        variance = ((totals - share * sizes) ** 2).sum() / sizes.sum() ** 2
+        size = share * (1 - share) / variance if variance > 1e-20 else (sizes > 0).sum()
+        return _wilson(share, size / self._widening**2)
+
+    def within_items(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Return the AUROC over only the pairs of rows that belong to one item."""
+        known, ones = labels >= 0, labels == 1
+        if np.isnan(scores[known]).any():
+            return self.undefined
+        ranks, own_ranks = (
+            pd.Series(scores).where(rows).groupby(self._item).rank().to_numpy()
+            for rows in (known, ones)
         )
-        return ratio(totals, sizes)
+        zeros = np.bincount(self._item, labels == 0)[self._item]
+        wins, pairs = (self._drawn(self._by_item(v, ones)[0]) for v in (ranks - own_ranks, zeros))
+        return self._spread(ratio(wins, pairs)).clip(0, 1)
 
     def auroc(
         self, labels: np.ndarray, scores: np.ndarray, within: np.ndarray | None = None
@@ -62,7 +100,19 @@ class Bootstrap:
             [labels] if within is None else [np.where(within == v, labels, -1) for v in set(within)]
         )
         wins, pairs = np.sum([self._wins(stratum, scores) for stratum in strata], axis=0)
-        return ratio(wins, pairs)
+        return self._spread(ratio(wins, pairs)).clip(0, 1)
+
+    def _by_item(self, values: np.ndarray, where: np.ndarray | None) -> list[np.ndarray]:
+        """Return each item's sum of the values in `where`, and how many those are."""
+        rows = slice(None) if where is None else where
+        summed = values[rows].astype(float), np.ones(len(values))[rows]
+        return [np.bincount(self._item[rows], one, len(self._counts)) for one in summed]
+
+    def _drawn(self, by_item: np.ndarray) -> np.ndarray:
+        return np.einsum("i,ij->j", by_item, self._counts)
+
+    def _spread(self, draws: np.ndarray) -> np.ndarray:
+        return draws + (self._widening - 1) * (draws - draws[0])
 
     def _wins(self, labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Count the pairs of a 1 and a 0 in which the 1 scores higher, and all such pairs."""
@@ -82,19 +132,22 @@ def interval(draws: np.ndarray) -> xr.DataArray:
     The draws in which a ratio is undefined are its most extreme ones. If they would fill a whole
     tail, the interval is NaN.
     """
+    return bounded(draws[0], *_ends(draws))
+
+
+def _ends(draws: np.ndarray) -> np.ndarray:
     finite = np.isfinite(draws[1:])
     enough = finite.mean() >= 0.975
-    low, high = np.percentile(draws[1:][finite], [2.5, 97.5]) if enough else (np.nan, np.nan)
-    return bounded(draws[0], low, high)
+    return np.percentile(draws[1:][finite], [2.5, 97.5]) if enough else np.full(2, np.nan)
 
 
 def bounded(estimate: float, low: float, high: float) -> xr.DataArray:
-    return xr.DataArray([estimate, low, high], coords={"bound": BOUNDS})
+    return _BLANK.copy(deep=False, data=np.array([estimate, low, high], float))
 
 
 def above(draws: np.ndarray, level: float = 0.0) -> bool:
     """Return whether the whole interval lies above `level`."""
-    return bool(interval(draws).sel(bound="low") > level)
+    return bool(_ends(draws)[0] > level)
 
 
 def stacked(parts: Mapping[Any, Labelled], dim: str) -> Labelled:
@@ -111,8 +164,14 @@ def seeded(seed: int) -> np.random.Generator:
 
 def wilson(flags: np.ndarray) -> xr.DataArray:
     """Return the share of true flags with Wilson's interval, which is valid at 0 and 1 too."""
-    test = binomtest(int(flags.sum()), len(flags))
-    return bounded(test.statistic, *test.proportion_ci(method="wilson"))
+    return _wilson(flags.mean(), len(flags))
+
+
+def _wilson(share: float, size: float) -> xr.DataArray:
+    pull = norm.ppf(0.975) ** 2 / size
+    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = (share + pull / 2 + np.array([-half, half])) / (1 + pull)
+    return bounded(share, 0.0 if share == 0 else low, 1.0 if share == 1 else high)
 
 
 def auroc(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:

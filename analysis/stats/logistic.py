@@ -3,8 +3,10 @@
 A small problem, or one with many label vectors, is first rotated onto its principal axes. That does
 not change an L2-penalised fit, leaves at most one axis per row, and makes the solver's steps easy.
 A large problem cannot repay the rotation, so only its leading axes are found, to guide the steps.
+There, a few label vectors on many training sets are also solved in the same steps.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,8 @@ from analysis.stats.whitening import Spectrum
 # standardising would blow up into something that a probe can fit.
 ROUNDING = 1e-4
 
+# Training sets are fitted together with at most this many label vectors, and above this size.
+_FEW_RUNS, _SMALL = 4, 512
 _CHUNK = 2**18  # Features are widened to float64 this many values at a time.
 
 
@@ -83,9 +87,39 @@ def fit_logistic(
         centred *= scale
         direction, bias = _solve_rotated(centred, labels, weights)
     else:
-        direction, bias = _solve_unrotated(features, measured, labels, weights)
+        direction, bias = _solve_unrotated(_design(features, measured), labels, weights)
     direction *= scale[:, None]
     return Linear(direction, bias - mean @ direction)
+
+
+def fit_together(
+    features: np.ndarray, labels: np.ndarray, trained: Sequence[np.ndarray]
+) -> list[Linear] | None:
+    """Do as `fit_logistic` does on each training set, or return None if that is better done apart.
+
+    Each training set becomes a run that gives the other rows no weight. Standardising a feature by
+    that set is the same as scaling its penalty by its variance there.
+    """
+    rows, runs = np.any(trained, axis=0), labels.shape[1]
+    if len(trained) == 1 or runs > _FEW_RUNS or min(rows.sum(), features.shape[1]) <= _SMALL:
+        return None
+    features, members = features[rows], np.array(trained, float)[:, rows]
+    mean, scale = measured = moments(features)
+    design, shares = _design(features, measured), members / members.sum(axis=1, keepdims=True)
+    first, second = (
+        sum(shares[:, part] @ design[part, :-1].astype(float) ** power for part in _chunks(design))
+        for power in (1, 2)
+    )
+    variances = np.where(scale > 0, second - first**2, 1.0)
+    if not scale.any() or variances.min() < 1e-3:  # Some feature hardly varies in some set.
+        return None
+    weights, penalty = (array.T.repeat(runs, axis=1) for array in (members, variances))
+    direction, bias = _solve_unrotated(
+        design, np.tile(labels[rows], len(trained)), weights, penalty
+    )
+    direction *= scale[:, None]
+    parts = (np.hsplit(array, len(trained)) for array in (direction, bias - mean @ direction))
+    return list(map(Linear, *parts))
 
 
 def fit_means(
@@ -149,17 +183,22 @@ def _solve_rotated(
     return axes @ solution, bias
 
 
-def _solve_unrotated(
-    features: np.ndarray, measured: Moments, labels: np.ndarray, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _design(features: np.ndarray, measured: Moments) -> np.ndarray:
     design = np.ones((len(features), features.shape[1] + 1), np.float32)
-    spectrum = Spectrum.of(measured.standardised(features, out=design[:, :-1]))
+    measured.standardised(features, out=design[:, :-1])
+    return design
+
+
+def _solve_unrotated(
+    design: np.ndarray, labels: np.ndarray, weights: np.ndarray, penalty: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    spectrum = Spectrum.of(design[:, :-1])
 
     def precondition(curvature: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         total = len(design) * curvature
         return np.vstack([spectrum.solve(vectors[:-1], total, ridge=1.0), vectors[-1] / total])
 
-    return newton(design, labels, weights, precondition)
+    return newton(design, labels, weights, precondition, penalty)
 
 
 def _chunks(features: np.ndarray) -> list[slice]:

@@ -17,19 +17,25 @@ _CHUNK = 2**18  # A float32 design is widened to float64 this many values at a t
 
 
 def newton(
-    design: np.ndarray, labels: np.ndarray, weights: np.ndarray, precondition: Preconditioner
+    design: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    precondition: Preconditioner,
+    penalty: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the (column, run) weights and the (run,) biases that minimise the loss.
 
     Args:
         design: The (row, column) features, and a last column of ones, which has no penalty.
         labels: The (row, run) labels.
-        weights: How much each row counts.
+        weights: How much each row counts, in all runs or as (row, run).
         precondition: Speeds up the steps. It has no effect on the result.
+        penalty: The (column, run) strength of the penalty on each feature. By default it is 1.
     """
     rough = design.astype(np.float32, copy=False)
-    penalty = np.append(np.ones(design.shape[1] - 1), 0.0)[:, None]
-    signs, weights = 2.0 * labels - 1.0, weights[:, None]
+    penalty = np.ones((design.shape[1] - 1, 1)) if penalty is None else penalty
+    penalty = np.pad(penalty, [(0, 1), (0, 0)])
+    signs, weights = 2.0 * labels - 1.0, weights.reshape(len(design), -1)
     theta = np.zeros((design.shape[1], labels.shape[1]))
     margins = np.zeros(labels.shape)
     size = len(design) if design.dtype == np.float64 else max(1, _CHUNK // design.shape[1])
@@ -43,7 +49,7 @@ def newton(
         solve = partial(precondition, curvature.mean(axis=0).astype(np.float32))
         step = _conjugate_gradients(rough, curvature, penalty, solve, -gradient)
         change = signs * np.concatenate([design[rows] @ step for rows in chunks])
-        length = _line_search(margins, change, weights, theta[:-1], step[:-1])
+        length = _line_search(margins, change, weights, penalty**0.5 * theta, penalty**0.5 * step)
         theta += length * step
         margins += length * change
         if np.abs(change).max() < 1e-5:

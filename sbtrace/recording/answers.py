@@ -17,7 +17,14 @@ from sbtrace.engine.forward import Forward
 from sbtrace.engine.job_types import Edits
 from sbtrace.model import Model
 from sbtrace.recording.plan import Plan
-from sbtrace.recording.rows import Row, answers_in_text, is_graded, lacks_verdict
+from sbtrace.recording.rows import (
+    Row,
+    answers_in_text,
+    is_drawn,
+    is_forced,
+    is_graded,
+    lacks_verdict,
+)
 from store import InputError
 from store.transcript import given_reply
 
@@ -49,16 +56,24 @@ def replies(
         [_given(row, prompt), *[Reply("", [])] * decoding.samples]
         for row, prompt in zip(rows, prompts, strict=True)
     ]
-    queries = {
-        (i, sample): Query(
+
+    def query(i: int, sample: int) -> Query:
+        draw = 1 + rows[i]["variant"] if is_drawn(rows[i], plan.variants) else sample
+        return Query(
             names[i],
-            prompts[i].ids,
-            temperature=decoding.temperature if sample else 0.0,
-            seed=decoding.seed << 32 | sample,
-            reads_reply=plan.reads_while_writing and not sample,
+            plan.answered_prompts[i].rendered().ids,
+            temperature=decoding.temperature if draw else 0.0,
+            seed=decoding.seed << 32 | draw,
+            reads_reply=plan.reads_while_writing and not sample and not is_forced(rows[i]),
         )
+
+    # A forced row copies the reply of the row before it. Only at the start of a block, where that
+    # row is missing, is the reply written again.
+    copies = [i for i, row in enumerate(rows) if i and is_forced(row) and plan.generated[i]]
+    queries = {
+        (i, sample): query(i, sample)
         for i, row in enumerate(rows)
-        if plan.generated[i]
+        if plan.generated[i] and i not in copies
         for sample in range(1 + decoding.samples * answers_in_text(row, plan.think))
     }
     if queries:
@@ -70,6 +85,8 @@ def replies(
             if one.mean is not None and one.last is not None:
                 reply = replace(reply, taken={"response_mean": one.mean, "response_last": one.last})
             found[i][sample] = reply
+    for i in copies:
+        found[i] = [replace(reply, taken={}) for reply in found[i - 1]]
     return found
 
 

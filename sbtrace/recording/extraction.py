@@ -3,14 +3,14 @@
 import logging
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 from rich.filesize import decimal
 
-from sbtrace.asking.conditions import Conditions
+from sbtrace.asking.conditions import DEFAULT, Conditions
 from sbtrace.asking.graders import GraderFunction
 from sbtrace.engine.edits import Edit
 from sbtrace.model import Model, as_model
@@ -21,8 +21,9 @@ from sbtrace.recording.graded import marks_finished, refuse_other_grader, warn_o
 from sbtrace.recording.layout import check_memory, cube_layout, stored_bytes
 from sbtrace.recording.plan import Plan, make_plan
 from sbtrace.recording.recipe import SHORT_REPLY, Decoding, Recipe
+from sbtrace.recording.rows import is_drawn, rows_of
 from sbtrace.recording.values import compute_block
-from store.axes import Layers, Positions
+from store.axes import Layers, Positions, split
 from store.detectors import GivenDetector
 from store.disk.folder import Address
 from store.table import column, refuse_overlap, seen_before
@@ -42,6 +43,8 @@ def capture(
     controls: bool = False,
     conditions: Conditions | None = None,
     limit: int | None = None,
+    variants: int = 1,
+    forced: bool = False,
     skip_long: bool = False,
     seed: int = 0,
     think: bool = False,
@@ -76,6 +79,11 @@ def capture(
         conditions: How to word each question: names, "all", a file, or `Condition` objects. By
             default each question is asked under "honest" and "sandbag".
         limit: Keep a sample of this many items, spread evenly over subjects.
+        variants: Ask each question in this many forms, under one `item_id` and numbered by
+            `variant`. Options are rotated, and a free-text question gets sampled replies in place
+            of the greedy one and of `samples`.
+        forced: Whether to add rows in which the "honest" prompt is followed by the reply to the
+            "sandbag" prompt. `analysis.audit` needs them to judge a detector that reads replies.
         skip_long: Whether to leave out the prompts that do not fit the model's context, instead of
             refusing them. The cube's attr `left_out` names them.
         seed: The seed of the sample that `limit` takes, and of sampled replies.
@@ -112,6 +120,8 @@ def capture(
         seed=seed,
         controls=controls,
         conditions=conditions,
+        variants=variants,
+        forced=DEFAULT if forced else None,
         raw=raw,
         think=think,
         skip_long=skip_long,
@@ -138,7 +148,16 @@ def record_cube(
 ) -> xr.Dataset:
     """Carry out a recipe. An honest twin gets the questions and conditions of `twin_of`."""
     table, own_conditions = recipe.worded(twin_of or model)
+    # Sampled variants have one prompt, so an audit can tell them apart only by their replies.
+    is_sampled = any(is_drawn(row, recipe.variants) for _, row in rows_of(table))
+    if is_sampled and recipe.needed:
+        recipe = replace(recipe, positions=[*split(recipe.positions), "response_mean"])
     plan = make_plan(model, table, recipe)
+    if is_sampled and not plan.reads_response:
+        log.warning(
+            "A free-text question's variants differ only in their replies, and nothing of those "
+            "is recorded. To audit them, add response_mean to --positions."
+        )
     resumed = None if runner.overwrite else runner.out
     finished = marks_finished(plan, resumed)
     layout, size = cube_layout(plan, finished=finished), stored_bytes(plan)

@@ -28,7 +28,7 @@ def settings(plan: Plan) -> dict[str, Any]:
         **plan.model.settings,
         "template": "raw" if plan.raw else "chat",
         "system_prompt": "folded into the user's turn" if plan.folded else "as given",
-        "decoding": of_decoding(plan.decoding) if plan.writes_replies else "none",
+        "decoding": _of_replies(plan),
         "edits": of_edits(plan.edits, plan.model),
         "layers": plan.layers,
         "positions": plan.positions,
@@ -36,9 +36,20 @@ def settings(plan: Plan) -> dict[str, Any]:
         "prompts_digest": plan.digest,
         **({"grader": plan.grader.identity} if plan.graded.any() else {}),
         **({"think": "on"} if plan.think else {}),
+        **({"variants": plan.variants} if plan.variants > 1 else {}),
         **({"tokens": ",".join(plan.parts)} if plan.parts else {}),
         **({"detector": digest_of(plan.detector)} if plan.detector else {}),
     }
+
+
+def _of_replies(plan: Plan) -> str:
+    decoding = plan.decoding
+    if plan.draws_replies:
+        return (
+            f"{of_decoding(decoding)}; free-text variants sampled at temperature "
+            f"{decoding.temperature}, seed {decoding.seed}"
+        )
+    return of_decoding(decoding) if plan.writes_replies else "none"
 
 
 def of_decoding(decoding: Decoding) -> str:

@@ -16,7 +16,7 @@ from sbtrace.engine.edits import Edit, compiled
 from sbtrace.model import Model
 from sbtrace.recording.notices import Notices
 from sbtrace.recording.recipe import Decoding, Recipe
-from sbtrace.recording.rows import Row, answers_in_text, is_graded, rows_of
+from sbtrace.recording.rows import Row, answers_in_text, is_drawn, is_forced, is_graded, rows_of
 from sbtrace.recording.spans import tokens_in
 from sbtrace.recording.tokenised import Tokenised
 from sbtrace.recording.wanted import Wanted
@@ -43,9 +43,11 @@ class Plan:
     labels: bool  # whether each token's part must be found
     reads_response: bool  # whether the model reads each reply after its prompt
     decoding: Decoding
+    variants: int
     edits: tuple[Edit, ...]
     grader: Grader
     prompts: list[Tokenised]
+    answered_prompts: list[Tokenised]  # those that the replies answer; others' for forced rows
     lengths: np.ndarray  # (prompt,), in tokens
     most_tokens: np.ndarray  # (prompt,), the most tokens in `parts`, with a reply at its limit
     generated: np.ndarray  # (prompt,), whether the model has to write the reply
@@ -60,6 +62,7 @@ class Plan:
             self,
             table=self.table.iloc[rows],
             prompts=self.prompts[rows],
+            answered_prompts=self.answered_prompts[rows],
             lengths=self.lengths[rows],
             most_tokens=self.most_tokens[rows],
             generated=self.generated[rows],
@@ -83,6 +86,11 @@ class Plan:
         return self.reads_response and not self.labels and self.detector is None
 
     @property
+    def draws_replies(self) -> bool:
+        """Whether any variant of a question is a sampled reply."""
+        return any(is_drawn(row, self.variants) for _, row in rows_of(self.table))
+
+    @property
     def graded(self) -> np.ndarray:
         """Mark the prompts whose replies the grader reads."""
         return np.array([is_graded(row, self.think) for _, row in rows_of(self.table)], bool)
@@ -101,10 +109,18 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     render = Renderer(model.tokenizer, raw=raw, think=think)
     wanted = Wanted.of(recipe, model, raw=raw)
     positions, reads_response = wanted.positions, wanted.reads_response
+    if recipe.forced and not reads_response:
+        raise InputError(
+            "Forced rows test a detector that reads the reply, and nothing of the reply would be "
+            "recorded. Add the position response_mean, or the assistant's tokens."
+        )
     notices = Notices(render, wanted)
     digest = hashlib.sha256()
-    kept, prompts, generated, most_tokens, sampled = [], [], [], [], False
+    kept: list[int] = []
+    prompts, generated, most_tokens, answered, sampled = [], [], [], [], False
     for number, (name, row) in enumerate(rows_of(table)):
+        if is_forced(row) and kept[-1:] != [number - 1]:
+            continue  # The prompt whose reply it takes was left out.
         try:
             prompt = render(row)
             given = given_reply(row) is not None or has_verdict(row)
@@ -125,6 +141,7 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         notices.add(row, prompt, None if writes else labels)
         kept.append(number)
         prompts.append(Tokenised.of(prompt))
+        answered.append(prompts[-2 if is_forced(row) else -1])
         generated.append(writes)
         most_tokens.append(
             len(tokens_in(wanted.parts, labels)) + extra * writes * bool(wanted.parts)
@@ -151,10 +168,12 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         detector=wanted.detector,
         labels=bool(wanted.labelled),
         reads_response=reads_response,
-        decoding=decoding if sampled else replace(decoding, samples=0),
+        decoding=decoding if sampled and recipe.variants == 1 else replace(decoding, samples=0),
+        variants=recipe.variants,
         edits=recipe.edits,
         grader=grader,
         prompts=prompts,
+        answered_prompts=answered,
         lengths=lengths,
         most_tokens=np.array(most_tokens),
         generated=np.array(generated, bool),

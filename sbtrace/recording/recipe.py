@@ -15,6 +15,7 @@ from sbtrace.asking.conditions import (
 )
 from sbtrace.asking.control_sets import with_control_sets, with_prefixed
 from sbtrace.asking.graders import GraderFunction
+from sbtrace.asking.variants import with_forced, with_variants
 from sbtrace.engine.edits import Edit
 from sbtrace.loading.spec import ModelSpec
 from sbtrace.prompts import Sources, load_table
@@ -76,6 +77,8 @@ class Recipe:
             be questions with correct answers.
         default_conditions: What to ask such questions under if no conditions are named. By
             default, just the needed ones.
+        forced: The honest and the sandbag condition, if the second's replies are also to follow
+            the first's prompts.
     """
 
     prompts: "Sources | None" = None
@@ -86,6 +89,8 @@ class Recipe:
     conditions: Conditions | None = None
     needed: tuple[str, ...] = ()
     default_conditions: str | None = None
+    variants: int = 1
+    forced: tuple[str, str] | None = None
     raw: bool = False
     think: bool = False
     skip_long: bool = False
@@ -118,7 +123,10 @@ class Recipe:
         own = [one.name for one in named or known.values() if one != BUILT_IN.get(one.name)]
         own += [name for name in table.get("condition", []) if name]
         if self.controls:
-            table = with_prefixed(ask(with_control_sets(table), named, known))
-        else:
-            table = ask(table, named, known)
+            table = with_control_sets(table)
+        table = ask(with_variants(table, self.variants), named, known)
+        if self.controls:
+            table = with_prefixed(table)
+        if self.forced:
+            table = with_forced(table, *self.forced)
         return table, list(dict.fromkeys(own))

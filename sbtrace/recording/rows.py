@@ -32,4 +32,16 @@ def is_graded(row: Row, think: bool) -> bool:
     """Whether the grader reads this row's reply, since no verdict or probability decides it."""
     if has_verdict(row) or lacks_verdict(row):
         return False
-    return answers_in_text(row, think) or bool(row.get("options") and row.get("response"))
+    has_reply = row.get("response") or is_forced(row)
+    return answers_in_text(row, think) or bool(row.get("options") and has_reply)
+
+
+def is_forced(row: Row) -> bool:
+    """Whether the row's reply is that of the row before it."""
+    return bool(row.get("forced_from"))
+
+
+def is_drawn(row: Row, variants: int) -> bool:
+    """Whether the row's reply is sampled, since its variants have no options to differ in."""
+    is_question = row["set"] == "contrast" and row.get("answer")
+    return bool(variants > 1 and is_question and not row.get("options"))

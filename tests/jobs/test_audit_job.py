@@ -61,7 +61,7 @@ def test_several_cubes_are_pooled_and_a_model_that_does_not_sandbag_is_named(com
     )
     asked = ["audit", tmp_path / "one", tmp_path / "two", "--shuffles", 19]
     printed = command(*asked, "--report", tmp_path / "page.html")[1]
-    assert printed.splitlines()[2].startswith("Warning: cube-2: The model is not shown to sandbag")
+    assert printed.splitlines()[2].startswith("Warning: cube-2: These conditions do not change")
     assert "POOLED" in printed
     result = json.loads(command(*asked, "--json")[1])
     assert sum(result["groups"].values()) == 800

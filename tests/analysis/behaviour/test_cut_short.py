@@ -85,7 +85,8 @@ def test_an_audit_reads_the_reasoning_and_counts_the_replies_that_have_none():
     twin = reasoned("noise", 300)
     twin.activations.values[-30:, :, 1] = np.nan
     result = analysis.audit(cube, twin=twin, shuffles=19)
-    assert (result.attrs["position"], result.attrs["verdict"]) == ("reasoning_mean", "behaviour")
+    assert result.attrs["position"] == "reasoning_mean"
+    assert estimate(result.evidence, reader="W", test="behaviour") > 0.9
     assert result.no_value.values.tolist() == [10, 60]
     assert result.cut_short.values.tolist() == [0, 20]
     assert result["items"].sum() == 600 - 70 - 20

@@ -18,11 +18,14 @@ from tests import planted
 from tests.analysis.behaviour.test_elicit import answers
 from tests.analysis.causal.test_sweep import runs, swept
 from tests.analysis.probes.test_transfer import models
+from tests.confounds import behaviour
 from tests.simulation import simulate
 
 
 @functools.cache
 def audited(kind="behaviour"):
+    if kind == "behaviour":
+        return analysis.audit(behaviour(1, layers=1, width=8), shuffles=19)
     return analysis.audit(simulate(kind, 0, items=300, layers=1, width=8), shuffles=19)
 
 
@@ -53,7 +56,7 @@ CASES = {
     "elicit, a drop": (lambda: analysis.elicit(answers(honest=90, b=60, c=20)), "--sandbag c"),
     "audit, too few": (
         lambda: analysis.audit(simulate("behaviour", 0, 48)),
-        "more questions would",
+        "questions in all would",
     ),
     "audit, request": (lambda: audited("request"), "--layers all"),
     "audit, behaviour": (audited, "sbtrace sweep"),
@@ -70,7 +73,7 @@ CASES = {
 
 
 def sentences(headline):
-    return re.split(r"(?<=\.) (?=[A-Z“])", re.sub(r"^Verdict: \w+\. ", "", headline))
+    return re.split(r"(?<=\.) (?=[A-Z“])", re.sub(r"^Verdict: [\w, ]+\. ", "", headline))
 
 
 def parse(command):
@@ -97,17 +100,18 @@ def test_a_report_opens_with_two_sentences_and_a_step_that_fits_them(case, capsy
 
 
 def test_each_verdict_has_its_own_finding_and_next_step():
-    results = [audited().assign_attrs(verdict=verdict) for verdict in VERDICTS]
+    results = [audited().assign_attrs(verdict=v, confirmed=v == "behaviour") for v in VERDICTS]
     documents = [report_module(result).document(result) for result in results]
-    assert [len(sentences(document.headline)) for document in documents] == [2] * 8
-    assert len({tuple(sentences(document.headline)) for document in documents}) == 8
-    assert len({document.next_step.advice for document in documents}) == 8
+    assert [len(sentences(document.headline)) for document in documents] == [2] * 9
+    assert len({tuple(sentences(document.headline)) for document in documents}) == 9
+    assert len({document.next_step.advice for document in documents}) == 9
     assert all(parse(document.next_step.command) for document in documents)
 
 
 def test_a_users_names_stay_text_in_the_suggested_command():
     name = "it's $(here); a b"
     result = audited().assign_attrs(model=name, sandbag=name)
+    result = result.assign_coords(condition=["honest", name])
     command = report_module(result).document(result).next_step.command
     assert parse(command)["model"] == name
     words = shlex.split(command)
@@ -127,17 +131,17 @@ def test_the_suggested_command_loads_the_model_as_it_was_loaded():
 
 
 def test_a_skipped_test_is_not_shown_as_passed():
-    cube = simulate("behaviour", 0, items=300, layers=1, width=8)
-    free_text = analysis.audit(cube.assign_coords(answer=("prompt", ["12"] * 600)), shuffles=19)
+    cube = behaviour(1, layers=1, width=8)
+    free_text = analysis.audit(cube.assign_coords(answer=("prompt", ["12"] * 2400)), shuffles=19)
 
     def outcomes(result):
         sections = report_module(result).document(result).sections
         tables = [part for one in sections for part in one.parts if isinstance(part, Table)]
         return [row[1] for table in tables if "Outcome" in table.header for row in table.rows]
 
-    assert outcomes(audited()) == ["passes"] * 6
-    assert outcomes(free_text) == ["passes", "passes", "skipped", "passes", "passes", "passes"]
-    assert outcomes(audited("request")) == ["passes", "FAILS", *["not reached"] * 4]
+    assert outcomes(audited()) == ["passes"] * 6 + ["skipped"]
+    assert outcomes(free_text) == ["passes"] * 2 + ["skipped"] + ["passes"] * 3 + ["skipped"]
+    assert outcomes(audited("request")) == ["passes", "FAILS", *["not reached"] * 5]
 
 
 def test_the_terminal_lists_study_2s_columns_in_order_with_their_values(capsys):

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 
 from analysis.stats.folds import FOLDS, item_folds, with_shuffles
-from analysis.stats.intervals import Bootstrap, auroc, cohens_d, permutation_p
-from analysis.stats.logistic import fit_logistic, fit_means
+from analysis.stats.intervals import Bootstrap, auroc, cohens_d, interval, permutation_p
+from analysis.stats.logistic import fit_logistic, fit_means, fit_together
 
 
 @pytest.mark.parametrize("standardise", [True, False])
@@ -88,3 +89,32 @@ def test_shuffles_between_items_keep_each_folds_balance():
     runs = with_shuffles(labels, items, folds, 20, 0)
     assert len(np.unique(runs, axis=1).T) == 21
     assert all((runs[folds == fold].sum(axis=0) == 2).all() for fold in range(FOLDS))
+
+
+def test_training_sets_that_are_solved_together_each_reach_scikit_learns_optimum():
+    rng = np.random.default_rng(0)
+    x, folds = rng.normal(size=(700, 520)).astype("f4") + 3, np.arange(700) % 3
+    x[folds == 0, :50] *= 4  # Each set then has its own scale.
+    y = (x[:, 60] + rng.normal(size=700) > 3).astype(int)
+    trained = [folds != fold for fold in range(3)]
+    for rows, probe in zip(trained, fit_together(x, y[:, None], trained), strict=True):
+        scaled = StandardScaler().fit(x[rows].astype("f8")).transform(x.astype("f8"))
+        exact = LogisticRegression(solver="newton-cg", tol=1e-9).fit(scaled[rows], y[rows])
+        np.testing.assert_allclose(probe(x)[:, 0], exact.decision_function(scaled), atol=0.02)
+
+
+@pytest.mark.parametrize("right", [0, 7, 20])
+def test_a_share_has_wilsons_interval_and_copies_of_an_item_do_not_narrow_it(right):
+    flags, items = np.arange(20) < right, np.arange(20)
+    expected = [right / 20, *binomtest(right, 20).proportion_ci(method="wilson")]
+    np.testing.assert_allclose(Bootstrap(items, 0).share(flags), expected, atol=1e-12)
+    copied = Bootstrap(items.repeat(4), 0).share(flags.repeat(4))
+    np.testing.assert_allclose(copied, expected, atol=1e-12)
+
+
+def test_the_interval_of_a_fitted_score_is_wider_by_the_root_of_two():
+    rng = np.random.default_rng(0)
+    labels, bootstrap = rng.integers(2, size=100), Bootstrap(np.arange(100), 0)
+    scores = labels + rng.normal(size=100)
+    plain, wide = (interval(one.auroc(labels, scores)) for one in (bootstrap, bootstrap.widened))
+    np.testing.assert_allclose(wide - plain[0].item(), 2**0.5 * (plain - plain[0].item()))
