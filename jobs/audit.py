@@ -148,7 +148,7 @@ def audit(
             control = record_cube(honest_twin, recipe, runner, twin_of=loaded)
     result = analysis.audit(
         *sources,
-        detector=detector,
+        detector=list(detector or ()),
         scores=scores,
         twin=control,
         scheduler=running.scheduler,

@@ -113,7 +113,7 @@ def test_answers_without_a_score_are_left_out_for_every_detector(caplog):
     "text, message",
     [
         ("id,score\n0,1\n", "needs one named prompt"),
-        ("prompt,score\n0,high\n", "has the score 'high'"),
+        ("prompt,score\n0,high\n", "has the score “high”"),
         ("prompt,score\n0,inf\n", "Give finite numbers"),
         ("prompt,score\n0,1\n0,2\n", "lists the prompt 0 twice"),
         ("prompt,score\nWhat is it?,1\n", "none of the cube's prompts"),
