@@ -78,7 +78,7 @@ def _compared(cube: xr.Dataset, honest: str, sandbag: str) -> np.ndarray:
             (asked & ~paired).sum(),
         )
     if "forced_from" in cube.variables:  # They may have been made for other conditions.
-        forced &= column(cube, "forced_from", "") == sandbag
+        forced = forced & (column(cube, "forced_from", "") == sandbag)
         forced &= column(cube, "condition", "") == honest
     return np.asarray((asked | forced) & paired)
 
