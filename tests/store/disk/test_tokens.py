@@ -2,7 +2,6 @@
 
 import itertools
 import shutil
-import uuid
 
 import numpy as np
 import pytest
@@ -41,7 +40,7 @@ def test_plain_xarray_opens_the_group_quietly_and_without_padding(original):
     assert_holds(tokens, expected())
 
 
-@pytest.mark.parametrize("address", [None, f"memory://{uuid.uuid4().hex}/cube.zarr"])
+@pytest.mark.parametrize("address", [None, "memory://any-order/cube.zarr"])
 def test_blocks_may_come_in_any_order_in_memory_and_at_an_address(address, original):
     cube, _ = write(address, order=lambda blocks: [3, 0, 4, 2, 1])
     assert_holds(store.tokens_of(cube), expected())
