@@ -1,9 +1,10 @@
 """`sbtrace audit`"""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token
 
 from jobs import cli
 from jobs.files import writes
@@ -27,6 +28,15 @@ from jobs.output import deliver
 if TYPE_CHECKING:
     from analysis.auditing.lineup import Lineup
     from sbtrace import Model
+
+
+def _one_or_several(_hint: type, tokens: Sequence[Token]) -> list[str] | str:
+    values = [token.value for token in tokens]
+    return values if len(values) > 1 else values[0]
+
+
+# Each use of the flag takes one word, so that a cube may follow it.
+Repeatable = Annotated[list[str] | str | None, Parameter(converter=_one_or_several)]
 
 
 @Parameter(name="*", group="Testing the probe")
@@ -66,8 +76,8 @@ TESTING = Testing()
 def audit(
     *cubes: str,
     model: str | None = None,
-    detector: list[str] | None = None,
-    scores: list[str] | None = None,
+    detector: Repeatable = None,
+    scores: Repeatable = None,
     variants: Variants = 1,
     forced: bool = False,
     twin: str | None = None,
@@ -90,12 +100,12 @@ def audit(
     model
         A short name, a Hub id or a folder, in place of cubes.
     detector
-        Judge this saved probe or direction, unchanged, or with "belief" the belief gap. Name
-        several to compare them. By default the audit fits and judges a probe that tells wrong
+        Judge this saved probe or direction, unchanged, or with "belief" the belief gap. Repeat
+        the flag to compare several. By default the audit fits and judges a probe that tells wrong
         answers from right ones under the sandbag condition (probe W).
     scores
         Judge a detector that sbtrace cannot run, from a table with the columns prompt (its number
-        in the cube) and score. Name several to compare them.
+        in the cube) and score. Repeat the flag to compare several.
     forced
         Also record the sandbag condition's replies after the honest prompts. A detector that reads
         the reply needs this to be confirmed.
@@ -148,7 +158,7 @@ def audit(
             control = record_cube(honest_twin, recipe, runner, twin_of=loaded)
     result = analysis.audit(
         *sources,
-        detector=list(detector or ()),
+        detector=detector,
         scores=scores,
         twin=control,
         scheduler=running.scheduler,

@@ -101,7 +101,9 @@ def _samples(argument):
     values = [["0.5" if float in (argument.hint, *get_args(argument.hint)) else "20"]]
     if choices := argument.get_choices():
         values = [[choice] for choice in choices]
-    if argument.token_count()[1]:
+    # A flag that can only be repeated would leave the second word to a positional argument.
+    takes_several = argument.index is not None or argument.parameter.consume_multiple
+    if argument.token_count()[1] and takes_several:
         values.append(["one", "two"])
     if argument.parameter.allow_leading_hyphen:
         values.append(["-2,last"])
