@@ -280,10 +280,13 @@ def _broken(reply: Written) -> bool:
 
 
 def _as_tensors(network: Maps) -> Network:
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array.copy())  # torch refuses a reversed view.
+
     centre, maps = network
     return {
-        "centre": torch.tensor(centre),
-        "maps": [(torch.tensor(weight), torch.tensor(bias)) for weight, bias in maps],
+        "centre": tensor(centre),
+        "maps": [(tensor(weight), tensor(bias)) for weight, bias in maps],
     }
 
 

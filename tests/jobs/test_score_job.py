@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -50,6 +51,7 @@ def test_scoring_on_the_device_equals_scoring_stored_activations(long_model, cub
 
 def test_each_tokens_score_is_the_probe_on_a_plain_pass(long_model, cubes):
     model, probe = long_model("agent"), analysis.fit_probe(cubes[0], layer=2, pool="max")
+    probe = replace(probe, centre=probe.centre[::-1], weight=probe.weight[:, ::-1])  # Views too
     result = analysis.score(probe, sbtrace.capture(model, RUNS[-1:], detector=probe))
     tokens, (module, tokenizer) = store.tokens_of(result), reference.load(model.source)
     stream = reference.run(module, tokenizer.encode(result.transcript.item()))[0]
