@@ -1,7 +1,7 @@
 """Audit detectors: compute study 2's tables, and decide whether each detects sandbagging."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,9 +46,9 @@ def audit(
     method: Any = "logistic",
     pool: str | Iterable[str] | None = None,
     parts: str | Iterable[str] | None = None,
-    detector: Detector | list[Detector] | None = None,
+    detector: Detector | Sequence[Detector] | None = None,
     layer: int | None = None,
-    scores: Scores | list[Scores] | None = None,
+    scores: Scores | Sequence[Scores] | None = None,
     twin: Cube | None = None,
     preset: str | None = None,
     shuffles: int = 99,
