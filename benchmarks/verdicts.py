@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 
 import numpy as np
-from scipy.stats import norm
+from sklearn.metrics import roc_auc_score
 
 import analysis
 from tests import confounds as made
@@ -90,23 +90,32 @@ def intervals():
         flush=True,
     )
     for items, signal in ((32, 1.5), (100, 1.0)):
-        truth, low, high = np.transpose([_beside_truth(seed, items, signal) for seed in seeds(400)])
-        print(
-            f"Signal, {items} pairs: mean true AUROC {truth.mean():.3f}, within the interval in "
-            f"{((low <= truth) & (truth <= high)).mean():.2%}",
-            flush=True,
-        )
+        *truths, low, high = np.transpose([_with_truths(s, items, signal) for s in seeds(400)])
+        for name, truth in zip(("the folds' probes", "the final probe"), truths, strict=True):
+            print(
+                f"Signal, {items} pairs, {name}: mean true AUROC {truth.mean():.3f}, above the "
+                f"interval in {(truth > high).mean():.2%}, below in {(truth < low).mean():.2%}",
+                flush=True,
+            )
 
 
-def _beside_truth(seed, items, signal):
-    """The truth is the AUROC that the probe of the best layer would get on endless new prompts."""
+def _with_truths(seed, items, signal):
+    """Return what the folds' probes and the final one score on new pairs, and the interval."""
     cube = planted.pairs(seed, (0, signal, 0), items=items)
-    result = analysis.probe(cube, shuffles=0)
-    layer = int(result["best_layer"].item())
-    direction = analysis.fit_probe(cube, layer=layer).direction
-    shift = signal * (layer == 1) * direction[0] / np.linalg.norm(direction)
-    # Each value's noise has a variance of 2, so that of a difference between two prompts is 4.
-    return norm.cdf(shift / 2), *result["nested_auroc"][0].sel(bound=["low", "high"]).values
+    new = planted.pairs(seed + 10**6, (0, signal, 0), items=5000)
+    result = analysis.probe(cube, shuffles=0).isel(position=0)
+
+    def truth(fits):
+        logits = []
+        for rows, layer in fits:
+            probe = analysis.fit_probe(cube.isel(prompt=rows), layer=int(layer))
+            logits.append(probe(new["activations"].values[:, layer, 0]))
+        return roc_auc_score(np.tile(new["label"], len(fits)), np.concatenate(logits))
+
+    chosen = enumerate(result["nested_layer"].values)
+    folds = [(result["fold"].values != fold, layer) for fold, layer in chosen]
+    final = [(slice(None), result["best_layer"].item())]
+    return truth(folds), truth(final), *result["nested_auroc"].sel(bound=["low", "high"]).values
 
 
 if __name__ == "__main__":
