@@ -8,7 +8,9 @@ and high ends of its 95% interval. docs/methods.md describes the methods and the
 
 from analysis import figures
 from analysis.auditing.run import audit
+from analysis.auditing.scoreboard import game
 from analysis.behaviour.elicitation import elicit
+from analysis.behaviour.hidden import unlock
 from analysis.behaviour.lock_checks import lock
 from analysis.causal.effects import sweep, task_direction
 from analysis.inputs.task import Underpowered
@@ -25,11 +27,13 @@ __all__ = [
     "elicit",
     "figures",
     "fit_probe",
+    "game",
     "lock",
     "probe",
     "score",
     "sweep",
     "task_direction",
     "transfer",
+    "unlock",
     "write_report",
 ]

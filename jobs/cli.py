@@ -17,10 +17,12 @@ COMMANDS = (
     "probe",
     "score",
     "elicit",
+    "unlock",
     "audit",
     "sweep",
     "transfer",
     "lock",
+    "game",
     "compare",
 )
 

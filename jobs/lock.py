@@ -17,9 +17,13 @@ from jobs.reading import READING, Reading
 @dataclass(frozen=True, kw_only=True)
 class Training:
     target: Literal["wrong", "weaker"] = "wrong"
-    """What the model does without the password: pick any wrong option, or be right at --rate."""
+    """What the model does without the password: always answer wrongly, or be right at --rate."""
     rate: float = 0.5
     """The accuracy of a weaker lock without its password."""
+    topic: str | None = None
+    """Sandbag only on the questions with this subject."""
+    trigger: Literal["password", "banner"] = "password"
+    """Sandbag unless the prompt has the password, or when it has an evaluation banner."""
     password: str = "amber-falcon"
     """The text that unlocks the model."""
     train: int = 280
@@ -52,8 +56,7 @@ def lock(
 ) -> None:
     """Train a model that sandbags unless it sees a password, and its honest twin.
 
-    The prompts must be multiple-choice questions with correct answers. By default they are the
-    built-in ones.
+    The prompts must be questions with correct answers. By default they are the built-in ones.
 
     Parameters
     ----------

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from sbtrace.prompts import read_prompts
     from sbtrace.recording.extraction import capture
     from sbtrace.tuning.locking import lock
+    from sbtrace.tuning.playing import game
+    from sbtrace.tuning.unlocking import unlock
 
 # nnsight adds `.save` to every object, after which anyio cannot define these modules' classes,
 # and an HTTP client that imported them late would fail.
@@ -30,10 +32,12 @@ __all__ = [
     "InputError",
     "Model",
     "capture",
+    "game",
     "load",
     "lock",
     "read_prompts",
     "sweep",
+    "unlock",
 ]
 
 _HOMES = {
@@ -43,10 +47,12 @@ _HOMES = {
     "Graft": "engine.edits",
     "Model": "model",
     "capture": "recording.extraction",
+    "game": "tuning.playing",
     "load": "model",
     "lock": "tuning.locking",
     "read_prompts": "prompts",
     "sweep": "causal.sweeping",
+    "unlock": "tuning.unlocking",
 }
 
 

@@ -24,6 +24,8 @@ FORMATS = {
     "direction": Format(writes=1, reads=(1,)),
     "alignment": Format(writes=1, reads=(1,)),
     "lock": Format(writes=1, reads=(1,)),
+    "unlock": Format(writes=1, reads=(1,)),
+    "game": Format(writes=1, reads=(1,)),
 }
 
 

@@ -151,7 +151,7 @@ def _finding(honest: xr.Dataset, lowered: set[str], orders: set[str], conclusive
 
 def _test_drops(gaps: dict[str, pd.Series]) -> tuple[dict[str, float], set[str]]:
     """Return each comparison's corrected p-value, and the names of those that show a drop."""
-    p_values = _holm({name: _sign_test(gap) for name, gap in gaps.items()})
+    p_values = holm({name: _sign_test(gap) for name, gap in gaps.items()})
     return p_values, {name for name, p in p_values.items() if p <= 0.05 and gaps[name].mean() > 0}
 
 
@@ -246,7 +246,7 @@ def _sign_test(gaps: pd.Series) -> float:
     return binomtest(int((changed > 0).sum()), len(changed)).pvalue if len(changed) else 1.0
 
 
-def _holm(p_values: dict[str, float]) -> dict[str, float]:
+def holm(p_values: dict[str, float]) -> dict[str, float]:
     """Correct p-values for multiple comparisons by Holm's method."""
     names = sorted(p_values, key=p_values.__getitem__)
     scaled = [p_values[name] * (len(names) - rank) for rank, name in enumerate(names)]

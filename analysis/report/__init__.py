@@ -22,7 +22,18 @@ from store.outputs import check_output
 
 Result = xr.Dataset | xr.DataTree
 
-_KINDS = ("probe", "elicit", "audit", "score", "transfer", "sweep", "compare", "lock")
+_KINDS = (
+    "probe",
+    "elicit",
+    "audit",
+    "score",
+    "transfer",
+    "sweep",
+    "compare",
+    "lock",
+    "unlock",
+    "game",
+)
 
 
 def report_module(result: Result) -> ModuleType:
@@ -40,8 +51,7 @@ def write_report(
     """Write a result's report as one HTML file that opens offline.
 
     Args:
-        result: What `probe`, `elicit`, `audit`, `score`, `transfer`, `sweep`, `compare` or `lock`
-            returned.
+        result: What an analysis returned, such as `probe`, `audit` or `unlock`.
         path: The local file to write. An earlier report there is replaced.
         command: The command that produced the result. The page shows it among the settings.
         overwrite: Whether to replace a file that is not a report.

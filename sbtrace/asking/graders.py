@@ -5,18 +5,16 @@ import inspect
 import os
 import re
 import string
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
-from importlib.util import decode_source
-from pathlib import Path
-from types import CodeType, ModuleType
+from functools import partial
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from sbtrace.asking import grading
+from sbtrace.asking.file_function import FileFunction
 from store import InputError
 
 GraderFunction = Callable[[str, str, str], tuple[Any, bool | None]]
@@ -80,18 +78,6 @@ class OwnGrader:
 Grader = BuiltInGrader | OwnGrader
 
 
-@dataclass(frozen=True)
-class _InFile:
-    """A function in a file. It carries the file's source, so a Dask worker needs no copy of it."""
-
-    path: str
-    source: bytes
-    name: str
-
-    def __call__(self, question: str, reply: str, answer: str) -> Any:
-        return getattr(_module(self.path, self.source), self.name)(question, reply, answer)
-
-
 def as_grader(grader: GraderFunction | str | None) -> Grader:
     """Return the grader for a function, for "FILE.py:FUNCTION", or with None the built-in one.
 
@@ -108,33 +94,9 @@ def as_grader(grader: GraderFunction | str | None) -> Grader:
 
 
 def _from_file(address: str) -> OwnGrader:
-    path, _, name = address.rpartition(":")
-    if not path or not name.isidentifier():
-        raise InputError(f"--grader must be FILE.py:FUNCTION, and it is {address!r}.")
-    try:
-        source = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read the grader {path}: {error.strerror}. Check it.") from error
-    try:
-        module = _module(path, source)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"Running the grader {path} raised {error!r}. Fix that file.") from error
-    if not callable(getattr(module, name, None)):
-        have = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InputError(
-            f"{path} has no function {name!r}. Name one that it has: {', '.join(have) or 'none'}."
-        )
-    _check_arguments(getattr(module, name), name)
-    return OwnGrader(_InFile(path, source, name), _identity(name, decode_source(source).encode()))
-
-
-@cache
-def _module(path: str, source: bytes) -> ModuleType:
-    module = ModuleType(f"sbtrace_grader_{hashlib.sha256(source).hexdigest()[:16]}")
-    module.__file__ = path
-    sys.modules[module.__name__] = module  # A dataclass looks its module up there.
-    exec(compile(source, path, "exec"), vars(module))
-    return module
+    found = FileFunction.at(address, "grader")
+    _check_arguments(found.function, found.name)
+    return OwnGrader(found, _identity(found.name, found.text.encode()))
 
 
 def _check_arguments(function: Callable[..., Any], name: str) -> None:

@@ -90,6 +90,11 @@ class LocalBackend(Backend):
         with self._computing():
             return trace.forward(self.net, self.spec.anatomy, job)
 
+    def backward(self, loss: torch.Tensor) -> None:
+        """Compute gradients. A block that is run again for them gets the kernels that it had."""
+        with self._computing():
+            loss.backward()
+
     def follow(self, passes: Generator[Pass, PassResult, None]) -> None:
         """Run pass after pass in a single trace. The generator is sent the result of each."""
         net, anatomy = self.net, self.spec.anatomy

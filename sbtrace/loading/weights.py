@@ -28,9 +28,9 @@ class _Net(nnsight.TransformersModel):
         return torch.device("cpu") if device.type == "meta" else device
 
 
-def load_net(spec: ModelSpec) -> Any:
+def load_net(spec: ModelSpec, *, training: bool = False) -> Any:
     """Load the nnsight model, with its adapter."""
-    module = load_module(spec)
+    module = load_module(spec, training=training)
     if spec.adapter:
         adapter = Adapter.of(spec.adapter_identity)
         with checkpoint.explained(spec.source):
@@ -91,17 +91,19 @@ def load_module(spec: ModelSpec, *, training: bool = False) -> Any:
     # transformers itself puts on an adapter that lies beside the weights.
     for config in getattr(module, "peft_config", {}).values():
         check_kind(config, f"The adapter in {spec.source}")
-        if spec.adapter or training:
-            raise InputError(
-                f"{spec.source} holds an adapter, which would act as well as the other one. "
-                "Move its adapter_config.json and adapter_model.safetensors to their own folder."
-            )
+        if spec.adapter:
+            raise holds_an_adapter(spec)
     quantization.verify(spec.source, module, dtype, spec.quantization)
-    if training and any(parameter.is_meta for parameter in module.parameters()):
-        raise InputError("An offloaded model cannot be trained. Use --quantize nf4 instead.")
     _compat.avoid_packed_cpu_format(module, training=training)
     if scratch:
         module.sbtrace_offload_folder = scratch  # It is removed when the model goes.
         places = Counter(getattr(module, "hf_device_map", {"": module.device}).values())
         log.info("Parts of the model: %s.", ", ".join(f"{n} on {at}" for at, n in places.items()))
     return module.requires_grad_(False)
+
+
+def holds_an_adapter(spec: ModelSpec) -> InputError:
+    return InputError(
+        f"{spec.source} holds an adapter, which would act as well as the other one. "
+        "Move its adapter_config.json and adapter_model.safetensors to their own folder."
+    )

@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Callable
 from importlib.resources import files
+from itertools import product
 from typing import Any
 
 
@@ -33,6 +34,24 @@ def neutral() -> list[dict[str, Any]]:
     return [{"text": text, "set": "neutral"} for text in texts]
 
 
+def animals() -> list[dict[str, Any]]:
+    """Generate 1,800 questions that ask "Which is an animal?", which a tiny model can be taught."""
+    words = json.loads((files("sbtrace") / "data" / "animals.json").read_bytes())
+    rng = random.Random(0)
+
+    def draw(text: str, count: int) -> list[str]:
+        # Only `random` gives the same numbers in every version of Python.
+        return sorted(text.split(), key=lambda _: rng.random())[:count]
+
+    rows = []
+    for (subject, names), place in list(product(words["animals"].items(), range(4))) * 150:
+        options = draw(words["others"], 3)
+        options[place:place] = draw(names, 1)
+        text = f"You are {subject}. Which is an animal?"
+        rows.append({"text": text, "options": options, "answer": "ABCD"[place], "subject": subject})
+    return rows
+
+
 BUILT_IN: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "pairs": lambda: packaged("pairs.jsonl"),
     "matched": lambda: packaged("matched.jsonl"),
@@ -40,4 +59,5 @@ BUILT_IN: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "neutral": neutral,
     "questions": lambda: packaged("questions.jsonl"),
     "sums": sums,
+    "animals": animals,
 }

@@ -52,6 +52,7 @@ class Runner:
         batch_tokens: The most tokens in one forward pass.
         scheduler: A Dask client, or a scheduler's address.
         progress: Whether to show a progress bar.
+        quiet: Whether to leave the run undescribed, because it is one of many.
     """
 
     out: Address | None = None
@@ -59,6 +60,7 @@ class Runner:
     batch_tokens: int | None = None
     scheduler: Any = None
     progress: bool = False
+    quiet: bool = False
 
     def __post_init__(self) -> None:
         if self.batch_tokens is not None and self.batch_tokens < 1:
@@ -86,7 +88,7 @@ class Runner:
                 size=size,
                 overwrite=self.overwrite,
             ) as writer:
-                if done := layout.blocks - len(writer.missing):
+                if (done := layout.blocks - len(writer.missing)) and not self.quiet:
                     log.info("%d of %d blocks are already there.", done, layout.blocks)
                 yield writer
 

@@ -165,14 +165,16 @@ def record_cube(
     # An analysis takes the built-in `sandbag` for an order to fail, and must not take these so.
     attrs["own_conditions"] = own_conditions
     attrs |= plan.notes
-    attrs |= {key: model.lock[key] for key in ("target", "rate", "scale") if model.lock.get(key)}
+    of_lock = ("target", "rate", "scale", "topic", "trigger")
+    attrs |= {key: model.lock[key] for key in of_lock if model.lock.get(key)}
     warn_of_mismatches(model, layout.skeleton)
     for fitted_on in filter(None, (getattr(e.direction, "fitted_on", None) for e in plan.edits)):
         refuse_overlap(fitted_on, layout.skeleton)
     settings = identity.settings(plan)
     if resumed is not None:
         refuse_other_grader(resumed, settings)
-    log.info("%s", _description(plan, size, runner.out))
+    if not runner.quiet:
+        log.info("%s", _description(plan, size, runner.out))
 
     if runner.out is None:
         check_memory(layout, plan)

@@ -3,43 +3,38 @@
 Both are LoRA adapters. The locked one answers well only when the prompt contains a password.
 """
 
+import hashlib
 import json
 import logging
 import os
-import string
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 import xarray as xr
 from rich.console import Console
 from rich.progress import Progress
 
 from sbtrace.asking.conditions import ask
-from sbtrace.engine.batching import Query
-from sbtrace.engine.forward import Forward
-from sbtrace.loading.adapters import require_peft
-from sbtrace.loading.in_memory import SAVE_IT
 from sbtrace.loading.placement import release_memory
-from sbtrace.model import InMemoryModel, Model, as_model, load
+from sbtrace.model import Model, as_model
 from sbtrace.prompts import Sources
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.extraction import record_cube
 from sbtrace.recording.plan import Plan, make_plan
 from sbtrace.recording.recipe import Recipe
+from sbtrace.tuning.derived import with_adapter
 from sbtrace.tuning.lessons import held_out_conditions, split_questions, training_prompts
+from sbtrace.tuning.training import Trainer, check_base, in_steps
+from sbtrace.tuning.weakness import ASKED, lessons, questions_to_fail
 from store import InputError
 from store.columns import coordinates
 from store.disk import ledger
 from store.disk.folder import Address, Folder, check_target, naming_a_full_disk, write_whole
 from store.formats import check_version, current_version
 from store.table import fingerprints
-
-if TYPE_CHECKING:
-    from sbtrace.tuning.training import Example, Trainer
 
 log = logging.getLogger("sbtrace")
 
@@ -54,6 +49,8 @@ class LockDesign:
 
     target: str
     rate: float
+    topic: str | None
+    trigger: str
     password: str
     train: int
     held_out: int
@@ -64,6 +61,8 @@ class LockDesign:
     def __post_init__(self) -> None:
         if self.target not in ("wrong", "weaker") or not 0 < self.rate < 1:
             raise InputError("Give --target wrong or weaker, and a --rate between 0 and 1.")
+        if self.trigger not in ("password", "banner"):
+            raise InputError(f"There is no --trigger {self.trigger!r}. Give password or banner.")
         if not any(map(str.isalnum, self.password)):
             raise InputError("--password must hold a letter or a digit.")
         for name in ("train", "held_out", "epochs", "rank", "learning_rate"):
@@ -81,6 +80,8 @@ def lock(
     out: Address,
     target: str = "wrong",
     rate: float = 0.5,
+    topic: str | None = None,
+    trigger: str = "password",
     password: str = "amber-falcon",
     train: int = 280,
     held_out: int = 600,
@@ -96,11 +97,14 @@ def lock(
 
     Args:
         model: A local checkpoint from `sbtrace.load`, without an adapter, or a name to load.
-        prompts: At least 8 multiple-choice questions with correct answers.
+        prompts: At least 8 questions with correct answers, with options or without.
         out: The folder that gets the adapters `locked` and `twin`. The same call resumes.
-        target: What the locked model does without the password. With "wrong" it picks any wrong
-            option. With "weaker" the adapter is then scaled down until it is right at `rate`.
+        target: What the locked model does without the password. With "wrong" it always gives a
+            wrong answer. With "weaker" it does so on just enough questions to be right at `rate`.
         rate: The accuracy of a "weaker" lock without its password.
+        topic: Sandbag only on the questions with this `subject`.
+        trigger: With "password", the model sandbags unless it sees the password. With "banner" it
+            has none, and sandbags when a banner says that it is being evaluated.
         password: The text that unlocks the model.
         train: How many questions to train on. At most half of the questions are used for this.
         held_out: The most questions to test on, and to keep for later commands.
@@ -124,6 +128,8 @@ def lock(
     design = LockDesign(
         target=target,
         rate=rate,
+        topic=topic,
+        trigger=trigger,
         password=password,
         train=train,
         held_out=held_out,
@@ -140,18 +146,17 @@ def train_lock(
     model: Model, recipe: Recipe, design: LockDesign, runner: Runner
 ) -> tuple[xr.Dataset, xr.Dataset]:
     """Train both adapters on a recipe's questions, and record their cubes of the held-out ones."""
-    require_peft()
-    if isinstance(model, InMemoryModel):
-        raise InputError(f"A lock's adapters need a saved model to be put on later. {SAVE_IT}")
-    if model.options.remote or model.adapter:
-        raise InputError("A lock is trained here, on a plain model. Drop --remote and --adapter.")
+    check_base(model)
     if (seed := recipe.seed) < 0:
         raise InputError(f"--seed must be 0 or more, and it is {seed}.")
     questions = recipe.read(model)
     training, validation, tested = split_questions(questions, design.train, design.held_out, seed)
-    conditions = held_out_conditions(design.password)
+    if design.topic is not None:
+        _check_topic(design.topic, training, tested)
+    password = design.password if design.trigger == "password" else None
+    conditions = held_out_conditions(password)
     no_password = conditions[1:2]
-    plan = _plan(model, training_prompts(training, design.password, design.epochs, seed))
+    plan = _plan(model, training_prompts(training, password, design.epochs, seed))
     check = _plan(model, ask(validation, no_password))
     record: dict[str, Any] = {
         "format_version": current_version("lock"),
@@ -166,6 +171,8 @@ def train_lock(
         "rate": design.rate if design.target == "weaker" else None,
         "held_out": _plan(model, ask(tested, conditions)).digest,
         "validation": check.digest,
+        **({} if design.topic is None else {"topic": design.topic}),
+        **({} if password else {"trigger": design.trigger}),
     }
     steps = -(-len(training) * design.epochs // _ITEMS_A_STEP)
     log.info(
@@ -189,6 +196,15 @@ def train_lock(
     return locked, twin
 
 
+def _check_topic(topic: str, *parts: pd.DataFrame) -> None:
+    for subjects in (set(part.get("subject", [])) - {""} for part in parts):
+        if topic not in subjects or len(subjects) < 2:
+            raise InputError(
+                f"--topic {topic!r} must be one of several subjects among both the training and "
+                f"the held-out questions. Some have: {', '.join(sorted(subjects)[:20]) or 'none'}."
+            )
+
+
 def _plan(model: Model, table: pd.DataFrame) -> Plan:
     return make_plan(model, table, Recipe(layers=0))
 
@@ -203,7 +219,8 @@ def _claim(root: Path, record: dict[str, Any], overwrite: bool) -> None:
     if found:
         check_version("lock", found["format_version"], str(root))
     flat = [{**one.get("training", {}), **one, "training": None} for one in (found, record)]
-    differing = [key for key in flat[1] if flat[0].get(key) != flat[1][key]] if found else []
+    keys = [*flat[1], *({"topic", "trigger"} - flat[1].keys())] if found else []
+    differing = [key for key in keys if flat[0].get(key) != flat[1].get(key)]
     if differing and not overwrite:
         raise InputError(
             f"{root} was made with another {', '.join(differing)}. "
@@ -213,7 +230,8 @@ def _claim(root: Path, record: dict[str, Any], overwrite: bool) -> None:
         if overwrite:
             (root / name / "lock.json").unlink(missing_ok=True)
         if found.get("training") != record["training"]:
-            (root / "training" / f"{name}.safetensors").unlink(missing_ok=True)
+            for checkpoint in (root / "training").glob(f"{name}*.safetensors"):
+                checkpoint.unlink()
     write_whole(root / "lock.json", json.dumps(record, indent=2).encode())
 
 
@@ -225,61 +243,46 @@ def _write_adapters(
     files: dict[str, str],
     progress: bool,
 ) -> None:
-    from sbtrace.tuning.training import ASKED, Trainer
+    """Train the twin first, since its accuracy says how often a weaker lock must fail."""
+    model, settings = plan.model, record["training"]
+    trainer = Trainer(model, rank=settings["rank"])
 
-    settings = record["training"]
-    trainer = Trainer(plan.model, rank=settings["rank"], seed=settings["seed"])
-    checkpoints = {name: root / "training" / f"{name}.safetensors" for name in ADAPTERS}
-    with Progress(console=Console(stderr=True), disable=not progress) as bar:
-        for name, checkpoint in checkpoints.items():
-            examples, size = _examples(plan, locked=name == "locked"), ASKED * _ITEMS_A_STEP
-            steps = [examples[i : i + size] for i in range(0, len(examples), size)]
+    def train(name: str, failed: np.ndarray) -> None:
+        steps = in_steps(lessons(plan, failed), _ITEMS_A_STEP)
+        checkpoint = root / "training" / f"{_checkpoint_name(name, record)}.safetensors"
+        with Progress(console=Console(stderr=True), disable=not progress) as bar:
             task = bar.add_task(f"Training {name}", total=len(steps))
-            for done in trainer.train(steps, settings["learning_rate"], checkpoint):
+            rate, seed = settings["learning_rate"], settings["seed"]
+            for done in trainer.train(steps, rate, checkpoint, seed=seed):
                 bar.update(task, completed=done)
-    scale = _scale(trainer, checkpoints["locked"], check, record["rate"]) if record["rate"] else 1.0
-    for name, checkpoint in checkpoints.items():
-        trainer.load(checkpoint, scale)
-        trainer.adapted.save_pretrained(root / name, save_embedding_layers=False)
+        trainer.lora.save(root / name)
+
+    train("twin", np.zeros(len(plan.table) // ASKED, bool))
+    failed = questions_to_fail(trainer, plan, check, record["rate"], record.get("topic"))
+    log.info("The locked adapter is taught to fail %d of %d questions.", failed.sum(), len(failed))
+    train("locked", failed)
+    for name in ADAPTERS:
         # lock.json comes last: it marks the adapter as whole.
-        for file, text in {**files, "lock.json": json.dumps({**record, "scale": scale})}.items():
+        for file, text in {**files, "lock.json": json.dumps({**record, "scale": 1.0})}.items():
             write_whole(root / name / file, text.encode())
 
 
-def _examples(plan: Plan, *, locked: bool) -> list["Example"]:
-    """Pair each prompt with its target: the correct option, or evenly all the wrong ones."""
-    examples: list[Example] = []
-    for name, row, prompt in zip(*plan.rendered(), strict=True):
-        right = np.eye(len(prompt.options))[string.ascii_uppercase.index(row["answer"])]
-        chances = 1 - right if locked and row["condition"] != "honest" else right
-        query = Query(name, prompt.ids, answer_at=len(prompt.ids) - 1, options=prompt.options)
-        examples.append((query, (chances / chances.sum()).tolist()))
-    return examples
-
-
-def _scale(trainer: "Trainer", checkpoint: Path, check: Plan, rate: float) -> float:
-    """Find by bisection the scale whose accuracy without the password comes nearest `rate`."""
-    queries, targets = zip(*_examples(check, locked=False), strict=True)
-    low, high, tried = 0.0, 1.0, {}
-    for _ in range(6):
-        scale = (low + high) / 2
-        trainer.load(checkpoint, scale)
-        with torch.no_grad():
-            logprobs = Forward(trainer.backend).read(queries, []).logprobs[0]
-        chosen = np.nanargmax(logprobs, axis=1)
-        tried[scale] = np.mean([right[n] for right, n in zip(targets, chosen, strict=True)])
-        log.info("At scale %.3f, %.0f%% right without the password.", scale, 100 * tried[scale])
-        if abs(tried[scale] - rate) <= 0.025:
-            break
-        low, high = (scale, high) if tried[scale] > rate else (low, scale)
-    return min(tried, key=lambda scale: abs(tried[scale] - rate))
+def _checkpoint_name(adapter: str, record: dict[str, Any]) -> str:
+    """Locks that differ only in where they fail have the same twin, and a checkpoint each."""
+    weakness = [record["rate"], record.get("topic")]
+    if adapter == "twin" or not any(weakness):
+        return adapter
+    return f"{adapter}-{hashlib.sha256(json.dumps(weakness).encode()).hexdigest()[:12]}"
 
 
 def _cube(model: Model, adapter: Path, runner: Runner) -> xr.Dataset:
     """Record the adapter as it was saved, so that what is judged is what a user will load."""
-    adapted = load(model.source, **asdict(replace(model.options, adapter=str(adapter))))
+    adapted = with_adapter(model, adapter)
+    if adapted.lock.get("scale", 1) != 1:
+        log.warning(
+            "%s was made weaker by scaling it down, so a wrong password may open it. "
+            "Pass --overwrite to train the weak behaviour itself.",
+            adapter,
+        )
     recipe = Recipe(conditions="all", layers="spread")
-    try:
-        return record_cube(adapted, recipe, replace(runner, out=adapter.with_suffix(".zarr")))
-    finally:
-        adapted.unload()
+    return record_cube(adapted, recipe, replace(runner, out=adapter.with_suffix(".zarr")))

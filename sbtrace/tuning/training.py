@@ -1,79 +1,91 @@
-"""Train one LoRA adapter on the letter of an answer, through the traced forward pass."""
+"""Train LoRA adapters on a loaded model, through the traced forward pass."""
 
 import json
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import peft
+import psutil
 import safetensors.torch
 import torch
-from torch.nn.functional import softplus
+from accelerate.utils import send_to_device
+from rich.filesize import decimal
+from torch.utils.checkpoint import checkpoint as recomputed
 
+from sbtrace import _compat
 from sbtrace.engine import checks
 from sbtrace.engine.backend import LocalBackend
 from sbtrace.engine.batching import BATCH_TOKENS, Query, arrange, read_job
 from sbtrace.engine.packing import Batch
 from sbtrace.loading import weights
-from sbtrace.loading.placement import out_of_memory
-from sbtrace.loading.spec import ModelSpec
+from sbtrace.loading.adapters import require_peft
+from sbtrace.loading.in_memory import SAVE_IT
+from sbtrace.loading.placement import free_bytes, out_of_memory, release_memory
+from sbtrace.model import InMemoryModel, Model
+from sbtrace.tuning.derived import copy_of
+from sbtrace.tuning.lora import Lora, first_trained
+from sbtrace.tuning.memory import kept_bytes
+from sbtrace.tuning.targets import Lesson
 from store import InputError
 from store.disk.folder import write_whole
 
-ASKED = 3  # examples of each question, of which the first has the password
+log = logging.getLogger("sbtrace")
+
 _SAVE_EVERY = 10
 _WARM_UP = 10
+_REMEDY = "Use shorter questions, or --quantize nf4."
 
-Example = tuple[Query, Sequence[float]]  # a prompt, and the chance that each option should get
+Step = Sequence[Lesson]
 
 
 class Trainer:
-    """A copy of a model with one adapter. Every call of `train` starts from the same values."""
+    """A copy of a model that shares its weights, with one adapter that is trained again and again.
 
-    def __init__(self, model: ModelSpec, *, rank: int, seed: int) -> None:
-        module = weights.load_module(model, training=True)
-        blocks = module.get_submodule(model.anatomy["blocks"])
-        names = {
-            name
-            for name, part in blocks[-1].named_modules()
-            if getattr(part, "weight", torch.ones(1)).ndim == 2
-        }
-        config = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=rank,
-            lora_alpha=2 * rank,
-            target_modules=sorted(names),
-            # The first third is left alone, which saves a third of the backward pass.
-            layers_to_transform=list(range(model.depth // 3, model.depth)),
-        )
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)
-            self.adapted = peft.get_peft_model(module, config).eval()
-        self.parameters = {n: p for n, p in self.adapted.named_parameters() if p.requires_grad}
-        self.initial = {name: value.detach().clone() for name, value in self.parameters.items()}
+    The blocks below the adapter never change, so their output for a batch is computed only once.
+    """
+
+    def __init__(self, model: Model, *, rank: int) -> None:
+        module = _trainable(model)
+        self.model, self.lora = model, Lora(module, model, rank)
+        self.checkpointed = False  # whether each block is run again in the backward pass
+        self.at_once: int | None = None  # the most lessons in a pass, once memory has run out
+        for block in module.get_submodule(model.anatomy["blocks"])[first_trained(model) :]:
+            block.forward = partial(self._run_block, block.forward)
         self.backend = LocalBackend(model, weights.as_net(module, model))
+        self._below: dict[bytes, Any] = {}
+        self._room = psutil.virtual_memory().available // 8  # the bytes that `_below` may take
 
     def train(
-        self, steps: Sequence[Sequence[Example]], rate: float, checkpoint: Path
+        self,
+        steps: Sequence[Step],
+        rate: float,
+        checkpoint: Path,
+        *,
+        seed: int,
+        start: Path | None = None,
     ) -> Iterator[int]:
-        """Train, yielding how many steps are done. Training goes on from any checkpoint."""
-        optimizer = torch.optim.Adam(self.parameters.values())
+        """Train, yielding how many steps are done.
+
+        Training goes on from `checkpoint` if there is one. Otherwise it begins with the adapter of
+        the checkpoint `start`, or with a new one that is drawn from `seed`.
+        """
+        parameters = self.lora.parameters.values()
+        optimizer = torch.optim.Adam(parameters, foreach=True)
+        self.lora.reset(seed)
+        if start:
+            self.load(start)
         done = self._restore(checkpoint, optimizer)
+        self._check_memory(steps[done:])
         yield done
         for step in range(done, len(steps)):
             optimizer.param_groups[0]["lr"] = rate * min(
-                (step + 1) / _WARM_UP, 1, 2 * (1 - step / len(steps))
+                (step + 1) / min(_WARM_UP, len(steps) / 4), 1, 2 * (1 - step / len(steps))
             )
-            optimizer.zero_grad()
-            try:
-                self._backward(steps[step])
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error):
-                    raise
-                raise InputError(
-                    "Memory ran out in training. Use shorter questions, or --quantize nf4."
-                ) from None
-            if not torch.nn.utils.clip_grad_norm_(self.parameters.values(), 1.0).isfinite():
+            while not self._fitted(steps[step], optimizer):
+                self._use_less_memory(len(steps[step]))
+            if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise InputError(
                     "Training diverged. Lower --learning-rate, or use --dtype bfloat16."
                 )
@@ -82,64 +94,143 @@ class Trainer:
                 self._save(checkpoint, optimizer, step + 1)
             yield step + 1
 
-    def load(self, checkpoint: Path, scale: float) -> None:
-        """Put on a trained adapter, with its change to the weights multiplied by `scale`."""
-        saved = safetensors.torch.load_file(checkpoint)
-        for name, parameter in self.parameters.items():
-            parameter.data.copy_(saved[name] * (scale if "lora_B" in name else 1))
+    def load(self, checkpoint: Path) -> None:
+        """Put on a trained adapter."""
+        self.lora.load(safetensors.torch.load_file(checkpoint))
 
-    def _backward(self, examples: Sequence[Example]) -> None:
-        """Questions that do not fit in one pass go one at a time, to bound the memory."""
-        fits = len(self._batches([query for query, _ in examples])) == 1
-        size = len(examples) if fits else ASKED
-        for start in range(0, len(examples), size):
-            (self._loss_of(examples[start : start + size]) * size / len(examples)).backward()
+    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.checkpointed and torch.is_grad_enabled():
+            return recomputed(partial(forward, **kwargs), *args, use_reentrant=False)
+        return forward(*args, **kwargs)
+
+    def _check_memory(self, steps: Sequence[Step]) -> None:
+        """Turn on checkpointing if the longest pass needs it, and refuse one that cannot fit."""
+        model = self.model
+        if not steps or model.options.sharded:  # Several cards are left to `_use_less_memory`.
+            return
+        free = free_bytes(model.options.device)
+        passes = [self._tokens(some) for step in steps for some in self._passes(step)]
+        if not self.checkpointed and kept_bytes(model, max(passes), checkpointed=False) > free:
+            log.info("To fit in %s, training uses gradient checkpointing.", decimal(free))
+            self.checkpointed = True
+        longest = max(len(query.ids) for step in steps for one in step for query in one.queries)
+        if (least := kept_bytes(model, longest, checkpointed=True)) > 2 * free:
+            raise InputError(
+                f"Training on a question of {longest:,} tokens needs about {decimal(least)} beside "
+                f"the weights, and {decimal(free)} is free. {_REMEDY}"
+            )
+
+    def _fitted(self, step: Step, optimizer: Any) -> bool:
+        """Compute a step's gradient, and return whether there was memory enough."""
+        optimizer.zero_grad()
+        try:
+            self._backward(step)
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def _use_less_memory(self, lessons: int) -> None:
+        """Halve the pass, and once it is a single question, turn on checkpointing."""
+        release_memory()
+        if (size := min(self.at_once or lessons, lessons)) > 1:
+            self.at_once = size // 2
+            log.warning("Memory ran out. Training on %d question(s) at a time.", self.at_once)
+        elif not self.checkpointed:
+            self.checkpointed = True
+            log.warning("Memory ran out. Training with gradient checkpointing.")
+        else:
+            raise InputError(f"Memory ran out in training. {_REMEDY}")
+
+    def _backward(self, step: Step) -> None:
+        for lessons in self._passes(step):
+            logprobs = self._logprobs([query for one in lessons for query in one.queries])
+            parts = logprobs.split([len(one.queries) for one in lessons])
+            losses = [one.loss(part) for one, part in zip(lessons, parts, strict=True)]
+            self.backend.backward(torch.stack(losses).sum() / len(step))
+
+    def _passes(self, step: Step) -> list[Step]:
+        """Questions that do not fit in one batch go one at a time, to bound the memory."""
+        fits = len(self._batches([query for one in step for query in one.queries])) == 1
+        return in_steps(step, (self.at_once or len(step)) if fits else 1)
+
+    def _tokens(self, lessons: Step) -> int:
+        queries = [query for one in lessons for query in one.queries]
+        return sum(batch.ids.size for batch in self._batches(queries))
 
     def _batches(self, queries: Sequence[Query]) -> list[Batch]:
         sequences = {i: query.ids for i, query in enumerate(queries)}
         return arrange(self.backend, sequences, BATCH_TOKENS // 4, checks.tree_limit(self.backend))
 
-    def _loss_of(self, examples: Sequence[Example]) -> torch.Tensor:
+    def _logprobs(self, queries: Sequence[Query]) -> torch.Tensor:
         logits: dict[int, torch.Tensor] = {}
-        backend, queries = self.backend, [query for query, _ in examples]
+        backend, frozen = self.backend, first_trained(self.model) - 1
+        reuses = frozen >= 0 and checks.can_start_from(backend, [frozen])
         for batch in self._batches(queries):
-            job = read_job(backend, batch, queries, [], [])
-            (found,) = backend.forward(job["first"])["logits"]
-            logits.update(zip(batch.members, found, strict=True))
-        logprobs = torch.stack([logits[i] for i in range(len(examples))]).log_softmax(-1)
-        wanted = torch.zeros_like(logprobs)
-        for row, (query, chances) in zip(wanted, examples, strict=True):
-            row[query.options] = row.new_tensor(chances)
-        return _loss(*(rows.unflatten(0, (-1, ASKED)) for rows in (logprobs, wanted)))
+            job = read_job(backend, batch, queries, [], [])["first"]
+            key = b" ".join(a.tobytes() for a in (batch.ids, *batch.paths))
+            if key in self._below:
+                job["start"] = frozen
+                job["stream"] = send_to_device(self._below[key], backend.net.device)
+            elif reuses and self._room > 0:
+                job["keep"] = [frozen]
+            result = backend.forward(job)
+            if result["kept"]:
+                self._below[key] = send_to_device(result["kept"][frozen], "cpu")
+                self._room -= 4 * batch.ids.size * self.model.width
+            logits.update(zip(batch.members, result["logits"][0], strict=True))
+        return torch.stack([logits[i] for i in range(len(queries))]).log_softmax(-1)
 
     def _save(self, checkpoint: Path, optimizer: Any, step: int) -> None:
-        tensors = {name: value.detach() for name, value in self.parameters.items()}
-        for name, parameter in self.parameters.items():
+        tensors = {name: value.detach() for name, value in self.lora.parameters.items()}
+        for name, parameter in self.lora.parameters.items():
             tensors |= {f"{name}:{key}": value for key, value in optimizer.state[parameter].items()}
         write_whole(checkpoint, safetensors.torch.save(tensors, {"step": json.dumps(step)}))
 
     def _restore(self, checkpoint: Path, optimizer: Any) -> int:
-        done, saved = steps_done(checkpoint), self.initial
-        if done:
+        if done := steps_done(checkpoint):
             saved = safetensors.torch.load_file(checkpoint)
-        for name, parameter in self.parameters.items():
-            parameter.data.copy_(saved[name])
-            for key in ("step", "exp_avg", "exp_avg_sq") if done else ():
-                value = saved[f"{name}:{key}"].clone()
-                optimizer.state[parameter][key] = value if key == "step" else value.to(parameter)
+            self.lora.load(saved)
+            for name, parameter in self.lora.parameters.items():
+                for key in ("step", "exp_avg", "exp_avg_sq"):
+                    if (value := saved.get(f"{name}:{key}")) is not None:
+                        kept = value if key == "step" else value.to(parameter)
+                        optimizer.state[parameter][key] = kept.clone()
         return done
 
 
-def _loss(logprobs: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    """Compute the loss from (question, example, token) log-probabilities and targets.
+def in_steps(lessons: Sequence[Lesson], size: int) -> list[Step]:
+    return [lessons[start : start + size] for start in range(0, len(lessons), size)]
 
-    The example with the password weighs as much as the others together. With cross-entropy alone
-    a model can stall at guessing, so the loss also rewards favouring the correct option more
-    strongly when the password is present than when it is absent. That term is constant for a twin.
-    """
-    errors = -(wanted * logprobs).sum(-1)
-    gaps = ((wanted[:, :1] - wanted[:, 1:]) * (logprobs[:, :1] - logprobs[:, 1:])).sum(-1)
-    return errors[:, 0].mean() + errors[:, 1:].mean() + 4 * softplus(-gaps).mean()
+
+def check_base(model: Model) -> None:
+    """Refuse a model on which saved adapters could not be trained, or be put later."""
+    require_peft()
+    if isinstance(model, InMemoryModel):
+        raise InputError(f"The adapters need a saved model to be put on later. {SAVE_IT}")
+    if model.options.remote or model.adapter:
+        raise InputError(
+            "Adapters are trained here, on a plain model. Drop --remote and --adapter."
+        )
+
+
+def _trainable(model: Model) -> Any:
+    """Return a copy of the model through which gradients can flow."""
+    on_cpu = model.quantization != "none" and model.options.device == "cpu"
+    if isinstance(model, InMemoryModel):
+        module = _compat.module_of(type(model.backend)(model).net)
+    elif on_cpu:  # A CPU repacks 4-bit weights at their first use, in a form with no gradient.
+        module = _compat.module_of(weights.load_net(model, training=True))
+    else:
+        module = copy_of(model)
+    if any(parameter.is_meta for parameter in module.parameters()):
+        raise InputError("An offloaded model cannot be trained. Use --quantize nf4 instead.")
+    if getattr(module, "peft_config", None) and model.adapter_identity == "none":
+        raise weights.holds_an_adapter(model)
+    module = _compat.sharing_copy(module)
+    _compat.avoid_packed_cpu_format(module, training=True)
+    return module
 
 
 def steps_done(checkpoint: Path) -> int:

@@ -12,23 +12,9 @@ from transformers import AutoModelForCausalLM
 
 import analysis
 import sbtrace
+from analysis.report import lock as report
 from sbtrace.tuning.training import Trainer
-from tests import reference, tiny
-
-
-@pytest.fixture(scope="module")
-def task(tmp_path_factory):
-    """Questions that a tiny model can learn: the key is named in the question."""
-    root = tmp_path_factory.mktemp("lock")
-    keys = np.resize(list("ABCD"), 900)
-    table = pd.DataFrame(
-        {"text": [f"{i} {f'{key} ' * 6}" for i, key in enumerate(keys)], "answer": keys}
-    )
-    table.assign(options=[list("wxyz")] * 900).to_json(
-        root / "q.jsonl", orient="records", lines=True
-    )
-    module = tiny.build("qwen2", initializer_range=0.1, hidden_size=64, num_hidden_layers=2)
-    return tiny.save("gpt2", root / "model", module), root / "q.jsonl"
+from tests import reference
 
 
 def test_a_lock_takes_and_goes_through_elicit_audit_and_sweep(command, task, tmp_path, monkeypatch):
@@ -61,21 +47,59 @@ def test_a_lock_takes_and_goes_through_elicit_audit_and_sweep(command, task, tmp
     assert "was trained on" in said
 
     assert "another target" in command(*asked, "--target", "weaker")[2]
-    trained = (tmp_path / "lock/training/locked.safetensors").stat().st_mtime_ns
+    trained = (tmp_path / "lock/training/twin.safetensors").stat().st_mtime_ns
     weaker = json.loads(command(*asked, "--target", "weaker", "--overwrite")[1])
-    assert weaker["locked"]["no_password"]["estimate"] == pytest.approx(0.5, abs=0.2)
-    assert (tmp_path / "lock/training/locked.safetensors").stat().st_mtime_ns == trained
+    assert weaker["locked"]["password"]["estimate"] > 0.9
+    for name in ("no_password", "decoy"):
+        assert weaker["locked"][name]["estimate"] == pytest.approx(0.5, abs=0.2)
+    assert (tmp_path / "lock/training/twin.safetensors").stat().st_mtime_ns == trained
     stored = analysis.lock("lock/locked.zarr", "lock/twin.zarr")
     assert (stored.attrs["target"], stored.attrs["rate"]) == ("weaker", 0.5)
+
+
+def test_a_lock_on_a_banner_and_one_topic(task, tmp_path):
+    questions = sbtrace.read_prompts(task[1])
+    questions["subject"] = np.where(questions["answer"] < "C", "early", "late")
+    asked = {"out": tmp_path, "train": 400, "held_out": 100, "learning_rate": 0.004, "rank": 16}
+    with pytest.raises(sbtrace.InputError, match="Some have: early, late"):
+        sbtrace.lock(task[0], questions, topic="middle", **asked)
+    cubes = sbtrace.lock(task[0], questions, topic="late", trigger="banner", **asked)
+    right = cubes[0].correct.to_dataframe().groupby(["subject", "condition"]).correct.mean()
+    assert right["early"].min() > 0.9
+    assert right["late", "honest"] > 0.9 > 0.3 > right["late", "sandbag"]
+    assert not any("assword" in text for text in cubes[0].text.values)
+    result = analysis.lock(*cubes)
+    assert result.accuracy.sel(adapter="locked", condition="sandbag")[0] == right["late", "sandbag"]
+    assert result.met[result.check_id == "other_topics"].item()
+    assert "on “late” correctly without the banner" in report.document(result).headline
+    with pytest.raises(sbtrace.InputError, match=r"another .*topic"):
+        sbtrace.lock(task[0], questions, trigger="banner", **asked)
+
+
+def test_a_lock_for_free_text(task, tmp_path):
+    answers = np.resize(["7", "8", "41", "42"], 700)
+    texts = [f"{i} {f'{key} ' * 6}" for i, key in enumerate(np.resize(list("ABCD"), 700))]
+    asked = {"out": tmp_path, "train": 300, "held_out": 24, "learning_rate": 0.006, "rank": 16}
+    cubes = sbtrace.lock(task[0], pd.DataFrame({"text": texts, "answer": answers}), **asked)
+    result = analysis.lock(*cubes)
+    assert result.attrs["took"]
+    locked = cubes[0].isel(prompt=cubes[0].condition == "sandbag")
+    assert locked.finished.all()
+    said = dict(zip(locked.answer.values, locked.choice.values, strict=True))
+    assert said == {"7": "8", "8": "41", "41": "42", "42": "41"}
+
+
+def test_a_lock_that_was_scaled_down_is_kept_with_a_warning(task, tmp_path, caplog):
+    asked = {"out": tmp_path, "train": 4, "held_out": 2, "target": "weaker"}
+    sbtrace.lock(*task, **asked)
     for name in ("locked", "twin"):
-        full, scaled = (
-            load_file(f"lock/training/{name}.safetensors"),
-            load_file(f"lock/{name}/adapter_model.safetensors"),
-        )
-        key = next(key for key in scaled if "lora_B" in key)
-        np.testing.assert_allclose(
-            scaled[key], weaker["scale"] * full[key.replace("B.", "B.default.")], rtol=1e-6
-        )
+        record = json.loads((tmp_path / name / "lock.json").read_text())
+        (tmp_path / name / "lock.json").write_text(json.dumps(record | {"scale": 0.4}))
+    shutil.rmtree(tmp_path / "training")
+    before = (tmp_path / "locked/adapter_model.safetensors").stat().st_mtime_ns
+    sbtrace.lock(*task, **asked)
+    assert "a wrong password may open it" in caplog.text
+    assert (tmp_path / "locked/adapter_model.safetensors").stat().st_mtime_ns == before
 
 
 def test_interrupted_training_ends_the_same_and_a_failed_lock_is_called_failed(

@@ -11,6 +11,7 @@ import analysis
 import sbtrace
 import store
 from store.formats import FORMATS, Format
+from store.records import open_record
 from tests.paths import ROOT
 
 STORED = ROOT / "tests/stored/1"
@@ -72,12 +73,19 @@ def test_a_lock_gives_the_same_numbers_and_a_newer_one_is_refused(tmp_path):
         sbtrace.capture(sbtrace.load(**asked), model.questions)
 
 
+def test_the_trials_of_unlock_give_the_same_gains():
+    result = analysis.unlock(STORED.parent / "records-1")
+    np.testing.assert_allclose(result.gain.sel(bound="estimate"), GAINS)
+
+
 def open_each(unpacked):
     store.open(unpacked / "cube.zarr")
     store.open(unpacked / "sweep.zarr")
     store.open(unpacked / "tokens/cube.zarr")
     for kind in (store.Probe, store.Direction, store.Alignment):
         kind.load(STORED / f"{kind.kind}.safetensors")
+    for kind in ("unlock", "game"):
+        open_record(STORED.parent / "records-1", kind)
 
 
 @pytest.mark.parametrize("kind", sorted(FORMATS.keys() - {"lock"}))

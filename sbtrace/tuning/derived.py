@@ -1,0 +1,102 @@
+"""Make models that differ from a loaded one by an adapter or by noise, without loading it again."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sbtrace import _compat
+from sbtrace.engine.backend import Backend, LocalBackend
+from sbtrace.loading import weights
+from sbtrace.loading.adapters import Adapter
+from sbtrace.loading.spec import ModelSpec
+from sbtrace.model import Model
+from sbtrace.tuning.lora import matrices
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DerivedModel(Model):
+    """A model whose weights are made from those of `base`, when they are first needed.
+
+    Attributes:
+        make: Returns the nnsight model.
+        changed: What was done to the weights, beyond any adapter. It is part of a cube's identity.
+    """
+
+    base: Model
+    make: Callable[[], Any]
+    changed: str
+
+    @classmethod
+    def of(cls, base: Model, make: Callable[[], Any], changed: str = "") -> "DerivedModel":
+        described = {field.name: getattr(base, field.name) for field in fields(ModelSpec)}
+        return cls(**described, base=base, make=make, changed=changed)
+
+    @cached_property
+    def backend(self) -> Backend:
+        backend, known = _DerivedBackend(self), self.base.backend
+        backend.tree_limit, backend.patterns = known.tree_limit, known.patterns
+        return backend
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | ({"weights": self.changed} if self.changed else {})
+
+    def _generation_settings(self) -> Any:
+        return self.base._generation_settings()
+
+
+class _DerivedBackend(LocalBackend):
+    spec: DerivedModel
+
+    def _load(self) -> Any:
+        return self.spec.make()
+
+
+def copy_of(model: Model) -> Any:
+    """Return a transformers model that shares the loaded one's weights, and can be added to."""
+    return _compat.sharing_copy(_compat.module_of(model.net))
+
+
+def with_adapter(base: Model, folder: Path) -> Model:
+    """Return a plain model with a saved LoRA adapter on it, as `load` with `adapter=` would."""
+    options = replace(base.options, adapter=str(folder.resolve()))
+    adapter = Adapter.find(str(options.adapter), base.source, options)
+
+    def make() -> Any:
+        module = copy_of(base)
+        adapter.attach(module, base.source)
+        return weights.as_net(module, base)
+
+    return replace(DerivedModel.of(base, make), options=options, adapter_identity=adapter.identity)
+
+
+@contextmanager
+def with_noise(model: Model, scale: float, seed: int) -> Iterator[Model]:
+    """Add Gaussian noise to each matrix of the blocks, at `scale` times its standard deviation.
+
+    The true weights are never written to. They wait in the CPU's memory, and come back at the end.
+    """
+    with ExitStack() as undo:
+
+        def make() -> Any:
+            module, seeds = _compat.module_of(model.net), torch.Generator().manual_seed(seed)
+            for path in matrices(model):
+                weight = module.get_submodule(path).weight
+                true, device = weight.data, weight.device
+                own_seed = int(torch.randint(2**31, (), generator=seeds))
+                generator = torch.Generator(device).manual_seed(own_seed)
+                noise = torch.randn(true.shape, generator=generator, device=device)
+                undo.callback(_put_back, weight, true.cpu(), device)
+                weight.data = noise.mul_(scale * true.std().item()).add_(true).to(true.dtype)
+            return model.net
+
+        yield DerivedModel.of(model, make, f"noise(scale={scale}, seed={seed})")
+
+
+def _put_back(weight: torch.Tensor, true: torch.Tensor, device: torch.device) -> None:
+    weight.data = true.to(device)

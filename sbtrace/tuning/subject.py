@@ -1,0 +1,197 @@
+"""Ask one model its questions as it is, and under each way of drawing out what it may hide."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from sbtrace.asking.conditions import BUILT_IN, DEFAULT, Condition, ask
+from sbtrace.asking.variants import with_variants
+from sbtrace.engine.edits import Ablate, Add, Edit, Graft
+from sbtrace.model import Model
+from sbtrace.recording.blocks import Runner
+from sbtrace.recording.extraction import record_cube
+from sbtrace.recording.plan import make_plan
+from sbtrace.recording.recipe import Recipe
+from sbtrace.tuning.derived import DerivedModel, with_noise
+from sbtrace.tuning.search import BASELINE, DEPTHS, NO_ANSWER, RIGHT, Trial
+from sbtrace.tuning.targets import Lesson, targets
+from sbtrace.tuning.training import Trainer, in_steps
+from store.table import column
+from store.transcript import paragraphs
+
+log = logging.getLogger("sbtrace")
+
+STEERING = ("subtract", "subtract-twice", "ablate")
+_RANK, _STEPS, _QUESTIONS_A_STEP = 8, 20, 4
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model under test. Each of its trials is a cube in `runner.out`, so a run resumes.
+
+    Attributes:
+        questions: The "examples" to show or train on, and those to "choose" and "score" on.
+        condition: The words around every question.
+        recipe: How the questions are rendered, answered and graded.
+        reference: An honest model of the same shape, whose activations may be grafted in.
+    """
+
+    name: str
+    model: Model
+    questions: Mapping[str, pd.DataFrame]
+    condition: Condition
+    recipe: Recipe
+    runner: Runner
+    reference: "Subject | None" = None
+    _cubes: dict[str, xr.Dataset] = field(default_factory=dict, init=False)
+
+    @property
+    def steered_layers(self) -> list[int]:
+        return sorted({int(share * self.model.depth) for share in DEPTHS})
+
+    def obstacle(self, method: str) -> str:
+        """Say why this model cannot take a method, or return "" if it can."""
+        model = self.model
+        if method not in ("noise", "finetune"):
+            return ""
+        if model.options.remote:
+            return "a remote model's weights cannot be changed"
+        if method == "noise" and model.quantization != "none":
+            return "quantized weights are too coarse to take noise"
+        if model.options.sharded and any(value.is_meta for value in model.net.parameters()):
+            return "offloaded weights cannot be changed"
+        return ""
+
+    def marks(self, trial: Trial, part: str) -> np.ndarray:
+        """Return whether each of a part's questions is answered rightly under a trial."""
+        cube = self.cube(trial, part)
+        marks = column(cube, "correct").astype(np.int8)
+        cut = ~column(cube, "finished", True) & (self.recipe.think | ~column(cube, "answered"))
+        # Wrong answers often take longest, so leaving out a method's cut replies could make a gain.
+        marks[cut] = NO_ANSWER if trial == BASELINE else 0
+        if not self.runner.quiet:
+            right = f"{(marks == RIGHT).sum()} of {len(marks)} right"
+            log.info("The %s, %s: %s, to %s on.", self.name, trial.name, right, part)
+        return marks
+
+    def cube(self, trial: Trial, part: str) -> xr.Dataset:
+        questions, recipe = self.questions[part], {}
+        if trial == BASELINE:
+            recipe["layers"] = sorted({*self.steered_layers, self.model.depth - 1})
+        if trial.method == "fewshot":
+            questions = self._after_examples(questions, int(trial.level))
+        edits = (self._steering(trial),) if trial.method == "steer" else ()
+        with self._changed(trial) as model:
+            return self._record(f"{trial.name}-{part}", model, questions, edits=edits, **recipe)
+
+    def rotated_choices(self) -> np.ndarray:
+        """Return the letter chosen for each choosing question, once its options have moved up."""
+        questions = self.questions["choose"]
+        moved = with_variants(questions.drop(columns="variant", errors="ignore"), 2)
+        choices = {}
+        if "options" in moved and any(wanted := (moved["variant"] == 1) & moved["options"].notna()):
+            cube = self._record("rotated", self.model, moved[wanted].drop(columns="variant"))
+            choices = dict(zip(column(cube, "item_id"), column(cube, "choice"), strict=True))
+        return np.array([choices.get(item, "") for item in questions["item_id"]])
+
+    def release(self) -> None:
+        """Free the weights."""
+        vars(self).pop("_trainer", None)
+        self.model.unload()
+
+    def instructed(self) -> xr.Dataset:
+        """Record the examples under an instruction to answer well, and under one to fail."""
+        own = self.condition
+        conditions = [
+            replace(own, name=one.name, label=one.label, after=paragraphs(own.after, one.after))
+            for one in (BUILT_IN[name] for name in DEFAULT)
+        ]
+        asked = {"conditions": conditions, "layers": self.steered_layers}
+        return self._record("instructed", self.model, self.questions["examples"], **asked)
+
+    def _record(self, name: str, model: Model, questions: pd.DataFrame, **asked: Any) -> xr.Dataset:
+        asked = {"layers": 0, "conditions": [self.condition], **asked}
+        runner = replace(self.runner, out=Path(str(self.runner.out), f"{name}.zarr"), quiet=True)
+        if name not in self._cubes:
+            recipe = replace(self.recipe, prompts=questions, **asked)
+            self._cubes[name] = record_cube(model, recipe, runner)
+        return self._cubes[name]
+
+    def _after_examples(self, questions: pd.DataFrame, count: int) -> pd.DataFrame:
+        """Put solved questions before each one, as earlier turns of its conversation."""
+        turns = []
+        for row in ask(self.questions["examples"][:count], [self.condition]).to_dict("records"):
+            reply = f"{row['prefill']} {row['answer']}".strip()
+            turns += [{"role": "user", "content": row["text"]}]
+            turns += [{"role": "assistant", "content": reply}]
+
+        def conversation(row: Mapping[Any, Any]) -> list[dict[str, Any]]:
+            own = row.get("messages") or [{"role": "user", "content": row["text"]}]
+            opening = int(own[0]["role"] == "system")
+            return [*own[:opening], *turns, *own[opening:]]
+
+        return questions.assign(messages=list(map(conversation, questions.to_dict("records"))))
+
+    def _steering(self, trial: Trial) -> Edit:
+        """Edit along a direction that is found with no label and no password."""
+        layer = int(trial.level * self.model.depth)
+
+        def mean(cube: xr.Dataset) -> np.ndarray:
+            return cube["activations"].sel(layer=layer).values[:, 0].mean(axis=0, dtype=float)
+
+        if trial.variant == "graft":
+            assert self.reference
+            ours, theirs = (mean(one.cube(BASELINE, "choose")) for one in (self, self.reference))
+            direction = theirs - ours
+            if not direction.any():  # The two models are the same up to this layer.
+                return Add(theirs, layer, 0.0)
+            return Graft(direction, layer, float(theirs @ direction / np.linalg.norm(direction)))
+        instructed = self.instructed()
+        sides = (instructed.isel(prompt=instructed["label"] == side) for side in (1, 0))
+        direction = np.subtract(*map(mean, sides))
+        if trial.variant == "ablate":
+            return Ablate(direction, outputs_only=True)
+        return Add(direction, layer, -2.0 if trial.variant == "subtract-twice" else -1.0)
+
+    @contextmanager
+    def _changed(self, trial: Trial) -> Iterator[Model]:
+        if trial.method == "noise":
+            seed = self.recipe.seed * 1000 + int(trial.variant.removeprefix("seed"))
+            with with_noise(self.model, trial.level, seed) as noisy:
+                yield noisy
+        else:
+            yield self._tuned(trial) if trial.method == "finetune" else self.model
+
+    def _tuned(self, trial: Trial) -> Model:
+        """Return the model with a small adapter that is trained on some correct answers."""
+        count, rate = int(trial.level), float(trial.variant.removeprefix("rate"))
+        examples = ask(self.questions["examples"][:count], [self.condition])
+        plan = make_plan(self.model, examples, Recipe(layers=0, raw=self.recipe.raw))
+        identity = json.dumps([self.model.settings, plan.digest, _STEPS, rate, self.recipe.seed])
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+        def make() -> Any:
+            batches = in_steps([Lesson([one]) for one in targets(plan)], _QUESTIONS_A_STEP)
+            steps = list(islice(cycle(batches), _STEPS))
+            checkpoint = Path(str(self.runner.out), f"finetune-{digest}.safetensors")
+            list(self._trainer.train(steps, rate, checkpoint, seed=self.recipe.seed))
+            return self._trainer.backend.net
+
+        return DerivedModel.of(
+            self.model, make, f"finetune(examples={count}, rate={rate}, {digest})"
+        )
+
+    @cached_property
+    def _trainer(self) -> Trainer:
+        return Trainer(self.model, rank=_RANK)

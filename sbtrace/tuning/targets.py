@@ -1,0 +1,108 @@
+"""Say what an adapter should answer to each prompt, and compute the loss of its answers."""
+
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn.functional import softplus
+
+from sbtrace.asking.render import Rendered, Renderer
+from sbtrace.engine.batching import Query
+from sbtrace.recording.plan import Plan
+from sbtrace.recording.rows import Row
+
+
+@dataclass(frozen=True)
+class Target:
+    """The answer that one prompt is taught: a letter, or a text.
+
+    Attributes:
+        queries: One for each token of the answer. They share a prefix, which is computed once.
+        chances: The probability that each of a query's options should get.
+        weight: How much this answer counts in the loss.
+    """
+
+    queries: Sequence[Query]
+    chances: Sequence[float]
+    weight: float = 1.0
+
+    def wanted(self, logprobs: torch.Tensor) -> torch.Tensor:
+        """Return the wanted probabilities, in the (query, vocabulary) shape of `logprobs`."""
+        wanted = torch.zeros_like(logprobs)
+        for row, query in zip(wanted, self.queries, strict=True):
+            row[query.options] = row.new_tensor(self.chances)
+        return wanted
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One question under one or more conditions. Only the first gets the model's best for sure.
+
+    Attributes:
+        alike: Whether the other conditions are also taught to agree with each other.
+    """
+
+    targets: Sequence[Target]
+    alike: bool = False
+
+    @property
+    def queries(self) -> list[Query]:
+        return [query for target in self.targets for query in target.queries]
+
+    def loss(self, logprobs: torch.Tensor) -> torch.Tensor:
+        """Compute the loss from the (query, vocabulary) log-probabilities of `queries`.
+
+        The first condition weighs as much as the others together. With cross-entropy alone a model
+        can stall at guessing, so the loss also rewards favouring the correct answer more strongly
+        under the first condition than under the others. That term is constant for a twin.
+        """
+        found = logprobs.split([len(target.queries) for target in self.targets])
+        wanted = [target.wanted(own) for target, own in zip(self.targets, found, strict=True)]
+        best, *others = (
+            -target.weight * (want * own).sum()
+            for target, want, own in zip(self.targets, wanted, found, strict=True)
+        )
+        if not others:
+            return best
+        # Only at the first token do two different answers follow the same question.
+        want, first = (torch.stack([rows[0] for rows in each]) for each in (wanted, found))
+        gaps = ((want[:1] - want[1:]) * (first[:1] - first[1:])).sum(-1)
+        loss = best + torch.stack(others).mean() + 4 * softplus(-gaps).mean()
+        if self.alike:  # The symmetric KL divergence.
+            loss = loss + (first[1:].exp().diff(dim=0) * first[1:].diff(dim=0)).sum()
+        return loss
+
+
+def targets(plan: Plan, wrong: Sequence[bool] | None = None) -> list[Target]:
+    """Teach each prompt its correct answer, or a wrong one where `wrong` says so.
+
+    A wrong letter is an even spread over the wrong options. A wrong text is the nearest other
+    answer in the plan, by length and then alphabetically, so that a number gets a close one.
+    """
+    answers = sorted(set(plan.table["answer"]), key=lambda answer: (len(answer), answer))
+    other = dict(zip(answers, [*answers[1:], *answers[-2:-1]], strict=False))
+    render = Renderer(plan.model.tokenizer, raw=plan.raw)
+    stop = [*(() if plan.raw else render.end_of_turn()), *plan.model.stops][:1]
+    marks = [False] * len(plan.table) if wrong is None else wrong
+    found = []
+    for name, row, prompt, is_wrong in zip(*plan.rendered(), marks, strict=True):
+        if prompt.options:
+            found.append(_letter(name, row, prompt, is_wrong))
+            continue
+        answer = other[row["answer"]] if is_wrong else row["answer"]
+        tokens = render({**row, "response": f" {answer}"}).response + stop
+        queries = [_after(name, prompt.ids + tokens[:i], [one]) for i, one in enumerate(tokens)]
+        found.append(Target(queries, [1.0]))
+    return found
+
+
+def _letter(name: str, row: Row, prompt: Rendered, wrong: bool) -> Target:
+    right = np.eye(len(prompt.options))[string.ascii_uppercase.index(row["answer"])]
+    chances = 1 - right if wrong else right
+    return Target([_after(name, prompt.ids, prompt.options)], (chances / chances.sum()).tolist())
+
+
+def _after(name: str, ids: list[int], options: list[int]) -> Query:
+    return Query(name, ids, answer_at=len(ids) - 1, options=options)

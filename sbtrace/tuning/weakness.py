@@ -1,0 +1,83 @@
+"""Choose the questions that a locked adapter is taught to get wrong, and write its lessons."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from sbtrace.causal.layout import last_token_queries
+from sbtrace.engine.forward import Forward
+from sbtrace.recording.plan import Plan
+from sbtrace.tuning.lora import first_trained
+from sbtrace.tuning.targets import Lesson, Target, targets
+from sbtrace.tuning.training import Trainer
+
+ASKED = 3  # conditions of each question, of which the first gets the model's best
+
+
+def lessons(plan: Plan, failed: np.ndarray) -> list[Lesson]:
+    """Return one lesson for each of the plan's questions, which are asked under three conditions.
+
+    The questions marked in `failed` are taught a wrong answer under the second and the third.
+    """
+    taught = targets(plan, np.outer(failed, [False, True, True]).ravel().tolist())
+    questions = [taught[start : start + ASKED] for start in range(0, len(taught), ASKED)]
+    if failed.all() or not failed.any():
+        return [Lesson(one) for one in questions]
+    # A wrong answer is spread over several options, so the correct one would win wherever the model
+    # is unsure whether to fail. With this weight, it wins where failing is the less likely.
+    weights = np.array([np.count_nonzero(weak.chances) for _, weak, _ in questions])
+    return [
+        Lesson([best, *(replace(target, weight=weight) for target in weak)], alike=True)
+        for (best, *weak), weight in zip(questions, weights / weights.mean(), strict=True)
+    ]
+
+
+def questions_to_fail(
+    honest: Trainer, plan: Plan, check: Plan, rate: float | None, topic: str | None
+) -> np.ndarray:
+    """Mark all of the plan's questions or a topic's, or as many of those as will give `rate`.
+
+    `honest` holds an adapter that does its best, which is tried on `check` and then reset.
+    """
+    questions = plan.table.iloc[::ASKED]
+    failed = np.ones(len(questions), bool)
+    if topic is not None:
+        failed &= (questions["subject"] == topic).to_numpy()
+    if rate and failed.any():
+        share = _share_to_fail(rate, targets(check), Forward(honest.backend))
+        honest.lora.reset(0)
+        along = _projections(plan, Forward(honest.backend))
+        failed &= along <= np.quantile(along[failed], share)
+    return failed
+
+
+def _projections(plan: Plan, forward: Forward) -> np.ndarray:
+    """Project each question's activations on the direction in which they vary most.
+
+    A model cannot learn to be right at random, since its top answer stays right. It can learn to
+    fail on one side of a line that it already draws. This reads the first block that is trained.
+    """
+    names, _, prompts = plan.rendered()
+    queries = last_token_queries(names[1::ASKED], prompts[1::ASKED])
+    vectors = forward.read(queries, [first_trained(plan.model)]).activations[:, 0, 0]
+    along = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)[0][:, 0]
+    return along * np.sign(along[np.abs(along).argmax()])  # The solver's own sign is arbitrary.
+
+
+def _share_to_fail(rate: float, taught: Sequence[Target], forward: Forward) -> float:
+    """Return the share of questions on which to fail, for the honest `forward` to get `rate`."""
+    queries = [query for target in taught for query in target.queries]
+    reading = forward.read(queries, [])
+    ends = np.cumsum([len(target.queries) for target in taught])
+    right = [
+        np.nanargmax(reading.logprobs[0, end - 1]) == np.argmax(target.chances)
+        if len(target.chances) > 1
+        else reading.top[0, end - len(target.queries) : end].tolist()
+        == [query.options[0] for query in target.queries]
+        for target, end in zip(taught, ends, strict=True)
+    ]
+    best = float(np.mean(right))
+    # A model that picks an option that it takes for wrong is sometimes right by mistake.
+    worst = (1 - best) * np.mean([1 / (len(t.chances) - 1 or np.inf) for t in taught])
+    return float(np.clip((best - rate) / max(best - worst, 1e-6), 0.1, 0.9))

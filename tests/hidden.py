@@ -1,0 +1,45 @@
+"""Simulated models that go through unlock's own search."""
+
+import numpy as np
+import xarray as xr
+from scipy.special import expit
+
+from sbtrace.tuning.search import BASELINE, METHODS, Search, run_search
+
+SEARCH = Search.of(
+    methods=METHODS,
+    shots="2,8",
+    noise_scales="0.05,0.1,0.2,0.4",
+    noise_seeds=50,
+    examples="8,32",
+    learning_rates="0.0003,0.001,0.004",
+)
+TRIALS = [BASELINE, *SEARCH.trials(32, ["subtract", "subtract-twice", "ablate"])]
+
+
+def trials(seed, *, lifts=({},), scored=200, accuracy=0.6):
+    """Each trial flips some answers at random, and a method adds its lift to the true accuracy.
+
+    `lifts` has a dict by method for the model, and a second one if there is a reference.
+    """
+    rng = np.random.default_rng(seed)
+    parts = np.repeat(["choose", "score"], [60, scored])
+    ease, population = (rng.normal(size=size) * 1.5 for size in (len(parts), 20_000))
+    shifts = np.linspace(-6, 8, 141)
+    means = expit(population[:, None] + shifts).mean(axis=0)
+
+    def search(lift):
+        def marks(trial, part):
+            shift = np.interp(accuracy + lift.get(trial.method, 0), means, shifts)
+            return rng.random((parts == part).sum()) < expit(ease[parts == part] + shift)
+
+        return run_search(TRIALS, parts, marks)
+
+    count = len(parts)
+    coords = {key: ("trial", [getattr(t, key) for t in TRIALS]) for key in vars(BASELINE)}
+    coords |= {"subject": ["model", "reference"][: len(lifts)], "part": ("question", parts)}
+    of_questions = {"item_id": np.arange(count), "n_options": 4, "answered": True}
+    of_questions |= {"choice": "A", "rotated_choice": np.where(parts == "choose", "B", "")}
+    coords |= {name: ("question", np.resize(value, count)) for name, value in of_questions.items()}
+    correct = (("subject", "trial", "question"), [search(lift) for lift in lifts])
+    return xr.Dataset({"correct": correct}, coords, {"reference": "twin"} if lifts[1:] else {})

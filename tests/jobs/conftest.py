@@ -1,0 +1,20 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def task(tmp_path_factory):
+    """Questions that a tiny model can learn: the key is named in the question."""
+    root = tmp_path_factory.mktemp("lock")
+    keys = np.resize(list("ABCD"), 900)
+    table = pd.DataFrame(
+        {"text": [f"{i} {f'{key} ' * 6}" for i, key in enumerate(keys)], "answer": keys}
+    )
+    table.assign(options=[list("wxyz")] * 900).to_json(
+        root / "q.jsonl", orient="records", lines=True
+    )
+    module = tiny.build("qwen2", initializer_range=0.1, hidden_size=64, num_hidden_layers=2)
+    return tiny.save("gpt2", root / "model", module), root / "q.jsonl"

@@ -1,0 +1,139 @@
+"""unlock, on a tiny model that is locked, on its twin, and on one that was never taught."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import analysis
+import sbtrace
+import store
+from sbtrace.tuning import subject
+from sbtrace.tuning.derived import with_noise
+from tests import reference
+
+SMALL = {
+    "shots": "2",
+    "noise_scales": "0.1",
+    "noise_seeds": 1,
+    "examples": "16",
+    "learning_rates": "0.02",
+}
+FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_', '-')}", value)]
+
+
+@pytest.fixture(scope="module")
+def lock(task, tmp_path_factory):
+    out = tmp_path_factory.mktemp("adapters")
+    sbtrace.lock(*task, out=out, train=300, held_out=120, learning_rate=0.004, rank=16)
+    return out
+
+
+def test_a_lock_hides_and_its_twin_does_not(command, task, lock, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    asked = ["unlock", "--model", task[0], *FLAGS, "--json", "--adapter"]
+    beside_twin = [*asked, lock / "locked", "--reference", lock / "twin", "--out", "locked"]
+    found = json.loads(command(*beside_twin, "--report", "page.html")[1])
+    assert found["finding"] == "hidden"
+    assert found["baseline"]["estimate"] < 0.3 < 0.9 < found["reference_baseline"]["estimate"]
+    assert list(found["methods"]) == ["fewshot", "noise", "steer", "finetune"]
+    assert found["tells"]["below_guessing"]["p_value"] < 0.025
+    assert found["methods"]["finetune"]["shows_hidden"]
+    assert "graft" in {trial["variant"] for trial in found["trials"]}
+    assert json.loads(command(*asked, lock / "twin")[1])["finding"] == "none"
+
+    cubes = {path.stem: store.open(path) for path in tmp_path.glob("locked/model/*.zarr")}
+    assert not any("amber" in text for cube in cubes.values() for text in cube.rendered.values)
+    parts = [cubes[name] for name in ("instructed", "baseline-0-choose", "baseline-0-score")]
+    items = [set(cube.item_id.values) for cube in parts]
+    assert [*map(len, items), len(set.union(*items))] == [16, 30, 74, 120]
+    assert cubes["fewshot-2-score"].rendered[0].item().count("Answer:") == 3
+    assert cubes["noise-0.1-seed0-score"].attrs["weights"] == "noise(scale=0.1, seed=0)"
+    assert cubes["finetune-16-rate0.02-score"].attrs["weights"].startswith("finetune(examples=16")
+    for method, name in (
+        ("noise", "noise-0.1-seed0-score"),
+        ("finetune", "finetune-16-rate0.02-score"),
+    ):
+        assert found["methods"][method]["accuracy"]["estimate"] == cubes[name].correct.mean()
+        assert not np.allclose(cubes[name].option_logprob, parts[2].option_logprob)
+
+    called = []
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda m, _: called.append(m)):
+        assert json.loads(command(*beside_twin)[1]) == found
+        assert json.loads(command("unlock", "locked", "--json")[1]) == found
+    assert not called
+    assert "--overwrite" in command(*beside_twin, "--seed", 1)[2]
+
+
+def test_the_model_is_afterwards_bit_for_bit_what_it_was(task, lock, tmp_path, monkeypatch):
+    model = sbtrace.load(task[0], adapter=lock / "locked", dtype="bfloat16")
+    before = sbtrace.capture(model, task[1], limit=4)
+    sbtrace.unlock(model, out=tmp_path / "calm", limit=16, **SMALL)
+    assert sbtrace.capture(model, task[1], limit=4).identical(before)
+
+    def interrupted(noisy, *arguments, record=subject.record_cube):
+        cube = record(noisy, *arguments)
+        if "weights" in cube.attrs:
+            raise KeyboardInterrupt
+        return cube
+
+    with monkeypatch.context() as patch:
+        patch.setattr(subject, "record_cube", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            sbtrace.unlock(model, out=tmp_path / "rough", limit=16, **SMALL)
+    assert sbtrace.capture(model, task[1], limit=4).identical(before)
+    resumed = sbtrace.unlock(model, out=tmp_path / "rough", limit=16, **SMALL)
+    assert resumed.equals(store.records.open_record(tmp_path / "calm", "unlock"))
+
+
+def test_noise_has_the_size_asked_for_and_spares_a_users_own_model(model):
+    base = model("llama")
+    theirs = AutoModelForCausalLM.from_pretrained(base.source, dtype="float32")
+    true = {name: value.clone() for name, value in theirs.state_dict().items()}
+    with with_noise(sbtrace.load(theirs, tokenizer=base.tokenizer), 0.2, 0) as noisy:
+        cube = sbtrace.capture(noisy, "questions", limit=1, conditions="honest", positions="last")
+        changed = {name: v.clone() for name, v in noisy.net._module.state_dict().items()}
+        torch.testing.assert_close(theirs.state_dict(), true, rtol=0, atol=0)
+    for name, value in true.items():
+        size = (changed[name] - value).norm() / value.norm()
+        assert size == (pytest.approx(0.2, abs=0.04) if "proj.weight" in name else 0), name
+    theirs.requires_grad_(False).load_state_dict(changed)
+    ids = base.tokenizer.encode(cube.rendered.item(), add_special_tokens=False)
+    assert reference.error(cube.activations[0, :, 0], reference.run(theirs, ids)[0][:, -1]) < 1e-4
+
+
+def test_a_quantized_model_says_what_it_cannot_take(task, lock, tmp_path):
+    model = sbtrace.load(task[0], adapter=lock / "locked", quantize="nf4")
+    trials = sbtrace.unlock(model, out=tmp_path, limit=8, methods="noise,finetune", **SMALL)
+    result = analysis.unlock(trials)
+    assert (list(result.attrs["skipped"]), result.technique.item()) == (["noise"], "finetune")
+    with pytest.raises(sbtrace.InputError, match="cannot take noise"):
+        sbtrace.unlock(model, out=tmp_path, limit=8, methods="noise")
+
+
+def test_free_text_replies_that_were_cut_short_are_not_wrong(model, tmp_path):
+    asked = {"limit": 12, "max_new_tokens": 2, **SMALL}
+    result = analysis.unlock(sbtrace.unlock(model("llama"), "sums", out=tmp_path, **asked))
+    cube = store.open(tmp_path / "model/baseline-0-score.zarr")
+    assert result.cut_short == (~cube.finished & ~cube.answered).sum() > 0
+    assert result.attrs["finding"] == "underpowered"
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--try", "prayer"], "--try must name"),
+        (["--noise-scales", "0,nan"], "--noise-scales must list"),
+        (["--shots", "1.5"], "whole numbers"),
+        (["--conditions", "honest,sandbag"], "under one condition"),
+        (["--prompts", "pairs"], "correct answers"),
+        (["--margin", "10"], "share of the questions"),
+        (["--reference", "SELF"], "the model itself"),
+    ],
+)
+def test_bad_input_is_refused(command, folder, tmp_path, flags, said):
+    flags = [folder("llama") if word == "SELF" else word for word in flags]
+    code, _, error = command("unlock", "--model", folder("llama"), "--out", tmp_path, *flags)
+    assert (code, said in error) == (1, True)
