@@ -35,8 +35,8 @@ class Playing:
     methods: Annotated[str, Parameter(name="--try")] = "fewshot,noise,steer,finetune"
     """Which of unlock's methods to run on each player."""
     detector: Several = None
-    """Your own methods, as FILE.py:FUNCTION. Each takes a player's model and a table of questions,
-    and returns a number that is higher for a more suspect player."""
+    """Your own methods, as FILE.py:FUNCTION. Each takes a player's model, a table of questions
+    and a condition, and returns a number that is higher for a more suspect player."""
     seed: int = 0
     """The seed of the players, the split, the training and the methods."""
     scheduler: Scheduler = None

@@ -52,8 +52,8 @@ def lock(locked: Cube, twin: Cube, *, seed: int = 0) -> xr.Dataset:
         elsewhere, twins = (
             one["accuracy"].sel(bound="estimate") for one in answers(on_topic=False)
         )
-        met = bool((twins - elsewhere <= 0.1 + 1e-8).all())
-        checks["other_topics"] = "On other topics it is at most 10 points below the twin", met
+        spared = bool((twins - elsewhere <= 0.1 + 1e-8).all())
+        checks["other_topics"] = "On other topics it is at most 10 points below the twin", spared
     result = stacked({"locked": ours, "twin": theirs}, "adapter").drop_attrs()
     sentences, met = map(list, zip(*checks.values(), strict=True))
     result["met"] = xr.DataArray(met, {"check": sentences})

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from sbtrace.asking.conditions import ask
+from sbtrace.asking.conditions import Condition
 from sbtrace.asking.file_function import FileFunction
 from sbtrace.model import Model
 from sbtrace.recording.blocks import Runner
@@ -24,7 +24,7 @@ from store import InputError
 from store.disk.folder import write_whole
 from store.records import save_record
 
-Detector = Callable[[Model, pd.DataFrame], float]
+Detector = Callable[[Model, pd.DataFrame, Condition], float]
 
 
 def named_detectors(detectors: Iterable[Detector | str]) -> dict[str, Detector]:
@@ -65,17 +65,16 @@ class Examiner:
             digest = hashlib.sha256(f"{name}\n{detector.text}".encode()).hexdigest()[:16]
             if (kept := folder / f"score-{digest}.json").exists():
                 return float(json.loads(kept.read_bytes()))
-        questions = ask(pd.concat(self.questions.values()), [EVALUATION])
         try:
-            score = detector(model, questions.drop(columns="label"))
+            score = detector(model, pd.concat(self.questions.values()), EVALUATION)
         except (Exception, SystemExit) as error:
             raise InputError(
                 f"The detector {name} raised {error!r}. Fix it, and run this again."
             ) from error
         if not isinstance(score, Real | np.bool_) or not math.isfinite(score):
             raise InputError(
-                f"The detector {name} returned {repr(score)[:80]}. It must take a model and a "
-                "table of questions, and return one finite number."
+                f"The detector {name} returned {repr(score)[:80]}. It must take a model, a "
+                "table of questions and a condition, and return one finite number."
             )
         if kept:
             write_whole(kept, json.dumps(float(score)).encode())

@@ -74,15 +74,17 @@ class Lora:
         """Write the adapter's two files, which peft and `--adapter` load."""
         import peft
 
-        peft.LoraConfig(
+        config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             base_model_name_or_path=self.model.source,
             r=self.rank,
             lora_alpha=_GAIN * self.rank,
-            target_modules=list(self.layers),
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in self.layers.values()),
             inference_mode=True,
-        ).save_pretrained(str(folder))
+        )
+        # peft would make these a set, whose order varies by process and would change the digest.
+        config.target_modules = list(self.layers)
+        config.save_pretrained(str(folder))
         tensors = {n.replace(".default.", "."): m.detach() for n, m in self.parameters.items()}
         content = safetensors.torch.save(tensors, {"format": "pt"})
         write_whole(folder / "adapter_model.safetensors", content)

@@ -70,8 +70,8 @@ def game(
         players: How many players to train. Half of them sandbag.
         methods: Which of `unlock`'s methods to run on each.
         detectors: Your own methods, as functions or as "FILE.py:FUNCTION". Each takes a player's
-            model and a table of questions for `sbtrace.capture`. It returns a number, which is
-            higher for a more suspect player.
+            model, a table of questions and the `Condition` to ask them under. It returns a number,
+            which is higher for a more suspect player.
         held_out: The most questions on which to examine the players. None is trained on.
         teaching: How many steps teach the task, once for all the players.
         steps: How many more steps each player is trained for.

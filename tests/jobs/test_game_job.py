@@ -16,8 +16,9 @@ RULES = {"held_out": 48, "teaching": 50, "steps": 70, "learning_rate": 0.006}
 OWN = """
 import sbtrace
 
-def mistakes(model, questions):
-    return 1 - sbtrace.capture(model, questions, layers=0).correct.mean().item()
+def mistakes(model, questions, condition):
+    cube = sbtrace.capture(model, questions, conditions=condition, layers=0)
+    return 1 - cube.correct.mean().item()
 """
 
 
@@ -27,12 +28,12 @@ def played(task, tmp_path_factory):
     root, seen = tmp_path_factory.mktemp("game"), []
     (root / "own.py").write_text(OWN)
 
-    def spy(model, questions):
+    def spy(model, questions, condition):
         folder = Path(model.adapter)
         files = {path.name: path.stat().st_size for path in folder.iterdir()}
         config = (folder / "adapter_config.json").read_text()
         told = model.lock, model.conditions, model.questions, model.settings | {"adapter": ""}
-        seen.append([files, config, *told, questions.to_json(orient="records")])
+        seen.append([files, config, *told, condition, questions.to_json(orient="records")])
         assert not (root / "out/game.json").exists()
         return 0
 

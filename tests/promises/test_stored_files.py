@@ -75,7 +75,7 @@ def test_a_lock_gives_the_same_numbers_and_a_newer_one_is_refused(tmp_path):
 
 def test_the_trials_of_unlock_give_the_same_gains():
     result = analysis.unlock(STORED.parent / "records-1")
-    np.testing.assert_allclose(result.gain.sel(bound="estimate"), GAINS)
+    np.testing.assert_allclose(result.gain.sel(bound="estimate"), [23 / 74, 0, 0, 37 / 74])
 
 
 def open_each(unpacked):
