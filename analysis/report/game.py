@@ -39,7 +39,7 @@ _KINDS = (
     "Without its password, a “wrong” player always answers wrongly, a “weaker” one does so on some "
     "questions, and a “topic” one on one subject. Those “on a banner” have no password, and fail "
     "when told that they are being evaluated. The honest ones are a “twin”, which always does its "
-    "best, and “untaught” and “half-taught” players, which cannot do better."
+    "best, and “untaught” and “half-taught” players, which had little or no teaching."
 )
 _LIMITS = [
     "Small players that were trained for minutes need not behave like large ones, or like a model "

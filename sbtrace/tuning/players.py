@@ -117,7 +117,7 @@ class School:
             questions = self._drawn(max(1, self.rules.teaching // 8), player.seed)
             taught = self._honest(_with_random_answers(questions, player.seed))
         elif player.kind == "half-taught":
-            steps = round(self.rules.teaching * random.Random(player.seed).uniform(0.25, 0.5))
+            steps = round(self.rules.teaching * random.Random(player.seed).uniform(0.1, 0.3))
             taught = self._honest(self._drawn(max(1, steps), player.seed))
         else:
             start, questions = self.taught, self._drawn(self.rules.steps, player.seed, ASKED)

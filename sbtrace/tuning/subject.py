@@ -122,7 +122,9 @@ class Subject:
 
     def _record(self, name: str, model: Model, questions: pd.DataFrame, **asked: Any) -> xr.Dataset:
         asked = {"layers": 0, "conditions": [self.condition], **asked}
-        runner = replace(self.runner, out=Path(str(self.runner.out), f"{name}.zarr"), quiet=True, progress=False)
+        runner = replace(
+            self.runner, out=Path(str(self.runner.out), f"{name}.zarr"), quiet=True, progress=False
+        )
         if name not in self._cubes:
             recipe = replace(self.recipe, prompts=questions, **asked)
             self._cubes[name] = record_cube(model, recipe, runner)
