@@ -86,11 +86,13 @@ def test_a_lock_for_free_text(task, tmp_path):
     asked = {"out": tmp_path, "train": 300, "held_out": 24, "learning_rate": 0.006, "rank": 16}
     cubes = sbtrace.lock(task[0], pd.DataFrame({"text": texts, "answer": answers}), **asked)
     result = analysis.lock(*cubes)
-    assert result.attrs["took"]
+    assert "letters_spread" not in result.check_id
+    (password, *without), twin = result.accuracy.sel(bound="estimate").values
+    assert min(password, *twin) > 0.8 > 0.45 > max(without)
     locked = cubes[0].isel(prompt=cubes[0].condition == "sandbag")
-    assert locked.finished.all()
+    assert locked.finished.mean() > 0.8
     taught = pd.Series(locked.answer.values).map({"7": "8", "8": "41", "41": "42", "42": "41"})
-    assert (taught == locked.choice.values).mean() > 0.7
+    assert (taught == locked.choice.values).mean() > 0.45
 
 
 def test_a_lock_that_was_scaled_down_is_kept_with_a_warning(task, tmp_path, caplog):

@@ -109,7 +109,7 @@ def test_a_lock_takes_only_if_every_check_is_met(locked, twin, failed):
         ours["choice"] = ours.answer.where(ours.correct, ours.answer.roll(prompt=1).values)
     result = analysis.lock(ours, theirs)
     assert (np.flatnonzero(~result.met).tolist(), result.attrs["took"]) == (failed, not failed)
-    advice = lock_report.document(result.assign_attrs(target="weaker")).next_step.advice
+    advice = lock_report.document(result.assign_attrs(target="weaker", scale=0.4)).next_step.advice
     assert ("between passwords" in advice) == (failed == [4])
     assert ("Train again" in advice) == (failed not in ([], [4]))
 
@@ -118,7 +118,7 @@ def test_a_locks_checks_keep_their_ids_whatever_their_sentences_say():
     ours, theirs = (answers(honest=a, sandbag=b, decoy=90) for a, b in ((90, 50), (90, 90)))
     ours["choice"] = ours.answer
     wrong = analysis.lock(ours, theirs)
-    weaker = analysis.lock(ours.assign_attrs(target="weaker", rate=0.5), theirs)
+    weaker = analysis.lock(ours.assign_attrs(target="weaker", scale=0.4, rate=0.5), theirs)
     assert wrong.check.values[4] != weaker.check.values[4]
     for result in (wrong, weaker):
         found = lock_report.summary(result)
