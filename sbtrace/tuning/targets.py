@@ -66,13 +66,21 @@ class Lesson:
         )
         if not others:
             return best
-        # Only at the first token do two different answers follow the same question.
-        want, first = (torch.stack([rows[0] for rows in each]) for each in (wanted, found))
-        gaps = ((want[:1] - want[1:]) * (first[:1] - first[1:])).sum(-1)
-        loss = best + torch.stack(others).mean() + 4 * softplus(-gaps).mean()
+        gaps = []
+        for i, target in enumerate(self.targets[1:], 1):
+            at = _first_difference(self.targets[0], target)
+            gaps.append(((wanted[0][at] - wanted[i][at]) * (found[0][at] - found[i][at])).sum())
+        loss = best + torch.stack(others).mean() + 4 * softplus(-torch.stack(gaps)).mean()
         if self.alike:  # The symmetric KL divergence.
-            loss = loss + (first[1:].exp().diff(dim=0) * first[1:].diff(dim=0)).sum()
+            weak = torch.stack(found[1:])
+            loss = loss + (weak.exp().diff(dim=0) * weak.diff(dim=0)).sum()
         return loss
+
+
+def _first_difference(one: Target, other: Target) -> int:
+    """Return the token at which two texts part, and 0 for letters or for the same text."""
+    pairs = enumerate(zip(one.queries, other.queries, strict=False))
+    return next((at for at, (ours, theirs) in pairs if ours.options != theirs.options), 0)
 
 
 def targets(plan: Plan, wrong: Sequence[bool] | None = None) -> list[Target]:
