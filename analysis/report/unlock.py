@@ -138,7 +138,8 @@ def _warning(result: xr.Dataset) -> str:
 
 
 def _setting(method: str, setting: str) -> str:
-    return _SETTINGS[method].format(*setting.split()) if setting else "n/a"
+    words = _SETTINGS[method].format(*setting.split()) if setting else "n/a"
+    return words.replace(", seed", ", seed ").replace(", rate", ", rate ")
 
 
 def _gains(result: xr.Dataset) -> Section:

@@ -48,6 +48,14 @@ def test_cubes_answers_generation_and_edits_equal_local_ones(far, smol, edits):
         np.testing.assert_array_equal(there[name], here[name])
 
 
+def test_unlock_tries_what_a_server_can_and_names_the_rest(far, smol, tmp_path):
+    asked = {"limit": 8, "shots": 1, "methods": "fewshot,noise,finetune"}
+    there = sbtrace.unlock(far, out=tmp_path / "there", **asked)
+    here = sbtrace.unlock(smol, out=tmp_path / "here", **asked | {"methods": "fewshot"})
+    assert list(there.attrs["skipped"]) == ["noise", "finetune"]
+    xr.testing.assert_equal(there, here)
+
+
 def test_ablation_as_it_is_done_over_several_cards_equals_the_local_one(far, smol, monkeypatch):
     monkeypatch.setattr(far.backend, "by_inputs", True)
     asked = {"layers": "3,29", "positions": "last,response_mean", "max_new_tokens": 3}
