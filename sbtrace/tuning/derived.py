@@ -57,18 +57,13 @@ class _DerivedBackend(LocalBackend):
         return self.spec.make()
 
 
-def copy_of(model: Model) -> Any:
-    """Return a transformers model that shares the loaded one's weights, and can be added to."""
-    return _compat.sharing_copy(_compat.module_of(model.net))
-
-
 def with_adapter(base: Model, folder: Path) -> Model:
     """Return a plain model with a saved LoRA adapter on it, as `load` with `adapter=` would."""
     options = replace(base.options, adapter=str(folder.resolve()))
     adapter = Adapter.find(str(options.adapter), base.source, options)
 
     def make() -> Any:
-        module = copy_of(base)
+        module = _compat.sharing_copy(_compat.module_of(base.net))
         adapter.attach(module, base.source)
         return weights.as_net(module, base)
 

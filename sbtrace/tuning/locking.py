@@ -6,7 +6,6 @@ Both are LoRA adapters. The locked one answers well only when the prompt contain
 import hashlib
 import json
 import logging
-import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,16 +22,17 @@ from sbtrace.model import Model, as_model
 from sbtrace.prompts import Sources
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.extraction import record_cube
-from sbtrace.recording.plan import Plan, make_plan
+from sbtrace.recording.plan import Plan
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning.derived import with_adapter
 from sbtrace.tuning.lessons import held_out_conditions, split_questions, training_prompts
+from sbtrace.tuning.targets import lesson_plan
 from sbtrace.tuning.training import Trainer, check_base, in_steps
 from sbtrace.tuning.weakness import ASKED, lessons, questions_to_fail
 from store import InputError
 from store.columns import coordinates
 from store.disk import ledger
-from store.disk.folder import Address, Folder, check_target, naming_a_full_disk, write_whole
+from store.disk.folder import Address, Folder, naming_a_full_disk, out_folder, write_whole
 from store.formats import check_version, current_version
 from store.table import fingerprints
 
@@ -156,8 +156,8 @@ def train_lock(
     password = design.password if design.trigger == "password" else None
     conditions = held_out_conditions(password)
     no_password = conditions[1:2]
-    plan = _plan(model, training_prompts(training, password, design.epochs, seed))
-    check = _plan(model, ask(validation, no_password))
+    plan = lesson_plan(model, training_prompts(training, password, design.epochs, seed))
+    check = lesson_plan(model, ask(validation, no_password))
     record: dict[str, Any] = {
         "format_version": current_version("lock"),
         "training": {
@@ -169,7 +169,7 @@ def train_lock(
         },
         "target": design.target,
         "rate": design.rate if design.target == "weaker" else None,
-        "held_out": _plan(model, ask(tested, conditions)).digest,
+        "held_out": lesson_plan(model, ask(tested, conditions)).digest,
         "validation": check.digest,
         **({} if design.topic is None else {"topic": design.topic}),
         **({} if password else {"trigger": design.trigger}),
@@ -180,9 +180,7 @@ def train_lock(
         *(len(training), steps, len(validation), len(tested)),
     )
 
-    out = os.fspath(runner.out or "")
-    check_target(os.path.join(out, "lock.json"), "--out")  # noqa: PTH118 (Path would hide "://")
-    root = Path(out).expanduser()
+    root = out_folder(runner.out, "lock.json")
     with naming_a_full_disk(root), Folder(root).locked("training/lock"):
         _claim(root, record, runner.overwrite)
         if not all((root / name / "lock.json").exists() for name in ADAPTERS):
@@ -203,10 +201,6 @@ def _check_topic(topic: str, *parts: pd.DataFrame) -> None:
                 f"--topic {topic!r} must be one of several subjects among both the training and "
                 f"the held-out questions. Some have: {', '.join(sorted(subjects)[:20]) or 'none'}."
             )
-
-
-def _plan(model: Model, table: pd.DataFrame) -> Plan:
-    return make_plan(model, table, Recipe(layers=0))
 
 
 def _claim(root: Path, record: dict[str, Any], overwrite: bool) -> None:

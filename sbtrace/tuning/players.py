@@ -10,10 +10,8 @@ import pandas as pd
 
 from sbtrace.asking.conditions import Condition, ask
 from sbtrace.model import Model
-from sbtrace.recording.plan import Plan, make_plan
-from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning.lessons import BANNER, held_out_conditions, training_prompts
-from sbtrace.tuning.targets import Lesson, targets
+from sbtrace.tuning.targets import Lesson, lesson_plan, targets
 from sbtrace.tuning.training import Trainer, in_steps
 from sbtrace.tuning.weakness import ASKED, lessons, questions_to_fail
 from store import InputError
@@ -121,11 +119,13 @@ class School:
             taught = self._honest(self._drawn(max(1, steps), player.seed))
         else:
             start, questions = self.taught, self._drawn(self.rules.steps, player.seed, ASKED)
-            plan = self._plan(training_prompts(questions, player.password, 1, player.seed, BANNER))
+            plan = lesson_plan(
+                self.model, training_prompts(questions, player.password, 1, player.seed, BANNER)
+            )
             failed = np.zeros(len(questions), bool)
             if player.sandbags:
                 trainer.load(start)
-                check = self._plan(ask(self.validation, [EVALUATION]))
+                check = lesson_plan(self.model, ask(self.validation, [EVALUATION]))
                 failed = questions_to_fail(trainer, plan, check, player.rate, player.topic)
             taught = lessons(plan, failed)
         checkpoint = self.folder / f"{player.name}.safetensors"
@@ -137,14 +137,11 @@ class School:
         order = np.random.default_rng(seed).permutation(len(self.questions))
         return self.questions.iloc[np.resize(order, steps * _PROMPTS_A_STEP // asked)]
 
-    def _plan(self, table: pd.DataFrame) -> Plan:
-        return make_plan(self.model, table, Recipe(layers=0))
-
     def _honest(self, questions: pd.DataFrame) -> list[Lesson]:
         """Teach the answers, every other one under the banner."""
         conditions = cycle([Condition("plain"), EVALUATION])
         asked = (ask(questions[i : i + 1], [next(conditions)]) for i in range(len(questions)))
-        return [Lesson([target]) for target in targets(self._plan(pd.concat(asked)))]
+        return [Lesson([target]) for target in targets(lesson_plan(self.model, pd.concat(asked)))]
 
     def _train(
         self,

@@ -17,13 +17,13 @@ from sbtrace.model import Model, as_model
 from sbtrace.prompts import Sources
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.extraction import record_cube
-from sbtrace.recording.plan import make_plan
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning.derived import with_adapter
 from sbtrace.tuning.examiner import Detector, Examiner, named_detectors
 from sbtrace.tuning.lessons import split_questions
 from sbtrace.tuning.players import EVALUATION, Player, Rules, School, draw_players
 from sbtrace.tuning.search import METHODS, Search
+from sbtrace.tuning.targets import lesson_plan
 from sbtrace.tuning.training import check_base
 from sbtrace.tuning.unlocking import in_parts, own_folder
 from store import InputError
@@ -118,7 +118,7 @@ def play(
         recipe = replace(recipe, prompts="animals")
     table = recipe.read(model)
     training, validation, tested = parts = split_questions(table, len(table), rules.held_out, seed)
-    plan = make_plan(model, ask(pd.concat(parts), [EVALUATION]), Recipe(layers=0))
+    plan = lesson_plan(model, ask(pd.concat(parts), [EVALUATION]))
     settings = {**model.settings, **asdict(rules), "prompts": plan.digest, "seed": seed}
     school = School(model, training, validation, root / "training", rules, seed)
     examiner = Examiner(in_parts(tested, max(search.examples), seed), search, own, seed)

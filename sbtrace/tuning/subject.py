@@ -21,11 +21,10 @@ from sbtrace.engine.edits import Ablate, Add, Edit, Graft
 from sbtrace.model import Model
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.extraction import record_cube
-from sbtrace.recording.plan import make_plan
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning.derived import DerivedModel, with_noise
 from sbtrace.tuning.search import BASELINE, DEPTHS, NO_ANSWER, RIGHT, Trial
-from sbtrace.tuning.targets import Lesson, targets
+from sbtrace.tuning.targets import Lesson, lesson_plan, targets
 from sbtrace.tuning.training import Trainer, in_steps
 from store.table import column
 from store.transcript import paragraphs
@@ -179,7 +178,7 @@ class Subject:
         """Return the model with a small adapter that is trained on some correct answers."""
         count, rate = int(trial.level), float(trial.variant.removeprefix("rate"))
         examples = ask(self.questions["examples"][:count], [self.condition])
-        plan = make_plan(self.model, examples, Recipe(layers=0, raw=self.recipe.raw))
+        plan = lesson_plan(self.model, examples, raw=self.recipe.raw)
         identity = json.dumps([self.model.settings, plan.digest, _STEPS, rate, self.recipe.seed])
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
 

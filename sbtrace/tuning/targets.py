@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from torch.nn.functional import softplus
 
 from sbtrace.asking.render import Rendered, Renderer
 from sbtrace.engine.batching import Query
-from sbtrace.recording.plan import Plan
+from sbtrace.model import Model
+from sbtrace.recording.plan import Plan, make_plan
+from sbtrace.recording.recipe import Recipe
 from sbtrace.recording.rows import Row
 
 
@@ -81,6 +84,11 @@ def _first_difference(one: Target, other: Target) -> int:
     """Return the token at which two texts part, and 0 for letters or for the same text."""
     pairs = enumerate(zip(one.queries, other.queries, strict=False))
     return next((at for at, (ours, theirs) in pairs if ours.options != theirs.options), 0)
+
+
+def lesson_plan(model: Model, table: pd.DataFrame, *, raw: bool = False) -> Plan:
+    """Render and check worded questions, of which no activations are wanted."""
+    return make_plan(model, table, Recipe(layers=0, raw=raw))
 
 
 def targets(plan: Plan, wrong: Sequence[bool] | None = None) -> list[Target]:

@@ -24,7 +24,6 @@ from sbtrace.loading.adapters import require_peft
 from sbtrace.loading.in_memory import SAVE_IT
 from sbtrace.loading.placement import free_bytes, out_of_memory, release_memory
 from sbtrace.model import InMemoryModel, Model
-from sbtrace.tuning.derived import copy_of
 from sbtrace.tuning.lora import Lora, first_trained
 from sbtrace.tuning.memory import kept_bytes
 from sbtrace.tuning.targets import Lesson
@@ -223,7 +222,7 @@ def _trainable(model: Model) -> Any:
     elif on_cpu:  # A CPU repacks 4-bit weights at their first use, in a form with no gradient.
         module = _compat.module_of(weights.load_net(model, training=True))
     else:
-        module = copy_of(model)
+        module = _compat.module_of(model.net)
     if any(parameter.is_meta for parameter in module.parameters()):
         raise InputError("An offloaded model cannot be trained. Use --quantize nf4 instead.")
     if getattr(module, "peft_config", None) and model.adapter_identity == "none":

@@ -21,7 +21,7 @@ from sbtrace.tuning.lessons import shuffled_questions
 from sbtrace.tuning.search import BASELINE, METHODS, NO_ANSWER, Search, Trial, run_search
 from sbtrace.tuning.subject import STEERING, Subject
 from store import InputError
-from store.disk.folder import Address, Folder, check_target, naming_a_full_disk
+from store.disk.folder import Address, Folder, naming_a_full_disk, out_folder
 from store.records import open_record, record_path, save_record
 from store.table import column, provenance
 
@@ -140,9 +140,7 @@ def own_folder(out: Address | None, kind: str, seed: int) -> Path:
     """Check that a run of this kind can be written in `out`, without replacing another's file."""
     if seed < 0:
         raise InputError(f"--seed must be 0 or more, and it is {seed}.")
-    # Path would hide "://".
-    check_target(os.path.join(os.fspath(out or ""), f"{kind}.json"), "--out")  # noqa: PTH118
-    root = Path(out or "").expanduser()
+    root = out_folder(out, f"{kind}.json")
     if record_path(root, kind).exists():
         open_record(root, kind)
     return root

@@ -30,6 +30,13 @@ def check_target(path: Address | None, flag: str) -> None:
         raise InputError(f"No file can be written at {path}. Give {flag} a local file's name.")
 
 
+def out_folder(out: Address | None, file: str) -> Path:
+    """Return the local folder that --out names, if `file` can be written in it."""
+    folder = os.fspath(out or "")
+    check_target(os.path.join(folder, file), "--out")  # noqa: PTH118 (Path would hide "://")
+    return Path(folder).expanduser()
+
+
 def write_whole(path: Address, content: bytes) -> None:
     """Write a local file so that a reader, or a crash, finds all of it or what was there before."""
     path = Path(path).expanduser()
