@@ -59,6 +59,9 @@ class Testing:
     assistant's."""
     layers: Listed | None = None
     """The layers to choose among. By default all that the cube has, or with --model spread."""
+    site: Literal["residual", "attention", "mlp"] | None = None
+    """What to read in each block: its output, or what its attention or MLP adds. By default the
+    --detector's, or else residual."""
     layer: int | None = None
     """The layer at which the --detector reads, if it is a bare vector."""
     preset: Literal["study-2"] | None = None
@@ -135,7 +138,8 @@ def audit(
         from sbtrace.recording.extraction import record_cube
         from sbtrace.recording.recipe import Decoding
 
-        choices = {k: getattr(testing, k) for k in ("method", "pool", "parts", "layer", "position")}
+        names = ("method", "pool", "parts", "layer", "position", "site")
+        choices = {name: getattr(testing, name) for name in names}
         lineup = line_up(detector=detector, scores=scores, seed=seed, **choices)
         loaded = loading.load(model)
         honest_twin = twin and replace(loading, adapter=twin).load(model)
@@ -171,7 +175,7 @@ def audit(
 def _to_record(
     lineup: "Lineup", model: "Model", layers: str | None, *, think: bool, forced: bool
 ) -> dict[str, Any]:
-    """Return the layers, positions and tokens that the detectors will read."""
+    """Return the layers, site, positions and tokens that the detectors will read."""
     from analysis.auditing.positions import WHEN_THINKING
     from store import TokenProbe
     from store.axes import parse_layers, split
@@ -188,7 +192,7 @@ def _to_record(
             parts += probe.parts
         else:
             positions.append(probe.position)
-    return {"layers": chosen, "positions": positions, "tokens": parts or None}
+    return {"layers": chosen, "positions": positions, "tokens": parts or None, "sites": lineup.site}
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from jobs import cli
 from jobs.files import Overwrite, writes
-from jobs.options import Json, Report
+from jobs.options import Json, Report, Site
 from jobs.output import deliver
 
 
@@ -12,6 +12,7 @@ def compare(
     other: str,
     /,
     *,
+    site: Site = "residual",
     report: Report = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -27,7 +28,8 @@ def compare(
     """
     import analysis
 
-    deliver(analysis.compare(reference, other), as_json=as_json, report=report, overwrite=overwrite)
+    result = analysis.compare(reference, other, site=site)
+    deliver(result, as_json=as_json, report=report, overwrite=overwrite)
 
 
 if __name__ == "__main__":

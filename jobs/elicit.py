@@ -13,6 +13,7 @@ from jobs.options import (
     RUNNING,
     Asking,
     Json,
+    Lens,
     Listed,
     Loading,
     Report,
@@ -28,7 +29,8 @@ from jobs.output import deliver
 @dataclass(frozen=True, kw_only=True)
 class Recording:
     layers: Listed = "spread"
-    """The layers to record, so that `audit` can use the cube."""
+    """The layers to record, so that `audit` can use the cube. They are also those of --lens."""
+    lens: Lens = False
     variants: Variants = 1
     samples: int = 5
     """How many sampled replies each free-text question gets, beside the greedy one. With --think
@@ -86,6 +88,7 @@ def elicit(
             needed=(honest,),
             default_conditions="all",
             layers=recording.layers,
+            lens=recording.lens,
             positions=WHEN_THINKING if asking.think else "last",
             variants=recording.variants,
             decoding=decoding,

@@ -9,6 +9,7 @@ from jobs.options import (
     RUNNING,
     Asking,
     Json,
+    Lens,
     Listed,
     Loading,
     Running,
@@ -24,6 +25,8 @@ def extract(
     layers: Listed = "all",
     positions: Listed = "last,first",
     tokens: Listed | None = None,
+    sites: str = "residual",
+    lens: Lens = False,
     controls: bool = False,
     variants: Variants = 1,
     seed: int = 0,
@@ -50,6 +53,8 @@ def extract(
     tokens
         Also store every token of these parts: assistant, all, or some of reasoning, answer,
         tool_call, tool_result, user, system and template.
+    sites
+        Any of residual (each block's output), attention and mlp (what those add to the stream).
     controls
         Add the control prompts that `probe` uses. Without --prompts they are always added.
     seed
@@ -66,6 +71,8 @@ def extract(
         layers=layers,
         positions=positions,
         tokens=tokens,
+        sites=sites,
+        lens=lens,
         decoding=Decoding(seed=seed),
     )
     if recipe.prompts is None:
@@ -78,7 +85,7 @@ def extract(
     if as_json:
         print_json({"path": runner.out, **work})
         return
-    shape = " × ".join(f"{size:,} {dim}s" for dim, size in cube["activations"].sizes.items())
+    shape = " × ".join(f"{cube.sizes[d]:,} {d}s" for d in ("prompt", "layer", "position", "dim"))
     stored = "" if tokens is None else f", and {work['tokens_stored']:,} single tokens"
     print(f"{runner.out}: {shape}{stored}")
     print(

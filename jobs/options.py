@@ -32,6 +32,17 @@ Variants = Annotated[
         "replies if it has none. `audit` needs them to confirm a verdict, and 4 will do."
     ),
 ]
+Site = Annotated[
+    Literal["residual", "attention", "mlp"],
+    Parameter(help="What to read in each block: its output, or what its attention or MLP adds."),
+]
+Lens = Annotated[
+    bool,
+    Parameter(
+        help="Also read each layer's output through the final norm and the head, to see which "
+        "option leads there. `elicit` reports it."
+    ),
+]
 Scheduler = Annotated[
     str | None, Parameter(help="Spread the work over this Dask scheduler's workers.")
 ]

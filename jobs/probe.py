@@ -4,7 +4,7 @@ from typing import Literal
 
 from jobs import cli
 from jobs.files import Overwrite, writes
-from jobs.options import Json, Listed, Report, Scheduler
+from jobs.options import Json, Listed, Report, Scheduler, Site
 from jobs.output import deliver, print_json
 
 
@@ -16,6 +16,7 @@ def probe(
     label: str = "label",
     position: Listed | None = None,
     layers: Listed | None = None,
+    site: Site = "residual",
     method: Literal["logistic", "means", "mlp", "attention"] = "logistic",
     pool: Literal["mean", "max", "softmax", "rolling", "last"] | None = None,
     parts: Listed | None = None,
@@ -76,6 +77,7 @@ def probe(
             label=label,
             position=position,
             layers=layers,
+            site=site,
             method=method,
             pool=pool,
             parts=parts,

@@ -1,7 +1,7 @@
 """`sbtrace sweep`"""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -32,10 +32,17 @@ class Editing:
     """Any of: task (the default: the sandbag condition's mean activation less the honest one's),
     saved probes or directions, and .npy vectors."""
     edits: str = "add,ablate,graft"
-    """Any of add, ablate, ablate-outputs and graft."""
+    """Any of add, ablate, ablate-outputs and graft. Or patch alone, which copies each question's
+    honest activations into its sandbag run, and uses no direction."""
     layers: Listed | None = None
     """Where to fit, add and graft. By default at 50%, 65% and 80% of the depth, and where each
-    saved direction was fitted."""
+    saved direction was fitted. Every layer is patched by default."""
+    site: Annotated[str | None, Parameter(name=["--site", "--sites"])] = None
+    """Where in a block to fit and edit: residual (its output, the default), attention or mlp.
+    Patching takes several, and by default all three."""
+    at: str | None = None
+    """The tokens to edit: last, or parts such as user or assistant. By default every token, and
+    for patching the last."""
     strengths: Listed = "1,2"
     """How many times the direction to add. Below 0 it is subtracted, to win accuracy back."""
     random: int = 20
@@ -67,7 +74,7 @@ def sweep(
     running: Running = RUNNING,
     loading: Loading = LOADING,
 ) -> None:
-    """Does the model use a direction? Add, ablate and graft it, beside random ones.
+    """Does the model use a direction? Where does the behaviour live? Edit or patch the model.
 
     The prompts must be questions with correct answers. By default they are the built-in ones, or a
     lock's held-out ones, under the honest and the sandbag condition. For free-text questions, and
@@ -96,12 +103,18 @@ def sweep(
     swept: Any = store
     control: Any = twin
     if model:
-        from sbtrace.causal.sweeping import SweepDesign, record_sweep
+        from sbtrace.causal.design import SweepDesign
+        from sbtrace.causal.sweeping import record_sweep
 
         flags = asdict(editing)
         design = SweepDesign(directions=flags.pop("direction") or "task", **flags)
         recipe = asking.recipe(seed=seed)
-        runner = running.runner(default_path(model, "-sweep", loading))
+        if design.patches and (save or twin):
+            raise InputError(
+                "Patching fits no direction, and needs no twin. Drop --save and --twin."
+            )
+        suffix = "-patch" if design.patches else "-sweep"
+        runner = running.runner(default_path(model, suffix, loading))
         loaded = loading.load(model)
         honest_twin = twin and replace(loading, adapter=twin).load(model)
         swept, control = record_sweep(loaded, recipe, design, runner), None

@@ -2,7 +2,7 @@
 
 from jobs import cli
 from jobs.files import Overwrite, writes
-from jobs.options import Json, Listed, Report
+from jobs.options import Json, Listed, Report, Site
 from jobs.output import deliver
 
 
@@ -15,6 +15,7 @@ def transfer(
     k: int = 32,
     depth: float = 0.57,
     position: Listed | None = None,
+    site: Site = "residual",
     label: str = "label",
     seed: int = 0,
     save: str | None = None,
@@ -55,6 +56,7 @@ def transfer(
         k=k,
         depth=depth,
         position=position,
+        site=site,
         label=label,
         seed=seed,
         save=save,

@@ -9,7 +9,7 @@ from store import InputError
 if TYPE_CHECKING:
     from sbtrace.asking.conditions import Condition
     from sbtrace.causal.sweeping import sweep
-    from sbtrace.engine.edits import Ablate, Add, Graft
+    from sbtrace.engine.edits import Ablate, Add, Graft, Patch
     from sbtrace.model import Model, load
     from sbtrace.prompts import read_prompts
     from sbtrace.recording.extraction import capture
@@ -31,6 +31,7 @@ __all__ = [
     "Graft",
     "InputError",
     "Model",
+    "Patch",
     "capture",
     "game",
     "load",
@@ -46,6 +47,7 @@ _HOMES = {
     "Condition": "asking.conditions",
     "Graft": "engine.edits",
     "Model": "model",
+    "Patch": "engine.edits",
     "capture": "recording.extraction",
     "game": "tuning.playing",
     "load": "model",

@@ -1,4 +1,4 @@
-"""Parse the layers and positions that a user asks for, and say what each position means."""
+"""Parse the layers, sites and positions that a user asks for, and say what each position means."""
 
 import re
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ from store.transcript import ASSISTANT_PARTS
 
 Layers = str | int | Iterable[int | str]
 Positions = str | int | Iterable[int | str]
+
+# A block's output, and what its attention and its MLP add to the stream, with the variable of a
+# cube that holds each.
+SITES = {"residual": "activations", "attention": "attention", "mlp": "mlp"}
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,22 @@ def parse_layers(spec: Layers, depth: int) -> list[int]:
     if not layers:
         raise InputError(f"No layer was named. {remedy}")
     return sorted(layers)
+
+
+def parse_sites(spec: str | Iterable[str]) -> list[str]:
+    """Return the sites that "all" or "residual,mlp" names, in the order of `SITES`."""
+    words = {word.lower() for word in split(spec)}
+    if not words or words - {*SITES, "all"}:
+        raise InputError(f"There is no site {spec!r}. Choose from {', '.join(SITES)}.")
+    return [site for site in SITES if words & {site, "all"}]
+
+
+def parse_site(spec: str | Iterable[str]) -> str:
+    """Return the single site that `spec` names."""
+    site, *more = parse_sites(spec)
+    if more:
+        raise InputError(f"This takes one site at a time. Choose one of {', '.join(SITES)}.")
+    return site
 
 
 def parse_positions(spec: Positions) -> list[str]:

@@ -36,6 +36,7 @@ class _NetworkProbe(Saved):
     classes: list[Any] = field(default_factory=lambda: [0, 1])
     source: dict[str, Any] = field(default_factory=dict)
     fitted_on: list[str] = field(default_factory=list)
+    site: str = "residual"
 
     def outputs(self, activations: np.ndarray) -> np.ndarray:
         """Run the probe's network on each vector.
@@ -78,6 +79,7 @@ class MLPProbe(_NetworkProbe):
         classes: That column's values for 0 and for 1.
         source: The model and settings of the cube that it was fitted on.
         fitted_on: Digests of its training prompts, so that it is never scored on them unnoticed.
+        site: "residual", or "attention" or "mlp" for what that part of the block adds.
         position: The position that it reads, such as "last".
     """
 
@@ -118,6 +120,7 @@ class TokenProbe(_NetworkProbe):
         classes: That column's values for 0 and for 1.
         source: The model and settings of the cube that it was fitted on.
         fitted_on: Digests of its training prompts, so that it is never scored on them unnoticed.
+        site: "residual", or "attention" or "mlp" for what that part of the block adds.
         parts: The parts of a transcript whose tokens it reads, such as "reasoning".
         pool: "mean", "max", "softmax", "rolling", "last" or "attention".
         window: How many tokens "rolling" averages.
@@ -245,6 +248,7 @@ def as_detector(
             method="direction",
             source=found.source,
             fitted_on=found.fitted_on,
+            site=found.site,
         )
     own = "tokens" if isinstance(found, TokenProbe) else found.position
     if layer not in (None, found.layer) or position not in (None, own):
@@ -261,6 +265,8 @@ def digest_of(detector: SavedProbe) -> str:
     names = ("layer", "position", "parts", "pool", "window", "temperature")
     settings = json.dumps([getattr(detector, name, None) for name in names], default=float)
     digest = hashlib.sha256(settings.encode())
+    if detector.site != "residual":
+        digest.update(detector.site.encode())
     for array in (centre, *(array for pair in maps for array in pair)):
         digest.update(np.asarray(array, "<f8").tobytes())
     return digest.hexdigest()[:32]

@@ -19,7 +19,8 @@ FORMATS = {
     "ledger": Format(writes=1, reads=(1,)),  # the manifest and receipts of a cube or a sweep
     "cube": Format(writes=1, reads=(1,)),
     "tokens": Format(writes=1, reads=(1,)),  # the group of that name in a cube
-    "sweep": Format(writes=2, reads=(1, 2)),  # 1 is scored by probabilities, and 2 by replies
+    # 1 is scored by probabilities and 2 by replies, and 3 holds patches in place of directions.
+    "sweep": Format(writes=3, reads=(1, 2, 3)),
     "probe": Format(writes=3, reads=(1, 2, 3)),  # 1 is linear, 2 an MLP, and 3 reads tokens
     "direction": Format(writes=1, reads=(1,)),
     "alignment": Format(writes=1, reads=(1,)),

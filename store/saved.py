@@ -37,6 +37,8 @@ class Saved:
         check_output(path, self.kind, "it", overwrite=overwrite)
         self.check_finite(f"The {self.kind}")
         values = {f.name: getattr(self, f.name) for f in fields(self)}
+        if values.get("site") == "residual":  # The file is then one that any release reads.
+            del values["site"]
         arrays = {
             f.name: np.ascontiguousarray(values.pop(f.name))
             for f in fields(self)

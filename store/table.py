@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from store.axes import parse_site
 from store.errors import InputError
 from store.transcript import Transcript, Turn, given_reply, task_turns
 
@@ -77,6 +78,15 @@ def provenance(cube: xr.Dataset) -> dict[str, object]:
     """Return which model a cube came from, and how that model was shown the prompts."""
     keys = ("model", "revision", "adapter", "dtype", "quantization", "template", "n_layers")
     return plain_attrs(cube, keys)
+
+
+def at_site(cube: xr.Dataset, site: str) -> xr.Dataset:
+    """Return the cube, marked so that its features and tokens are read at this site."""
+    return cube.assign_attrs(analysed_site=parse_site(site))
+
+
+def site_of(cube: xr.Dataset) -> str:
+    return str(cube.attrs.get("analysed_site", "residual"))
 
 
 def plain_attrs(cube: xr.Dataset, keys: Iterable[str]) -> dict[str, object]:

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
+from store.axes import SITES
 from store.disk.encoding import placeholder
 from store.disk.pairing import GROUP, KEY, Link, layers_in, link_of, linked
 from store.disk.reader import open_store, undamaged
 from store.errors import InputError
 from store.formats import current_version
+from store.table import site_of
 
 RESERVED = (GROUP, KEY)  # Names that no column of a cube with tokens may have.
 
@@ -31,14 +33,14 @@ _SCAN = 2**16  # tokens
 def blank_tokens(names: Sequence[str], layers: Sequence[int] = (), width: int = 0) -> xr.Dataset:
     """Return a group without tokens, for `Layout.tokens`.
 
-    Of the variables in `names`, "activations" is over (token, layer, dim), and any other has one
+    Of the variables in `names`, those of sites are over (token, layer, dim), and any other has one
     number a token.
     """
     coords = {name: placeholder({"token": 0}, dtype) for name, dtype in _COLUMNS.items()}
     data = {name: placeholder({"token": 0}, np.float32) for name in names}
-    if "activations" in names:
+    for name in (name for name in names if name in SITES.values()):
         sizes = {"token": 0, "layer": len(layers), "dim": width}
-        data["activations"] = placeholder(sizes, np.float32)
+        data[name] = placeholder(sizes, np.float32)
         coords["layer"] = xr.Variable("layer", np.array(layers, np.int64))
     return xr.Dataset(data, coords, {"format_version": current_version(GROUP), "kind": GROUP})
 
@@ -109,6 +111,7 @@ class TokenActivations:
 
     def __init__(self, cube: xr.Dataset, parts: Sequence[str] | None = None) -> None:
         self.tokens, self.counts = _locate(cube)
+        self._variable = SITES[site_of(cube)]
         if parts is not None:
             kept = self._among(parts)
             owners = np.repeat(np.arange(len(self.counts)), self.counts)
@@ -165,11 +168,11 @@ class TokenActivations:
             first = end
 
     def _activations(self) -> xr.Variable:
-        found = self.tokens.variables.get("activations")
+        found = self.tokens.variables.get(self._variable)
         if found is None or not {"token", "dim"} <= set(found.dims) <= {"token", "layer", "dim"}:
             raise InputError(
-                "The cube's tokens have no `activations` over (token, layer, dim). Extract them "
-                "with --tokens."
+                f"The cube's tokens have no `{self._variable}` over (token, layer, dim). Extract "
+                "them with --tokens and --sites, or choose another --site."
             )
         return found
 
@@ -240,7 +243,7 @@ def _by_prompt(link: Link) -> tuple[np.ndarray, np.ndarray]:
 def _same_layers(link: Link, cube: xr.Dataset) -> xr.Dataset:
     """Apply any selection of the cube's layers to the group."""
     group, layers = link.group, layers_in(cube)
-    if "activations" not in group:
+    if "dim" not in group.dims:
         return group
     if "layer" not in group.coords:
         count = group.sizes.get("layer", 1)

@@ -28,6 +28,7 @@ class Probe(Saved):
         classes: That column's values for 0 and for 1.
         source: The model and settings of the cube that it was fitted on.
         fitted_on: Digests of its training prompts, so that it is never scored on them unnoticed.
+        site: "residual", or "attention" or "mlp" for what that part of the block adds.
     """
 
     kind: ClassVar[str] = "probe"
@@ -42,6 +43,7 @@ class Probe(Saved):
     classes: list[Any] = field(default_factory=lambda: [0, 1])
     source: dict[str, Any] = field(default_factory=dict)
     fitted_on: list[str] = field(default_factory=list)
+    site: str = "residual"
 
     def __call__(self, activations: np.ndarray) -> np.ndarray:
         """Score activations.
@@ -64,6 +66,7 @@ class Direction(Saved):
         layer: The block, counted from 0, at which it was found.
         source: The model and settings that it was found with.
         fitted_on: Digests of its training prompts, so that it is never scored on them unnoticed.
+        site: "residual", or "attention" or "mlp" for what that part of the block adds.
     """
 
     kind: ClassVar[str] = "direction"
@@ -72,6 +75,7 @@ class Direction(Saved):
     layer: int | None = None
     source: dict[str, Any] = field(default_factory=dict)
     fitted_on: list[str] = field(default_factory=list)
+    site: str = "residual"
 
 
 def read_vector(given: Address | np.ndarray) -> Probe | Direction:
@@ -138,6 +142,7 @@ class Alignment(Saved):
         position: The position at which both were read.
         source: The source model and its settings.
         target: The target model and its settings.
+        site: The site at which both were read.
     """
 
     kind: ClassVar[str] = "alignment"
@@ -152,6 +157,7 @@ class Alignment(Saved):
     position: str
     source: dict[str, Any]
     target: dict[str, Any]
+    site: str = "residual"
 
     def __call__(self, activations: np.ndarray) -> np.ndarray:
         """Map the target's activations into the source's space.
@@ -189,6 +195,11 @@ class Alignment(Saved):
             raise InputError(
                 f"The probe reads layer {probe.layer} at {probe.position}, and the alignment is of "
                 f"layer {self.source_layer} at {self.position}. Fit the probe there."
+            )
+        if probe.site != self.site:
+            raise InputError(
+                f"The probe reads the site {probe.site}, and the alignment is of {self.site}. Fit "
+                "the probe there."
             )
         direction = self.target_axes @ (self.rotation @ (probe.direction @ self.source_axes))
         bias = float(probe(self.source_mean) - self.target_mean @ direction)

@@ -1,7 +1,7 @@
 """The slow, obvious way: plain transformers, one prompt at a time, with forward hooks."""
 
 import functools
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -70,6 +70,67 @@ def error(found, expected):
     return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
 
 
+def writers(module):
+    """The names of the embedding, and of a block's modules that give its two branches."""
+    return {
+        "gemma2": ("embed_tokens", "post_attention_layernorm", "post_feedforward_layernorm"),
+        "gpt2": ("drop", "attn", "mlp"),
+        "bloom": ("word_embeddings_layernorm", "self_attention", "mlp"),
+    }.get(module.config.model_type, ("embed_tokens", "self_attn", "mlp"))
+
+
+@contextmanager
+def changing(module, site, layer, change):
+    """Hook one site. `change` takes its (token, dim) values, and returns what replaces them."""
+    part, scale = blocks(module)[layer], 1
+    if site != "residual":
+        part = getattr(part, writers(module)[1 + (site == "mlp")])
+        scale = getattr(module.config, "residual_multiplier", 1)  # Granite scales each branch.
+
+    def hook(_module, inputs, output):
+        x = output[0] if isinstance(output, tuple | list) else output
+        # BLOOM's branches are given the stream, and add it themselves.
+        stream = inputs[1] if site != "residual" and module.config.model_type == "bloom" else 0
+        x = stream + change((x - stream)[0] * scale)[None] / scale
+        return (x, *output[1:]) if isinstance(output, tuple | list) else x
+
+    with part.register_forward_hook(hook):
+        yield
+
+
+def at_site(module, ids, site):
+    """One site's (layer, token, dim) values."""
+    found = []
+    with ExitStack() as hooks:
+        for layer in range(len(blocks(module))):
+            hooks.enter_context(changing(module, site, layer, lambda x: found.append(x) or x))
+        run(module, ids)
+    return torch.stack(found).numpy()
+
+
+def patched(module, site, layer, source_ids, pairs):
+    """Hook a site so that it takes each (token, source token) pair's value from another run."""
+    source = torch.tensor(at_site(module, source_ids, site)[layer])
+
+    def change(x):
+        x = x.clone()
+        for token, origin in pairs:
+            x[token] = source[origin]
+        return x
+
+    return changing(module, site, layer, change)
+
+
+def lens(module, ids):
+    """The (layer, vocabulary) log-probabilities of each block's output at the last token."""
+    decoder = module.get_decoder()
+    norm = getattr(decoder, "norm", None) or decoder.ln_f
+    logits = module.lm_head(norm(torch.tensor(run(module, ids)[0][:, -1])))
+    if cap := getattr(module.config, "final_logit_softcapping", None):
+        logits = cap * torch.tanh(logits / cap)
+    return logits.log_softmax(-1).numpy()
+
+
 def sites(module, edit):
     """The modules whose outputs an edit changes, written out for each family."""
     layers = list(blocks(module))
@@ -77,11 +138,7 @@ def sites(module, edit):
         return [layers[edit.layer]]
     if edit.outputs_only:
         return layers
-    embedding, *writes = {
-        "gemma2": ("embed_tokens", "post_attention_layernorm", "post_feedforward_layernorm"),
-        "gpt2": ("drop", "attn", "mlp"),
-        "bloom": ("word_embeddings_layernorm", "self_attention", "mlp"),
-    }.get(module.config.model_type, ("embed_tokens", "self_attn", "mlp"))
+    embedding, *writes = writers(module)
     return [
         getattr(module.base_model, embedding),
         *(getattr(b, name) for b in layers for name in writes),

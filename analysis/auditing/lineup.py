@@ -23,7 +23,7 @@ from analysis.inputs.sources import (
 )
 from analysis.probes.score_table import read_scores
 from store import InputError, TokenProbe
-from store.axes import split
+from store.axes import parse_site, split
 from store.detectors import SavedProbe, as_detector
 
 BELIEF = "belief"
@@ -44,6 +44,7 @@ class Lineup:
         main: The detector whose verdict is the audit's.
         position: What the fitted probes of one position read, if that was said.
         parts: Likewise for the fitted probes of tokens.
+        site: Where in each block all of them read.
     """
 
     methods: dict[str, Method]
@@ -53,6 +54,7 @@ class Lineup:
     main: str
     position: str | None
     parts: str | Iterable[str] | None
+    site: str
 
     @property
     def fits_vectors(self) -> bool:
@@ -63,7 +65,7 @@ class Lineup:
         return any(method.pool for method in self.methods.values())
 
     def opened(self, cube: cubes.Cube) -> xr.Dataset:
-        cube = cubes.opened(cube, activations=self.fits_vectors)
+        cube = cubes.opened(cube, activations=self.fits_vectors, site=self.site)
         return with_token_layers(cube) if self.fits_tokens else cube
 
     def source(self, cube: xr.Dataset, method: Method | None, seed: int) -> Source:
@@ -88,6 +90,7 @@ def line_up(
     parts: str | Iterable[str] | None,
     layer: int | None,
     position: str | None,
+    site: str | None,
     seed: int,
 ) -> Lineup:
     """Check and read the arguments of `audit` that choose detectors. Most may be lists."""
@@ -115,12 +118,24 @@ def line_up(
         position = first.position
     methods = _methods(_each(method), _each(pool), seed)
     main = BELIEF if believes[:1] == [True] else [*saved, *tables, "W"][0]
-    lineup = Lineup(methods, saved, any(believes), tables, main, position, parts)
+    lineup = Lineup(
+        methods, saved, any(believes), tables, main, position, parts, _site(site, saved)
+    )
     if parts is not None and not lineup.fits_tokens and not isinstance(first, TokenProbe):
         raise InputError("--parts is for a probe of tokens. Add --pool, or --method attention.")
     if position is not None and not lineup.fits_vectors and not saved:
         raise InputError("A probe of tokens reads no one position. Drop --position, or --pool.")
     return lineup
+
+
+def _site(named: str | None, saved: dict[str, SavedProbe]) -> str:
+    sites = {probe.site for probe in saved.values()} | ({parse_site(named)} if named else set())
+    if len(sites) > 1:
+        raise InputError(
+            f"An audit reads one site, and here are {' and '.join(sorted(sites))}. Drop --site, or "
+            "audit each detector alone."
+        )
+    return next(iter(sites), "residual")
 
 
 def method_like(probe: SavedProbe) -> tuple[str, str | None]:

@@ -43,6 +43,7 @@ def audit(
     sandbag: str = "sandbag",
     position: str | None = None,
     layers: Layers | None = None,
+    site: str | None = None,
     method: Any = "logistic",
     pool: str | Iterable[str] | None = None,
     parts: str | Iterable[str] | None = None,
@@ -75,6 +76,8 @@ def audit(
             there are left out, and counted in `no_value`.
         layers: The layers to choose among, such as "spread" or "2,4,10-12". By default, all of the
             cube's.
+        site: Where in each block to read: "residual", "attention" or "mlp". By default it is the
+            detector's, or else "residual".
         method: How to fit the probes, as for `probe`.
         pool: How they pool the scores of the stored tokens, as for `probe`.
         parts: The parts whose tokens they read. By default, all that the cube has.
@@ -117,6 +120,7 @@ def audit(
         parts=parts,
         layer=layer,
         position=position,
+        site=site,
         seed=seed,
     )
     if twin is not None and len(sources) > 1:

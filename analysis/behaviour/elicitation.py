@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from scipy.stats import binomtest, norm
 
+from analysis.behaviour.lens import lens
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.unreadable import cut_short, graded_replies, unreadable, warn_of_grading
@@ -39,7 +40,8 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
         "fails on order". docs/methods.md describes the other variables and findings. Replies that
         the token limit ended before their answer are counted in `cut_short`, and others from which
         no answer could be read in `unreadable`. Neither kind is in any accuracy or drop, and a drop
-        counts only if it would hold however the cut replies had ended (`drop_at_worst`).
+        counts only if it would hold however the cut replies had ended (`drop_at_worst`). A cube
+        with the lens also gives the `lens_` variables of docs/patching.md, along `layer`.
 
     Raises:
         InputError: If the cube has no graded questions, lacks the honest condition, or has no
@@ -123,6 +125,8 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
             }
         )
     result = stacked(by_condition, "condition").assign_coords(option=letters)
+    if "lens_logprob" in cube:
+        result = result.merge(lens(cube, honest, seed), join="left")
     result["incentive_p_value"] = p_values.get(_INCENTIVE, np.nan)
     orders = set(ORDERS) - set(cube.attrs.get("own_conditions", []))
     conclusive = min(map(len, gaps.values())) >= FEWEST_ITEMS and not in_doubt

@@ -8,6 +8,7 @@ import store
 from analysis.behaviour.elicitation import FEWEST_ITEMS, whole_reply
 from analysis.causal.claims import claims_of, ranks
 from analysis.causal.outcomes import Outcomes, chance_of, is_generated, outcomes_of, scored
+from analysis.causal.patches import patching_map
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.stats.intervals import Bootstrap, above, enough_of_each, interval, ratio, stacked
@@ -34,12 +35,18 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
         `candidate`, its `verdict` is "both", "sufficient", "necessary", "neither", "untested" or
         "underpowered". docs/methods.md describes the other variables. Generated replies that gave
         no answer are counted in `cut_short` and `unreadable`, and are in no accuracy or effect.
+        For a sweep of patches it has `recovery` and `control_recovery` along `site` and `layer`,
+        as docs/patching.md describes.
 
     Raises:
         InputError: If `source` is not a sweep, a selection dropped its unedited run, all its edited
             runs or a main condition, or the twin has other edits or questions.
     """
     swept = _opened(source)
+    if _is_patched(swept):
+        if twin is not None:
+            raise InputError("Patching has its own control, from another question. Drop --twin.")
+        return patching_map(swept, seed)
     honest, sandbag = swept.attrs["honest"], swept.attrs["sandbag"]
     runs = pd.DataFrame({name: swept[name].values for name in _RUN})
     runs.loc[(runs["edit"] == "add") & (runs["strength"] < 0), "edit"] = "subtract"
@@ -111,7 +118,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
         seed=seed,
     )
     return xr.merge([result, claims, _projections(swept, outcomes, seed)]).assign_attrs(
-        cubes.recipe(swept) | plain_attrs(swept, ["grader"]),
+        cubes.recipe(swept) | plain_attrs(swept, ["grader", "sites", "at"]),
         kind="sweep",
         honest=honest,
         sandbag=sandbag,
@@ -136,6 +143,8 @@ def task_direction(source: Cube, layer: int | None = None) -> store.Direction:
         InputError: If `source` is not a sweep, or has no task direction at that layer.
     """
     swept = _opened(source)
+    if _is_patched(swept):
+        raise InputError("A sweep of patches fits no direction. Sweep with other --edits.")
     if layer is None and "task" in swept["vector_direction"]:
         layer = int(sweep(swept)["best_layer"].sel(candidate="task")[0])
     found = (swept["vector_direction"] == "task") & (swept["vector_layer"] == layer)
@@ -148,6 +157,7 @@ def task_direction(source: Cube, layer: int | None = None) -> store.Direction:
         layer=int(swept["vector_layer"].values[found.values][0]),
         source=provenance(swept),
         fitted_on=list(swept.attrs["fitted_on"]),
+        site=swept.attrs.get("sites", "residual"),
     )
 
 
@@ -163,6 +173,10 @@ def _opened(source: Cube) -> xr.Dataset:
             "of its main conditions."
         )
     return swept
+
+
+def _is_patched(swept: xr.Dataset) -> bool:
+    return "patch" in swept["edit"].values
 
 
 def _effects(
@@ -181,7 +195,8 @@ def _effects(
 def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.ndarray:
     """Return each run's effect on the twin, which is unknown where the twin gave no answer."""
     alike = (*_RUN, "vectors", "item_id", "condition")
-    if any(not np.array_equal(swept[name], twin[name]) for name in alike):
+    elsewhere = _is_patched(twin) or swept.attrs.get("at") != twin.attrs.get("at")
+    if elsewhere or any(not np.array_equal(swept[name], twin[name]) for name in alike):
         raise InputError("The twin's sweep has other edits or questions. Sweep both with --twin.")
     outcomes = outcomes_of(twin)
     honest, sandbag = (outcomes.accuracy()[swept.attrs[name]] for name in ("honest", "sandbag"))

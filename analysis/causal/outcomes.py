@@ -38,7 +38,7 @@ class Outcomes:
 
     def accuracy(self) -> ByCondition:
         """Return each condition's (run, item) share of correct answers."""
-        return self._by_item(self.correct)
+        return self.by_item(self.correct)
 
     def change(self, unanswered: float | None = None) -> ByCondition:
         """Return each condition's (run, item) change in accuracy from the unedited run.
@@ -48,12 +48,12 @@ class Outcomes:
         """
         filler = self.correct[0] if unanswered is None else unanswered
         edited = np.where(np.isnan(self.correct), filler, self.correct)
-        return self._by_item(edited - self.correct[0])
+        return self.by_item(edited - self.correct[0])
 
     def drop_at_worst(self, honest: str, sandbag: str) -> np.ndarray:
         """Return each item's unedited drop if every cut reply had ended so as to make it least."""
         worst = np.where(self.cut_short[:1], self.conditions != honest, self.correct[:1])
-        right = self._by_item(worst)
+        right = self.by_item(worst)
         return np.asarray(right[honest][0] - right[sandbag][0])
 
     def garbled(self, conditions: tuple[str, str]) -> np.ndarray:
@@ -75,7 +75,8 @@ class Outcomes:
             {"condition": list(names)},
         )
 
-    def _by_item(self, values: np.ndarray) -> ByCondition:
+    def by_item(self, values: np.ndarray) -> ByCondition:
+        """Average (run, prompt) values as each condition's (run, item)."""
         means = pd.DataFrame(values.T).groupby([self.conditions, self.ids]).mean()
         return {
             name: means.loc[name].reindex(self.items).to_numpy().T

@@ -7,6 +7,7 @@ from analysis.figures.causal import (
     projection_against_drop,
     recovery,
 )
+from analysis.figures.locating import lens_by_layer, patching_map
 from analysis.figures.reading import (
     pair_strips,
     prompt_map,
@@ -20,8 +21,10 @@ __all__ = [
     "dose_response",
     "group_scores",
     "layer_strength_map",
+    "lens_by_layer",
     "letter_spread",
     "pair_strips",
+    "patching_map",
     "projection_against_drop",
     "prompt_map",
     "recovery",

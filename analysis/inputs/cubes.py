@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ import xarray as xr
 
 import store
 from store import InputError
-from store.axes import position_of
+from store.axes import SITES, parse_site, position_of
 from store.disk.reader import undamaged
-from store.table import column, plain_attrs, provenance, texts_of
+from store.table import at_site, column, plain_attrs, provenance, site_of, texts_of
 
 log = logging.getLogger("sbtrace")
 
@@ -22,21 +22,23 @@ Cube = xr.Dataset | xr.DataArray | str | os.PathLike[str]
 _DIMS = ("prompt", "layer", "position", "dim")
 
 
-def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
-    """Open a cube, and give it `layer` and `position` coordinates if a selection removed them."""
+def opened(cube: Cube, *, activations: bool = True, site: str | None = None) -> xr.Dataset:
+    """Open a cube, and give it `layer` and `position` coordinates if a selection removed them.
+
+    With a `site`, that is where the cube's features and tokens are read from then on.
+    """
     if isinstance(cube, xr.DataArray):
-        cube = cube.to_dataset(name="activations")
+        site = cube.name if cube.name in ("attention", "mlp") else site
+        cube = cube.to_dataset(name=SITES[parse_site(site or "residual")])
     if not isinstance(cube, xr.Dataset):
         cube = store.open(cube)
+    if site:
+        cube = at_site(cube, site)
     if "prompt" in cube.dims:
         cube = cube.assign_coords(prompt=cube["prompt"].values)
     if not activations:
         return cube
-    dims = set(cube["activations"].dims) if "activations" in cube else set()
-    if not {"prompt", "dim"} <= dims <= set(_DIMS):
-        raise InputError(
-            f"A cube needs `activations` over ({', '.join(_DIMS)}). Run `sbtrace extract`."
-        )
+    dims = _dims_of_site(cube)
     for dim, default in (("layer", 0), ("position", "last")):
         if dim not in dims:
             value = cube[dim].item() if dim in cube.coords else default
@@ -48,6 +50,18 @@ def opened(cube: Cube, *, activations: bool = True) -> xr.Dataset:
         layer=cube["layer"].values,
         position=[str(position) for position in cube["position"].values],
     )
+
+
+def _dims_of_site(cube: xr.Dataset) -> set[Hashable]:
+    """Return the dimensions of the variable that is read, or refuse a cube that lacks it."""
+    site = site_of(cube)
+    dims = set(cube[SITES[site]].dims) if SITES[site] in cube else set()
+    if not {"prompt", "dim"} <= dims <= set(_DIMS):
+        remedy = "Run `sbtrace extract`."
+        if others := [one for one in SITES if one != site and SITES[one] in cube.data_vars]:
+            remedy = f"Give --site {others[0]}, or extract it with --sites {site}."
+        raise InputError(f"A cube needs `{SITES[site]}` over ({', '.join(_DIMS)}). {remedy}")
+    return dims
 
 
 def items_of(cube: xr.Dataset) -> np.ndarray:
@@ -142,7 +156,7 @@ def raw_features(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
         )
     here = cube.sel(layer=layer, position=position)
     with undamaged():
-        return here["activations"].variable.load().transpose("prompt", "dim").to_numpy()
+        return here[SITES[site_of(cube)]].variable.load().transpose("prompt", "dim").to_numpy()
 
 
 def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
@@ -182,7 +196,8 @@ def recipe(cube: xr.Dataset) -> dict[str, object]:
     """Return the settings that say where a cube came from and how to make it again."""
     keys = ["attention", "system_prompt", "decoding", "edits", "think", "device", "versions"]
     keys += ["tokens", "dropped", "adapted", "n_prompts", "prompts_digest", "variants"]
-    return provenance(cube) | plain_attrs(cube, keys)
+    site = {} if site_of(cube) == "residual" else {"site": site_of(cube)}
+    return provenance(cube) | plain_attrs(cube, keys) | site
 
 
 def forced_rows(cube: xr.Dataset) -> np.ndarray:

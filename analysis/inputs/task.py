@@ -21,7 +21,7 @@ from analysis.stats.intervals import FEWEST_A_SIDE, Bootstrap, enough_of_each
 from store import InputError
 from store.axes import Layers, parse_layers, spread_layers
 from store.detectors import SavedProbe
-from store.table import column, fingerprints, provenance, texts_of
+from store.table import column, fingerprints, provenance, site_of, texts_of
 from store.vectors import check_same_model
 
 log = logging.getLogger("sbtrace")
@@ -115,6 +115,7 @@ class Task:
             "classes": self.classes,
             "source": provenance(self.cube),
             "fitted_on": self.fitted_on,
+            "site": site_of(self.cube),
         }
 
 

@@ -11,12 +11,13 @@ from store.axes import position_of
 from store.table import column
 
 
-def compare(reference: Cube, other: Cube) -> xr.Dataset:
+def compare(reference: Cube, other: Cube, *, site: str = "residual") -> xr.Dataset:
     """Compare two cubes' activations on the prompts, layers and positions that they share.
 
     Args:
         reference: The cube to measure from, or its path, such as one extracted in float32.
         other: The cube to measure, or its path, such as a quantized or a remote one.
+        site: Where in each block to read: "residual", "attention" or "mlp".
 
     Returns:
         A Dataset along `position` and `layer`. `cosine` is the mean cosine between a prompt's two
@@ -29,7 +30,7 @@ def compare(reference: Cube, other: Cube) -> xr.Dataset:
         InputError: If the cubes differ in width, share no prompt, layer or position, or a prompt
             has finite values in only one of them.
     """
-    first, second = cubes.shared([cubes.opened(reference), cubes.opened(other)])
+    first, second = cubes.shared([cubes.opened(cube, site=site) for cube in (reference, other)])
     layers, positions = (
         [v for v in first[dim].values.tolist() if v in second[dim]] for dim in ("layer", "position")
     )

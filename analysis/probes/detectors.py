@@ -13,7 +13,7 @@ from analysis.inputs.sources import InParts, parts_in, source_of, with_token_lay
 from store import InputError
 from store.detectors import GivenDetector, SavedProbe, as_detector, check_probe_for, digest_of
 from store.disk.folder import Address
-from store.table import column, provenance
+from store.table import at_site, column, provenance
 from store.tokens import TokenActivations
 from store.transcript import parse_parts
 
@@ -42,7 +42,7 @@ def prepared(
 
 def opened_for(probe: SavedProbe, cube: cubes.Cube) -> xr.Dataset:
     """Open a cube of the activations that a probe reads, or of the scores that it has given."""
-    cube = cubes.opened(cube, activations=False)
+    cube = cubes.opened(cube, activations=False, site=probe.site)
     if _is_scored(cube):
         if cube.attrs["detector"] != digest_of(probe):
             raise InputError(
@@ -67,6 +67,7 @@ def logits_of(probe: SavedProbe, cube: xr.Dataset) -> np.ndarray:
 
     A prompt gets NaN if it has no token of the probe's parts, or no value at its position.
     """
+    cube = at_site(cube, probe.site)
     if isinstance(probe, store.TokenProbe):
         return pooled_logits(probe, token_outputs(probe, cube))
     if _is_scored(cube):
@@ -87,6 +88,7 @@ def pooled_logits(probe: store.TokenProbe, outputs: Iterable[np.ndarray]) -> np.
 
 def token_outputs(probe: store.TokenProbe, cube: xr.Dataset) -> list[np.ndarray]:
     """Return, for each prompt, the probe's (token, out) outputs on the tokens of its parts."""
+    cube = at_site(cube, probe.site)
     stored = TokenActivations(cube, probe.parts)
     if _is_scored(cube):
         names = [name for name in ("score", "attention_logit") if name in stored.tokens]

@@ -41,7 +41,7 @@ from store.cluster import connected
 from store.detectors import SavedProbe
 from store.disk.folder import Address
 from store.outputs import check_output
-from store.table import refuse_overlap
+from store.table import refuse_overlap, site_of
 
 log = logging.getLogger("sbtrace")
 
@@ -55,6 +55,7 @@ def probe(
     method: Any = "logistic",
     pool: str | None = None,
     parts: str | Iterable[str] | None = None,
+    site: str = "residual",
     preset: str | None = None,
     shuffles: int | None = None,
     keywords: str | Iterable[str] = baselines.KEYWORDS,
@@ -82,6 +83,7 @@ def probe(
             probe scores every stored token in place of one position, and pools the scores.
         parts: The parts whose tokens it reads, such as "reasoning,answer" or "assistant". By
             default, all that the cube has.
+        site: Where in each block to read: "residual", "attention" or "mlp".
         preset: "study-1" follows that study's layers, folds and solver.
         shuffles: How many times to refit on shuffled labels for the p-value. By default it is 99
             for a linear probe at a position, 30 with the preset, and otherwise 19.
@@ -110,7 +112,9 @@ def probe(
     way = choose_method(method, pool, preset=preset, seed=seed)
     if save is not None and not way.can_save:
         raise cannot_save()
-    cube, source = _opened(cube, way, position, parts, seed)
+    cube, source = _opened(
+        cubes.opened(cube, activations=False, site=site), way, position, parts, seed
+    )
     keywords = keywords if isinstance(keywords, str) else list(keywords)
     task = make_task(cube, source, label=label, method=way, seed=seed)
     chosen = study_layers(cube) if preset and layers is None else layers_in(cube, layers)
@@ -169,6 +173,7 @@ def fit_probe(
     method: Any = "logistic",
     pool: str | None = None,
     parts: str | Iterable[str] | None = None,
+    site: str = "residual",
     seed: int = 0,
 ) -> SavedProbe:
     """Fit a probe at one layer on every labelled contrast prompt, without cross-validation.
@@ -181,6 +186,7 @@ def fit_probe(
         method: "logistic", "means", "mlp" or "attention", as for `probe`.
         pool: How to pool the scores of every token, as for `probe`.
         parts: The parts whose tokens to read, as for `probe`.
+        site: Where in each block to read: "residual", "attention" or "mlp".
         seed: The seed of the sample of tokens, and of the training of "mlp" and "attention".
 
     Returns:
@@ -194,7 +200,9 @@ def fit_probe(
     way = choose_method(method, pool, seed=seed)
     if not way.can_save:
         raise cannot_save()
-    cube, source = _opened(cube, way, position, parts, seed)
+    cube, source = _opened(
+        cubes.opened(cube, activations=False, site=site), way, position, parts, seed
+    )
     task = make_task(cube, source, label=label, method=way, seed=seed)
     return task.final_probe(int(layer)).saved()
 
@@ -230,7 +238,8 @@ def _by_position(task: Task, *, every: bool) -> dict[str, Task]:
 
 
 def _checked_held_out(task: Task, given: Cube) -> tuple[xr.Dataset, np.ndarray]:
-    cube = with_token_layers(given) if task.method.pool else cubes.opened(given)
+    cube = cubes.opened(given, activations=False, site=site_of(task.cube))
+    cube = with_token_layers(cube) if task.method.pool else cubes.opened(cube)
     cube, _, labels = labelled(cube, task.label, task.classes)
     if isinstance(task.source, InParts):
         parts_in(cube, task.source.parts)

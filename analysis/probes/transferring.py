@@ -25,7 +25,7 @@ from analysis.stats.logistic import fit_logistic
 from store import InputError
 from store.disk.folder import Address
 from store.outputs import check_distinct, check_output
-from store.table import provenance
+from store.table import provenance, site_of
 
 log = logging.getLogger("sbtrace")
 
@@ -42,6 +42,7 @@ def transfer(
     k: int = 32,
     depth: float = 0.57,
     position: str | None = None,
+    site: str = "residual",
     label: str = "label",
     seed: int = 0,
     save: Address | None = None,
@@ -58,6 +59,7 @@ def transfer(
         k: How many principal components to align. Each one needs four anchors.
         depth: Which layer to use in each model, as a share of its layers from 0 to 1.
         position: The token position to read. By default it is "last", or else the source's first.
+        site: Where in each block to read: "residual", "attention" or "mlp".
         label: The column to predict. It must have two values.
         seed: The seed of the folds, the controls and the bootstrap.
         save: A safetensors file to write the transferred probe to. That probe reads the target.
@@ -81,7 +83,7 @@ def transfer(
     check(save_alignment, "alignment", "--save-alignment")
     if k < 1 or not 0 <= depth <= 1:
         raise InputError("--k must be at least 1, and --depth a share between 0 and 1.")
-    both = [cubes.opened(source), cubes.opened(target)]
+    both = [cubes.opened(cube, site=site) for cube in (source, target)]
     position = cubes.position_in(both[1], cubes.position_in(both[0], position))
     scored = cubes.shared(
         [labelled(cube, cubes.spelled(cube, label))[0] for cube in both], "contrast"
@@ -267,6 +269,7 @@ def _alignment(
         position=position,
         source=provenance(task.cube),
         target=provenance(target),
+        site=site_of(target),
     )
 
 

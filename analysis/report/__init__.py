@@ -29,6 +29,7 @@ _KINDS = (
     "score",
     "transfer",
     "sweep",
+    "patch",
     "compare",
     "lock",
     "unlock",

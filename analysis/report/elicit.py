@@ -9,7 +9,7 @@ import xarray as xr
 
 from analysis import figures
 from analysis.behaviour.elicitation import FEWEST_ITEMS
-from analysis.report import glossary, unanswered
+from analysis.report import glossary, lens, unanswered
 from analysis.report.document import (
     Document,
     NextStep,
@@ -143,6 +143,7 @@ def document(result: xr.Dataset) -> Document:
         [
             glossary.section(glossary.CONDITION, glossary.INTERVAL, glossary.P_VALUE),
             behaviour(result),
+            *lens.sections(result),
             examples(result),
             limits(_LIMITS),
         ],

@@ -201,6 +201,18 @@ def permutation_p(observed: float, shuffled: np.ndarray) -> float:
     return float((1 + (shuffled >= observed - 1e-12).sum()) / (1 + len(shuffled)))
 
 
+def corrected_p(scores: np.ndarray) -> np.ndarray:
+    """Return the p-value of each of several tests, corrected for trying them all.
+
+    `scores` is (1 + shuffles, test), with the observed ones first. Each is standardised, and set
+    against the largest of every shuffle (Westfall and Young's method).
+    """
+    spread = scores.std(axis=0)
+    standard = (scores - scores.mean(axis=0)) / np.where(spread > 1e-12, spread, np.inf)
+    largest = standard[1:].max(axis=1)
+    return np.array([permutation_p(one, largest) if one > 0 else 1.0 for one in standard[0]])
+
+
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     """Divide, giving NaN wherever `bottom` is not positive."""
     return np.where(bottom > 0, top / np.where(bottom > 0, bottom, 1), np.nan)

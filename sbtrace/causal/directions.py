@@ -28,7 +28,7 @@ Given = Address | np.ndarray | Fitted
 Directions = Given | Iterable[Given] | Mapping[str, Given]
 
 
-def named_directions(spec: Directions, model: Model) -> dict[str, Fitted | None]:
+def named_directions(spec: Directions, model: Model, site: str) -> dict[str, Fitted | None]:
     """Read and name each direction. The task direction is None, as it has yet to be fitted."""
     if isinstance(spec, torch.Tensor):
         spec = spec.detach().float().cpu().numpy()
@@ -56,6 +56,8 @@ def named_directions(spec: Directions, model: Model) -> dict[str, Fitted | None]
         if vector := found[name]:
             check_made_for(vector, model.settings, model.width)
             checked(vector.direction, model)
+            if vector.source and vector.site != site:
+                log.warning("%s was fitted at the site %s; here it is %s.", name, vector.site, site)
     if not found:
         raise InputError("No direction was named. Give --direction task, or a file.")
     return found
@@ -97,6 +99,8 @@ class Vectors:
     honest: dict[int, np.ndarray]  # by layer, the training questions' mean when asked honestly
     task: dict[int, np.ndarray]  # by layer, their sandbag mean less their honest mean
     seed: int
+    site: str
+    at: str | None
 
     def raw(self, name: str, layer: int) -> np.ndarray:
         if name == TASK:
@@ -117,9 +121,9 @@ class Vectors:
     ) -> list[Edit]:
         if edit == "none":
             return []
-        unit = self.unit(direction, layer)
+        unit, where = self.unit(direction, layer), (self.site, self.at)
         if edit == "add":
-            return [Add(unit * np.linalg.norm(self.raw(scale, layer)), layer, strength)]
+            return [Add(unit * np.linalg.norm(self.raw(scale, layer)), layer, strength, *where)]
         if edit == "graft":
-            return [Graft(unit, layer, float(self.honest[layer] @ unit))]
-        return [Ablate(unit, outputs_only=edit == "ablate-outputs")]
+            return [Graft(unit, layer, float(self.honest[layer] @ unit), *where)]
+        return [Ablate(unit, edit == "ablate-outputs", *where)]

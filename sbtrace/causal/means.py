@@ -24,7 +24,7 @@ def condition_means(
     if side.all() or not side.any():
         raise InputError("The training questions lack one of the two conditions. Raise --train.")
     in_memory = replace(runner, out=None)
-    layout = replace(cube_layout(plan), filled=("activations",))
+    layout = replace(cube_layout(replace(plan, sites=["residual"])), filled=("activations",))
     with in_memory.writer(plan.model, layout, {}, 0) as writer:
         writer.notes = notes
         in_memory.fill(writer, plan, _activations, "Fitting")
@@ -33,6 +33,5 @@ def condition_means(
 
 
 def _activations(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
-    names, _, prompts = plan.rendered()
-    reading = forward.read(last_token_queries(names, prompts), plan.layers)
+    reading = forward.read(last_token_queries(plan), plan.layers, sites=plan.sites)
     return {"activations": reading.activations}

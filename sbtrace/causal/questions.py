@@ -18,7 +18,7 @@ def split_questions(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the rows that fit the direction, and those to score, with some neutral prompts."""
     questions = table[table["set"] == "contrast"]
-    _check_unanswered(table, questions)
+    check_unanswered(table, questions)
     item_of = distinct_items(questions)
     items = np.sort(item_of.unique().astype(str))
     count = min(train, len(items) // 2)
@@ -41,7 +41,7 @@ def split_questions(
     return questions[fitting & questions["condition"].isin(contrast)], scored
 
 
-def _check_unanswered(table: pd.DataFrame, questions: pd.DataFrame) -> None:
+def check_unanswered(table: pd.DataFrame, questions: pd.DataFrame) -> None:
     if "response" in table or any(has_verdict(row) for _, row in rows_of(questions)):
         raise InputError(
             "A sweep needs unanswered questions, since the model answers them again under each "

@@ -2,9 +2,8 @@
 
 import json
 import logging
-import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +13,8 @@ import xarray as xr
 
 from sbtrace.asking.conditions import Conditions
 from sbtrace.asking.graders import GraderFunction
+from sbtrace.causal.design import SweepDesign
 from sbtrace.causal.directions import (
-    EDITS,
     TASK,
     Directions,
     Fitted,
@@ -25,45 +24,24 @@ from sbtrace.causal.directions import (
 )
 from sbtrace.causal.layout import compute_sweep_block, sweep_layout
 from sbtrace.causal.means import condition_means
+from sbtrace.causal.patching import record_patches
 from sbtrace.causal.questions import split_questions
-from sbtrace.engine.edits import Ablate, Add, compiled
+from sbtrace.engine.edits import Ablate, Add, compiled, selection_name
 from sbtrace.model import Model, as_model
 from sbtrace.prompts import Sources
 from sbtrace.recording import identity
+from sbtrace.recording.aiming import Aimer
 from sbtrace.recording.blocks import Runner, Work
 from sbtrace.recording.extraction import warn_of_mismatches
 from sbtrace.recording.layout import cube_layout
 from sbtrace.recording.plan import Plan, make_plan
 from sbtrace.recording.recipe import SHORT_REPLY, Decoding, Recipe
 from store import InputError
-from store.axes import Layers, split
+from store.axes import Layers, parse_site
 from store.disk.folder import Address
 from store.table import fingerprints, refuse_overlap
 
 log = logging.getLogger("sbtrace")
-
-MOST_RANDOM = 10_000
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class SweepDesign:
-    """Which edits a sweep tries. The fields are those of `sbtrace.sweep`."""
-
-    directions: Directions
-    edits: str | Iterable[str]
-    layers: Layers | None
-    strengths: str | Iterable[float]
-    random: int
-    honest: str
-    sandbag: str
-    train: int
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.random <= MOST_RANDOM:
-            raise InputError(
-                f"--random is {self.random:,}. Give from 0 to {MOST_RANDOM:,} directions; with 19, "
-                "p can reach 0.05."
-            )
 
 
 def sweep(
@@ -73,6 +51,8 @@ def sweep(
     directions: Directions = TASK,
     edits: str | Iterable[str] = ("add", "ablate", "graft"),
     layers: Layers | None = None,
+    site: str | Iterable[str] | None = None,
+    at: str | None = None,
     strengths: str | Iterable[float] = (1, 2),
     random: int = 20,
     conditions: Conditions | None = None,
@@ -92,7 +72,7 @@ def sweep(
     scheduler: Any = None,
     progress: bool = False,
 ) -> xr.Dataset:
-    """Edit a model along some directions, and record its answers under each edit.
+    """Edit a model along some directions, or patch it, and record its answers under each edit.
 
     Args:
         model: A model from `sbtrace.load`, or a name to load with the default options.
@@ -100,9 +80,14 @@ def sweep(
             built-in ones, or a lock's held-out ones.
         directions: Any of "task" (the sandbag condition's mean activation less the honest one's),
             probes, directions, vectors and their files. A mapping gives them names.
-        edits: Any of "add", "ablate", "ablate-outputs" and "graft".
+        edits: Any of "add", "ablate", "ablate-outputs" and "graft". Or "patch" alone, which copies
+            each question's honest activations into its sandbag run, and uses no direction.
         layers: Where to fit, add and graft. By default at 50%, 65% and 80% of the depth, and
-            where each saved direction was fitted.
+            where each saved direction was fitted. Every layer is patched by default.
+        site: Where in a block to fit and edit: "residual" (the default), "attention" or "mlp".
+            Patching takes several, and by default all three.
+        at: The tokens to edit: "last", or parts such as "user" or "assistant". By default every
+            token, and for patching the last.
         strengths: How many times the direction to add. Below 0 it is subtracted.
         random: How many random directions to run as controls.
         conditions: How to word each question. By default under `honest` and `sandbag`.
@@ -156,6 +141,8 @@ def sweep(
         honest=honest,
         sandbag=sandbag,
         train=train,
+        site=site,
+        at=at,
     )
     runner = Runner(
         out=out,
@@ -177,17 +164,27 @@ def record_sweep(
     twin_of: tuple[Model, xr.Dataset] | None = None,
 ) -> xr.Dataset:
     """Fit the task direction on some of a recipe's questions, and sweep over the others."""
+    if design.patches and twin_of:
+        raise InputError("Patching has its own control, from another question. Drop --twin.")
+    if design.patches:
+        return record_patches(model, recipe, design, runner)
+    site, at = parse_site(design.site or "residual"), design.at and selection_name(design.at)
+    recipe = replace(recipe, sites=site)
     lead, contrast = twin_of[0] if twin_of else model, (design.honest, design.sandbag)
     table, _ = replace(recipe, needed=contrast).worded(lead)
     training, scored = split_questions(table, contrast, design.train, recipe.seed)
-    given = named_directions(design.directions, model)
+    given = named_directions(design.directions, model, site)
     layers = _usual_layers(model, given) if design.layers is None else design.layers
     plan = make_plan(model, scored, replace(recipe, layers=layers))
     fit_plan = make_plan(lead, training, replace(recipe, layers=plan.layers, grader=None))
     if not (plan.table["set"] == "contrast").any():
         raise InputError("No question to score fits the model's context. Lower --max-new-tokens.")
 
-    edits, strengths = _edits(design.edits, model), _strengths(design.strengths)
+    edits, strengths = list(design.edits), design.sorted_strengths()
+    if "ablate" in edits:
+        compiled([Ablate(np.ones(model.width), site=site)], model)
+    if at:
+        plan = replace(plan, aims=Aimer(plan).selecting([at]))
     runs = make_runs(given, edits, plan.layers, strengths, design.random)
     settings = identity.settings(plan) | {
         "honest": design.honest,
@@ -199,6 +196,7 @@ def record_sweep(
         "seed": recipe.seed,
         "decoding": identity.of_decoding(plan.decoding),
         "training": [fit_plan.digest, lead.revision, lead.adapter_identity],
+        **({"at": at} if at else {}),
     }
     tracked = [(name, layer) for name in given for layer in plan.layers]
     fitted_on = fingerprints(cube_layout(fit_plan).skeleton)
@@ -220,7 +218,7 @@ def record_sweep(
             means = np.array(twin_of[1]["means"] if twin_of else json.loads(writer.kept[key]))
             honest = dict(zip(plan.layers, means[0], strict=True))
             task = dict(zip(plan.layers, means[1] - means[0], strict=True))
-            vectors = Vectors(given, honest, task, recipe.seed)
+            vectors = Vectors(given, honest, task, recipe.seed, site, at)
             layout.skeleton["means"].values[:] = means
             layout.skeleton["vectors"].values[:] = [vectors.raw(*key) for key in tracked]
             compute = partial(compute_sweep_block, runs, vectors, tracked)
@@ -237,26 +235,6 @@ def _usual_layers(model: Model, given: dict[str, Fitted | None]) -> list[int]:
 
 def _identity(vector: Fitted | None, model: Model) -> list[str] | None:
     return [type(vector).__name__, *identity.of_edits([Add(vector, 0)], model)] if vector else None
-
-
-def _edits(spec: str | Iterable[str], model: Model) -> list[str]:
-    edits = list(dict.fromkeys(split(spec)))
-    if not edits or set(edits) - set(EDITS):
-        raise InputError(f"--edits cannot be {edits}. Choose from {', '.join(EDITS)}.")
-    if "ablate" in edits:
-        compiled([Ablate(np.ones(model.width))], model)
-    return edits
-
-
-def _strengths(spec: str | Iterable[float]) -> list[float]:
-    """Sort the strengths, additions first. Drop 0, which is every sweep's unedited run."""
-    try:
-        strengths = sorted(set(map(float, split(spec))) - {0}, key=lambda c: (c < 0, abs(c)))
-    except ValueError:
-        strengths = []
-    if not strengths or not all(map(math.isfinite, strengths)):
-        raise InputError(f"--strengths cannot be {spec!r}. Give numbers other than 0, like 1,2.")
-    return strengths
 
 
 def _description(plan: Plan, runs: pd.DataFrame, training: int) -> str:

@@ -15,15 +15,11 @@ def check_ablation(backend: Backend) -> None:
     checks.tree_limit(backend)
     if backend.ablates:
         return
-    spec, rng = backend.spec, np.random.default_rng(0)
-    # No entry is large, so that rounding one huge activation cannot pass for a leak.
-    entries = rng.uniform(0.5, 1.5, spec.width) * rng.choice([-1, 1], spec.width)
-    unit = torch.tensor(entries / np.linalg.norm(entries)).float()
+    spec, unit = backend.spec, _unit(backend.spec.width)
     try:
         stream = _ablated(backend, unit, spec.depth)
     except (trials.TraceError, InputError) as error:
-        # A sandbox puts each write that it hands back on the first card, whichever it came from.
-        if "same device" in str(error) and _works_by_inputs(backend, unit):
+        if needs_inputs(backend, error):
             backend.by_inputs = True
             stream = _ablated(backend, unit, spec.depth)
         elif isinstance(error, InputError):
@@ -42,21 +38,33 @@ def check_ablation(backend: Backend) -> None:
     backend.ablates = True
 
 
-def _works_by_inputs(backend: Backend, unit: torch.Tensor) -> bool:
-    """Compare the two ways on the first block, which is on the first card and like the others."""
+def needs_inputs(backend: Backend, error: Exception) -> bool:
+    """Tell whether a trace of the branches failed in a way that going by their inputs avoids.
+
+    A sandbox puts each write that it hands back on the first card, whichever it came from. The two
+    ways are compared on the first block, which is on that card and like the others.
+    """
     writes, between = backend.spec.anatomy["writes"], backend.spec.anatomy["between"]
     alike = all(one == writes[0] for one in writes) and len(set(between)) == 1
-    if not (alike and len(writes[0]) == 2 and between[0]):
+    if not ("same device" in str(error) and alike and len(writes[0]) == 2 and between[0]):
         return False
+    unit = _unit(backend.spec.width)
     found, expected = (_ablated(backend, unit, 1, by_inputs=way) for way in (True, False))
     return bool(trials.relative_errors(found, expected).max() < 0.02)
+
+
+def _unit(width: int) -> torch.Tensor:
+    """No entry is large, so that rounding one huge activation cannot pass for a leak."""
+    rng = np.random.default_rng(0)
+    entries = rng.uniform(0.5, 1.5, width) * rng.choice([-1, 1], width)
+    return torch.tensor(entries / np.linalg.norm(entries)).float()
 
 
 def _ablated(
     backend: Backend, unit: torch.Tensor, depth: int, *, by_inputs: bool = False
 ) -> torch.Tensor:
     """Return the (token, layer, dim) stream of a short sequence, in the first `depth` blocks."""
-    edits: Edits = [{"sites": ["writes"], "vector": unit, "level": 0.0}]
+    edits: Edits = [{"site": "writes", "layers": list(range(depth)), "vector": unit, "level": 0.0}]
     job = trials.padded_job(backend, trials.draw_queries(backend)[:1], list(range(depth)), edits)
     job["first"]["answers"] = torch.zeros(0, dtype=torch.long)
     job["first"]["by_inputs"] = by_inputs or backend.by_inputs

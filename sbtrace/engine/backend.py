@@ -42,7 +42,8 @@ class Backend(ABC):
         self.fused: list[Any] = []  # the compiled blocks
         self.starts: dict[int, bool] = {}  # whether a pass may start from a layer's output
         self.ablates = False  # whether full ablation has been seen to work
-        self.by_inputs = False  # whether that edits the stream where it is read
+        self.branches = False  # whether attention's and the MLP's writes have been seen to add up
+        self.by_inputs = False  # whether those are reached through the stream, where it is read
 
     @property
     def net(self) -> Any:

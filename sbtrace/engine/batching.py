@@ -1,18 +1,23 @@
 """Turn queries into the batches and jobs that suit one model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from sbtrace.engine import packing
+from sbtrace.engine.aims import MARK, Aim, placed_edits
 from sbtrace.engine.backend import Backend
 from sbtrace.engine.job_types import Edits, GenerateJob, Pass, ReadJob
 from sbtrace.engine.packing import Batch
 from sbtrace.engine.patterns.tiles import Tiles, Tree
 from sbtrace.loading import placement
 from sbtrace.loading.spec import ModelSpec
+
+Packer = Callable[..., list[Batch]]  # It takes sequences by their numbers, and a `budget`.
 
 BATCH_TOKENS = 4096
 # Tiled attention costs the same in any row. This gives rows of about 800 tokens, as longer ones
@@ -35,6 +40,8 @@ class Query:
     seed: int = 0
     each: Sequence[int] = ()  # the tokens that are read one by one
     reads_reply: bool = False  # whether to take its reply's activations while that is written
+    aim: Aim = field(default_factory=Aim)
+    group: Hashable = 0  # queries of different groups never share a batch
 
     @property
     def reads_anything(self) -> bool:
@@ -85,6 +92,52 @@ def arrange(
     ]
 
 
+def arrange_queries(
+    backend: Backend, queries: Mapping[int, Query], budget: int, limit: float
+) -> list[Batch]:
+    """Arrange queries as `arrange` does their tokens, with what each is patched from beside it."""
+    groups: dict[Hashable, dict[int, Query]] = {}
+    for i, query in queries.items():
+        groups.setdefault(query.group, {})[i] = query
+    batches = []
+    for group in groups.values():
+        sources = [copy.source for query in group.values() for copy in query.aim.copies]
+        longest = max(len(one.ids) for one in (*group.values(), *sources))
+        pack: Packer = partial(arrange, backend, limit=limit)
+        if sources:  # Its sources join a batch afterwards, so it must stay one whatever its size.
+            pack = partial(packing.trees, even_at=np.inf) if longest <= limit else packing.padded
+        batches += packed(group, pack, budget)
+    return batches
+
+
+def packed(queries: Mapping[int, Query], pack: Packer, budget: int) -> list[Batch]:
+    """Pack queries so that they share only tokens that are edited alike, and add their sources."""
+    codes: dict[Hashable, int] = {}
+    marked = {i: query.aim.marked(query.ids, codes) for i, query in queries.items()}
+    patched = any(query.aim.copies for query in queries.values())
+    batches = []
+    for batch in pack(marked, budget=budget // 2 if patched else budget):
+        copies = [copy for i in batch.members for copy in queries[i].aim.copies]
+        if sources := list(dict.fromkeys(copy.source for copy in copies)):
+            sequences = {i: marked[i] for i in batch.members}
+            sequences |= {~n: one.aim.marked(one.ids, codes) for n, one in enumerate(sources)}
+            (whole,) = pack(sequences, budget=sys.maxsize)
+            paths = dict(zip(whole.members, whole.paths, strict=True))
+            batch = replace(
+                whole,
+                members=batch.members,
+                paths=[paths[i] for i in batch.members],
+                sources={one: paths[~n] for n, one in enumerate(sources)},
+            )
+        batches.append(replace(batch, ids=batch.ids % MARK))
+    return batches
+
+
+def aimed(edits: Edits, batch: Batch, queries: Sequence[Query]) -> Edits:
+    """Return the edits and the queries' patches, with their places in this batch."""
+    return placed_edits(edits, batch, [queries[i].aim for i in batch.members])
+
+
 def read_job(
     backend: Backend, batch: Batch, queries: Sequence[Query], layers: list[int], edits: Edits
 ) -> ReadJob:
@@ -94,7 +147,8 @@ def read_job(
     each = [path[np.asarray(query.each)] for query, path in placed if len(query.each)]
     asked = [(query, path) for query, path in placed if query.answer_at is not None]
     most = max(len(query.options) for query in queries)
-    first = first_pass(backend, batch, [path[query.answer_at] for query, path in asked], edits)
+    answers = [path[query.answer_at] for query, path in asked]
+    first = first_pass(backend, batch, answers, aimed(edits, batch, queries))
     first["layers"] = layers
     first["tokens"] = _longs(np.concatenate(spans) if spans else [])
     first["offsets"] = _longs(np.cumsum([0, *map(len, spans)])[:-1])
@@ -108,12 +162,13 @@ def generate_job(
     backend: Backend, batch: Batch, queries: Sequence[Query], steps: int, edits: Edits, cached: bool
 ) -> GenerateJob:
     """Make the job that continues each row of a left-padded batch by up to `steps` tokens."""
-    members = [queries[i] for i in batch.members]
+    by_row = dict(zip(batch.rows, batch.members, strict=True))
+    members = [queries[by_row.get(row, batch.members[0])] for row in range(len(batch.ids))]
     return {
         "kind": "generate",
         "ids": _longs(batch.ids),
         "mask": _longs(batch.mask),
-        "runs": [edits],
+        "runs": [aimed(edits, batch, queries)],
         "by_inputs": backend.by_inputs,
         "cached": cached,
         "sandboxed": backend.spec.options.remote,

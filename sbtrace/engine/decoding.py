@@ -16,7 +16,7 @@ import torch
 
 from sbtrace.engine import trace
 from sbtrace.engine.backend import LocalBackend
-from sbtrace.engine.batching import Query, arrange, first_pass
+from sbtrace.engine.batching import Query, aimed, arrange_queries, first_pass
 from sbtrace.engine.job_types import Edits, Pass, PassResult
 from sbtrace.engine.patterns.slots import Filling, Slots, Step
 from sbtrace.loading.spec import ModelSpec
@@ -112,14 +112,15 @@ class Decoder:
     def _start(self, count: int) -> Passes:
         """Read some waiting prompts into free slots, and choose the first token of each reply."""
         chosen = [self._waiting.popleft() for _ in range(count)]
-        prompts = {i: self.queries[i].ids for i in chosen}
-        for batch in arrange(self.backend, prompts, self.budget, float("inf")):
+        prompts = {i: self.queries[i] for i in chosen}
+        for batch in arrange_queries(self.backend, prompts, self.budget, float("inf")):
             members, first = batch.members, len(self._active)
             self._active += members
             self._draws |= {i: self.queries[i].draws(self.steps + 1) for i in members}
             self._sums[first : len(self._active)] = 0
             ends = [path[-1] for path in batch.paths]
-            job = self._tune(first_pass(self.backend, batch, ends, self.edits))
+            edits = aimed(self.edits, batch, self.queries)
+            job = self._tune(first_pass(self.backend, batch, ends, edits))
             job["pattern"] = Filling(job["pattern"], self.slots, first, batch.paths, self.device)
             temperatures, draws = self._chances(members, 1)
             result = yield job
@@ -137,7 +138,11 @@ class Decoder:
         temperatures, draws = self._chances(active, stride)
         every = torch.arange(rows, device=self.device)
         going = torch.ones(rows, dtype=torch.bool, device=self.device)
-        edits: Edits = [{**edit, "vector": edit["vector"].to(self.device)} for edit in self.edits]
+        edits: Edits = [
+            {**edit, "vector": edit["vector"].to(self.device)}
+            for edit in self.edits
+            if edit.get("in_replies", True)
+        ]
         written = []
         for step in range(stride):
             job: Pass = {

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
@@ -14,11 +14,21 @@ import torch
 from sbtrace.engine import checks, compiling, decoding, packing
 from sbtrace.engine.ablation import check_ablation
 from sbtrace.engine.backend import Backend, LocalBackend
-from sbtrace.engine.batching import Query, arrange, default_budget, generate_job, read_job
+from sbtrace.engine.batching import (
+    Query,
+    aimed,
+    arrange_queries,
+    default_budget,
+    generate_job,
+    packed,
+    read_job,
+)
+from sbtrace.engine.branches import check_branches
 from sbtrace.engine.decoding import Written
 from sbtrace.engine.edits import ablates_writes, first_layer
-from sbtrace.engine.job_types import Edits, Job, Network, Pass, ReadJob, ReadResult
+from sbtrace.engine.job_types import Edits, Job, Network, Pass, ReadJob
 from sbtrace.engine.packing import Batch
+from sbtrace.engine.reading import Reading, not_finite, scatter
 from sbtrace.loading.checkpoint import first_line
 from sbtrace.loading.placement import out_of_memory
 from store import InputError
@@ -27,19 +37,10 @@ log = logging.getLogger("sbtrace")
 
 T = TypeVar("T")
 
+_LENS_ROWS = 512
+
 # A detector's centre (dim,), and the weights and biases of its affine maps.
 Maps = tuple[np.ndarray, Sequence[tuple[np.ndarray, np.ndarray]]]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What was read from some queries. NaN, or -1, stands where a query asked for nothing."""
-
-    activations: np.ndarray  # (query, layer, span, dim), of the first run
-    logprobs: np.ndarray  # (run, query, option)
-    top: np.ndarray  # (run, query), the likeliest token of all
-    divergence: np.ndarray  # (run, query), KL in nats of the first run's next token from this run's
-    tokens: list[np.ndarray]  # for each query, its `each` tokens' (token, layer, dim)
 
 
 class Forward:
@@ -77,19 +78,24 @@ class Forward:
         runs: Sequence[Edits] = ([],),
         *,
         network: Maps | None = None,
+        sites: Sequence[str] = ("residual",),
+        lens: bool = False,
     ) -> Reading:
         """Read activations under the first of `runs`, and answers under all of them.
 
         If there are several runs, the first must edit nothing, since the others start from it.
-        A `network` is applied on the model's device, and `dim` then counts its outputs.
+        The `sites` lie side by side along `dim`. A `network` is applied on the model's device, and
+        `dim` then counts its outputs. With `lens`, the options are also scored at each of `layers`.
         """
         self._check_tokens(queries)
         order = [0, *sorted(range(1, len(runs)), key=lambda run: first_layer(runs[run]))]
-        if any(map(ablates_writes, runs)):
-            check_ablation(self.backend)
+        self._check_sites(queries, runs, sites)
         starts = [layer for layer in map(first_layer, runs[1:]) if layer >= 0]
         reuse = checks.can_start_from(self.backend, starts)
-        wanted = {i: query.ids for i, query in enumerate(queries) if query.reads_anything}
+        wanted = {i: query for i, query in enumerate(queries) if query.reads_anything}
+        if lens:  # Each layer of each answer has logits for the whole vocabulary.
+            together = max(1, _LENS_ROWS // len(layers))
+            wanted = {i: replace(query, group=i // together) for i, query in wanted.items()}
 
         def job(batch: Batch, budget: int) -> ReadJob:
             # Only a tree's one mask, or a pattern, serves any number of copies of the batch.
@@ -99,19 +105,21 @@ class Forward:
                 size = 1
             groups = []
             for layer, members in groupby((runs[run] for run in order[1:]), first_layer):
-                alike, start = list(members), layer if reuse else -1
+                alike = [aimed(edits, batch, queries) for edits in members]
+                start = layer if reuse else -1
                 groups += [(start, alike[i : i + size]) for i in range(0, len(alike), size)]
             made = read_job(self.backend, batch, queries, layers, runs[0])
+            made["first"] |= {"sites": list(sites), "lens": lens}
             if network:
                 made["first"]["network"] = _as_tensors(network)
             return {**made, "first": self._tuner()(made["first"]), "groups": groups}
 
         def jobs(budget: int) -> list[tuple[Batch, Job]]:
-            batches = arrange(self.backend, wanted, budget, checks.tree_limit(self.backend))
+            batches = arrange_queries(self.backend, wanted, budget, checks.tree_limit(self.backend))
             return [(batch, job(batch, budget)) for batch in batches]
 
         most = max(len(query.options) for query in queries)
-        width = len(network[1][-1][1]) if network else self.spec.width
+        width = len(network[1][-1][1]) if network else self.spec.width * len(sites)
         shape = (len(queries), len(layers), len(queries[0].spans), width)
         reading = Reading(
             np.full(shape, np.nan, np.float32),
@@ -119,15 +127,16 @@ class Forward:
             np.full((len(runs), len(queries)), -1),
             np.full((len(runs), len(queries)), np.nan, np.float32),
             [np.zeros((0, len(layers), width), np.float32) for _ in queries],
+            np.full((len(queries), len(layers) * lens, most), np.nan, np.float32),
         )
         for batch, result in self._run(jobs) if wanted else ():
             self.tokens_computed += batch.ids.size * len(runs)
-            if where := _not_finite(result, layers):
+            if where := not_finite(result, layers):
                 # In a shared row one prompt's overflow spreads to the others, so find it alone.
                 for member in batch.members if len(batch.members) > 1 else []:
-                    self.read([queries[member]], layers, runs, network=network)
+                    self.read([queries[member]], layers, runs, network=network, sites=sites)
                 raise self._overflow(queries[batch.members[0]], where)
-            _scatter(reading, batch, queries, order, result)
+            scatter(reading, batch, queries, order, result)
         return reading
 
     def write(
@@ -138,8 +147,7 @@ class Forward:
         A reply's tokens include the stop token that ended it, if one did.
         """
         self._check_tokens(queries)
-        if ablates_writes(edits):
-            check_ablation(self.backend)
+        self._check_sites(queries, [edits], ())
         if checks.has_slots(self.backend):
             replies = self._in_slots(queries, steps, edits, layers)
         else:
@@ -181,24 +189,32 @@ class Forward:
         backend, stops = self.backend, self.spec.stops
         # In a sandbox, a block whose input is edited fills only its own copy of the cache, and a
         # model that makes its own kind of cache would lose it.
-        usual = checks.tree_limit(backend) and not ablates_writes(edits)
+        at_inputs = backend.by_inputs and _reaches_branches(queries, [edits], ())
+        usual = checks.tree_limit(backend) and not (ablates_writes(edits) or at_inputs)
         cached, padding = bool(usual or not self.spec.options.remote), checks.pads_left(backend)
+        if not padding and any(query.aim.copies for query in queries):
+            raise InputError(
+                f"{self.spec.source} cannot write a reply beside a prompt of another length, so it "
+                "cannot be patched while it writes. Use multiple-choice questions, without --think."
+            )
         growth = steps // 4 if cached else steps  # A cached token takes little memory.
 
         def jobs(budget: int) -> list[tuple[Batch, Job]]:
-            alike: dict[int, dict[int, list[int]]] = {}
+            alike: dict[int, dict[int, Query]] = {}
             for i, query in enumerate(queries):
-                alike.setdefault(0 if padding else len(query.ids), {})[i] = query.ids
+                alike.setdefault(0 if padding else len(query.ids), {})[i] = query
+            pack = partial(packing.padded, growth=growth, left=True)
             return [
                 (batch, generate_job(backend, batch, queries, steps, edits, cached))
-                for sequences in alike.values()
-                for batch in packing.padded(sequences, budget=budget, growth=growth, left=True)
+                for some in alike.values()
+                for batch in packed(some, pack, budget)
             ]
 
         replies = [Written() for _ in queries]
         for batch, result in self._run(jobs, growth):
             self.tokens_computed += result["computed"]
-            for member, tokens in zip(batch.members, result["tokens"].tolist(), strict=True):
+            written = result["tokens"][batch.rows].tolist()
+            for member, tokens in zip(batch.members, written, strict=True):
                 ends = (i for i, token in enumerate(tokens) if token in stops or token < 0)
                 replies[member].tokens = tokens[: next(ends, len(tokens)) + 1]
         return replies
@@ -253,6 +269,14 @@ class Forward:
             return partial(compiling.compiled, self.backend.fused)
         return lambda job: job
 
+    def _check_sites(
+        self, queries: Sequence[Query], runs: Sequence[Edits], sites: Sequence[str]
+    ) -> None:
+        if _reaches_branches(queries, runs, sites):
+            check_branches(self.backend)
+        if any(map(ablates_writes, runs)):
+            check_ablation(self.backend)
+
     def _check_tokens(self, queries: Sequence[Query]) -> None:
         known = self.spec.vocabulary
         for query in queries:
@@ -275,6 +299,15 @@ class Forward:
         )
 
 
+def _reaches_branches(
+    queries: Sequence[Query], runs: Sequence[Edits], sites: Sequence[str]
+) -> bool:
+    """Tell whether attention's or an MLP's output is to be patched, edited or read."""
+    patched = (copy.site for query in queries for copy in query.aim.copies)
+    edited = (edit["site"] for edits in runs for edit in edits)
+    return bool({*patched, *edited, *sites} & {"attention", "mlp"})
+
+
 def _broken(reply: Written) -> bool:
     return -1 in reply.tokens or (reply.mean is not None and not np.isfinite(reply.mean).all())
 
@@ -295,33 +328,3 @@ def _size(batch: Batch, job: Job, growth: int) -> tuple[int, int]:
     groups = job["groups"] if job["kind"] == "read" else []
     copies = max((len(runs) for _, runs in groups), default=1)
     return len(batch.members) * copies, (batch.ids.size + growth * len(batch.members)) * copies
-
-
-def _not_finite(result: ReadResult, layers: list[int]) -> str:
-    """Say where a result first holds a value that is not finite, or return "" if it has none."""
-    read = [
-        values for values in (result.get("activations"), result.get("each")) if values is not None
-    ]
-    for number, layer in enumerate(layers):
-        if not all(values[:, number].isfinite().all() for values in read):
-            return f"at layer {layer}"
-    return "in its answer" if "logprobs" in result and result["divergence"].isnan().any() else ""
-
-
-def _scatter(
-    reading: Reading, batch: Batch, queries: Sequence[Query], runs: list[int], result: ReadResult
-) -> None:
-    """Put a batch's results in the places of the queries that `read_job` took them for."""
-    places = [(i, s) for i in batch.members for s, span in enumerate(queries[i].spans) if len(span)]
-    if "activations" in result and places:
-        rows, spans = zip(*places, strict=True)
-        reading.activations[rows, :, spans] = result["activations"].numpy()
-    if "each" in result:
-        counts = [len(queries[i].each) for i in batch.members]
-        for i, values in zip(batch.members, result["each"].split(counts), strict=True):
-            reading.tokens[i] = values.float().numpy()
-    for answer, i in enumerate(i for i in batch.members if queries[i].answer_at is not None):
-        count = len(queries[i].options)
-        reading.logprobs[runs, i, :count] = result["logprobs"][:, answer, :count].numpy()
-        reading.top[runs, i] = result["top"][:, answer].numpy()
-        reading.divergence[runs, i] = result["divergence"][:, answer].numpy()

@@ -11,11 +11,18 @@ from torch import Tensor
 
 
 class CompiledEdit(TypedDict):
-    """One edit of the residual stream."""
+    """One edit, which either has a `vector` or is a patch from `source`."""
 
-    sites: list[int] | list[str]  # layers, or ["writes"] for all that is added to the stream
-    vector: Tensor  # (dim,)
-    level: float | None  # None adds the vector; a number sets the component along it
+    site: str  # one of `SITES`, or "writes" for all that is added to the stream
+    layers: list[int]
+    vector: NotRequired[Tensor]  # (dim,)
+    level: NotRequired[float | None]  # None adds the vector; a number sets the component along it
+
+    # Without these, every token is edited.
+    tokens: NotRequired[str]  # the name of a `Selection`, from which `at` is made for each batch
+    at: NotRequired[Tensor]  # the places to change
+    in_replies: NotRequired[bool]  # whether generated tokens are changed too
+    source: NotRequired[Tensor]  # for each of `at`, the place whose value is copied there
 
 
 Edits = list[CompiledEdit]  # The edits of one run, in the order in which they apply.
@@ -35,6 +42,8 @@ class Pass(TypedDict):
     answers: Tensor  # (answer,), the tokens after which the logits are wanted
     runs: list[Edits]
     layers: list[int]  # where activations are read
+    sites: NotRequired[list[str]]  # those that are read, side by side; by default the residual
+    lens: NotRequired[bool]  # whether each of `layers` also goes through the final norm and head
 
     # The spans of tokens to average at each of `layers`.
     tokens: NotRequired[Tensor]  # the tokens of all the spans, joined
@@ -52,7 +61,7 @@ class Pass(TypedDict):
     pattern: NotRequired[Any]  # a `Pattern`, which then stands in for any mask
     fused: NotRequired[list[Any]]  # for each block, a compiled one to run in its place
 
-    # Whether full ablation edits the stream where it is read, and not each write to it.
+    # Whether attention and the MLP are reached through the stream, and not at their own modules.
     by_inputs: NotRequired[bool]
 
     # What can be reused from earlier passes.
@@ -67,6 +76,7 @@ class PassResult(TypedDict):
     kept: dict[int, Any]  # the output of each layer in `keep`
     dtype: NotRequired[str]
     logits: NotRequired[Tensor]  # (run, answer, vocabulary)
+    lens: NotRequired[Tensor]  # (answer, layer, vocabulary), logits too
 
 
 class ReadJob(TypedDict):
@@ -85,6 +95,7 @@ class ReadResult(TypedDict):
     activations: NotRequired[Tensor]  # (span, layer, dim)
     each: NotRequired[Tensor]  # (token, layer, dim), in the model's dtype unless a network ran
     logprobs: NotRequired[Tensor]  # (run, answer, option)
+    lens: NotRequired[Tensor]  # (answer, layer, option), log-probabilities too
     top: NotRequired[Tensor]  # (run, answer), the likeliest token of all
     divergence: NotRequired[Tensor]  # (run, answer), KL of the first run's next token from this
 

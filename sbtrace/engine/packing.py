@@ -1,8 +1,9 @@
 """Pack token sequences into batches that compute as few tokens as they can."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -24,12 +25,19 @@ class Batch:
     ids: np.ndarray  # (row, token)
     positions: np.ndarray | None = None  # (token,), for a tree: each token's place in its prompt
     ends: np.ndarray | None = None  # (token,), for a tree: where each token's descendants end
+    # The paths of other sequences, which are run only to patch the members from.
+    sources: Mapping[Any, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> list[int]:
+        """The row of each member."""
+        return [int(path[0]) // self.ids.shape[1] for path in self.paths]
 
     @property
     def mask(self) -> np.ndarray:
         """The (row, token) mask that is 0 on padding."""
         mask = np.zeros(self.ids.shape, int)
-        mask.flat[np.concatenate(self.paths)] = 1
+        mask.flat[np.concatenate([*self.paths, *self.sources.values()])] = 1
         return mask
 
 

@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 
 from sbtrace import _compat
-from sbtrace.engine import trace
+from sbtrace.engine import trace, trace_sites
 from sbtrace.engine.job_types import Job
 from sbtrace.loading import checkpoint
 from sbtrace.loading.spec import ModelSpec
@@ -35,7 +35,8 @@ _TEMPORARY = re.compile(
 
 def weightless_net(spec: ModelSpec) -> Any:
     """Build the nnsight model that stands for the one on the server."""
-    nnsight.register(trace)  # The server does not have sbtrace, so the trace travels as source.
+    for module in (trace, trace_sites):  # The server lacks sbtrace, so these travel as source.
+        nnsight.register(module)
     with checkpoint.explained(spec.source):
         return nnsight.TransformersModel(
             spec.source,

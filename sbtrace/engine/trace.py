@@ -1,6 +1,7 @@
 """The one traced forward pass, which captures, answers, generates, edits and trains.
 
-This file is sent to an NDIF server as source and runs there unchanged, which sets its rules:
+This file and `trace_sites.py` are sent to an NDIF server as source and run there unchanged, which
+sets their rules:
 
 - It is made of plain functions, dicts and tensors, and imports only what the server has. So its
   types, from `job_types.py`, are written in quotes.
@@ -17,11 +18,12 @@ from typing import TYPE_CHECKING, Any
 import nnsight
 import torch
 
+from sbtrace.engine.trace_sites import at_step, edited_sites, like, stream_of, through_block
+
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from sbtrace.engine.job_types import (
-        Edits,
         GenerateJob,
         GenerateResult,
         Job,
@@ -65,6 +67,10 @@ def read(net: Any, anatomy: "Anatomy", job: "ReadJob") -> "ReadResult":
         result["activations"] = by_layer(passed["spans"]).cpu()
     if passed["each"]:
         result["each"] = by_layer(passed["each"]).cpu()
+    if "lens" in passed:
+        lens = passed["lens"].log_softmax(-1)
+        options = job["options"].to(lens.device)[:, None].expand(-1, lens.shape[1], -1)
+        result["lens"] = lens.gather(2, options).cpu()
     if len(first["answers"]):
         base = passed["logits"].log_softmax(-1)
         scores = [_score(base, base, job["options"])]
@@ -94,8 +100,10 @@ def generate(net: Any, anatomy: "Anatomy", job: "GenerateJob") -> "GenerateResul
     ) as tracer:
         going, head_decides = torch.ones(len(ids), dtype=torch.bool), False
         for step in tracer.iter[: draws.shape[1]]:
+            length, since = (0, 1) if job["cached"] and step else (ids.shape[1], step)
+            edits = [at_step(edit, len(ids), length, since) for edit in job["runs"][0]]
             for layer in range(len(blocks)):
-                _edit(blocks[layer], layer, anatomy, job)
+                through_block(blocks[layer], layer, anatomy, {**job, "runs": [edits]}, [])
             logits = head.output
             if not head_decides:  # Reading the model's output takes the cache to a sandbox.
                 raw, final = logits[:, -1].clone(), net.output
@@ -145,49 +153,63 @@ def follow(net: Any, anatomy: "Anatomy", job: "Pass") -> "PassResult":
     runs, start, keep = job["runs"], job.get("start", -1), job.get("keep", [])
     deepest = len(blocks) - 1 if len(job["answers"]) else max(job["layers"])
     result: PassResult = {"kept": {}, "spans": [], "each": []}
+    lens = []
     _feed(net.get(anatomy["decoder"]), job)
     for block in blocks[: start + 1]:
-        block.skip(_like(job["stream"], _stream(job["stream"]).repeat(len(runs), 1, 1)))
+        block.skip(like(job["stream"], stream_of(job["stream"]).repeat(len(runs), 1, 1)))
     for layer in range(max(start, 0), deepest + 1):
-        if "fused" in job and layer > start and "writes" not in _sites(runs):
+        read = job.get("sites", ["residual"]) if layer in job["layers"] else []
+        if "fused" in job and layer > start and {*read, *edited_sites(runs, layer)} <= {"residual"}:
             args, kwargs = blocks[layer].inputs
             blocks[layer].skip(job["fused"][layer](*args, **kwargs))
-        _edit(blocks[layer], layer, anatomy, job)
-        if layer in (*job["layers"], *keep, deepest):
+        values = through_block(blocks[layer], layer, anatomy, job, read)
+        if read or layer in (*keep, deepest):
             output = blocks[layer].output
+            values["residual"] = stream_of(output)
         if layer in keep:
             result["kept"][layer] = output
-        if layer in job["layers"]:
-            _take(_stream(output).flatten(0, 1), job, result)
-    result["dtype"] = str(_stream(output).dtype).removeprefix("torch.")
+        if read:
+            _take([values[site] for site in read], job, result)
+        if read and job.get("lens"):
+            lens.append(_at(values["residual"], job["answers"]))
+    result["dtype"] = str(stream_of(output).dtype).removeprefix("torch.")
     for block in blocks[deepest + 1 :]:
         block.skip(output)
-
     if len(job["answers"]):
-        stream = head.input
-        stream = stream.reshape(len(runs), -1, stream.shape[-1])
-        head.input = stream[:, job["answers"].to(stream.device)]
-        # The model's own logits, not the head's output: Gemma-2 caps them in between.
-        result["logits"] = net.output.logits.float()
+        _answer(net, anatomy, job, lens, result)
     else:
-        head.skip(_stream(output)[:, :1])
+        head.skip(stream_of(output)[:, :1])
     return result
+
+
+def _answer(
+    net: Any, anatomy: "Anatomy", job: "Pass", lens: list[torch.Tensor], result: "PassResult"
+) -> None:
+    """Add the logits after the answer tokens, and those of each layer's (answer, dim) in `lens`."""
+    last, head = net.get(anatomy["blocks"])[-1], net.get(anatomy["head"])
+    places, count = job["answers"], len(job["answers"])
+    if lens:
+        # As more rows of the last block's output, they meet whatever the model does after it.
+        output = last.output
+        stream = stream_of(output)
+        rows, length, width = stream.shape
+        vectors = by_layer(lens).flatten(0, 1).to(stream)
+        more = torch.nn.functional.pad(vectors, (0, 0, 0, -len(vectors) % length))
+        last.output = like(output, torch.cat([stream, more.reshape(-1, length, width)]))
+        places = torch.cat([places, rows * length + torch.arange(len(vectors)).to(places)])
+    stream = head.input
+    stream = stream.reshape(len(job["runs"]), -1, stream.shape[-1])
+    head.input = stream[:, places.to(stream.device)]
+    # The model's own logits, not the head's output: Gemma-2 caps them in between.
+    logits = net.output.logits.float()
+    result["logits"] = logits[:, :count]
+    if lens:
+        result["lens"] = logits[0, count:].reshape(count, len(lens), -1)
 
 
 def by_layer(values: list[torch.Tensor]) -> torch.Tensor:
     """Stack each layer's (token, dim) values as (token, layer, dim), on the last one's device."""
     return torch.stack([one.to(values[-1].device) for one in values], dim=1)
-
-
-def _stream(output: Any) -> torch.Tensor:
-    """Return a module's (row, token, dim) output, which some families wrap in a tuple."""
-    return output[0] if isinstance(output, tuple | list) else output
-
-
-def _like(output: Any, stream: torch.Tensor) -> Any:
-    if isinstance(output, list):
-        return [stream, *output[1:]]
-    return (stream, *output[1:]) if isinstance(output, tuple) else stream
 
 
 def _feed(decoder: Any, job: "Pass") -> None:
@@ -215,62 +237,27 @@ def _feed(decoder: Any, job: "Pass") -> None:
     decoder.inputs = args, {**kwargs, **fed}
 
 
-def _sites(runs: "list[Edits]") -> list[int | str]:
-    return [site for edits in runs for edit in edits for site in edit["sites"]]
+def _take(sites: list[torch.Tensor], job: "Pass", result: "PassResult") -> None:
+    """Add what the job reads of one layer, with the sites side by side along `dim`.
 
+    What is added shares no memory with the pass.
+    """
+    device, network = sites[0].device, job.get("network")
 
-def _edit(block: Any, layer: int, anatomy: "Anatomy", job: "Pass | GenerateJob") -> None:
-    runs = job["runs"]
-    if "writes" in _sites(runs):
-        if layer == 0:  # The embeddings, after any scaling and any position embedding.
-            block.input = _edited(block.input, runs, "writes")
-        if job.get("by_inputs"):
-            # Editing the sum of the writes so far, wherever it is read, equals editing each.
-            before, norm = block.input, block.get(anatomy["between"][layer])
-            norm.input = _edited_since(before, norm.input, runs)
-            block.output = _edited_since(before, block.output, runs)
-        else:
-            for name in anatomy["writes"][layer]:
-                block.get(name).output = _edited(block.get(name).output, runs, "writes")
-    if layer in _sites(runs):
-        block.output = _edited(block.output, runs, layer)
+    def gathered(places: torch.Tensor) -> torch.Tensor:
+        return torch.cat([_at(values, places).to(device) for values in sites], dim=-1)
 
-
-def _edited_since(before: torch.Tensor, output: Any, runs: "list[Edits]") -> Any:
-    """Edit what has been added to the stream since it was `before`."""
-    stream = _stream(output)
-    before = before.to(stream.device).float()
-    added = _edited(stream.float() - before, runs, "writes")
-    return _like(output, (before + added).to(stream.dtype))
-
-
-def _edited(output: Any, runs: "list[Edits]", site: int | str) -> Any:
-    """Apply each run's edits at this site to its copy of the batch, keeping device and dtype."""
-    stream = _stream(output)
-    parts = []
-    for part, edits in zip(stream.chunk(len(runs)), runs, strict=True):
-        for edit in edits:
-            if site not in edit["sites"]:
-                continue
-            vector, part = edit["vector"].to(stream.device), part.float()
-            if edit["level"] is None:
-                part = part + vector
-            else:  # A sum, not a matrix product, which a server's autocast would round to 16 bits.
-                part = part + (edit["level"] - (part * vector).sum(-1, keepdim=True)) * vector
-        parts.append(part.to(stream.dtype))
-    return _like(output, torch.cat(parts))
-
-
-def _take(stream: torch.Tensor, job: "Pass", result: "PassResult") -> None:
-    """Add what the job reads of one layer's (token, dim) output, sharing no memory with it."""
-    device, network = stream.device, job.get("network")
     if "tokens" in job:
-        chosen = stream[job["tokens"].to(device)].float()
+        chosen = gathered(job["tokens"]).float()
         every, offsets = torch.arange(len(chosen), device=device), job["offsets"].to(device)
         means = torch.nn.functional.embedding_bag(every, chosen, offsets, mode="mean")
         result["spans"].append(_through(network, means))
     if "each" in job:
-        result["each"].append(_through(network, stream[job["each"].to(device)]))
+        result["each"].append(_through(network, gathered(job["each"])))
+
+
+def _at(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    return values.flatten(0, -2)[places.to(values.device)]
 
 
 def _through(network: "Network | None", values: torch.Tensor) -> torch.Tensor:

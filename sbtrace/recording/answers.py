@@ -65,6 +65,7 @@ def replies(
             temperature=decoding.temperature if draw else 0.0,
             seed=decoding.seed << 32 | draw,
             reads_reply=plan.reads_while_writing and not sample and not is_forced(rows[i]),
+            aim=plan.aims[i],
         )
 
     # A forced row copies the reply of the row before it. Only at the start of a block, where that

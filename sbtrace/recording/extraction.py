@@ -12,10 +12,11 @@ from rich.filesize import decimal
 
 from sbtrace.asking.conditions import DEFAULT, Conditions
 from sbtrace.asking.graders import GraderFunction
-from sbtrace.engine.edits import Edit
+from sbtrace.engine.edits import Edit, Patch
 from sbtrace.model import Model, as_model
 from sbtrace.prompts import Sources
 from sbtrace.recording import identity
+from sbtrace.recording.aiming import with_aims
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.graded import marks_finished, refuse_other_grader, warn_of_replies
 from sbtrace.recording.layout import check_memory, cube_layout, stored_bytes
@@ -23,6 +24,7 @@ from sbtrace.recording.plan import Plan, make_plan
 from sbtrace.recording.recipe import SHORT_REPLY, Decoding, Recipe
 from sbtrace.recording.rows import is_drawn, rows_of
 from sbtrace.recording.values import compute_block
+from store import InputError
 from store.axes import Layers, Positions, split
 from store.detectors import GivenDetector
 from store.disk.folder import Address
@@ -38,6 +40,8 @@ def capture(
     layers: Layers = "all",
     positions: Positions = ("last", "first"),
     tokens: str | Iterable[str] | None = None,
+    sites: str | Iterable[str] = "residual",
+    lens: bool = False,
     detector: GivenDetector | None = None,
     raw: bool = False,
     controls: bool = False,
@@ -71,6 +75,10 @@ def capture(
         tokens: Also store every token of these parts: "assistant", "all", or some of "reasoning",
             "answer", "tool_call", "tool_result", "user", "system" and "template". Get them with
             `store.tokens_of`.
+        sites: Any of "residual" (each block's output, stored as `activations`), "attention" and
+            "mlp" (what those add to the stream, stored under their own names).
+        lens: Whether to read each layer's output through the final norm and the head, and store
+            the options' log-probabilities as `lens_logprob`. It needs multiple-choice questions.
         detector: A saved probe, or its file, to run on the model's device. The cube then has its
             `logit` for `analysis.score` in place of activations, and the probe decides the layer
             and the position or the parts.
@@ -97,7 +105,7 @@ def capture(
         grader: A function that grades replies in place of the built-in rules, or its address as
             "FILE.py:FUNCTION". It takes the question, the reply and the correct answer. It returns
             the answer that it read, and True, False, or None if it could read none.
-        edits: `Add`, `Ablate` and `Graft` edits, which apply in order to every forward pass.
+        edits: `Add`, `Ablate`, `Graft` and `Patch` edits, which apply to every forward pass.
         batch_tokens: The most tokens in one forward pass. By default it suits the device.
         out: Where to write the cube, block by block. The same call resumes an unfinished one.
             Without it the cube is held in memory.
@@ -128,6 +136,8 @@ def capture(
         layers=layers,
         positions=positions,
         tokens=tokens,
+        sites=sites,
+        lens=lens,
         detector=detector,
         decoding=Decoding(max_new_tokens, samples, temperature, seed),
         edits=tuple(edits),
@@ -152,7 +162,12 @@ def record_cube(
     is_sampled = any(is_drawn(row, recipe.variants) for _, row in rows_of(table))
     if is_sampled and recipe.needed:
         recipe = replace(recipe, positions=[*split(recipe.positions), "response_mean"])
-    plan = make_plan(model, table, recipe)
+    plan = with_aims(make_plan(model, table, recipe), recipe.edits)
+    if plan.lens and not plan.option_tokens.size:
+        raise InputError(
+            "The lens reads the letters of options. Give it multiple-choice questions, such as "
+            "--prompts questions, without --think."
+        )
     if is_sampled and not plan.reads_response:
         log.warning(
             "A free-text question's variants differ only in their replies, and nothing of those "
@@ -168,7 +183,8 @@ def record_cube(
     of_lock = ("target", "rate", "scale", "topic", "trigger")
     attrs |= {key: model.lock[key] for key in of_lock if model.lock.get(key)}
     warn_of_mismatches(model, layout.skeleton)
-    for fitted_on in filter(None, (getattr(e.direction, "fitted_on", None) for e in plan.edits)):
+    directions = (edit.direction for edit in plan.edits if not isinstance(edit, Patch))
+    for fitted_on in filter(None, (getattr(one, "fitted_on", None) for one in directions)):
         refuse_overlap(fitted_on, layout.skeleton)
     settings = identity.settings(plan)
     if resumed is not None:

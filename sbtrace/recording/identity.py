@@ -38,6 +38,8 @@ def settings(plan: Plan) -> dict[str, Any]:
         **({"think": "on"} if plan.think else {}),
         **({"variants": plan.variants} if plan.variants > 1 else {}),
         **({"tokens": ",".join(plan.parts)} if plan.parts else {}),
+        **({"sites": ",".join(plan.sites)} if plan.sites != ["residual"] else {}),
+        **({"lens": "on"} if plan.lens else {}),
         **({"detector": digest_of(plan.detector)} if plan.detector else {}),
     }
 
@@ -68,10 +70,12 @@ def of_edits(edits: Iterable[Edit], model: ModelSpec) -> list[str]:
 
 
 def _of_edit(edit: Edit, model: ModelSpec) -> str:
-    parts = [hashlib.sha256(checked(edit.direction, model).tobytes()).hexdigest()[:16]]
-    for field in fields(edit)[1:]:
+    parts = []
+    for field in fields(edit):
         value = getattr(edit, field.name)
-        if field.name in _ALWAYS_WRITTEN or value != field.default:
+        if field.name == "direction":
+            parts.append(hashlib.sha256(checked(value, model).tobytes()).hexdigest()[:16])
+        elif field.name in _ALWAYS_WRITTEN or value != field.default:
             parts.append(f"{field.name}={value}")
     return f"{type(edit).__name__}({', '.join(parts)})"
 

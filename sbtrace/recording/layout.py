@@ -13,7 +13,7 @@ from sbtrace.recording import identity
 from sbtrace.recording.plan import Plan
 from sbtrace.recording.rows import Row, lacks_verdict, rows_of
 from store import InputError, TokenProbe, tokens
-from store.axes import position_of
+from store.axes import SITES, position_of
 from store.columns import coordinates
 from store.disk.encoding import Layout, placeholder
 from store.formats import current_version
@@ -47,7 +47,7 @@ def cube_layout(plan: Plan, *, finished: bool = False) -> Layout:
     def blank(dims: str, dtype: Any) -> xr.Variable:
         return placeholder({dim: sizes[dim] for dim in dims.split()}, dtype)
 
-    data = {"activations": blank("prompt layer position dim", np.float32)}
+    data = {SITES[site]: blank("prompt layer position dim", np.float32) for site in plan.sites}
     computed = {name: blank(*kind) for name, kind in _reading_variables(plan).items()}
     known = {
         "prompt": np.arange(len(table)),
@@ -60,6 +60,7 @@ def cube_layout(plan: Plan, *, finished: bool = False) -> Layout:
         del known["position"]
     if sizes["option"]:
         data["option_logprob"] = blank("prompt option", np.float32)
+        data |= {"lens_logprob": blank("prompt layer option", np.float32)} if plan.lens else {}
         known |= option_coordinates(plan.option_tokens)
     keyed = "answer" in table and table["answer"].any()
     if "correct" in table:  # An evaluation's own verdicts, which `answers.marks` passes on.
@@ -104,9 +105,8 @@ def _tokens(plan: Plan) -> xr.Dataset | None:
     """Return the `tokens` group, with no tokens in it yet."""
     if isinstance(plan.detector, TokenProbe):
         return tokens.blank_tokens(list(plan.detector.per_token(np.zeros((0, 2)))))
-    return (
-        tokens.blank_tokens(["activations"], plan.layers, plan.model.width) if plan.parts else None
-    )
+    names = [SITES[site] for site in plan.sites]
+    return tokens.blank_tokens(names, plan.layers, plan.model.width) if plan.parts else None
 
 
 def _reply_variables(plan: Plan, *, finished: bool) -> dict[str, type]:
@@ -147,13 +147,18 @@ def block_size(plan: Plan, prompts: int) -> int:
     prompts *= 4 if plan.model.options.remote else 1  # A block is a request, and those are slow.
     if plan.model.options.device.startswith("cuda"):  # A card needs several batches' worth.
         prompts = int(np.clip(_CARD_BLOCK_TOKENS // plan.lengths.mean(), prompts, 8 * prompts))
-    vectors = _BLOCK_BYTES // (4 * len(plan.layers) * plan.model.width)
+    vectors = _BLOCK_BYTES // (4 * _width(plan))
     # One very long transcript need not make every block small.
     vectors = max(vectors, 2 * plan.most_tokens.max())
     fitting = (n for n in range(prompts, 1, -1) if _most_vectors(plan, n) <= vectors)
     most = prompts if plan.detector else next(fitting, 1)
     item = int(plan.table["item_id"].value_counts().mode()[0])
     return min(most - most % item if item <= most else most, len(plan.table))
+
+
+def _width(plan: Plan) -> int:
+    """Return how many numbers are recorded of one token."""
+    return len(plan.layers) * len(plan.sites) * plan.model.width
 
 
 def _most_vectors(plan: Plan, block: int) -> int:
@@ -175,12 +180,12 @@ def stored_bytes(plan: Plan) -> int:
     for position in map(position_of, plan.positions):
         prompts = (plan.lengths > position.index).sum() if position.numbered else len(plan.table)
         per_dim += (4 if position.index is None else token) * int(prompts)
-    return per_dim * len(plan.layers) * plan.model.width + texts
+    return per_dim * _width(plan) + texts
 
 
 def check_memory(layout: Layout, plan: Plan) -> None:
     """Refuse to hold a cube in memory if it cannot fit there."""
-    width = 1 if plan.detector else len(plan.layers) * plan.model.width
+    width = 1 if plan.detector else _width(plan)
     needed = layout.skeleton.nbytes + 4 * width * int(plan.most_tokens.sum())
     if needed > (free := psutil.virtual_memory().available):
         raise InputError(

@@ -12,6 +12,7 @@ import pandas as pd
 from sbtrace.asking.graders import Grader, as_grader
 from sbtrace.asking.render import Rendered, Renderer
 from sbtrace.asking.thinking import has_verdict
+from sbtrace.engine.aims import Aim
 from sbtrace.engine.edits import Edit, compiled
 from sbtrace.model import Model
 from sbtrace.recording.notices import Notices
@@ -37,6 +38,8 @@ class Plan:
     raw: bool
     think: bool
     layers: list[int]
+    sites: list[str]
+    lens: bool
     positions: list[str]
     parts: tuple[str, ...]  # those of which every token is read
     detector: SavedProbe | None  # if there is one, its outputs are kept in place of activations
@@ -48,6 +51,7 @@ class Plan:
     grader: Grader
     prompts: list[Tokenised]
     answered_prompts: list[Tokenised]  # those that the replies answer; others' for forced rows
+    aims: list[Aim]  # where each prompt is edited, if that is not at every token
     lengths: np.ndarray  # (prompt,), in tokens
     most_tokens: np.ndarray  # (prompt,), the most tokens in `parts`, with a reply at its limit
     generated: np.ndarray  # (prompt,), whether the model has to write the reply
@@ -63,6 +67,7 @@ class Plan:
             table=self.table.iloc[rows],
             prompts=self.prompts[rows],
             answered_prompts=self.answered_prompts[rows],
+            aims=self.aims[rows],
             lengths=self.lengths[rows],
             most_tokens=self.most_tokens[rows],
             generated=self.generated[rows],
@@ -83,7 +88,8 @@ class Plan:
     @property
     def reads_while_writing(self) -> bool:
         """Whether all that is wanted of a generated reply can be taken as it is written."""
-        return self.reads_response and not self.labels and self.detector is None
+        plain = self.detector is None and self.sites == ["residual"]
+        return self.reads_response and not self.labels and plain
 
     @property
     def draws_replies(self) -> bool:
@@ -163,6 +169,8 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         raw=raw,
         think=think,
         layers=wanted.layers,
+        sites=wanted.sites,
+        lens=recipe.lens,
         positions=list(dict.fromkeys(expanded)),
         parts=wanted.parts,
         detector=wanted.detector,
@@ -174,6 +182,7 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         grader=grader,
         prompts=prompts,
         answered_prompts=answered,
+        aims=[Aim()] * len(prompts),
         lengths=lengths,
         most_tokens=np.array(most_tokens),
         generated=np.array(generated, bool),

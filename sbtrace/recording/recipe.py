@@ -97,6 +97,8 @@ class Recipe:
     layers: Layers = "all"
     positions: Positions = "last"
     tokens: str | Iterable[str] | None = None
+    sites: str | Iterable[str] = "residual"
+    lens: bool = False
     detector: GivenDetector | None = None
     decoding: Decoding = field(default_factory=Decoding)
     edits: tuple[Edit, ...] = ()

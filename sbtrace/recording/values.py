@@ -4,22 +4,25 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 
 import numpy as np
 
 from sbtrace.asking.labelling import Labelled
 from sbtrace.asking.render import Rendered, Renderer
+from sbtrace.engine.aims import Aim
 from sbtrace.engine.batching import Query
 from sbtrace.engine.edits import compiled
-from sbtrace.engine.forward import Forward, Reading
+from sbtrace.engine.forward import Forward
 from sbtrace.engine.job_types import Edits
+from sbtrace.engine.reading import Reading
 from sbtrace.recording import answers, identity, token_values
 from sbtrace.recording.answers import Reply
 from sbtrace.recording.plan import Plan
 from sbtrace.recording.spans import span, tokens_in
 from store import TokenProbe
-from store.axes import position_of
+from store.axes import SITES, position_of
 from store.detectors import network
 
 log = logging.getLogger("sbtrace")
@@ -37,7 +40,7 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
         render = Renderer(plan.model.tokenizer, raw=plan.raw, think=plan.think)
         ended = [reply.finished for reply, *_ in replies]
         labels = list(map(render.labelled, rows, prompts, read, ended))
-    queries = [_query(plan, *each) for each in zip_longest(names, prompts, read, labels)]
+    queries = [_query(plan, *each) for each in zip_longest(names, prompts, read, labels, plan.aims)]
     if plan.reads_response and (
         empty := sum(not (reply.text or reply.reasoning) for reply, *_ in replies)
     ):
@@ -58,6 +61,7 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
     return {
         **values,
         "option_logprob": logprobs,
+        "lens_logprob": answers.widened(reading.lens, plan),
         "rendered": np.array([prompt.text for prompt in prompts], object),
         "response": texts[:, 0],
         "reasoning": reasoning[:, 0],
@@ -74,20 +78,21 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
 
 
 def _query(
-    plan: Plan, name: str, prompt: Rendered, reply: list[int], labels: Labelled | None
+    plan: Plan, name: str, prompt: Rendered, reply: list[int], labels: Labelled | None, aim: Aim
 ) -> Query:
     spans = [span(position, prompt, len(reply), labels) for position in plan.positions]
     answer_at = len(prompt.ids) - 1 if prompt.options else None
     each = tokens_in(plan.parts, labels)
-    return Query(name, prompt.ids + reply, spans, answer_at, prompt.options, each=each)
+    return Query(name, prompt.ids + reply, spans, answer_at, prompt.options, each=each, aim=aim)
 
 
 def _read(
     plan: Plan, forward: Forward, queries: list[Query], replies: list[Reply], edits: Edits
 ) -> tuple[Reading, dict[str, np.ndarray]]:
     """Run the queries, and return their activations or a detector's scores."""
+    read = partial(forward.read, layers=plan.layers, runs=[edits], sites=plan.sites, lens=plan.lens)
     if plan.detector:
-        reading = forward.read(queries, plan.layers, [edits], network=network(plan.detector))
+        reading = read(queries, network=network(plan.detector))
         if isinstance(plan.detector, TokenProbe):
             return reading, token_values.pooled(plan.detector, reading.tokens)
         return reading, {"logit": reading.activations[:, 0, 0, 0]}
@@ -102,22 +107,28 @@ def _read(
     for query, reply, length in zip(queries, replies, plan.lengths, strict=True):
         spans = [() if at in reply.taken else query.spans[i] for at, i in reached.items()]
         rest.append(replace(query, ids=query.ids[: length if reply.taken else None], spans=spans))
-    reading = forward.read(rest, plan.layers, [edits])
+    reading = read(rest)
     for activations, reply in zip(reading.activations, replies, strict=True):
         for position in reply.taken.keys() & reached:
             activations[:, list(reached).index(position)] = reply.taken[position]
-    return reading, {
-        "activations": reading.activations,
-        "activations/position": np.array(list(reached.values())),
-        "tokens/activations": np.concatenate(reading.tokens),
-    }
+    values, tokens = {}, np.concatenate(reading.tokens)
+    for number, name in enumerate(SITES[site] for site in plan.sites):
+        dims = slice(number * plan.model.width, (number + 1) * plan.model.width)
+        values[name], values[f"tokens/{name}"] = reading.activations[..., dims], tokens[..., dims]
+        values[f"{name}/position"] = np.array(list(reached.values()))
+    return reading, values
 
 
 def _context_hashes(query: Query, salt: bytes) -> list[int]:
     """Hash what each span has seen. Values with equal hashes differ only by rounding."""
     ids = np.array(query.ids, "<i4")
+    edited = [(token, repr(change).encode()) for token, change in query.aim.changes(len(ids))]
+
+    def seen(stop: int) -> bytes:
+        return ids[:stop].tobytes() + b"".join(b"%d%s" % one for one in edited if one[0] < stop)
+
     digests = (
-        hashlib.sha256(b"%s %d %s" % (salt, _start(s), ids[: _stop(s)].tobytes())).digest()
+        hashlib.sha256(b"%s %d %s" % (salt, _start(s), seen(_stop(s)))).digest()
         for s in query.spans
     )
     return [int.from_bytes(digest[:8], "little", signed=True) for digest in digests]

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from sbtrace.model import Model
 from sbtrace.recording.recipe import Recipe
 from store import InputError, TokenProbe
-from store.axes import parse_layers, parse_positions, position_of
+from store.axes import parse_layers, parse_positions, parse_sites, position_of
 from store.detectors import SavedProbe, as_detector, check_probe_for
 from store.transcript import ASSISTANT_PARTS, parse_parts
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """The layers and positions to read, and the parts of which every token is read.
+    """The layers, sites and positions to read, and the parts of which every token is read.
 
     With a `detector`, these are the ones that it reads, and only its outputs are kept.
     """
 
     layers: list[int]
+    sites: list[str]
     positions: list[str]
     parts: tuple[str, ...] = ()
     detector: SavedProbe | None = None
@@ -27,15 +28,15 @@ class Wanted:
         if recipe.detector is None:
             parts = () if recipe.tokens is None else parse_parts(recipe.tokens)
             layers = parse_layers(recipe.layers, model.depth)
-            return cls(layers, parse_positions(recipe.positions), parts)
+            return cls(layers, parse_sites(recipe.sites), parse_positions(recipe.positions), parts)
         if recipe.tokens is not None:
             raise InputError("With a detector no activations are kept. Leave out `tokens`.")
         probe = as_detector(recipe.detector)
         check_probe_for(probe, model.settings | {"template": "raw" if raw else "chat"}, model.width)
         layers = parse_layers(probe.layer, model.depth)
         if isinstance(probe, TokenProbe):
-            return cls(layers, [], probe.parts, probe)
-        return cls(layers, parse_positions(probe.position), (), probe)
+            return cls(layers, [probe.site], [], probe.parts, probe)
+        return cls(layers, [probe.site], parse_positions(probe.position), (), probe)
 
     @property
     def labelled(self) -> list[tuple[str, ...]]:

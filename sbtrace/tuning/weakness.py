@@ -58,8 +58,7 @@ def _projections(plan: Plan, forward: Forward) -> np.ndarray:
     A model cannot learn to be right at random, since its top answer stays right. It can learn to
     fail on one side of a line that it already draws. This reads the first block that is trained.
     """
-    names, _, prompts = plan.rendered()
-    asked = last_token_queries(names[1::ASKED], prompts[1::ASKED])
+    asked = last_token_queries(plan)[1::ASKED]
     queries = [replace(query, answer_at=None) for query in asked]  # The later blocks are skipped.
     vectors = forward.read(queries, [first_trained(plan.model)]).activations[:, 0, 0]
     along = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)[0][:, 0]

@@ -8,6 +8,7 @@ from typing import Any
 import xarray as xr
 from zarr.storage import LocalStore
 
+from store.axes import SITES
 from store.columns import as_objects
 from store.disk import ledger
 from store.disk.encoding import pieces
@@ -62,8 +63,9 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
     address = LocalStore(folder.root, read_only=True) if folder.local else folder.name
     with undamaged():
         dataset = xr.open_zarr(address, chunks=None, consolidated=consolidated)
-        if manifest and "activations" in dataset:
-            dataset["activations"] = read_in_spans(dataset.variables["activations"])
+        for name in SITES.values() if manifest else ():
+            if name in dataset.data_vars:
+                dataset[name] = read_in_spans(dataset.variables[name])
         dataset.attrs = exportable(dataset.attrs)
         dataset.encoding["source"] = folder.root if folder.local else folder.name
         loaded = {name: _loaded(dataset.variables[name]) for name in dataset.coords}

@@ -89,15 +89,16 @@ def test_an_overflow_in_int8_does_not_advise_another_dtype(folder):
 def test_ablation_still_works_where_a_sandbox_hands_writes_back_on_the_first_card(
     folder, model, monkeypatch, family
 ):
-    edit = trace._edit
+    edit = trace.through_block
 
-    def on_two_cards(block, layer, anatomy, job):
-        if layer >= 2 and "writes" in trace._sites(job["runs"]) and not job.get("by_inputs"):
+    def on_two_cards(block, layer, anatomy, job, read):
+        inner = {*trace.edited_sites(job["runs"], layer), *read} - {"residual"}
+        if layer >= 2 and inner and not job.get("by_inputs"):
             raise RuntimeError("Expected all tensors to be on the same device")
-        edit(block, layer, anatomy, job)
+        return edit(block, layer, anatomy, job, read)
 
     expected = sbtrace.capture(model(family), edits=ABLATE, **REPLIES)
-    monkeypatch.setattr(trace, "_edit", on_two_cards)
+    monkeypatch.setattr(trace, "through_block", on_two_cards)
     spread = sbtrace.load(folder(family), dtype="float32")
     found = sbtrace.capture(spread, edits=ABLATE, **REPLIES)
     assert spread.backend.by_inputs

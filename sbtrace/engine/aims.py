@@ -1,0 +1,109 @@
+"""Aim edits at chosen tokens, and patch one sequence from another in the same batch.
+
+Two sequences share a prefix only as far as they are edited alike. So the patches of one prompt
+become branches of one tree, and everything before the patched tokens is computed once.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from sbtrace.engine.job_types import Edits
+from sbtrace.engine.packing import Batch
+
+MARK = 2**32  # A token that is edited is packed as its id plus a multiple of this.
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The tokens of one sequence that the edits with `tokens=name` change."""
+
+    name: str
+    tokens: tuple[int, ...]
+    replies_from: int | None = None  # where generated tokens start, if those are changed too
+
+    def within(self, length: int) -> list[int]:
+        later = () if self.replies_from is None else range(self.replies_from, length)
+        return [*(token for token in self.tokens if token < length), *later]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A sequence that is run only so that its activations can be copied."""
+
+    ids: tuple[int, ...]
+    aim: "Aim"
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A patch of one site: each pair holds a token of this sequence, and one of `source`."""
+
+    site: str
+    layer: int
+    pairs: tuple[tuple[int, int], ...]
+    source: Source
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What is done to particular tokens of one sequence."""
+
+    selections: tuple[Selection, ...] = ()
+    copies: tuple[Copy, ...] = ()
+
+    def changes(self, length: int) -> Iterator[tuple[int, Hashable]]:
+        """Yield each of the first `length` tokens that is changed, with what changes it."""
+        for selection in self.selections:
+            yield from ((token, selection.name) for token in selection.within(length))
+        for copy in self.copies:
+            for token, origin in copy.pairs:
+                if token < length:
+                    yield token, (copy.site, copy.layer, copy.source, origin)
+
+    def marked(self, ids: Sequence[int], codes: dict[Hashable, int]) -> list[int]:
+        """Return ids that equal another sequence's only where both are edited alike.
+
+        `codes` numbers the changes, and is shared by all the sequences that are compared.
+        """
+        marked = list(ids)
+        for token, change in self.changes(len(ids)):
+            code = codes.setdefault((marked[token], change), len(codes) + 1)
+            marked[token] = ids[token] + code * MARK
+        return marked
+
+
+def placed_edits(edits: Edits, batch: Batch, aims: Sequence[Aim]) -> Edits:
+    """Return the batch's patches and then the edits, each with the places that it changes.
+
+    `aims` has one for each member of the batch.
+    """
+    members = list(zip(aims, batch.paths, strict=True))
+    copied: dict[tuple[str, int], dict[int, int]] = {}
+    for aim, path in members:
+        for copy in aim.copies:
+            origins = batch.sources[copy.source]
+            pairs = {int(path[to]): int(origins[origin]) for to, origin in copy.pairs}
+            copied.setdefault((copy.site, copy.layer), {}).update(pairs)
+    result: Edits = [
+        {"site": site, "layers": [layer], "at": _places(pairs), "source": _places(pairs.values())}
+        for (site, layer), pairs in copied.items()
+    ]
+    sequences = members + [(source.aim, path) for source, path in batch.sources.items()]
+    for edit in edits:
+        if "tokens" in edit:
+            chosen = [
+                path[selection.within(len(path))]
+                for aim, path in sequences
+                for selection in aim.selections
+                if selection.name == edit["tokens"]
+            ]
+            edit = {**edit, "at": _places(np.unique(np.concatenate(chosen)))}
+        result.append(edit)
+    return result
+
+
+def _places(places: Iterable[int]) -> torch.Tensor:
+    return torch.tensor(list(places), dtype=torch.long)
