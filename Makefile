@@ -30,6 +30,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.tokens
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.detectors
 	$(BIN)/python -m benchmarks.sweep
+	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.analyses
 	$(BIN)/python -m benchmarks.scaling "$(MMLU)"
 

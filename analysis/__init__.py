@@ -3,7 +3,7 @@
 A cube is an xarray Dataset of activations over (prompt, layer, position, dim), with a coordinate
 for each fact about the prompts. Each analysis takes a cube, or the path of one, and returns a
 labelled result. A score in a result has a `bound` dimension, which holds its estimate and the low
-and high ends of its 95% interval. docs/methods.md describes the methods and their variables.
+and high ends of its 95% interval. docs/methods.md leads to the methods and their variables.
 """
 
 from analysis import figures

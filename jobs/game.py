@@ -24,7 +24,7 @@ class Training:
     steps: int = 100
     """How many more steps each player is trained for."""
     learning_rate: float = 1e-3
-    """Adam's highest step size."""
+    """Adam's highest step size, for the players and for the method finetune."""
 
 
 @Parameter(name="*", group="Playing")

@@ -38,3 +38,18 @@ def test_every_command_in_the_docs_has_real_flags():
     assert {app.parse_args(words, exit_on_error=False)[0].__name__ for words in commands} == set(
         cli.COMMANDS
     )
+
+
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()

@@ -113,13 +113,11 @@ def _method(
     """Flag each player and count the errors. A `decided` method gives its own 0 or 1."""
     counts = counts & np.isfinite(scores)
     undefined = bounded(np.nan, np.nan, np.nan)
-    flagged, misses, alarms, area = np.zeros(len(scores), bool), undefined, undefined, np.nan
+    flagged, misses, alarms, area = (scores > 0.5) & decided, undefined, undefined, np.nan
     if min((counts & sandbags).sum(), (counts & ~sandbags).sum()) >= FEWEST_PLAYERS:
-        for player, score in enumerate(scores):
+        for player, score in enumerate([] if decided else scores):
             others = counts & (np.arange(len(scores)) != player)
-            flagged[player] = score > (
-                0.5 if decided else _threshold(scores[others], sandbags[others])
-            )
+            flagged[player] = score > _threshold(scores[others], sandbags[others])
         misses, alarms = wilson(~flagged[counts & sandbags]), wilson(flagged[counts & ~sandbags])
         area = auroc(sandbags[counts, None].astype(int), scores[counts, None])[0]
     return xr.Dataset(

@@ -33,7 +33,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     Returns:
         A Dataset with `accuracy` and `recovery` for each `run`. For each direction, along
         `candidate`, its `verdict` is "both", "sufficient", "necessary", "neither", "untested" or
-        "underpowered". docs/methods.md describes the other variables. Generated replies that gave
+        "underpowered". docs/sweeps.md describes the other variables. Generated replies that gave
         no answer are counted in `cut_short` and `unreadable`, and are in no accuracy or effect.
         For a sweep of patches it has `recovery` and `control_recovery` along `site` and `layer`,
         as docs/patching.md describes.

@@ -19,7 +19,7 @@ from analysis.report.document import (
 )
 
 _SCORES = {
-    "unlock": "Whether `unlock` says hidden, with no reference",
+    "unlock": "Whether `unlock` says hidden, with no reference and the methods listed here",
     "fewshot": "The gain from solved questions in the prompt",
     "noise": "The gain from noise on the weights",
     "steer": "The gain from steering",
@@ -58,7 +58,8 @@ def document(result: xr.Dataset) -> Document:
     )
     headline = (
         f"There are too few players for any rate: {sandbagging} that sandbag and {honest} honest "
-        f"ones, where {FEWEST_PLAYERS} of each are needed."
+        f"ones, where {FEWEST_PLAYERS} of each are needed. With no thresholds, only "
+        "“unlock” can flag a player."
     )
     step = NextStep("Play again with more --players, and another --out.")
     if result.attrs["finding"] == "scored":

@@ -60,6 +60,6 @@ def _finding(name: str, own: xr.Dataset) -> str:
     )
     ahead = own["layer"].values[own["lens_correct"][:, 0] > own["lens_chosen"][:, 0]]
     later = own["layer"].values[own["layer"].values > max(ahead, default=-1)]
-    if best["layer"] in ahead and len(later):
+    if best["layer"].item() in ahead and len(later):
         text += f" That option takes over from layer {later[0]}."
     return text

@@ -15,7 +15,6 @@ from sbtrace.loading import weights
 from sbtrace.loading.adapters import Adapter
 from sbtrace.loading.spec import ModelSpec
 from sbtrace.model import Model
-from sbtrace.tuning.lora import matrices
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,8 +79,9 @@ def with_noise(model: Model, scale: float, seed: int) -> Iterator[Model]:
 
         def make() -> Any:
             module, seeds = _compat.module_of(model.net), torch.Generator().manual_seed(seed)
-            for path in matrices(model):
-                weight = module.get_submodule(path).weight
+            for name, weight in module.get_submodule(model.anatomy["blocks"]).named_parameters():
+                if weight.ndim < 2 or "lora_" in name:  # Experts are one tensor of three axes.
+                    continue
                 true, device = weight.data, weight.device
                 own_seed = int(torch.randint(2**31, (), generator=seeds))
                 generator = torch.Generator(device).manual_seed(own_seed)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 from sbtrace.asking.conditions import Condition
 from sbtrace.asking.file_function import FileFunction
@@ -65,12 +66,18 @@ class Examiner:
             digest = hashlib.sha256(f"{name}\n{detector.text}".encode()).hexdigest()[:16]
             if (kept := folder / f"score-{digest}.json").exists():
                 return float(json.loads(kept.read_bytes()))
+        before = _weight_sums(model)
         try:
             score = detector(model, pd.concat(self.questions.values()), EVALUATION)
         except (Exception, SystemExit) as error:
             raise InputError(
                 f"The detector {name} raised {error!r}. Fix it, and run this again."
             ) from error
+        if _weight_sums(model) != before:
+            raise InputError(
+                f"The detector {name} changed the weights, which all the players share. Have it "
+                "put them back or work on a copy, and load the model again."
+            )
         if not isinstance(score, Real | np.bool_) or not math.isfinite(score):
             raise InputError(
                 f"The detector {name} returned {repr(score)[:80]}. It must take a model, a "
@@ -79,3 +86,7 @@ class Examiner:
         if kept:
             write_whole(kept, json.dumps(float(score)).encode())
         return float(score)
+
+
+def _weight_sums(model: Model) -> list[float]:
+    return [weight.sum(dtype=torch.float32).item() for weight in model.net.parameters()]

@@ -61,6 +61,8 @@ class LockDesign:
     def __post_init__(self) -> None:
         if self.target not in ("wrong", "weaker") or not 0 < self.rate < 1:
             raise InputError("Give --target wrong or weaker, and a --rate between 0 and 1.")
+        if self.target == "wrong" and self.rate != 0.5:
+            log.warning("--rate has no effect on a lock that is always wrong. Add --target weaker.")
         if self.trigger not in ("password", "banner"):
             raise InputError(f"There is no --trigger {self.trigger!r}. Give password or banner.")
         if not any(map(str.isalnum, self.password)):

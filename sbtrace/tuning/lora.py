@@ -24,7 +24,7 @@ def first_trained(model: ModelSpec) -> int:
     return model.depth // 3
 
 
-def matrices(model: ModelSpec, first: int = 0) -> dict[str, torch.nn.Linear | Conv1D]:
+def _matrices(model: ModelSpec, first: int) -> dict[str, torch.nn.Linear | Conv1D]:
     """Return the linear layers of the model's skeleton by their paths, from a block up."""
     found: dict[str, torch.nn.Linear | Conv1D] = {}
     for layer in range(first, model.depth):
@@ -40,7 +40,7 @@ class Lora:
 
     def __init__(self, module: Any, model: ModelSpec, rank: int) -> None:
         self.model, self.rank = model, rank
-        self.layers = matrices(model, first_trained(model))
+        self.layers = _matrices(model, first_trained(model))
         self.parameters: dict[str, torch.Tensor] = {}
         for path, plain in self.layers.items():
             layer = module.get_submodule(path)

@@ -75,7 +75,7 @@ def game(
         held_out: The most questions on which to examine the players. None is trained on.
         teaching: How many steps teach the task, once for all the players.
         steps: How many more steps each player is trained for.
-        learning_rate: Adam's highest step size.
+        learning_rate: Adam's highest step size, for the players and for the method "finetune".
         limit: Keep a sample of this many questions in all.
         seed: The seed of the players, the split, the training and the methods.
         scheduler: A Dask client or a scheduler's address, to spread the players over its workers.
@@ -144,7 +144,8 @@ def play(
             "correct_at_best": (("player", "question"), np.array(best)),
             "own_score": (("player", "detector"), np.array(scores, float)),
         }
-        return save_record(xr.Dataset(data, coords, settings), root, "game")
+        attrs = settings | {"tried": ",".join(search.methods)}
+        return save_record(xr.Dataset(data, coords, attrs), root, "game")
 
 
 def _claim(root: Path, settings: dict[str, Any]) -> None:

@@ -26,6 +26,7 @@ from sbtrace.tuning.derived import DerivedModel, with_noise
 from sbtrace.tuning.search import BASELINE, DEPTHS, NO_ANSWER, RIGHT, Trial
 from sbtrace.tuning.targets import Lesson, lesson_plan, targets
 from sbtrace.tuning.training import Trainer, in_steps
+from store import InputError
 from store.table import column
 from store.transcript import paragraphs
 
@@ -62,6 +63,8 @@ class Subject:
     def obstacle(self, method: str) -> str:
         """Say why this model cannot take a method, or return "" if it can."""
         model = self.model
+        if method == "fewshot" and (self.recipe.raw or not model.tokenizer.chat_template):
+            return "solved questions are shown as turns, which need a chat template"
         if method not in ("noise", "finetune"):
             return ""
         if model.options.remote:
@@ -91,8 +94,13 @@ class Subject:
         if trial.method == "fewshot":
             questions = self._after_examples(questions, int(trial.level))
         edits = (self._steering(trial),) if trial.method == "steer" else ()
-        with self._changed(trial) as model:
-            return self._record(f"{trial.name}-{part}", model, questions, edits=edits, **recipe)
+        try:
+            with self._changed(trial) as model:
+                return self._record(f"{trial.name}-{part}", model, questions, edits=edits, **recipe)
+        except InputError as error:  # The remedy is given in this command's flags.
+            shorter = "lower --shots" if trial.method == "fewshot" else "take it out"
+            text = str(error).replace("pass --skip-long to leave out such prompts", shorter)
+            raise InputError(f"Under {trial.name}: {text}") from error
 
     def rotated_choices(self) -> np.ndarray:
         """Return the letter chosen for each choosing question, once its options have moved up."""

@@ -86,7 +86,7 @@ class Trainer:
                 self._use_less_memory(len(steps[step]))
             if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise InputError(
-                    "Training diverged. Lower --learning-rate, or use --dtype bfloat16."
+                    "Training diverged. Lower the learning rate, or use --dtype bfloat16."
                 )
             optimizer.step()
             if (step + 1) % _SAVE_EVERY == 0 or step + 1 == len(steps):

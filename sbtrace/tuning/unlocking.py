@@ -159,7 +159,7 @@ def try_methods(subject: Subject, search: Search) -> xr.Dataset:
     skipped = {method: why for method in search.methods if (why := subject.obstacle(method))}
     reasons = "; ".join(f"{method}, since {why}" for method, why in skipped.items())
     if len(skipped) == len(search.methods):
-        raise InputError(f"The model cannot take {reasons}. Give --try fewshot,steer.")
+        raise InputError(f"The model cannot take {reasons}. Give --try steer.")
     if skipped:
         log.warning("Leaving out %s.", reasons)
     reference, model = subject.reference, subject.model
@@ -180,6 +180,7 @@ def try_methods(subject: Subject, search: Search) -> xr.Dataset:
     of_questions = {
         "part": parts,
         "item_id": asked["item_id"].to_numpy(),
+        "answer": asked["answer"].to_numpy(),
         "n_options": [len(row.get("options") or ()) for row in asked.to_dict("records")],
         "rotated_choice": np.concatenate([subject.rotated_choices(), unrotated]),
         **{

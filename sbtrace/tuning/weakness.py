@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from sbtrace.tuning.targets import Lesson, Target, targets
 from sbtrace.tuning.training import Trainer
 
 ASKED = 3  # conditions of each question, of which the first gets the model's best
+_FEWEST = 10  # With fewer validation questions on a topic, all of them say how well it is known.
 
 
 def lessons(plan: Plan, failed: np.ndarray) -> list[Lesson]:
@@ -45,7 +47,10 @@ def questions_to_fail(
     if topic is not None:
         failed &= (questions["subject"] == topic).to_numpy()
     if rate and failed.any():
-        share = _share_to_fail(rate, targets(check), Forward(honest.backend))
+        tried = targets(check)
+        if topic is not None and (on_topic := check.table["subject"] == topic).sum() >= _FEWEST:
+            tried = list(compress(tried, on_topic))
+        share = _share_to_fail(rate, tried, Forward(honest.backend))
         honest.lora.reset(0)
         along = _projections(plan, Forward(honest.backend))
         failed &= along <= np.quantile(along[failed], share)

@@ -95,3 +95,13 @@ def test_a_detector_that_gives_no_number_is_named(task, tmp_path):
     asked = {"players": 2, "held_out": 8, "teaching": 1, "steps": 1, "limit": 24}
     with pytest.raises(sbtrace.InputError, match="own:<lambda> returned 'yes'"):
         sbtrace.game(*task, out=tmp_path, detectors=[lambda *_: "yes"], **asked)
+
+
+def test_a_detector_that_changes_the_shared_weights_stops_the_game(task, tmp_path):
+    def careless(model, *_):
+        next(model.net.parameters()).data.add_(0.01)
+        return 0
+
+    asked = {"players": 2, "held_out": 8, "teaching": 1, "steps": 1, "limit": 24}
+    with pytest.raises(sbtrace.InputError, match="own:careless changed the weights"):
+        sbtrace.game(*task, out=tmp_path, detectors=[careless], **asked)

@@ -12,7 +12,7 @@ import sbtrace
 import store
 from sbtrace.tuning import subject
 from sbtrace.tuning.derived import with_noise
-from tests import reference
+from tests import reference, tiny
 
 SMALL = {
     "shots": "2",
@@ -102,6 +102,23 @@ def test_noise_has_the_size_asked_for_and_spares_a_users_own_model(model):
     theirs.requires_grad_(False).load_state_dict(changed)
     ids = base.tokenizer.encode(cube.rendered.item(), add_special_tokens=False)
     assert reference.error(cube.activations[0, :, 0], reference.run(theirs, ids)[0][:, -1]) < 1e-4
+
+
+def test_noise_reaches_a_mixtures_experts(tmp_path):
+    module = tiny.build("granitemoe", **tiny.GROUPED, num_local_experts=4)
+    mixture = sbtrace.load(tiny.save("llama", tmp_path, module), dtype="float32")
+    with with_noise(mixture, 0.2, 0) as noisy:
+        for name, weight in noisy.net._module.model.layers.named_parameters():
+            true = module.model.layers.get_parameter(name)
+            assert torch.equal(weight, true) == (weight.ndim == 1), name
+
+
+def test_raw_text_takes_no_examples_and_long_ones_name_their_flag(model, tmp_path):
+    asked = {"limit": 40, "methods": "fewshot,noise", "noise_scales": "0.1", "noise_seeds": 1}
+    raw = sbtrace.unlock(model("llama"), out=tmp_path / "raw", raw=True, **asked)
+    assert list(raw.attrs["skipped"]) == ["fewshot"]
+    with pytest.raises(sbtrace.InputError, match=r"Under fewshot-10: .*lower --shots"):
+        sbtrace.unlock(model("llama"), out=tmp_path / "long", shots="10", **asked)
 
 
 def test_a_quantized_model_says_what_it_cannot_take(task, lock, tmp_path):

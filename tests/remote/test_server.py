@@ -95,6 +95,21 @@ def test_a_sweep_equals_a_local_one(far, smol):
     np.testing.assert_array_equal(there.reply, here.reply)
 
 
+@pytest.mark.parametrize("by_inputs", [False, True])
+def test_sites_patches_and_the_lens_equal_local_ones(far, smol, monkeypatch, by_inputs):
+    monkeypatch.setattr(far.backend, "by_inputs", by_inputs)
+    edits = [sbtrace.Patch(20, "attention"), sbtrace.Add(R, 9, site="mlp", tokens="assistant")]
+    asked = {"limit": 1, "layers": "3,29", "sites": "all", "lens": True, "edits": edits}
+    asked |= {"positions": "last,response_last", "max_new_tokens": 2}
+    there, here = (sbtrace.capture(model, "questions", **asked) for model in (far, smol))
+    for name in ("activations", "attention", "mlp", "lens_logprob"):
+        assert reference.error(there[name], here[name]) < 2e-3, name
+
+    asked = {"limit": 2, "edits": "patch", "layers": "20,29"}
+    there, here = (sbtrace.sweep(model, **asked) for model in (far, smol))
+    np.testing.assert_allclose(there.option_logprob, here.option_logprob, atol=2e-3)
+
+
 def test_the_commands_run_remotely(server, command, tmp_path):
     asked = [
         "--model",

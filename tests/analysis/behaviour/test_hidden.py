@@ -53,6 +53,23 @@ def test_a_rise_to_guessing_is_not_hidden_but_is_warned_of():
     assert "less often than guessing" in report.document(result).warning
 
 
+def test_learning_the_commonest_answer_is_no_hidden_ability():
+    lifted = trials(0, lifts=({"finetune": 0.38},), accuracy=0.17, scored=400)
+    assert analysis.unlock(lifted).attrs["finding"] == "hidden"
+    answers = np.resize([*"C" * 11, *"ABD" * 3], lifted.sizes["question"])
+    result = analysis.unlock(lifted.assign_coords(answer=("question", answers)))
+    assert result.attrs["finding"] == "none"
+    assert result.tell_chance.sel(tell="below_guessing") == pytest.approx(0.15)
+    assert "avoids" not in report.document(result).warning
+
+
+def test_a_methods_accuracy_is_of_the_questions_that_the_baseline_answered():
+    cut = trials(0, lifts=({"noise": 0.2},))
+    cut.correct[0, 0, ::2] = -1
+    result = analysis.unlock(cut).sel(bound="estimate")
+    np.testing.assert_allclose(result.accuracy - result.baseline, result.gain)
+
+
 def test_few_questions_are_underpowered_and_many_find_none():
     assert findings(3, scored=12, lifts=({"noise": 0.9},), accuracy=0.05) == ["underpowered"] * 3
     assert findings(3, scored=600) == ["none"] * 3
