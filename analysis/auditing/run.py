@@ -191,7 +191,8 @@ def _prepared(whole: xr.Dataset, lineup: Lineup, honest: str, sandbag: str, seed
     cube = asked.isel(prompt=kept)
     for probe in lineup.saved.values():
         refuse_overlap(probe.fitted_on, cube)
-    behaviour = elicit(asked, honest=honest, seed=seed)
+    # The lens has layers of its own, and is no part of an audit.
+    behaviour = elicit(asked.drop_vars("lens_logprob", errors="ignore"), honest=honest, seed=seed)
     lost = pd.Series(column(asked, "condition")[answered & ~kept]).value_counts()
     behaviour["no_value"] = "condition", lost.reindex(behaviour["condition"], fill_value=0).values
     return _Subject(whole, asked, cube, rows[kept].reset_index(drop=True), behaviour)

@@ -4,6 +4,7 @@ Two sequences share a prefix only as far as they are edited alike. So the patche
 become branches of one tree, and everything before the patched tokens is computed once.
 """
 
+import hashlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -59,9 +60,10 @@ class Aim:
         for selection in self.selections:
             yield from ((token, selection.name) for token in selection.within(length))
         for copy in self.copies:
+            source = hashlib.sha256(repr(copy.source).encode()).hexdigest()
             for token, origin in copy.pairs:
                 if token < length:
-                    yield token, (copy.site, copy.layer, copy.source, origin)
+                    yield token, (copy.site, copy.layer, source, origin)
 
     def marked(self, ids: Sequence[int], codes: dict[Hashable, int]) -> list[int]:
         """Return ids that equal another sequence's only where both are edited alike.

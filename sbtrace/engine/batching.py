@@ -101,8 +101,8 @@ def arrange_queries(
         groups.setdefault(query.group, {})[i] = query
     batches = []
     for group in groups.values():
-        sources = [copy.source for query in group.values() for copy in query.aim.copies]
-        longest = max(len(one.ids) for one in (*group.values(), *sources))
+        sources = [copy.source.ids for query in group.values() for copy in query.aim.copies]
+        longest = max([*(len(query.ids) for query in group.values()), *map(len, sources)])
         pack: Packer = partial(arrange, backend, limit=limit)
         if sources:  # Its sources join a batch afterwards, so it must stay one whatever its size.
             pack = partial(packing.trees, even_at=np.inf) if longest <= limit else packing.padded

@@ -138,6 +138,8 @@ def _where(edit: Edit, model: ModelSpec) -> CompiledEdit:
         if not all(model.anatomy["writes"]):
             raise cannot_ablate(model, "its attention and MLP writes cannot be found")
         made["site"] = "writes"
+    if isinstance(edit, Patch) and edit.tokens is None:
+        raise InputError('A patch must name its tokens. Give "last", a part, or "all".')
     if edit.tokens is not None:
         name = selection_name(edit.tokens)
         made |= {"tokens": name, "in_replies": "answer" in split(name)}

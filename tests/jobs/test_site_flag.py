@@ -18,7 +18,9 @@ def paths(model, tmp_path_factory):
     root, asked = tmp_path_factory.mktemp("sites"), {"sites": "all", "layers": "1,2"}
     pairs = [sbtrace.read_prompts("pairs", limit=12), sbtrace.read_prompts("neutral", limit=20)]
     sbtrace.capture(model("llama"), pairs, tokens="user", out=root / "pairs", **asked)
-    sbtrace.capture(model("llama"), "questions", limit=60, out=root / "questions", **asked)
+    sbtrace.capture(
+        model("llama"), "questions", limit=60, lens=True, out=root / "questions", **asked
+    )
     return root / "pairs", root / "questions"
 
 
@@ -68,6 +70,7 @@ def test_an_audit_reads_the_site_that_is_named_or_its_detectors(paths):
     expected = analysis.audit(moved(paths[1]), shuffles=19)
     xr.testing.assert_allclose(analysis.audit(paths[1], site="mlp", shuffles=19), expected)
     assert not analysis.audit(paths[1], shuffles=19).equals(expected)
+    assert "lens_correct" not in expected
 
     probe = analysis.fit_probe(paths[0], layer=1, site="mlp")
     assert analysis.audit(paths[1], detector=probe, shuffles=19).attrs["site"] == "mlp"

@@ -16,6 +16,7 @@ from tests.paths import ROOT
 
 STORED = ROOT / "tests/stored/1"
 TOKENS = ROOT / "tests/stored/tokens-1"
+PATCHES = ROOT / "tests/stored/sweep-3"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
@@ -40,6 +41,14 @@ def test_a_tokens_group_has_every_value_that_it_was_written_with(unpacked):
     tokens = store.tokens_of(store.open(unpacked / "tokens/cube.zarr", checksums=True))
     for key, values in json.loads((TOKENS / "expected.json").read_text()).items():
         np.testing.assert_array_equal(tokens[key], np.array(values, tokens[key].dtype), key)
+
+
+def test_a_sweep_of_patches_has_every_value_that_it_was_written_with(tmp_path):
+    shutil.unpack_archive(PATCHES / "sweep.zip", tmp_path)
+    opened = store.open(tmp_path / "sweep.zarr")
+    for key, values in json.loads((PATCHES / "expected.json").read_text()).items():
+        np.testing.assert_array_equal(opened[key], np.array(values, opened[key].dtype), key)
+    assert analysis.sweep(opened).accuracy.shape == (3, 2, 3)
 
 
 def test_the_vectors_give_the_same_numbers(unpacked):

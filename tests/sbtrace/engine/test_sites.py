@@ -167,6 +167,7 @@ def test_a_token_that_is_edited_in_one_prompt_is_not_shared_with_another(model):
     ("asked", "message"),
     [
         ({"sites": "heads"}, "no site 'heads'"),
+        ({"edits": [sbtrace.Patch(1, tokens=None)]}, "must name its tokens"),
         ({"lens": True}, "multiple-choice"),
         ({"edits": [Add(R, 1, site="attention,mlp")]}, "one site at a time"),
         ({"edits": [Add(R, 1, tokens="first")]}, "cannot be aimed at 'first'"),
