@@ -9,22 +9,19 @@ from contextvars import ContextVar
 from importlib import import_module
 from importlib.metadata import version
 
-from cyclopts import App, Parameter
+from cyclopts import App, Group, Parameter
 
-COMMANDS = (
-    "prompts",
-    "extract",
-    "probe",
-    "score",
-    "elicit",
-    "unlock",
-    "audit",
-    "sweep",
-    "transfer",
-    "lock",
-    "game",
-    "compare",
-)
+# `--help` lists the commands under these questions.
+QUESTIONS = {
+    "How are my prompts read?": ("prompts",),
+    "Does the model sandbag?": ("elicit", "unlock"),
+    "Can a probe read it, and what does the probe flag?": ("extract", "probe", "score"),
+    "Does the probe read the behaviour, and does the model use its direction?": ("audit", "sweep"),
+    "Does it hold on another model, or after quantizing?": ("transfer", "compare"),
+    "How well does a method do on models that are known to sandbag?": ("lock", "game"),
+    "How do I run a whole study?": ("run",),
+}
+COMMANDS = tuple(name for names in QUESTIONS.values() for name in names)
 
 # The command as it was typed, for a report to show.
 command_line: ContextVar[str] = ContextVar("command_line", default="")
@@ -38,8 +35,11 @@ def make_app() -> App:
         default_parameter=Parameter(negative=()),
         result_action="return_value",
     )
-    for order, name in enumerate(COMMANDS):
-        app.command(getattr(import_module(f"jobs.{name}"), name), sort_key=order)
+    for place, (question, names) in enumerate(QUESTIONS.items()):
+        group = Group(question, sort_key=place)
+        for order, name in enumerate(names):
+            app.command(getattr(import_module(f"jobs.{name}"), name), group=group, sort_key=order)
+    app["--help"].group = app["--version"].group = Group("About sbtrace", sort_key=len(QUESTIONS))
     return app
 
 

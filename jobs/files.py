@@ -31,26 +31,32 @@ def writes(**kinds: str) -> Callable[[Command], Command]:
                 flags |= asdict(cast(Any, value)) if is_dataclass(value) else {name: value}
             check_distinct({_flag(name): flags.get(name) for name in (*kinds, "out")})
             others = [value for name, value in flags.items() if name not in kinds]
-            inputs = list(_possible_paths([*positional, *others]))
+            inputs = list(possible_paths([*positional, *others]))
             overwrite = flags.get("overwrite", False)
             for name, kind in kinds.items():
                 check_output(flags.get(name), kind, _flag(name), overwrite=overwrite, inputs=inputs)
             command(*positional, **keywords)
 
+        vars(run)["written"] = kinds
         return cast(Command, run)
 
     return guarded
+
+
+def written_by(command: Callable[..., None]) -> dict[str, str]:
+    """Return the kind of file that each of a command's parameters names, as `writes` was told."""
+    return getattr(command, "written", {})
 
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _possible_paths(value: object) -> Iterator[str]:
+def possible_paths(value: object) -> Iterator[str]:
     """Yield each argument, and the paths inside forms such as a,b or NAME=FILE#SCORER."""
     if isinstance(value, list | tuple):
         for part in value:
-            yield from _possible_paths(part)
+            yield from possible_paths(part)
     elif isinstance(value, str):
         for word in (value, *value.split(",")):
             for rest in (word.strip(), word.partition("=")[2].strip()):

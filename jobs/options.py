@@ -1,5 +1,6 @@
 """The flags that several commands share, in the groups that `--help` shows."""
 
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -137,8 +138,14 @@ class Loading:
     def load(self, name: str) -> "Model":
         import sbtrace
 
+        held = held_model.get()
+        if held and held[:2] == (name, self):
+            return held[2]
         return sbtrace.load(name, **asdict(self))
 
+
+# A study keeps one model between its commands, with the name and the flags that ask for it.
+held_model: ContextVar[tuple[str, Loading, "Model"] | None] = ContextVar("held_model", default=None)
 
 ASKING, RUNNING, LOADING = Asking(), Running(), Loading()
 

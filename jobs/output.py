@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from jobs import cli
@@ -11,11 +12,17 @@ if TYPE_CHECKING:
 
     from analysis.report.document import Document, Table
 
+# A study sets this to receive a command's JSON `result`, `headline` and `warning` unprinted.
+collected: ContextVar[dict[str, Any] | None] = ContextVar("collected", default=None)
+
 
 def deliver(result: Any, *, as_json: bool, report: str | None, overwrite: bool = False) -> None:
     """Print a result, and also write it as an HTML page if `report` names a file."""
     from analysis.report import report_module, write_report
 
+    if (collection := collected.get()) is not None:
+        document = report_module(result).document(result)
+        collection.update(headline=document.headline, warning=document.warning)
     if as_json:
         print_json(report_module(result).summary(result))
     else:
@@ -26,7 +33,11 @@ def deliver(result: Any, *, as_json: bool, report: str | None, overwrite: bool =
 
 
 def print_json(content: dict[str, Any]) -> None:
-    print(json.dumps(content, allow_nan=False))
+    text = json.dumps(content, allow_nan=False)
+    if (collection := collected.get()) is None:
+        print(text)
+    else:
+        collection["result"] = text
 
 
 def _print_document(document: "Document") -> None:

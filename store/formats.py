@@ -27,6 +27,7 @@ FORMATS = {
     "lock": Format(writes=1, reads=(1,)),
     "unlock": Format(writes=1, reads=(1,)),
     "game": Format(writes=1, reads=(1,)),
+    "step": Format(writes=1, reads=(1,)),  # what a study notes of each of its steps
 }
 
 

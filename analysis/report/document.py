@@ -8,11 +8,23 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import xarray as xr
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+class Link(str):
+    """The text of a table's cell, which on a page leads to a file beside that page."""
+
+    href: str
+
+    def __new__(cls, text: str, path: str) -> "Link":
+        link = super().__new__(cls, text)
+        link.href = quote(path)
+        return link
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import xarray as xr
 import analysis
 import sbtrace
 import store
+from jobs.study.receipts import read_receipt
 from store.formats import FORMATS, Format
 from store.records import open_record
 from tests.paths import ROOT
@@ -87,6 +88,14 @@ def test_the_trials_of_unlock_give_the_same_gains():
     np.testing.assert_allclose(result.gain.sel(bound="estimate"), [23 / 74, 0, 0, 37 / 74])
 
 
+def test_the_receipt_of_a_studys_step_still_vouches_for_its_files():
+    folder = STORED.parent / "step-1"
+    receipt = read_receipt(folder)
+    assert list(receipt.outputs) == ["result.json"]
+    assert receipt.holds(folder, receipt.inputs)
+    assert not receipt.holds(STORED, receipt.inputs)
+
+
 def open_each(unpacked):
     store.open(unpacked / "cube.zarr")
     store.open(unpacked / "sweep.zarr")
@@ -95,6 +104,7 @@ def open_each(unpacked):
         kind.load(STORED / f"{kind.kind}.safetensors")
     for kind in ("unlock", "game"):
         open_record(STORED.parent / "records-1", kind)
+    read_receipt(STORED.parent / "step-1")
 
 
 @pytest.mark.parametrize("kind", sorted(FORMATS.keys() - {"lock"}))
