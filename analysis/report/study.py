@@ -29,6 +29,7 @@ _COMPARED = {
         "Position": "position",
         "Probe's AUROC": "nested/auroc",
         "AUROC of the baseline “{}”": "baselines/*",
+        "Probe's AUROC at the position “{}”": "positions/*",
     },
     "elicit": {"Finding": "finding", "Accuracy under “{}”": "conditions/*/accuracy"},
     "audit": {
@@ -39,7 +40,7 @@ _COMPARED = {
         **{f"Pooled: {name}": f"pooled/{place}" for name, place in _AUDITED.items()},
     },
     "sweep": {
-        "Accuracy lost under the sandbag condition": "drop",
+        "Accuracy lost under “{}”, unedited": "drop/*",
         "Verdict on the direction “{}”": "directions/*/verdict",
     },
     "score": {"AUROC": "auroc", "Share flagged of “{}”": "flagged_share/*"},
@@ -106,6 +107,8 @@ def _link(entry: Entry) -> str:
 def _overview(steps: Mapping[str, Sequence[Entry]], models: Mapping[str, str]) -> Section:
     used = {one["model"] for group in steps.values() for one in group}
     columns = [model for model in (*models, None) if model in used]
+    named = {name: name if name == it else f"{name} ({it})" for name, it in models.items()}
+    header = ["Step", "Command", *(named[model] if model else _ONCE for model in columns)]
     rows = []
     for name, group in steps.items():
         links = {one["model"]: _link(one) for one in group}
@@ -113,7 +116,7 @@ def _overview(steps: Mapping[str, Sequence[Entry]], models: Mapping[str, str]) -
     return Section(
         "Steps",
         [
-            Table(["Step", "Command", *(model or _ONCE for model in columns)], rows),
+            Table(header, rows),
             "Below, brackets hold each result's own 95% interval. No difference between models "
             "has been tested.",
         ],
@@ -146,9 +149,10 @@ def _said(entry: Entry) -> str:
 
 
 def _found(value: Any, place: Sequence[str], keys: tuple[str, ...] = ()) -> Iterator[Any]:
-    """Yield each value at a place in some JSON, with the keys that the stars stood for."""
+    """Yield each value or score at a place in some JSON, with the keys that the stars stood for."""
     if not place:
-        yield keys, value
+        if not isinstance(value, dict) or "estimate" in value:
+            yield keys, value
     elif isinstance(value, dict):
         for key in (key for key in value if place[0] in ("*", key)):
             yield from _found(value[key], place[1:], (*keys, key) if place[0] == "*" else keys)
@@ -156,7 +160,7 @@ def _found(value: Any, place: Sequence[str], keys: tuple[str, ...] = ()) -> Iter
 
 def _shown(value: Any) -> str:
     if isinstance(value, dict):
-        estimate, low, high = (_shown(value.get(bound)) for bound in ("estimate", "low", "high"))
+        estimate, low, high = (_shown(value[bound]) for bound in ("estimate", "low", "high"))
         return estimate if None in value.values() else f"{estimate} [{low}, {high}]"
     if isinstance(value, bool):
         return "yes" if value else "no"
@@ -165,6 +169,8 @@ def _shown(value: Any) -> str:
 
 def _settings(summary: Mapping[str, Any]) -> Section:
     written = f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}, by sbtrace {version('sbtrace')}"
-    rows = [["written", written], *([f"model {k}", v] for k, v in summary["models"].items())]
-    rows += [[one["title"], one["command_line"]] for one in summary["steps"]]
+    rows = [
+        ["written", written],
+        *([one["title"], one["command_line"]] for one in summary["steps"]),
+    ]
     return Section("Settings", [Table(["Setting", "Value"], rows, prose=True)])

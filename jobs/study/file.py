@@ -85,15 +85,17 @@ def one_of(name: object, known: Collection[str], what: str) -> str:
 
 def _parsed(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        return tomllib.loads(text := path.read_text("utf-8-sig"))
     except OSError as error:
         raise InputError(f"It cannot be read ({error.strerror}). Check the path.") from None
     except UnicodeDecodeError:
         raise InputError("It is not in UTF-8. Save it in that encoding.") from None
     except tomllib.TOMLDecodeError as error:
+        at = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(at[1]) - 1 if at else -1]
         raise InputError(
-            f"It is not valid TOML: {error}. Put text in straight quotes, and in single ones if it "
-            "has a backslash."
+            f"It is not valid TOML: {error}, in {line!r}. Put text in straight quotes, and in "
+            "single ones if it has a backslash."
         ) from None
 
 

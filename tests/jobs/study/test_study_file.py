@@ -57,6 +57,7 @@ def tasks(text, **values):
         ('command = "elicit"\nprompts = "q.csv"\nconditions = "honest,sandbug"', "sandbug"),
         ('command = "sweep"\nprompts = "q.csv"\nlayers = 40', "no layer"),
         ("command = “probe”", "not valid TOML"),
+        ('command =\xa0"probe"\n', r"command =\xa0"),
         ('command = "elicit"\n[steps."../up"]', "Rename '../up'"),
         ('command = "elicit"\n[steps.Later]', "only in case"),
         ('command = "elicit"\n[step.last]', "Did you mean steps?"),
@@ -120,6 +121,11 @@ def test_set_replaces_only_a_value_that_the_file_has(run):
     assert "--prompts=pairs --prompts=matched" in outcome.steps["cube on one"]["command_line"]
     assert "Did you mean file?" in run(START, "--set", "files=pairs").said
     assert "NAME=VALUE" in run(START, "--set", "file").said
+
+
+def test_the_example_in_the_manual_has_real_flags():
+    example = (ROOT / "docs/run.md").read_text("utf-8").split("```toml")[1].split("```")[0]
+    assert list(tasks(example))[-3:] == ["probe on large", "sweep on large", "transfer"]
 
 
 def test_no_command_has_a_flag_that_a_step_keeps_for_itself():
