@@ -150,10 +150,10 @@ def _said(entry: Entry) -> str:
 
 def _found(value: Any, place: Sequence[str], keys: tuple[str, ...] = ()) -> Iterator[Any]:
     """Yield each value or score at a place in some JSON, with the keys that the stars stood for."""
-    if not place:
-        if not isinstance(value, dict) or "estimate" in value:
-            yield keys, value
-    elif isinstance(value, dict):
+    is_group = isinstance(value, dict) and "estimate" not in value
+    if not place and not is_group:
+        yield keys, value
+    elif place and is_group:
         for key in (key for key in value if place[0] in ("*", key)):
             yield from _found(value[key], place[1:], (*keys, key) if place[0] == "*" else keys)
 

@@ -177,6 +177,20 @@ def test_a_lock_is_used_by_later_steps_and_leaves_the_held_model_as_it_was(run, 
     assert Path("out/s/_replaced/lock-one-1/out/locked").exists()
 
 
+def test_a_sweep_resumes_and_is_planned_without_touching_its_store(run, loads):
+    sweep = '[steps.patch]\ncommand = "sweep"\nprompts = "q.csv"\nedits = "patch"\nlayers = 1\n'
+    assert run(ONE + sweep + 'site = ["residual", "mlp"]').ran == ["patch on one"]
+    Path("out/s/patch/one/result.json").unlink()
+    assert run(ONE + sweep + 'site = "attention"', "--check") == {"patch on one": "waiting"}
+    again = run(ONE + sweep + 'site = ["residual", "mlp"]')
+    assert {cell["site"] for cell in again.steps["patch on one"]["result"]["edits"]} == {
+        "residual",
+        "mlp",
+    }
+    assert loads == ["m1"]
+    assert "“estimate”" not in INDEX.read_text("utf-8")
+
+
 @pytest.mark.parametrize("mine", ["out/s/index.html", "out/s/cube/one/result.json"])
 def test_a_file_that_the_study_did_not_write_is_kept(run, loads, mine):
     Path(mine).parent.mkdir(parents=True)
