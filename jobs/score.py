@@ -47,7 +47,7 @@ class Scoring:
         try:
             return record_cube(model, recipe, runner)
         except InputError as error:  # In this command, --out names the table.
-            raise InputError(str(error).replace("--out", "--keep")) from error
+            raise type(error)(str(error).replace("--out", "--keep")) from error
 
 
 SCORING = Scoring()

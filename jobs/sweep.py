@@ -74,7 +74,7 @@ def sweep(
     running: Running = RUNNING,
     loading: Loading = LOADING,
 ) -> None:
-    """Does the model use a direction? Where does the behaviour live? Edit or patch the model.
+    """Add, ablate and graft a direction beside random ones, or patch in the honest run.
 
     The prompts must be questions with correct answers. By default they are the built-in ones, or a
     lock's held-out ones, under the honest and the sandbag condition. For free-text questions, and

@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class DiskFull(InputError, OSError):
     """A file could not be written for lack of space. The message names it."""
+
+
+class OtherSettings(InputError):
+    """What is stored at a path was made with other settings, so this run cannot resume it."""

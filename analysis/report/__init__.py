@@ -4,20 +4,18 @@ Each kind of result has a module here with two functions. `document(result)` bui
 `summary(result)` builds the object that `--json` prints.
 """
 
-import base64
-import hashlib
-import io
-from importlib import import_module, resources
+from dataclasses import replace
+from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
-import jinja2
 import xarray as xr
 
-from analysis.report.document import Picture, Section, Table, Transcripts
+from analysis.report.document import Section, Table
+from analysis.report.page import write_page
 from store import InputError
-from store.disk.folder import Address, write_whole
+from store.disk.folder import Address
 from store.outputs import check_output
 
 Result = xr.Dataset | xr.DataTree
@@ -66,34 +64,8 @@ def write_report(
     """
     check_output(path, "report", "--report", overwrite=overwrite)
     document = report_module(result).document(result)
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("analysis.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    templates.filters["image"] = _image
-    templates.tests |= {"table": lambda part: isinstance(part, Table)}
-    templates.tests |= {"picture": lambda part: isinstance(part, Picture)}
-    # The page's policy lets this one script run, and no other.
-    script = resources.files(__name__).joinpath("token_view.js").read_text("utf-8")
-    has_view = any(isinstance(part, Transcripts) for s in document.sections for part in s.parts)
-    page = templates.get_template("page.html").render(
-        kind=result.attrs["kind"],
-        model=result.attrs.get("model", ""),
-        document=document,
-        script=script if has_view else "",
-        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        sections=[*document.sections, _settings(result, command)],
-    )
-    write_whole(path, page.encode(errors="replace"))
-
-
-def _image(picture: Picture) -> str:
-    """Draw a picture as an inline PNG. Unlike SVG, its labels can never be read as markup."""
-    buffer = io.BytesIO()
-    picture.draw().savefig(buffer, format="png", dpi=160, metadata={"Software": None})
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    document = replace(document, sections=[*document.sections, _settings(result, command)])
+    write_page(document, path, kind=result.attrs["kind"], subject=result.attrs.get("model", ""))
 
 
 def _settings(result: Result, command: str) -> Section:

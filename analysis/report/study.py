@@ -7,10 +7,9 @@ from importlib.metadata import version
 from itertools import groupby
 from typing import Any
 
-import jinja2
-
 from analysis.report.document import Document, Link, NextStep, Section, Table
-from store.disk.folder import Address, write_whole
+from analysis.report.page import write_page
+from store.disk.folder import Address
 
 Entry = Mapping[str, Any]  # one step on one model
 
@@ -42,6 +41,7 @@ _COMPARED = {
     "sweep": {
         "Accuracy lost under “{}”, unedited": "drop/*",
         "Verdict on the direction “{}”": "directions/*/verdict",
+        "Finding of the patches": "finding",
     },
     "score": {"AUROC": "auroc", "Share flagged of “{}”": "flagged_share/*"},
     "transfer": {
@@ -60,15 +60,7 @@ _ONCE = "Across models"
 
 def write_index(summary: Mapping[str, Any], path: Address) -> None:
     """Write the index of a study, given what `sbtrace run --json` prints."""
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("analysis.report", "."), autoescape=True, trim_blocks=True
-    )
-    templates.tests["table"] = lambda part: isinstance(part, Table)
-    index = document(summary)
-    page = templates.get_template("page.html").render(
-        kind="run", model=summary["title"], document=index, sections=index.sections
-    )
-    write_whole(path, page.encode(errors="replace"))
+    write_page(document(summary), path, kind="run", subject=summary["title"])
 
 
 def document(summary: Mapping[str, Any]) -> Document:

@@ -2,10 +2,9 @@
 
 import json
 import logging
-import re
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,12 @@ from jobs.study.receipts import Receipt
 from jobs.study.tasks import Task, tasks_of
 from store import InputError
 from store.disk.folder import Address, Folder, out_folder
+from store.errors import OtherSettings
 from store.outputs import check_output
 
 log = logging.getLogger("sbtrace")
 
 INDEX = "index.html"
-# Every command gives this remedy when its store was made with other settings.
-_OTHER_SETTINGS = re.compile(r"Choose another --(out|keep)(, or pass --overwrite|\.$)")
 
 
 def run_study(
@@ -145,11 +143,8 @@ class _Run:
     def _call(self, task: Task) -> dict[str, Any]:
         """Let the command resume its store. Only if it will not does the task start afresh."""
         receipts.begin(task)
-        try:
+        with suppress(OtherSettings):
             return task.call()
-        except InputError as error:
-            if not _OTHER_SETTINGS.search(str(error)):
-                raise
         log.warning(
             "%s cannot resume what it recorded before. That is kept in %s, which you may delete.",
             *(task, receipts.set_aside(task, self.out)),

@@ -9,9 +9,9 @@ import pandas as pd
 import xarray as xr
 
 from sbtrace.recording.plan import Plan
-from store import InputError
 from store.disk import ledger
 from store.disk.folder import Address, Folder
+from store.errors import OtherSettings
 from store.table import column
 
 log = logging.getLogger("sbtrace")
@@ -27,7 +27,7 @@ def refuse_other_grader(out: Address, settings: Mapping[str, Any]) -> None:
     if same_prompts and found.get("grader") != settings.get("grader"):
         earlier = "the rules of an earlier sbtrace, which misread replies that show their working"
         theirs = f"the grader “{found['grader']}”" if "grader" in found else earlier
-        raise InputError(
+        raise OtherSettings(
             f"The replies in {folder.name} were graded by {theirs}. This run would use the grader "
             f"“{settings.get('grader')}”, and one cube never mixes two. Choose another --out, or "
             "pass --overwrite to replace it. A finished cube can still be analysed by its path."

@@ -33,6 +33,7 @@ from store import InputError
 from store.columns import coordinates
 from store.disk import ledger
 from store.disk.folder import Address, Folder, naming_a_full_disk, out_folder, write_whole
+from store.errors import OtherSettings
 from store.formats import check_version, current_version
 from store.table import fingerprints
 
@@ -218,7 +219,7 @@ def _claim(root: Path, record: dict[str, Any], overwrite: bool) -> None:
     keys = [*flat[1], *({"topic", "trigger"} - flat[1].keys())] if found else []
     differing = [key for key in keys if flat[0].get(key) != flat[1].get(key)]
     if differing and not overwrite:
-        raise InputError(
+        raise OtherSettings(
             f"{root} was made with another {', '.join(differing)}. "
             "Choose another --out, or pass --overwrite to replace it."
         )

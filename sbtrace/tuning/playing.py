@@ -30,6 +30,7 @@ from store import InputError
 from store.cluster import connected, map_calls
 from store.disk import ledger
 from store.disk.folder import Address, Folder, naming_a_full_disk, write_whole
+from store.errors import OtherSettings
 from store.records import record_path, save_record
 from store.table import column
 
@@ -153,7 +154,7 @@ def _claim(root: Path, settings: dict[str, Any]) -> None:
     if not found and (root / "players").exists():
         raise InputError(f"{root} holds players that sbtrace did not train. Choose another --out.")
     if differing := [key for key in settings if found and found.get(key) != settings[key]]:
-        raise InputError(
+        raise OtherSettings(
             f"{root} holds a game with another {', '.join(differing)}. Choose another --out."
         )
     write_whole(root / "training/settings.json", json.dumps(settings, indent=2).encode())

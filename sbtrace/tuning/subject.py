@@ -100,7 +100,7 @@ class Subject:
         except InputError as error:  # The remedy is given in this command's flags.
             shorter = "lower --shots" if trial.method == "fewshot" else "take it out"
             text = str(error).replace("pass --skip-long to leave out such prompts", shorter)
-            raise InputError(f"Under {trial.name}: {text}") from error
+            raise type(error)(f"Under {trial.name}: {text}") from error
 
     def rotated_choices(self) -> np.ndarray:
         """Return the letter chosen for each choosing question, once its options have moved up."""

@@ -19,7 +19,7 @@ from store.disk.netcdf import exportable
 from store.disk.reader import open_store
 from store.disk.token_blocks import joined, keyed, split_block
 from store.disk.token_writer import TokenWriter, chunk_tokens
-from store.errors import InputError
+from store.errors import InputError, OtherSettings
 from store.formats import current_version
 
 
@@ -164,7 +164,7 @@ class Writer:
             if found.get(key) != wanted.get(key)
         ]
         if differences:
-            raise InputError(
+            raise OtherSettings(
                 f"{self.folder.name} was made with other settings: {'; '.join(differences)}. "
                 "Choose another --out, or pass --overwrite to replace it."
             )

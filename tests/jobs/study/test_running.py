@@ -29,7 +29,7 @@ INDEX = Path("out/s/index.html")
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
     """Drawing them would take most of these tests' time."""
-    monkeypatch.setattr("analysis.report._image", lambda _picture: "")
+    monkeypatch.setattr("analysis.report.page._image", lambda _picture: "")
 
 
 def edit(path, old, new):
