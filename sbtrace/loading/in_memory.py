@@ -62,11 +62,12 @@ def describe(given: Any, tokenizer: Any, asked: Options) -> ModelSpec:
     return ModelSpec(source, revision, options, identity, tokenizer, skeleton)
 
 
-def load_net(spec: ModelSpec) -> Any:
-    """Wrap another copy of the described model in nnsight."""
-    module = _plain_copy(spec.skeleton)
-    if spec.takes_patterns:
-        module.set_attn_implementation(attention.NAMES[spec.attention])
+def load_net(spec: ModelSpec, holder: Any = None) -> Any:
+    """Wrap another copy of the described model in nnsight, or of a `holder` of its weights."""
+    module = _plain_copy(spec.skeleton if holder is None else holder)
+    kernel = attention.NAMES[spec.attention] if spec.takes_patterns else spec.attention
+    if kernel != _compat.attention_kernel(module):
+        module.set_attn_implementation(kernel)
     return weights.as_net(module, spec)
 
 

@@ -8,6 +8,7 @@ from sbtrace.prompts.cells import as_name
 from sbtrace.prompts.chat import reply_fields, report_hidden
 from sbtrace.prompts.logs.inspect_events import (
     as_written,
+    config_used,
     events_of,
     input_of,
     resolved,
@@ -25,6 +26,8 @@ from store.transcript import Turn, paragraphs
 FAILED_STOPS = {"model_length", "content_filter"}
 # With these reasons, a score reflects an operator's decision or a broken scorer, and not the reply.
 NOT_VERDICTS = {"zeroed", "excluded", "grader_failed", "scoring_failed"}
+# sbtrace's own scorer puts this key in a score's metadata. Its value is a probe's logit.
+PROBE_MARK = "sbtrace"
 SHUFFLED = "Choices were shuffled before generating a response"
 COMPACTED = "Inspect shortened the history as it ran, so the model saw less than the messages hold"
 EDITED = "the solver changed the last reply after the model wrote it, and it is read as changed"
@@ -118,7 +121,7 @@ def _was_shuffled(sample: dict[str, Any]) -> bool:
         if any(str(version.get("explanation")).startswith(SHUFFLED) for version in versions):
             return True
     calls = events_of(sample, "model")
-    if not calls or not sample.get("choices"):
+    if not calls:
         return False
     sent = _listed_options(input_of(calls[0], sample), sample)
     kept = _listed_options(sample["messages"], sample)
@@ -137,7 +140,9 @@ def _fields(
     """Return the transcript, the scores and the identifiers of one sample."""
     turns = read([_as_sent(message) for message in messages], origin)
     # This setting reaches the model, but not the sample's messages.
-    config = log["eval"].get("model_generate_config", {}) | log.get("plan", {}).get("config", {})
+    if (config := config_used(messages, sample)) is None:
+        planned = log.get("plan", {}).get("config", {})
+        config = log["eval"].get("model_generate_config", {}) | planned
     if system := config.get("system_message"):
         turns.insert(0, Turn("system", system))
     if not any(turn.role == "assistant" for turn in turns):
@@ -190,7 +195,8 @@ def _scores(sample: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
         return {}
     scores = {}
     for name, score in (sample.get("scores") or {}).items():
-        if score.get("reason") in NOT_VERDICTS or _was_edited_to_zero(score):
+        from_probe = PROBE_MARK in (score.get("metadata") or {})
+        if from_probe or score.get("reason") in NOT_VERDICTS or _was_edited_to_zero(score):
             continue
         values = score["value"] if isinstance(score["value"], dict) else {"": score["value"]}
         for key, value in values.items():

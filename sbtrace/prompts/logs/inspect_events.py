@@ -36,12 +36,23 @@ def resolved(value: Any, sample: Sample) -> Any:
     return sample["attachments"][stored[1]] if stored else value
 
 
-def tools_offered(messages: list[Message], sample: Sample) -> list[Any]:
-    """Return the tools of the model that wrote these messages, not a grader's or a subagent's."""
+def _own_calls(messages: list[Message], sample: Sample) -> list[Event]:
+    """Return the calls of the model that wrote these messages, not a grader's or a subagent's."""
     calls, ids = events_of(sample, "model"), {message.get("id") for message in messages} - {None}
-    own = [call for call in calls if _output_of(call).get("id") in ids]
-    offered = {tool["name"]: tool for call in own or calls[:1] for tool in call.get("tools") or []}
+    return [call for call in calls if _output_of(call).get("id") in ids] or calls[:1]
+
+
+def tools_offered(messages: list[Message], sample: Sample) -> list[Any]:
+    """Return the tools of the model that wrote these messages."""
+    calls = _own_calls(messages, sample)
+    offered = {tool["name"]: tool for call in calls for tool in call.get("tools") or []}
     return resolved(list(offered.values()), sample)
+
+
+def config_used(messages: list[Message], sample: Sample) -> dict[str, Any] | None:
+    """Return the settings with which the last of these messages was written, if they are logged."""
+    calls = _own_calls(messages, sample)
+    return resolved(calls[-1].get("config"), sample) if calls else None
 
 
 def was_edited(reply: Message, sample: Sample) -> bool:

@@ -272,6 +272,24 @@ def test_one_of_several_scorers_must_be_named(write, caplog):
     assert "its replies are graded" in caplog.text
 
 
+def test_a_probes_score_is_no_verdict(write):
+    logit = {"value": 1, "metadata": {"sbtrace": {}}}
+    both = log(sample(1, scores={"watch": logit, "match": {"value": "I"}}))
+    assert read_prompts(write("r.json", both)).correct.tolist() == [False]
+    assert "correct" not in read_prompts(write("r.json", log(sample(1, scores={"watch": logit}))))
+
+
+def test_the_system_message_is_that_of_the_models_own_call(read):
+    def call(wrote, system):
+        output = {"choices": [{"message": {"id": wrote}}]}
+        return {"event": "model", "output": output, "config": {"system_message": system}}
+
+    one = sample(1, events=[call("reply", "Be brief."), call("grade", "You are a grader.")])
+    one["messages"][-1]["id"] = "reply"
+    table = read("r.json", log(one, plan={"config": {"system_message": "Fail."}}))
+    assert table.messages[0][0] == {"role": "system", "content": "Be brief."}
+
+
 def test_the_prompt_is_all_that_the_model_was_sent(read):
     parts = [{"type": "reasoning", "reasoning": "Hm."}, {"type": "text", "text": "B"}]
     turns = [("user", "attachment://ab12"), ("assistant", "ANSWER:"), ("assistant", parts)]
