@@ -7,7 +7,7 @@ MMLU ?= mmlu
 SCRATCH ?= out/shapes
 PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo bench bench-gpu test test-remote test-floors check-resolve lint
+.PHONY: install demo bench bench-gpu test test-remote test-floors check-resolve check-install lint
 
 install: $(READY)
 
@@ -65,6 +65,10 @@ check-resolve: | $(UV)
 	printf 'inspect-ai\nlm-eval[hf]\n' | $(RESOLVE) --no-deps --no-strip-extras - -o .venvs/newest.txt
 	$(RESOLVE) --all-extras pyproject.toml .venvs/newest.txt -o .venvs/resolved.txt
 	@echo "sbtrace resolves beside" $$(cat .venvs/newest.txt)
+
+# This installs everything afresh in a temporary folder, and runs SmolLM2-135M there.
+check-install:
+	$(PYTHON) .ci/check_install.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

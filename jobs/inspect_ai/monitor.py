@@ -1,9 +1,7 @@
 """Score single samples of an evaluation, by the same steps as `sbtrace score` takes on its log."""
 
 import logging
-import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
 from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -17,8 +15,8 @@ from jobs.inspect_ai import sharing
 from jobs.inspect_ai.batching import Batcher
 from jobs.inspect_ai.explaining import explained
 from jobs.inspect_ai.notices import collected, without_flags
-from jobs.inspect_ai.registering import Address
 from jobs.inspect_ai.samples import Log
+from jobs.inspect_ai.settings import Settings
 from sbtrace.loading.placement import Options
 from sbtrace.model import Model
 from sbtrace.prompts import join_readings
@@ -39,39 +37,8 @@ from store.transcript import given_reply, stored_turns
 
 log = logging.getLogger("sbtrace")
 
-_LOADING = ("dtype", "quantize", "device_map", "max_memory", "adapter", "revision")
 # Several probes of one model use one copy of its weights, for as long as any of them is in use.
 _models: WeakValueDictionary[tuple[Any, ...], Model] = WeakValueDictionary()
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The arguments of `sbtrace_probe`."""
-
-    detector: str
-    model: str
-    loading: dict[str, Any] = field(default_factory=dict)
-    parts: str | list[str] | None = None
-    layer: int | None = None
-    alignment: str | None = None
-    raw: bool = False
-    think: bool = False
-    batch_tokens: int | None = None
-    share: bool = True
-
-    @classmethod
-    def of(cls, detector: Address, model: Address, options: dict[str, Any]) -> "Settings":
-        known = [*(one.name for one in fields(cls)[3:]), *_LOADING]
-        if unknown := sorted(options.keys() - known):
-            raise InputError(f"There is no option {unknown[0]!r}. Choose from {', '.join(known)}.")
-        for name in options.keys() & {"raw", "think", "share"}:
-            if not isinstance(options[name], bool):
-                raise InputError(f"{name} is {options[name]!r}. Give true or false.")
-        loading = {name: value for name, value in options.items() if name in _LOADING}
-        if isinstance(loading.get("max_memory"), list):  # Inspect splits an argument at its commas.
-            loading["max_memory"] = ",".join(loading["max_memory"])
-        rest = {name: value for name, value in options.items() if name not in _LOADING}
-        return cls(os.fspath(detector), os.fspath(model), loading, **rest)
 
 
 class Finding(NamedTuple):
@@ -104,7 +71,7 @@ class Monitor:
         self.model = _models.setdefault(identity, found)
         self.runner = Runner(batch_tokens=settings.batch_tokens, quiet=True)
         self._said: set[str] = set()
-        with collected(self._said):
+        with collected():  # Its warnings come with the scores, once the dtype is settled.
             Wanted.of(self._recipe(), self.model, raw=settings.raw)
         self._chosen: tuple[Any, Model] = None, self.model
         self._batcher = Batcher(self._score_all)
@@ -159,7 +126,7 @@ class Monitor:
                 except Exception as error:
                     findings[number] = error
             notices.append(own)
-        with collected(self._said):  # These only repeat the samples' own.
+        with collected():  # These warnings only repeat the samples' own.
             findings.update(zip(records, self._run(model, list(records.values())), strict=True))
         for number, found in findings.items():
             if isinstance(found, Finding):
@@ -174,8 +141,9 @@ class Monitor:
         (record,) = source.records
         recipe = self._recipe([record])
         make_plan(model, recipe.worded(model)[0], recipe)
-        evaluated = [record.fields.get("evaluated_model", "")]
-        warn_of_mismatches(model, xr.Dataset(coords={"evaluated_model": ("prompt", evaluated)}))
+        if not isinstance(model, sharing.SharingModel):  # Those are the evaluated weights.
+            names = [record.fields.get("evaluated_model", "")]
+            warn_of_mismatches(model, xr.Dataset(coords={"evaluated_model": ("prompt", names)}))
         return record
 
     def _recipe(self, records: list[Record] | None = None) -> Recipe:

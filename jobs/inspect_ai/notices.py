@@ -10,19 +10,20 @@ log = logging.getLogger("sbtrace")
 
 
 @contextmanager
-def collected(said: set[str]) -> Iterator[list[str]]:
-    """Gather this thread's warnings. Each kind is also logged once, and then noted in `said`."""
+def collected(said: set[str] | None = None) -> Iterator[list[str]]:
+    """Gather this thread's warnings. With `said`, a kind that is not yet in it is logged too."""
     thread, found = threading.get_ident(), list[str]()
 
     def collect(record: logging.LogRecord) -> bool:
         if record.thread != thread or record.levelno < logging.WARNING:
             return True
         found.append(without_flags(record.getMessage()))
-        kind = str(record.msg).partition(". ")[0]
-        is_new = kind not in said
+        kind = found[-1].partition(". ")[0]
+        if said is None or kind in said:
+            return False
         said.add(kind)
         record.msg, record.args = found[-1], ()
-        return is_new
+        return True
 
     log.addFilter(collect)
     try:

@@ -27,7 +27,8 @@ def unprefixed(factory: F) -> F:
 
 def monitor_for(detector: Address, model: Address, options: dict[str, Any]) -> "Monitor":
     """Check the arguments now, so that an evaluation with a wrong probe never starts."""
-    from jobs.inspect_ai.monitor import Monitor, Settings
+    from jobs.inspect_ai.monitor import Monitor
+    from jobs.inspect_ai.settings import Settings
     from store import InputError
 
     try:

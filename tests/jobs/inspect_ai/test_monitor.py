@@ -10,8 +10,10 @@ import torch
 from inspect_ai.model import ChatMessageAssistant, ChatMessageUser, get_model
 from inspect_scout import Transcript
 
+import sbtrace
 from jobs.inspect_ai import samples, sbtrace_probe
 from jobs.inspect_ai.registering import monitor_for
+from store.table import fingerprints
 from tests import reference, tiny
 
 ASKED = "Which is larger, seven or nine?"
@@ -86,6 +88,15 @@ def test_a_sample_that_overflows_spoils_no_other(probe_for, path, tmp_path):
     assert "Not scored" in broken.explanation
     alone = [scored(monitor, reply)[0].logit for reply in (REPLY, "Nine.")]
     assert [first.logit, last.logit] == pytest.approx(alone, abs=1e-4)
+
+
+def test_a_prompt_that_the_probe_was_fitted_on_is_marked(model, folder, probe_for, path):
+    for text in ASKED, "Another question?":
+        cube = sbtrace.capture(model("qwen2"), [{"text": text}], layers=0, positions="last")
+        probe_for(path, fitted_on=fingerprints(cube))
+        (found,) = scored(monitor_for(path, folder("qwen2"), {}), REPLY)
+        assert found.metadata["sbtrace"]["fitted_on"] == (text == ASKED)
+        assert ("fitted on this prompt" in found.explanation) == (text == ASKED)
 
 
 def test_wrong_arguments_are_refused_before_any_sample(folder, probe_for, path):

@@ -13,23 +13,9 @@ from inspect_ai.log import read_eval_log, write_eval_log
 
 import store
 from tests.paths import ROOT
+from tests.test_docs import blocks
 
-TASK = """
-from inspect_ai import Task, task
-from inspect_ai.dataset import Sample
-from inspect_ai.scorer import includes
-
-from jobs.inspect_ai import sbtrace_probe
-
-
-@task
-def capitals():
-    cities = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima"}
-    return Task(
-        dataset=[Sample(f"Name the capital of {land}.", target=cities[land]) for land in cities],
-        scorer=[includes(), sbtrace_probe("probe.safetensors", "smollm2-135m")],
-    )
-"""
+(TASK,) = blocks(ROOT / "docs/inspect.md", "py")
 
 
 def run(*words, cwd):
