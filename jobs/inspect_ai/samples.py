@@ -63,7 +63,7 @@ def _log(sample: dict[str, Any], model: str | None) -> Log:
     """
     ends_in_reply = [message["role"] for message in sample["messages"][-1:]] == ["assistant"]
     error = sample["error"] and not ends_in_reply
-    rest = {"input": [], "target": "", "scores": {"any": {"value": 0}}, "error": error}
+    rest: Log = {"input": [], "target": "", "scores": {"any": {"value": 0}}, "error": error}
     return {"status": "success", "eval": {"task": None, "model": model}, "samples": [sample | rest]}
 
 

@@ -287,7 +287,7 @@ def test_the_system_message_is_that_of_the_models_own_call(read):
     one = sample(1, events=[call("reply", "Be brief."), call("grade", "You are a grader.")])
     one["messages"][-1]["id"] = "reply"
     table = read("r.json", log(one, plan={"config": {"system_message": "Fail."}}))
-    assert table.messages[0][0] == {"role": "system", "content": "Be brief."}
+    assert table.messages.iloc[0][0] == {"role": "system", "content": "Be brief."}
 
 
 def test_the_prompt_is_all_that_the_model_was_sent(read):
