@@ -78,6 +78,13 @@ def test_the_score_and_its_passage_are_those_of_plain_transformers(folder, probe
     assert f"«{passage['text']}»" in found.explanation
 
 
+def test_two_probes_of_one_model_load_it_once(folder, probe_for, path):
+    probe_for(path)
+    first, second = (monitor_for(path, folder("qwen2"), {"parts": p}) for p in ("answer", "user"))
+    assert scored(first, REPLY)[0].logit != scored(second, REPLY)[0].logit
+    assert first.model.net is second.model.net
+
+
 def test_a_sample_that_overflows_spoils_no_other(probe_for, path, tmp_path):
     module, (token,) = tiny.build("qwen2"), tiny.tokenizer("qwen2").encode("~")
     module.get_input_embeddings().weight.data[token] = torch.inf
@@ -123,10 +130,11 @@ def test_weights_that_cannot_be_loaded_are_an_error_and_no_missing_score(probe_f
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2"])  # Gemma-2 needs another attention kernel.
 def test_sharing_changes_neither_the_providers_samples_nor_the_scores(
-    folder, probe_for, path, family
+    probe_for, path, tmp_path, family
 ):
     probe_for(path)
-    evaluated, monitor = provider(folder(family)), monitor_for(path, folder(family), {})
+    source = tiny.save(family, tmp_path / "model")  # No other test has loaded this one.
+    evaluated, monitor = provider(source), monitor_for(path, source, {})
     held, ids = evaluated.api.model, torch.arange(20, 30)[None]
 
     def sample():
