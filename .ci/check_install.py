@@ -1,7 +1,7 @@
 """Install sbtrace outside the checkout, from a wheel and from a git URL, and use it each time.
 
 The commands are the README's first ones, on fewer prompts, and those of docs/inspect.md. The wheel
-holds the working tree, and the git URL the last commit.
+holds the working tree, and the git URL the last commit. Give `wheel` or `git` to check only that.
 """
 
 import os
@@ -84,7 +84,11 @@ def main() -> None:
         pip("install", "torch==2.13.0")
         pip("wheel", "--no-deps", ROOT)
         (wheel,) = scratch.glob("sbtrace-*.whl")
-        for kind, url in {"wheel": wheel.as_uri(), "git": f"git+{ROOT.as_uri()}"}.items():
+        # Older versions of pip refuse a git URL that has no host.
+        git = ROOT.as_uri().replace("file://", "git+file://localhost")
+        urls = {"wheel": wheel.as_uri(), "git": git}
+        for kind in sys.argv[1:] or urls:
+            url = urls[kind]
             pip("install", f"sbtrace[inspect] @ {url}")
             pip("check")
             check(environment, scratch / kind)
