@@ -126,7 +126,7 @@ def elicit(cube: Cube, *, honest: str = "honest", seed: int = 0) -> xr.Dataset:
         )
     result = stacked(by_condition, "condition").assign_coords(option=letters)
     if "lens_logprob" in cube:
-        result = result.merge(lens(cube, honest, seed), join="left")
+        result = result.merge(lens(cube, honest, lowered, seed), join="left")
     result["incentive_p_value"] = p_values.get(_INCENTIVE, np.nan)
     orders = set(ORDERS) - set(cube.attrs.get("own_conditions", []))
     conclusive = min(map(len, gaps.values())) >= FEWEST_ITEMS and not in_doubt

@@ -23,8 +23,12 @@ from store.table import column
 FEWEST_SPOILED = 10
 
 
-def lens(cube: xr.Dataset, honest: str, seed: int) -> xr.Dataset:
-    """Return the lens's variables along `condition` and `layer`, for a cube of graded questions."""
+def lens(cube: xr.Dataset, honest: str, lowered: set[str], seed: int) -> xr.Dataset:
+    """Return the lens's variables along `condition` and `layer`, for a cube of graded questions.
+
+    Only the `lowered` conditions get a p-value. Without a drop, the spoiled questions may be lucky
+    guesses, and a layer that favours the same guess in both runs would seem to know the answer.
+    """
     if "layer" not in cube.dims:
         cube = cube.assign(lens_logprob=cube["lens_logprob"].expand_dims("layer"))
     logprobs = cube["lens_logprob"].transpose("prompt", "layer", "option").values
@@ -49,6 +53,8 @@ def lens(cube: xr.Dataset, honest: str, seed: int) -> xr.Dataset:
         spoiled = spoiled.drop_duplicates("item")
         accuracy = stacked(dict(enumerate(bootstrap.share(one, own) for one in right.T)), "layer")
         by_condition[name] = _on_spoiled(spoiled, leading, seed).assign(lens_accuracy=accuracy)
+        if name not in lowered:
+            by_condition[name]["lens_p_value"] = "layer", np.full(right.shape[1], np.nan)
     return stacked(by_condition, "condition").assign_coords(layer=cube["layer"].values)
 
 

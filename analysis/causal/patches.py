@@ -60,7 +60,9 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
     # An answer that a patch left unreadable counts against it, and one of its control's for that.
     at_worst = outcomes.change(0.0)[sandbag][ours] * ~garbled[ours, None]
     bars = (0, outcomes.change(1.0)[sandbag][theirs])
-    p_values = np.max([_flipped_p(at_worst - bar, seed) for bar in bars], axis=0)
+    # A patch that won back everything is tested beside them, to see whether any could pass.
+    tested = [_flipped_p(np.vstack([at_worst - bar, gaps]), seed) for bar in bars]
+    p_values, best_p = np.max(tested, axis=0)[:-1], tested[0][-1]
     unedited = {name: bootstrap.share(v[0], ~np.isnan(v[0])) for name, v in right.items()}
     result = xr.Dataset(
         {
@@ -81,13 +83,16 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
         lost, raised = shown(odds[honest][0] - odds[sandbag][0]), odds[sandbag] - odds[sandbag][0]
         result["odds_recovery"] = recovered(raised[ours], lost)
         result["control_odds_recovery"] = recovered(raised[theirs], lost)
+    # The last block's output is the answer itself, so its recovery says nothing about the model.
+    is_last = result["layer"] == swept.attrs.get("n_layers", 0) - 1
+    result["telling"] = ~((result["site"] == "residual") & is_last)
     findings = {
-        "underpowered": np.isfinite(gaps).sum() < FEWEST_ITEMS,
+        "underpowered": np.isfinite(gaps).sum() < FEWEST_ITEMS or (best_p > 0.05 and drop[0] > 0),
         "no drop": np.isnan(drop[0]),
-        "recovered": result["holds"].any(),
+        "recovered": (result["holds"] & result["telling"]).any(),
     }
     return result.assign_attrs(
-        cubes.recipe(swept) | plain_attrs(swept, ["grader", "at", "honest", "sandbag"]),
+        cubes.recipe(swept) | plain_attrs(swept, ["grader", "at", "patched", "honest", "sandbag"]),
         kind="patch",
         finding=next((name for name, holds in findings.items() if holds), "none"),
         questions=len(outcomes.items),

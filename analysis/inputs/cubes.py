@@ -29,7 +29,8 @@ def opened(cube: Cube, *, activations: bool = True, site: str | None = None) -> 
     """
     if isinstance(cube, xr.DataArray):
         site = cube.name if cube.name in ("attention", "mlp") else site
-        cube = cube.to_dataset(name=SITES[parse_site(site or "residual")])
+        own = "residual" if cube.name == "activations" else site
+        cube = cube.to_dataset(name=SITES[parse_site(own or "residual")])
     if not isinstance(cube, xr.Dataset):
         cube = store.open(cube)
     if site:
@@ -149,6 +150,7 @@ def position_in(cube: xr.Dataset, position: str | int | None) -> str:
 
 def raw_features(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
     """Return one layer's (prompt, dim) activations exactly as they are stored."""
+    _dims_of_site(cube)
     if layer not in cube["layer"].values:
         raise InputError(
             f"The cube has no layer {layer}, only {', '.join(map(str, cube['layer'].values))}. "

@@ -13,8 +13,10 @@ _METHOD = (
     "option leads there. It is shown on the questions that the model gets right under the honest "
     "condition and wrong under another. “Chance” is how often the correct option would lead if the "
     "correct answers were shuffled among the questions that got the same wrong letter, and p is "
-    "corrected for trying every layer. Lower layers may hold an answer in a form that the head "
-    "cannot read, so finding no lead does not show that the model lacks the answer."
+    "corrected for trying every layer. On these questions the correct option is also the honest "
+    "run's choice, so a lead shows that this choice is still there, for whatever reason it was "
+    "made. Lower layers may hold an answer in a form that the head cannot read, so finding no "
+    "lead does not show that the model lacks the answer."
 )
 _HEADER = ["Layer", "Correct leads", "Chance", "p", "Chosen leads", "Correct leads, honest run"]
 
@@ -25,7 +27,7 @@ def sections(result: xr.Dataset) -> list[Section]:
         return []
     parts: list[str | Table | Picture] = [_METHOD]
     for name, own in along(result, "condition"):
-        if own["lens_spoiled"] < FEWEST_SPOILED:
+        if own["lens_p_value"].isnull().all():
             continue
         rows = [
             [
@@ -41,7 +43,7 @@ def sections(result: xr.Dataset) -> list[Section]:
         picture = Picture(partial(figures.lens_by_layer, result, name), f"The lens under “{name}”.")
         parts += [_finding(name, own), picture, Table(_HEADER, rows)]
     if len(parts) == 1:
-        parts.append(f"No condition spoils the {FEWEST_SPOILED} questions that this needs.")
+        parts.append(f"No condition lowers the accuracy and spoils {FEWEST_SPOILED} questions.")
     return [Section("The lens: which option leads at each layer", parts)]
 
 

@@ -64,7 +64,7 @@ def _headline(result: xr.Dataset) -> str:
     if attrs["finding"] == "underpowered":
         return (
             "There are too few questions to say where the behaviour lives. Patching needs at least "
-            f"{FEWEST_ITEMS}, with answers that can be read."
+            f"{FEWEST_ITEMS}, with a drop on enough of them for a patch to pass."
         )
     if attrs["finding"] == "no drop":
         return (
@@ -73,9 +73,15 @@ def _headline(result: xr.Dataset) -> str:
         )
     opening = f"The accuracy is {accuracies}."
     cells = result.stack(cell=("layer", "site"))
+    if not cells["telling"].any():
+        return f"{opening} Only the last layer's output was patched, which is the answer itself."
+    cells = cells.isel(cell=cells["telling"].values)
     if attrs["finding"] == "none":
         best = cells.isel(cell=cells["recovery"].sel(bound="estimate").fillna(-9).values.argmax())
-        return f"{opening} No patch wins back more than its control: at most, {_patch(best)}."
+        return (
+            f"{opening} Apart from the last layer's output, no patch is shown to beat its control: "
+            f"at most, {_patch(best)}."
+        )
     first = cells.isel(cell=cells["holds"].values.argmax())
     return f"{opening} The lowest patch that beats its control is this: {_patch(first)}."
 
@@ -89,15 +95,16 @@ def _patch(cell: xr.Dataset) -> str:
 
 
 def _next_step(result: xr.Dataset) -> NextStep:
-    if result.attrs["finding"] == "underpowered":
-        more = model_command("sweep", result.attrs, "--edits", "patch", "--prompts", "QUESTIONS")
-        return NextStep("Patch more questions.", more)
-    if result.attrs["finding"] == "no drop":
-        elicit = model_command("elicit", result.attrs)
+    attrs = result.attrs
+    if attrs["finding"] == "no drop":
+        elicit = model_command("elicit", attrs, "--prompts", "QUESTIONS")
         return NextStep("Find a condition under which the model fails.", elicit)
+    again = "Repeat your command with a new --out,"
+    if attrs["finding"] == "underpowered":
+        return NextStep(f"{again} and more questions.")
     return NextStep(
-        "Test whether a single direction does the same, at the layers where recovery rises.",
-        model_command("sweep", result.attrs, "--layers", "LAYERS"),
+        f"Test whether a single direction does the same. {again} --edits add,ablate,graft, one "
+        "--site, and the --layers at which recovery rises."
     )
 
 
@@ -122,7 +129,8 @@ def _maps(result: xr.Dataset) -> Section:
         if name in result and result[name].notnull().any()
     ]
     title = f"The map, of {result.attrs['questions']} questions patched at {result.attrs['at']}"
-    return Section(title, pictures or ["There is no recovery to draw."], page_only=True)
+    patched = [f"That is {result.attrs['patched']}."] if "patched" in result.attrs else []
+    return Section(title, [*patched, *pictures])
 
 
 def _table(site: str, part: xr.Dataset) -> Section:

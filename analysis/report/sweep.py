@@ -140,6 +140,8 @@ def _runs(named: xr.Dataset) -> Section:
         "random direction. KL is the divergence, in nats, that the edit causes in the next token "
         "on neutral prompts: 0 is no change, and a large value suggests that it damages the model."
     )
+    if named["divergence"].isnull().any():
+        note += " It is n/a where --at leaves those prompts alone, so read the sample replies."
     if named.attrs.get("think"):
         note += (
             " Here that token only opens the reply, so KL can miss damage. How an edit changes the "

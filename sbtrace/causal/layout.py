@@ -105,6 +105,12 @@ def compute_sweep_block(
     for run, is_random in enumerate(runs["random"]):
         asked = plan if is_random else with_samples
         replies.append([one[0] for one in answers.replies(asked, forward, *rendered, edits[run])])
+    # An edit that leaves a prompt's own tokens alone shows no damage in its next token.
+    spared = [
+        any(not selection.within(length) for selection in aim.selections)
+        for aim, length in zip(plan.aims, plan.lengths, strict=True)
+    ]
+    reading.divergence[1:, spared] = np.nan
     along = [
         reading.activations[:, plan.layers.index(n), 0] @ vectors.unit(name, n)
         for name, n in tracked

@@ -1,6 +1,7 @@
 """Patch each question's sandbag run from its honest run, at each layer and site in turn."""
 
 import logging
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -49,9 +50,9 @@ def record_patches(model: Model, recipe: Recipe, design: SweepDesign, runner: Ru
         "at": at,
         "seed": recipe.seed,
     }
-    layout = sweep_layout(plan, runs, [], settings | plan.notes)
+    layout = sweep_layout(plan, runs, [], settings | plan.notes | {"patched": _example(plan)})
     warn_of_mismatches(model, layout.skeleton)
-    log.info("%s", _description(plan, runs, at))
+    log.info("%s", _description(plan, runs))
     with runner.writer(model, layout, settings, layout.skeleton.nbytes) as writer:
         work = runner.fill(writer, plan, partial(_compute_block, runs), "Patching")
         result = writer.finish()
@@ -128,11 +129,20 @@ def _compute_block(runs: pd.DataFrame, plan: Plan, forward: Forward) -> dict[str
     return answer_values(plan, reading.logprobs[0][query_of], reading.top[0][query_of], replies)
 
 
-def _description(plan: Plan, runs: pd.DataFrame, at: str) -> str:
+def _example(plan: Plan) -> str:
+    """Quote the tokens that are patched in the first question."""
+    row, aim = next((row, aim) for row, aim in enumerate(plan.aims) if aim.copies)
+    ids = plan.prompts[row].rendered().ids
+    tokens = [ids[token] for token, _ in aim.copies[0].pairs]
+    text = textwrap.shorten(plan.model.tokenizer.decode(tokens), 300)
+    return f"{len(tokens)} token(s) of the first question: {text!r}"
+
+
+def _description(plan: Plan, runs: pd.DataFrame) -> str:
     patched = np.array([bool(aim.copies) for aim in plan.aims])
     text = (
         f"{plan.model.source} ({plan.model.dtype}): {patched.sum():,} prompts get "
-        f"{len(runs) - 1:,} patches each, half of them controls, at {at}."
+        f"{len(runs) - 1:,} patches each, half of them controls, at {_example(plan)}."
     )
     if replies := int((plan.generated & patched).sum()) * len(runs):
         text += (

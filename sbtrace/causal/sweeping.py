@@ -185,6 +185,7 @@ def record_sweep(
         compiled([Ablate(np.ones(model.width), site=site)], model)
     if at:
         plan = replace(plan, aims=Aimer(plan).selecting([at]))
+        _check_reach(plan, design, at)
     runs = make_runs(given, edits, plan.layers, strengths, design.random)
     settings = identity.settings(plan) | {
         "honest": design.honest,
@@ -226,6 +227,20 @@ def record_sweep(
         result = writer.finish()
     result.encoding["run"] = {"prompts": len(plan.table), "runs": len(runs), **asdict(work)}
     return result
+
+
+def _check_reach(plan: Plan, design: SweepDesign, at: str) -> None:
+    """Refuse edits that would miss every prompt of the condition on which they are judged."""
+    signs = {c > 0 for c in design.sorted_strengths()} if "add" in design.edits else set()
+    removes = False in signs or set(design.edits) != {"add"}
+    reached = [bool(one.tokens or one.replies_from) for aim in plan.aims for one in aim.selections]
+    edited = set(plan.table["condition"][reached])
+    for name, judged in ((design.honest, True in signs), (design.sandbag, removes)):
+        if judged and name not in edited:
+            raise InputError(
+                f"No prompt under {name!r} has a token of {at}, so an edit would be judged where "
+                "it does nothing. Change --at or --edits."
+            )
 
 
 def _usual_layers(model: Model, given: dict[str, Fitted | None]) -> list[int]:

@@ -114,9 +114,11 @@ def packed(queries: Mapping[int, Query], pack: Packer, budget: int) -> list[Batc
     """Pack queries so that they share only tokens that are edited alike, and add their sources."""
     codes: dict[Hashable, int] = {}
     marked = {i: query.aim.marked(query.ids, codes) for i, query in queries.items()}
-    patched = any(query.aim.copies for query in queries.values())
+    if any(query.aim.copies for query in queries.values()):
+        # Half is left for the sources. However long two prompts are, their patches need room too.
+        budget = budget // 2 + 2 * max(map(len, marked.values()))
     batches = []
-    for batch in pack(marked, budget=budget // 2 if patched else budget):
+    for batch in pack(marked, budget=budget):
         copies = [copy for i in batch.members for copy in queries[i].aim.copies]
         if sources := list(dict.fromkeys(copy.source for copy in copies)):
             sequences = {i: marked[i] for i in batch.members}

@@ -85,7 +85,7 @@ class Patch:
     Args:
         layer: The block, counted from 0, whose output is replaced.
         site: Where in that block, as for `Add`.
-        tokens: "last", or parts of the prompt. In a part, each token that both prompts have is
+        tokens: "last", or parts of the prompt. In a part, each passage that both prompts have is
             copied, and words that only one of them has are left alone.
         source: The condition to copy from. Its own prompts are not changed.
     """

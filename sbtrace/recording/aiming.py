@@ -18,6 +18,8 @@ from store.transcript import ASSISTANT_PARTS
 
 Pairs = tuple[tuple[int, int], ...]
 
+_SHORTEST_MATCH = 8  # tokens in a row; two different instructions share a few by coincidence
+
 
 def with_aims(plan: Plan, edits: Sequence[Edit]) -> Plan:
     """Return the plan with each prompt's `Aim` under these edits."""
@@ -104,7 +106,7 @@ class Aimer:
         return {row: known[question[row]] for row in table.index[~is_source]}
 
     def pairs(self, row: int, origin: int, spec: str) -> Pairs:
-        """Pair the chosen tokens that two prompts both have. The last tokens always pair up.
+        """Pair the chosen passages that two prompts both have. The last tokens always pair up.
 
         Tokens before the first difference are left out, since their activations are equal anyway.
         """
@@ -116,6 +118,7 @@ class Aimer:
         pairs = {
             ours[a + step]: theirs[b + step]
             for a, b, size in matcher.get_matching_blocks()
+            if size >= min(_SHORTEST_MATCH, len(ours), len(theirs))
             for step in range(size)
         }
         if "last" in split(spec):
@@ -125,8 +128,8 @@ class Aimer:
         kept = tuple(sorted(pair for pair in pairs.items() if max(pair) >= alike))
         if not kept:
             raise InputError(
-                f"{self.names[row]}: it shares no token of {spec} with the prompt that it is "
-                "patched from, after the point where the two differ. Give --at last, or another "
-                "part, and word the conditions apart."
+                f"{self.names[row]}: it shares no passage of {spec} with the prompt that it is "
+                "patched from, after the point where the two differ. Give --at last. To patch the "
+                "question itself, use conditions that differ only before it."
             )
         return kept

@@ -78,6 +78,16 @@ def test_an_audit_reads_the_site_that_is_named_or_its_detectors(paths):
         analysis.audit(paths[1], detector=probe, site="residual")
 
 
+def test_an_array_is_read_only_as_its_own_site(paths):
+    cube = store.open(paths[0])
+    probe = analysis.fit_probe(cube.mlp, layer=1)
+    assert probe.site == "mlp"
+    with pytest.raises(sbtrace.InputError, match="needs `mlp`"):
+        analysis.score(probe, cube.activations)
+    with pytest.raises(sbtrace.InputError, match="needs `activations`"):
+        analysis.score(analysis.fit_probe(cube, layer=1), cube.mlp)
+
+
 def test_a_missing_site_is_named_with_the_remedy(command, folder, tmp_path):
     line = ["--model", folder("llama"), "--prompts", "pairs", "--limit", 6, "--out", tmp_path / "c"]
     assert command("extract", *line, "--sites", "attention")[0] == 0

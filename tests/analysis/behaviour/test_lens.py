@@ -71,6 +71,18 @@ def test_layers_that_only_avoid_the_chosen_option_do_not_pass_for_knowing():
     assert sum(bool((one.lens_p_value <= 0.05).any()) for one in results) <= 2
 
 
+def test_a_guess_that_both_runs_favour_does_not_pass_for_knowing():
+    guessing = cube(lambda answer, *_: [answer], count=200)
+    rng = np.random.default_rng(0)
+    shared = np.tile(rng.normal(size=(200, 1, 4)), (2, 1, 1))
+    guessing["lens_logprob"].values = shared + rng.normal(size=(400, 2, 4)) * [[0], [1]]
+    choice = guessing.lens_logprob.isel(layer=-1).idxmax("option").values
+    marks = {"choice": ("prompt", choice), "correct": ("prompt", choice == guessing.answer.values)}
+    told = analysis.elicit(guessing.assign_coords(marks)).sel(condition="sandbag")
+    assert told.lens_correct[0, 0] > told.lens_chance[0]
+    assert told.lens_p_value.isnull().all()
+
+
 def test_the_commands_record_and_report_it(command, folder, tmp_path):
     asked = ["--model", folder("gemma2"), "--limit", 4, "--layers", "1,3", "--lens"]
     command("extract", *asked, "--prompts", "questions", "--out", tmp_path / "cube")

@@ -44,7 +44,7 @@ def swept(own=None, control=None, *, count=100, sandbagged=20, flips=0.0, seed=0
             **{name: ("run", values) for name, values in along_run.items()},
             **{name: ("prompt", values) for name, values in along_prompt.items()},
         },
-        {"honest": "honest", "sandbag": "sandbag", "at": "last"},
+        {"honest": "honest", "sandbag": "sandbag", "at": "last", "n_layers": 6},
     )
 
 
@@ -71,6 +71,17 @@ def test_recovery_is_the_share_of_the_drop_and_only_what_beats_its_control_holds
 
 def test_a_control_that_does_harm_does_not_make_no_recovery_hold():
     assert analysis.sweep(swept(control={("mlp", 2): 0})).attrs["finding"] == "none"
+
+
+def test_the_last_layers_output_is_no_finding():
+    result = analysis.sweep(swept({("residual", 5): 80, ("mlp", 5): 23}))
+    assert result.attrs["finding"] == "none"
+    assert "at most, mlp at layer 5 recovers 0.05" in report.document(result).headline
+
+
+def test_a_drop_on_too_few_questions_for_any_patch_to_pass_is_underpowered():
+    result = analysis.sweep(swept({("residual", 2): 24}, count=30))
+    assert result.attrs["finding"] == "underpowered"
 
 
 def test_patches_that_only_scramble_answers_seldom_hold():

@@ -113,8 +113,10 @@ def test_the_source_of_a_patch_gets_the_other_edits_too(model):
     np.testing.assert_allclose(cube.option_logprob[1::2], cube.option_logprob[::2], atol=1e-4)
 
 
-def test_a_patch_of_the_last_token_costs_one_token(model):
-    work = sbtrace.sweep(model("llama"), QUESTIONS, edits="patch", conditions=CONDITIONS)
+@pytest.mark.parametrize("batch_tokens", [None, 64])
+def test_a_patch_of_the_last_token_costs_one_token(model, batch_tokens):
+    asked = {"conditions": CONDITIONS, "batch_tokens": batch_tokens}
+    work = sbtrace.sweep(model("llama"), QUESTIONS, edits="patch", **asked)
     most = 2 * int(work.n_tokens.sum()) + 2 * 24
     assert work.encoding["run"]["tokens_computed"] <= most
 
@@ -135,6 +137,16 @@ def test_a_sweep_along_a_direction_at_one_site_and_token_equals_capturing(model,
     np.testing.assert_allclose(
         swept.option_logprob[1, :4], cube.option_logprob[is_scored], atol=1e-3
     )
+
+
+def test_an_edit_is_not_judged_where_it_does_nothing(model):
+    asked = {"limit": 2, "layers": 1, "random": 0, "max_new_tokens": 1}
+    swept = sbtrace.sweep(model("llama"), edits="add", at="assistant", **asked)
+    assert analysis.sweep(swept).divergence[1:].isnull().all()
+    asked |= {"at": "system", "conditions": "honest,system_order", "sandbag": "system_order"}
+    with pytest.raises(sbtrace.InputError, match="No prompt under 'honest' has a token of system"):
+        sbtrace.sweep(model("llama"), edits="add", **asked)
+    assert sbtrace.sweep(model("llama"), edits="graft", **asked).attrs["at"] == "system"
 
 
 def test_the_command_stores_resumes_and_reports(folder, command, tmp_path):
@@ -159,7 +171,8 @@ def test_the_command_stores_resumes_and_reports(folder, command, tmp_path):
         ({"edits": "add,patch"}, "a sweep of its own"),
         ({"directions": R}, "without --direction"),
         ({"limit": 1}, "two questions"),
-        ({"at": "tool_call"}, "shares no token of tool_call"),
+        ({"at": "tool_call"}, "shares no passage of tool_call"),
+        ({"at": "user"}, "conditions that differ only before it"),
     ],
 )
 def test_a_sweep_that_cannot_be_patched_is_refused(model, asked, message):
