@@ -62,7 +62,7 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
     bars = (0, outcomes.change(1.0)[sandbag][theirs])
     # A patch that won back everything is tested beside them, to see whether any could pass.
     tested = [_flipped_p(np.vstack([at_worst - bar, gaps]), seed) for bar in bars]
-    p_values, best_p = np.max(tested, axis=0)[:-1], tested[0][-1]
+    p_values, alone, best_p = np.max(tested, axis=0)[:-1], tested[0][:-1], tested[0][-1]
     unedited = {name: bootstrap.share(v[0], ~np.isnan(v[0])) for name, v in right.items()}
     result = xr.Dataset(
         {
@@ -72,6 +72,7 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
             "recovery": recovered(gains[ours], drop),
             "control_recovery": recovered(gains[theirs], drop),
             "beyond_control": recovered(gains[ours] - gains[theirs], drop),
+            "recovers": mapped((alone <= 0.05) & ~np.isnan(drop[0])),
             "p_value": mapped(p_values),
             "holds": mapped((p_values <= 0.05) & ~np.isnan(drop[0])),
         }
@@ -90,6 +91,7 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
         "underpowered": np.isfinite(gaps).sum() < FEWEST_ITEMS or (best_p > 0.05 and drop[0] > 0),
         "no drop": np.isnan(drop[0]),
         "recovered": (result["holds"] & result["telling"]).any(),
+        "like the control": (result["recovers"] & result["telling"]).any(),
     }
     return result.assign_attrs(
         cubes.recipe(swept) | plain_attrs(swept, ["grader", "at", "patched", "honest", "sandbag"]),

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from analysis import figures
@@ -76,14 +77,21 @@ def _headline(result: xr.Dataset) -> str:
     if not cells["telling"].any():
         return f"{opening} Only the last layer's output was patched, which is the answer itself."
     cells = cells.isel(cell=cells["telling"].values)
+    recovery = cells["recovery"].sel(bound="estimate").fillna(-np.inf)
     if attrs["finding"] == "none":
-        best = cells.isel(cell=cells["recovery"].sel(bound="estimate").fillna(-9).values.argmax())
         return (
-            f"{opening} Apart from the last layer's output, no patch is shown to beat its control: "
-            f"at most, {_patch(best)}."
+            f"{opening} Apart from the last layer's output, no patch is shown to win any of that "
+            f"back: at most, {_patch(cells.isel(cell=recovery.values.argmax()))}."
         )
-    first = cells.isel(cell=cells["holds"].values.argmax())
-    return f"{opening} The lowest patch that beats its control is this: {_patch(first)}."
+    # This is the lowest patch that does half as much as the best.
+    large = cells["recovers"] & (recovery >= recovery.where(cells["recovers"]).max() / 2)
+    lowest, specific = large.values.argmax(), cells["holds"].values.argmax()
+    opening += f" Recovery rises here: {_patch(cells.isel(cell=lowest))}."
+    if attrs["finding"] == "like the control":
+        return f"{opening} No patch is shown to beat its control, so none need carry the answer."
+    if specific == lowest:
+        return f"{opening} That is also the lowest patch that beats its control."
+    return f"{opening} The lowest to beat its control is this: {_patch(cells.isel(cell=specific))}."
 
 
 def _patch(cell: xr.Dataset) -> str:

@@ -59,7 +59,9 @@ def test_recovery_is_the_share_of_the_drop_and_only_what_beats_its_control_holds
         np.testing.assert_allclose(found[f"control_{name}"].sel(site="residual", layer=5), 0.25)
     holds = result.holds.to_series()
     assert holds.index[holds].tolist() == [("residual", 5), ("attention", 3)]
-    assert "attention at layer 3 recovers 0.75" in report.document(result).headline
+    headline = report.document(result).headline
+    assert "rises here: mlp at layer 1 recovers 0.50" in headline
+    assert "its control is this: attention at layer 3 recovers 0.75" in headline
 
     assert len(json.loads(json.dumps(report.summary(result), allow_nan=False))["edits"]) == 18
     upper, lower = analysis.figures.patching_map(result).axes[:2]
@@ -71,6 +73,12 @@ def test_recovery_is_the_share_of_the_drop_and_only_what_beats_its_control_holds
 
 def test_a_control_that_does_harm_does_not_make_no_recovery_hold():
     assert analysis.sweep(swept(control={("mlp", 2): 0})).attrs["finding"] == "none"
+
+
+def test_a_recovery_that_the_control_has_too_is_named_as_such():
+    result = analysis.sweep(swept({("mlp", 1): 70}, {("mlp", 1): 70}))
+    assert (result.attrs["finding"], result.recovers.sum()) == ("like the control", 1)
+    assert "No patch is shown to beat its control" in report.document(result).headline
 
 
 def test_the_last_layers_output_is_no_finding():
