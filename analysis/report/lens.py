@@ -64,4 +64,6 @@ def _finding(name: str, own: xr.Dataset) -> str:
     later = own["layer"].values[own["layer"].values > max(ahead, default=-1)]
     if best["layer"].item() in ahead and len(later):
         text += f" That option takes over from layer {later[0]}."
+    elif best["layer"].item() not in ahead:
+        text += " So even there the correct option is behind."
     return text
