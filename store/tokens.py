@@ -33,12 +33,12 @@ _SCAN = 2**16  # tokens
 def blank_tokens(names: Sequence[str], layers: Sequence[int] = (), width: int = 0) -> xr.Dataset:
     """Return a group without tokens, for `Layout.tokens`.
 
-    Of the variables in `names`, those of sites are over (token, layer, dim), and any other has one
+    With `layers` the variables in `names` are over (token, layer, dim), and otherwise each has one
     number a token.
     """
     coords = {name: placeholder({"token": 0}, dtype) for name, dtype in _COLUMNS.items()}
     data = {name: placeholder({"token": 0}, np.float32) for name in names}
-    for name in (name for name in names if name in SITES.values()):
+    for name in names if layers else ():
         sizes = {"token": 0, "layer": len(layers), "dim": width}
         data[name] = placeholder(sizes, np.float32)
         coords["layer"] = xr.Variable("layer", np.array(layers, np.int64))

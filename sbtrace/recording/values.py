@@ -90,9 +90,9 @@ def _read(
     plan: Plan, forward: Forward, queries: list[Query], replies: list[Reply], edits: Edits
 ) -> tuple[Reading, dict[str, np.ndarray]]:
     """Run the queries, and return their activations or a detector's scores."""
-    read = partial(forward.read, layers=plan.layers, runs=[edits], sites=plan.sites, lens=plan.lens)
+    read = partial(forward.read, sites=plan.sites, lens=plan.lens)
     if plan.detector:
-        reading = read(queries, network=network(plan.detector))
+        reading = read(queries, plan.layers, [edits], network=network(plan.detector))
         if isinstance(plan.detector, TokenProbe):
             return reading, token_values.pooled(plan.detector, reading.tokens)
         return reading, {"logit": reading.activations[:, 0, 0, 0]}
@@ -107,7 +107,7 @@ def _read(
     for query, reply, length in zip(queries, replies, plan.lengths, strict=True):
         spans = [() if at in reply.taken else query.spans[i] for at, i in reached.items()]
         rest.append(replace(query, ids=query.ids[: length if reply.taken else None], spans=spans))
-    reading = read(rest)
+    reading = read(rest, plan.layers, [edits])
     for activations, reply in zip(reading.activations, replies, strict=True):
         for position in reply.taken.keys() & reached:
             activations[:, list(reached).index(position)] = reply.taken[position]

@@ -135,9 +135,9 @@ def test_all_positions_are_computed_only_as_far_as_a_block_reaches(
     monkeypatch.setattr(layout, "_BLOCK_PROMPTS", 1)
     read, widths = Forward.read, []
 
-    def noting(forward, queries, *rest):
+    def noting(forward, queries, *rest, **more):
         widths.append(len(queries[0].spans))
-        return read(forward, queries, *rest)
+        return read(forward, queries, *rest, **more)
 
     monkeypatch.setattr(Forward, "read", noting)
     out = tmp_path if stored else None
