@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import shlex
 import sys
 from contextvars import ContextVar
@@ -64,10 +65,18 @@ def main(arguments: list[str] | None = None) -> None:
 
         if not isinstance(error, InputError | OSError):
             raise
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {with_flags(str(error))}", file=sys.stderr)
         raise SystemExit(1) from None
     finally:
         log.removeHandler(handler)
+
+
+def with_flags(text: str) -> str:
+    def flag(found: re.Match[str]) -> str:
+        name, value = found[1].replace("_", "-"), found[2].strip("\"'")
+        return f"--{name}" if value in ("", "True") else f"--{name} {shlex.quote(value)}"
+
+    return re.sub(r"`(\w+)=([^`]*)`", flag, text)
 
 
 def run(command: str) -> None:
@@ -80,4 +89,4 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Note: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(prefix + with_flags(record.getMessage()), file=sys.stderr)

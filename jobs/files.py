@@ -24,17 +24,14 @@ def writes(**kinds: str) -> Callable[[Command], Command]:
     def guarded(command: Command) -> Command:
         @functools.wraps(command)
         def run(*positional: Any, **keywords: Any) -> None:
-            from store.outputs import check_distinct, check_output
+            from store.outputs import check_output
 
             flags: dict[str, Any] = {}
             for name, value in keywords.items():
                 flags |= asdict(cast(Any, value)) if is_dataclass(value) else {name: value}
-            check_distinct({_flag(name): flags.get(name) for name in (*kinds, "out")})
-            others = [value for name, value in flags.items() if name not in kinds]
-            inputs = list(possible_paths([*positional, *others]))
-            overwrite = flags.get("overwrite", False)
             for name, kind in kinds.items():
-                check_output(flags.get(name), kind, _flag(name), overwrite=overwrite, inputs=inputs)
+                if flags.get(name):
+                    check_output(flags[name], kind, _flag(name))
             command(*positional, **keywords)
 
         vars(run)["written"] = kinds

@@ -28,7 +28,7 @@ def deliver(result: Any, *, as_json: bool, report: str | None, overwrite: bool =
     else:
         _print_document(report_module(result).document(result))
     if report:
-        write_report(result, report, command=cli.command_line.get(), overwrite=overwrite)
+        write_report(result, report, command=cli.command_line.get())
         print(f"Report: {report}", file=sys.stderr)
 
 

@@ -87,7 +87,6 @@ def probe(
             held_out=held_out,
             seed=seed,
             save=save,
-            overwrite=overwrite,
             scheduler=scheduler,
             progress=True,
         )

@@ -128,7 +128,6 @@ def score(
         layer=layer,
         parts=parts,
         out=out,
-        overwrite=overwrite,
     )
     deliver(result, as_json=as_json, report=report, overwrite=overwrite)
 

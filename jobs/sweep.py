@@ -124,7 +124,7 @@ def sweep(
             control = record_sweep(honest_twin, recipe, design, runner, twin_of=(loaded, swept))
     result = analysis.sweep(swept, twin=control, seed=seed)
     if save:
-        analysis.task_direction(swept).save(save, overwrite=running.overwrite)
+        analysis.task_direction(swept).save(save)
     deliver(result, as_json=as_json, report=report, overwrite=running.overwrite)
 
 

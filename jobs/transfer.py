@@ -61,7 +61,6 @@ def transfer(
         seed=seed,
         save=save,
         save_alignment=save_alignment,
-        overwrite=overwrite,
     )
     deliver(result, as_json=as_json, report=report, overwrite=overwrite)
 

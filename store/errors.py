@@ -1,4 +1,10 @@
-"""The errors that every package raises for what the user can put right."""
+"""The errors that every package raises for what the user can put right.
+
+A message, a note or a help text names an option as Python does, in backticks and with its equals
+sign: `limit=`, `overwrite=True` or `edits="patch"`. The command line shows those as --limit,
+--overwrite and --edits patch. A whole command, such as `sbtrace extract --tokens all`, is written
+as it is typed.
+"""
 
 
 class InputError(ValueError):

@@ -1,101 +1,118 @@
-"""Keep a result from being written over a file that the user would not want to lose."""
+"""Write the single files that a user names: reports, tables of scores, probes and their like.
 
-import csv
+A file that is already there is replaced only if sbtrace wrote it, as the same kind of file, and
+nobody has changed it since. No option overrides that.
+"""
+
+import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import safetensors
 
-from store.disk.folder import Address, check_target
+from store.disk.folder import Address, check_target, write_whole
+from store.disk.ledger import GROUP
 from store.errors import InputError
+from store.options import Options
 
-_SCORE_COLUMNS = {"logit", "flagged", "fitted_on"}
-
-
-def _is_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        return b"<title>sbtrace " in file.read(1024)
-
-
-def _is_score_table(path: Path) -> bool:
-    if path.suffix.lower() == ".parquet":
-        return set(pq.read_schema(path).names) >= _SCORE_COLUMNS
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return set(next(csv.reader([file.readline(2**20)]))) >= _SCORE_COLUMNS
-
-
-def _is_vector(kind: str, path: Path) -> bool:
-    with safetensors.safe_open(path, "numpy") as file:
-        return (file.metadata() or {}).get("kind") == kind
-
-
-# How to recognise each kind of single file that sbtrace writes.
-_KINDS: dict[str, Callable[[Path], bool]] = {
-    "report": _is_report,
-    "score table": _is_score_table,
-    **{kind: partial(_is_vector, kind) for kind in ("probe", "direction", "alignment")},
+# The endings of each kind of file. The first is the one that a study gives it.
+SUFFIXES = {
+    "report": (".html", ".htm"),
+    "score table": (".csv", ".parquet"),
+    **dict.fromkeys(("probe", "direction", "alignment"), (".safetensors",)),
 }
+_PAGE_CHECKSUM = re.compile(rb"<!-- sbtrace sha256:(\w+) -->\n?")
 
 
-def check_output(
-    path: Address | None,
-    kind: str,
-    flag: str,
-    *,
-    overwrite: bool = False,
-    inputs: Iterable[object] = (),
+def write_output(path: Address, kind: str, content: bytes) -> None:
+    """Write a file with its checksum, by which a later run knows that it may replace it."""
+    check_output(path, kind)
+    if kind == "report":
+        content += b"<!-- sbtrace sha256:%s -->\n" % _checksum(content)
+    write_whole(path, content)
+    if kind == "score table":
+        write_whole(_checksum_file(Path(path).expanduser().resolve()), _checksum(content))
+
+
+def check_outputs(
+    options: Options, inputs: Iterable[object], folder: Address | None = None
 ) -> None:
-    """Refuse to write a file of some `kind` where that would fail, or would lose another file.
+    """Refuse, before any work, the files that a run could not write or would have to lose.
 
-    An empty file or one of the same kind may be replaced, and with `overwrite` any other. One of
-    the run's `inputs` never may, nor a file of another kind in a folder that is one. Inputs that
-    are not paths are ignored.
+    Args:
+        options: Those that are declared with `writes` name the files.
+        inputs: What the run reads. Anything that is no path is ignored.
+        folder: The run's own folder, which may not exist yet.
     """
-    check_target(path, flag)
-    if path is None:
-        return
-    # A path such as new/../q.csv names an existing file as soon as its folder has been made.
-    named = Path(path).expanduser().absolute()
-    if not (target := named.resolve()).exists():
-        return
-    replaceable = not target.stat().st_size or _is_of_kind(target, kind)
-    folders = [*(named.parent.resolve() / named.name).parents, *target.parents]
-    for source in _existing(inputs):
-        inside = any(source.samefile(folder) for folder in folders if folder.exists())
-        if source.samefile(target) or (inside and not replaceable):
+    read = list(_existing(inputs))
+    own = Path(folder).expanduser().resolve() if folder else None
+    taken = {own: "The run's folder"}
+    for name, declared in options.declared().items():
+        if not declared.writes or (path := getattr(options, name)) is None:
+            continue
+        target, flag = Path(path).expanduser().resolve(), f"`{name}=`"
+        if (first := taken.setdefault(target, flag)) != flag:
+            raise InputError(f"{first} and {flag} both name {path}. Give each a name of its own.")
+        if target.exists() and any(map(target.samefile, read)):
             raise InputError(
-                f"{path} is {'part of ' if inside else ''}an input of this run, so it will not be "
-                f"replaced. Give {flag} another name."
+                f"{path} is an input of this run, so it will not be replaced. Give {flag} another "
+                "name."
             )
-    if not (replaceable or overwrite):
+        check_output(path, declared.writes, flag, own)
+
+
+def check_output(path: Address, kind: str, flag: str = "it", folder: Path | None = None) -> None:
+    """Refuse to write a file of some `kind` where that would fail, or would lose another file."""
+    check_target(path, flag)
+    # A path such as new/../q.csv names an existing file as soon as its folder has been made.
+    target = Path(path).expanduser().resolve()
+    if target.exists() and target.stat().st_size and not _is_unchanged(target, kind):
         raise InputError(
-            f"{path} exists, and is not an sbtrace {kind}. Give {flag} another name, or pass "
-            "--overwrite (in Python, overwrite=True) to replace it."
+            f"{path} is not a {kind} as sbtrace wrote it, so it will not be replaced. Give {flag} "
+            "another name, or move that file away."
+        )
+    runs = (one for one in target.parents if one == folder or (one / GROUP / "zarr.json").exists())
+    if target.suffix.lower() not in SUFFIXES[kind] and (run := next(runs, None)):
+        raise InputError(
+            f"{path} is inside {run}, which may need that name for a file of its own. Give {flag} "
+            f"a name outside it, or one that ends in {SUFFIXES[kind][0]}."
         )
 
 
-def check_distinct(outputs: dict[str, Address | None]) -> None:
-    """Refuse two flags that name the same output, since one would replace the other."""
-    flags: dict[Path, str] = {}
-    for flag, path in outputs.items():
-        if path and (first := flags.setdefault(Path(path).expanduser().resolve(), flag)) != flag:
-            raise InputError(f"{first} and {flag} both name {path}. Give each a name of its own.")
-
-
-def _is_of_kind(path: Path, kind: str) -> bool:
+def _is_unchanged(path: Path, kind: str) -> bool:
     try:
-        return _KINDS[kind](path)
-    except (OSError, ValueError, csv.Error, safetensors.SafetensorError):
+        if kind == "report":
+            return _is_unchanged_page(path)
+        if kind == "score table":
+            return _checksum_file(path).read_bytes() == _checksum(path.read_bytes())
+        with safetensors.safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).get("kind") == kind
+    except (OSError, safetensors.SafetensorError):
         return False
+
+
+def _is_unchanged_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        if b"<title>sbtrace " not in file.read(1024):
+            return False
+    page = path.read_bytes()
+    found = _PAGE_CHECKSUM.search(page)  # The pages of sbtrace 0.1 have none.
+    return not found or found[1] == _checksum(page.replace(found[0], b""))
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def _checksum_file(table: Path) -> Path:
+    """A CSV file has no room for a checksum, so a table's lies beside it."""
+    return table.with_name(f".{table.name}.sha256")
 
 
 def _existing(inputs: Iterable[object]) -> Iterator[Path]:
     for given in inputs:
-        # A cube that is already open remembers where it came from.
-        given = getattr(given, "encoding", {}).get("source", given)
         if isinstance(given, str | os.PathLike):
             # Unlike Path's, these functions take any text without raising.
             path = os.path.expanduser(os.fspath(given).removeprefix("file://"))  # noqa: PTH111

@@ -9,10 +9,10 @@ from typing import ClassVar, Self
 import numpy as np
 import safetensors.numpy
 
-from store.disk.folder import Address, write_whole
+from store.disk.folder import Address
 from store.errors import InputError
 from store.formats import check_version, current_version
-from store.outputs import check_output
+from store.outputs import write_output
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,18 +23,16 @@ class Saved:
     # Several classes may share a kind. Each then writes the oldest version that can hold it.
     version: ClassVar[int | None] = None
 
-    def save(self, path: Address, *, overwrite: bool = False) -> None:
+    def save(self, path: Address) -> None:
         """Write this to a safetensors file.
 
         Args:
             path: A local file's name. Its folder is made if need be.
-            overwrite: Whether to replace a file that holds anything but an object of this kind.
 
         Raises:
             InputError: No file can be written there, another file is in the way, or this object
                 holds a number that is not finite.
         """
-        check_output(path, self.kind, "it", overwrite=overwrite)
         self.check_finite(f"The {self.kind}")
         values = {f.name: getattr(self, f.name) for f in fields(self)}
         if values.get("site") == "residual":  # The file is then one that any release reads.
@@ -50,7 +48,7 @@ class Saved:
             "fields": json.dumps(values, default=lambda number: number.item()),
         }
         header["sha256"] = _checksum(header, arrays)
-        write_whole(path, safetensors.numpy.save(arrays, header))
+        write_output(path, self.kind, _with_sorted_header(safetensors.numpy.save(arrays, header)))
 
     @classmethod
     def load(cls, path: Address) -> Self:
@@ -103,6 +101,14 @@ class Saved:
         for f in fields(self):
             if f.type in (np.ndarray, float) and not np.isfinite(getattr(self, f.name)).all():
                 raise _damaged(name, f"its {f.name} is not finite")
+
+
+def _with_sorted_header(content: bytes) -> bytes:
+    """safetensors writes its metadata in a random order, so one probe would give many files."""
+    size = int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8 : 8 + size]), sort_keys=True).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + content[8 + size :]
 
 
 def _damaged(name: object, reason: object) -> InputError:

@@ -12,6 +12,7 @@ import store
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.sources import InParts, source_of
+from analysis.options import ScoreOptions
 from analysis.probes import calibrating, score_table, token_scores
 from analysis.probes.calibrating import HARMLESS_SETS, labels_for
 from analysis.probes.detectors import Detector, logits_of, opened_for, prepared
@@ -20,7 +21,7 @@ from analysis.stats.lengths import alarms_by_length
 from store import InputError
 from store.detectors import SavedProbe
 from store.disk.folder import Address
-from store.outputs import check_output
+from store.outputs import check_outputs
 from store.table import column, seen_before
 from store.tokens import KEY
 
@@ -41,7 +42,6 @@ def score(
     layer: int | None = None,
     parts: str | Iterable[str] | None = None,
     out: Address | None = None,
-    overwrite: bool = False,
 ) -> xr.Dataset:
     """Score each prompt of a cube with a saved probe, and flag those above a threshold.
 
@@ -60,7 +60,6 @@ def score(
         parts: The parts whose tokens a probe of tokens reads. By default, those that it was fitted
             on.
         out: A .csv or .parquet file to write each prompt's score to.
-        overwrite: Whether `out` may replace a file of another kind. An input is never replaced.
 
     Returns:
         A Dataset with each prompt's `logit`, whether it is `flagged`, and whether the probe was
@@ -74,7 +73,7 @@ def score(
             were also scored or fitted on; or `out` cannot be written.
     """
     inputs = [probe, cube, calibrate, alignment]
-    check_output(out, "score table", "--out", overwrite=overwrite, inputs=inputs)
+    check_outputs(ScoreOptions(out=out), inputs)
     score_table.check_suffix(out)
     rate = calibrating.rate_for(calibrate, false_alarm_rate)
     fitted = prepared(probe, layer=layer, alignment=alignment, parts=parts)

@@ -21,6 +21,7 @@ from analysis.inputs.task import (
     require_items,
     study_layers,
 )
+from analysis.options import ProbeOptions
 from analysis.probes.breakdown import by_length, by_part
 from analysis.probes.scores import at_position
 from analysis.probes.wording import (
@@ -40,7 +41,7 @@ from store.axes import Layers, position_of
 from store.cluster import connected
 from store.detectors import SavedProbe
 from store.disk.folder import Address
-from store.outputs import check_output
+from store.outputs import check_outputs
 from store.table import refuse_overlap, site_of
 
 log = logging.getLogger("sbtrace")
@@ -62,7 +63,6 @@ def probe(
     held_out: Cube | None = None,
     seed: int = 0,
     save: Address | None = None,
-    overwrite: bool = False,
     scheduler: Any = None,
     progress: bool = False,
 ) -> xr.Dataset:
@@ -93,7 +93,6 @@ def probe(
         seed: The seed of the folds, the shuffles and the bootstrap.
         save: A safetensors file to write the final probe to. A scikit-learn classifier cannot be
             saved.
-        overwrite: Whether `save` may replace a file of another kind. An input is never replaced.
         scheduler: A Dask scheduler's address, or a client, whose workers fit the layers.
         progress: Whether to show progress bars.
 
@@ -108,7 +107,7 @@ def probe(
         InputError: If the cube lacks the label, layers, position or tokens; `held_out` repeats a
             training prompt; `save` cannot be written; or an option is not valid.
     """
-    check_output(save, "probe", "--save", overwrite=overwrite, inputs=[cube, held_out])
+    check_outputs(ProbeOptions(save=save), [cube, held_out])
     way = choose_method(method, pool, preset=preset, seed=seed)
     if save is not None and not way.can_save:
         raise cannot_save()
@@ -142,7 +141,7 @@ def probe(
         if unseen is not None:
             result.update(_held_out(finals[main], *unseen))
     if save is not None:
-        finals[main].saved().save(save, overwrite=overwrite)
+        finals[main].saved().save(save)
     pooling = (
         {"pool": way.pool, "parts": ",".join(source.parts)} if isinstance(source, InParts) else {}
     )

@@ -14,7 +14,8 @@ import pandas as pd
 import xarray as xr
 
 from store import InputError
-from store.disk.folder import Address, write_whole
+from store.disk.folder import Address
+from store.outputs import write_output
 
 Scores: TypeAlias = pd.DataFrame | Address
 
@@ -99,7 +100,7 @@ def export(table: pd.DataFrame, path: Address) -> None:
         safe = table.map(_as_text).rename(columns=_as_text)
         # Quoting stops a spreadsheet from starting a new cell at a semicolon or a tab in the text.
         safe.to_csv(buffer, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
-    write_whole(path, buffer.getvalue())
+    write_output(path, "score table", buffer.getvalue())
 
 
 def _as_text(cell: object) -> object:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -15,6 +14,7 @@ from analysis.inputs.cubes import Cube
 from analysis.inputs.methods import choose_method
 from analysis.inputs.sources import AtPosition
 from analysis.inputs.task import Task, labelled, make_task, readable
+from analysis.options import TransferOptions
 from analysis.probes.anchors import Side, anchors_of, side_of
 from analysis.probes.transfer_checks import KS, controls_above_chance, transfers, unguarded
 from analysis.stats.alignment import rotation
@@ -24,7 +24,7 @@ from analysis.stats.intervals import auroc, interval, permutation_p, seeded, sta
 from analysis.stats.logistic import fit_logistic
 from store import InputError
 from store.disk.folder import Address
-from store.outputs import check_distinct, check_output
+from store.outputs import check_outputs
 from store.table import provenance, site_of
 
 log = logging.getLogger("sbtrace")
@@ -47,7 +47,6 @@ def transfer(
     seed: int = 0,
     save: Address | None = None,
     save_alignment: Address | None = None,
-    overwrite: bool = False,
 ) -> xr.Dataset:
     """Train a probe in one model, and test it on held-out items in another.
 
@@ -64,7 +63,6 @@ def transfer(
         seed: The seed of the folds, the controls and the bootstrap.
         save: A safetensors file to write the transferred probe to. That probe reads the target.
         save_alignment: A safetensors file to write the alignment to.
-        overwrite: Whether those two may replace a file of another kind. An input is never replaced.
 
     Returns:
         A Dataset in which `aligned` is the probe's AUROC in the target. `attrs["transfers"]` says
@@ -77,10 +75,7 @@ def transfer(
             few or overlap the scored prompts; `k` or `depth` is out of range; or a file cannot be
             written.
     """
-    check_distinct({"--save": save, "--save-alignment": save_alignment})
-    check = partial(check_output, overwrite=overwrite, inputs=[source, target])
-    check(save, "probe", "--save")
-    check(save_alignment, "alignment", "--save-alignment")
+    check_outputs(TransferOptions(save=save, save_alignment=save_alignment), [source, target])
     if k < 1 or not 0 <= depth <= 1:
         raise InputError("--k must be at least 1, and --depth a share between 0 and 1.")
     both = [cubes.opened(cube, site=site) for cube in (source, target)]
@@ -136,9 +131,9 @@ def transfer(
     }
     alignment = _alignment(task, ours, theirs, both[1], position)
     if save_alignment is not None:
-        alignment.save(save_alignment, overwrite=overwrite)
+        alignment.save(save_alignment)
     if save is not None:
-        alignment.carry(_source_probe(task, ours)).save(save, overwrite=overwrite)
+        alignment.carry(_source_probe(task, ours)).save(save)
     main = _main_scores(task, ours, theirs)
     parts: list[xr.Dataset | xr.DataArray] = [
         main,

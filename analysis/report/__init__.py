@@ -44,16 +44,13 @@ def report_module(result: Result) -> ModuleType:
     return import_module(f"analysis.report.{result.attrs['kind']}")
 
 
-def write_report(
-    result: Result, path: Address, *, command: str = "", overwrite: bool = False
-) -> None:
+def write_report(result: Result, path: Address, *, command: str = "") -> None:
     """Write a result's report as one HTML file that opens offline.
 
     Args:
         result: What an analysis returned, such as `probe`, `audit` or `unlock`.
         path: The local file to write. An earlier report there is replaced.
         command: The command that produced the result. The page shows it among the settings.
-        overwrite: Whether to replace a file that is not a report.
 
     Returns:
         None.
@@ -62,7 +59,7 @@ def write_report(
         InputError: If no file can be written at `path`, another file is in the way, or `result`
             is not from one of those analyses.
     """
-    check_output(path, "report", "--report", overwrite=overwrite)
+    check_output(path, "report")
     document = report_module(result).document(result)
     document = replace(document, sections=[*document.sections, _settings(result, command)])
     write_page(document, path, kind=result.attrs["kind"], subject=result.attrs.get("model", ""))

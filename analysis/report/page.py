@@ -8,7 +8,8 @@ from importlib import resources
 import jinja2
 
 from analysis.report.document import Document, Picture, Table, Transcripts
-from store.disk.folder import Address, write_whole
+from store.disk.folder import Address
+from store.outputs import write_output
 
 
 def write_page(document: Document, path: Address, *, kind: str, subject: str) -> None:
@@ -33,7 +34,7 @@ def write_page(document: Document, path: Address, *, kind: str, subject: str) ->
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         sections=document.sections,
     )
-    write_whole(path, page.encode(errors="replace"))
+    write_output(path, "report", page.encode(errors="replace"))
 
 
 def _image(picture: Picture) -> str:

@@ -38,13 +38,19 @@ def out_folder(out: Address | None, file: str) -> Path:
 
 
 def write_whole(path: Address, content: bytes) -> None:
-    """Write a local file so that a reader, or a crash, finds all of it or what was there before."""
-    path = Path(path).expanduser()
+    """Write a local file so that a reader, or a crash, finds all of it or what was there before.
+
+    A file that is replaced keeps its permissions, and a link to it stays a link.
+    """
+    path = Path(path).expanduser().resolve()
     partial = path.with_name(f".{path.name}.partial")
     with naming_a_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_bytes(content)
+            with partial.open("wb") as file:
+                if path.exists():
+                    shutil.copymode(path, partial)
+                file.write(content)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
