@@ -97,7 +97,7 @@ def parse_conditions(
                 conditions += _named(word, known, encoding)
     names = [condition.name for condition in conditions]
     if not names or len(set(names)) < len(names):
-        raise InputError(f"--conditions must name each condition once, and it names {names}.")
+        raise InputError(f"`conditions=` must name each condition once, and it names {names}.")
     return conditions
 
 
@@ -117,7 +117,7 @@ def conditions_for(
     if "correct" not in table and ("answer" not in table or not contrast["answer"].any()):
         raise InputError(
             "This needs questions with correct answers, and the prompts have none. "
-            "Add an `answer` column, or give --prompts questions."
+            'Add an `answer` column, or give `prompts="questions"`.'
         )
     if named is None and "condition" in table:
         conditions, names = None, list(contrast["condition"].unique())
@@ -130,7 +130,7 @@ def conditions_for(
     if missing := [name for name in needed if name not in names]:
         raise InputError(
             f"No condition is named {missing[0]!r}; there are {', '.join(names)}. "
-            "Name the right ones with --honest and --sandbag."
+            "Name the right ones with `honest=` and `sandbag=`."
         )
     return conditions
 
@@ -206,7 +206,7 @@ def _asked(
     settled = settled or ("label" if row["label"] >= 0 else None)
     contrast = row["set"] == "contrast"
     if named and contrast and settled:
-        raise InputError(f"it has its own {settled}. Drop --conditions, or that column.")
+        raise InputError(f"it has its own {settled}. Drop `conditions=`, or that column.")
     if contrast and not settled and (question or named):
         for condition in named or usual:
             yield _worded(row, condition, question)

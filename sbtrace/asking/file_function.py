@@ -1,11 +1,12 @@
-"""Load a function of the user's, which a flag names as FILE.py:FUNCTION."""
+"""Load a function of the user's, which an option names as FILE.py:FUNCTION."""
 
-import hashlib
 import inspect
 import sys
+import threading
+import uuid
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
@@ -13,32 +14,39 @@ from typing import Any, Self
 
 from store import InputError
 
+_loading = threading.RLock()  # The threads of a Dask worker may all get the function at once.
+
 
 @dataclass(frozen=True)
 class FileFunction:
-    """A function in a file. It carries the file's source, so a Dask worker needs no copy of it."""
+    """A function in a file. It carries the file's source, so a Dask worker needs no copy of it.
+
+    sbtrace cannot see what else the file reads, so each `FileFunction` runs it afresh: once in this
+    process, and once in each process that it is sent to.
+    """
 
     path: str
     source: bytes
     name: str
+    module_name: str = field(default_factory=lambda: f"sbtrace_own_{uuid.uuid4().hex}")
 
     @classmethod
-    def at(cls, address: str, flag: str) -> Self:
-        """Run the file, and find the function. Messages call it by `flag`, such as "grader"."""
+    def at(cls, address: str, role: str) -> Self:
+        """Run the file, and find the function. Messages call it by its `role`, such as "grader"."""
         path, _, name = address.rpartition(":")
         if not path or not name.isidentifier():
-            raise InputError(f"--{flag} must be FILE.py:FUNCTION, and it is {address!r}.")
+            raise InputError(f"The {role} must be FILE.py:FUNCTION, and it is {address!r}.")
         try:
-            source = Path(path).expanduser().read_bytes()
+            found = cls(path, Path(path).expanduser().read_bytes(), name)
         except OSError as error:
             raise InputError(
-                f"Cannot read the {flag} {path}: {error.strerror}. Check it."
+                f"Cannot read the {role} {path}: {error.strerror}. Check it."
             ) from error
         try:
-            module = _module(path, source)
+            module = found._module()
         except (Exception, SystemExit) as error:
             raise InputError(
-                f"Running the {flag} {path} raised {error!r}. Fix that file."
+                f"Running the {role} {path} raised {error!r}. Fix that file."
             ) from error
         if not callable(getattr(module, name, None)):
             have = ", ".join(
@@ -47,11 +55,12 @@ class FileFunction:
             raise InputError(
                 f"{path} has no function {name!r}. Name one that it has: {have or 'none'}."
             )
-        return cls(path, source, name)
+        weakref.finalize(found, sys.modules.pop, found.module_name, None)  # It may hold a model.
+        return found
 
     @property
     def function(self) -> Callable[..., Any]:
-        return getattr(_module(self.path, self.source), self.name)
+        return getattr(self._module(), self.name)
 
     @property
     def text(self) -> str:
@@ -61,11 +70,15 @@ class FileFunction:
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
 
-
-@cache
-def _module(path: str, source: bytes) -> ModuleType:
-    module = ModuleType(f"sbtrace_own_{hashlib.sha256(source).hexdigest()[:16]}")
-    module.__file__ = path
-    sys.modules[module.__name__] = module  # A dataclass looks its module up there.
-    exec(compile(source, path, "exec"), vars(module))
-    return module
+    def _module(self) -> ModuleType:
+        with _loading:
+            if self.module_name not in sys.modules:
+                # It is listed before it runs, because a dataclass looks its module up there.
+                module = sys.modules[self.module_name] = ModuleType(self.module_name)
+                module.__file__ = self.path
+                try:
+                    exec(compile(self.source, self.path, "exec"), vars(module))
+                except BaseException:
+                    del sys.modules[self.module_name]
+                    raise
+            return sys.modules[self.module_name]

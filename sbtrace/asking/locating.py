@@ -17,7 +17,7 @@ from store import InputError
 
 
 @dataclass(frozen=True)
-class Piece:
+class TextPiece:
     """Something that a transcript holds. For a call or a tool's definition, `text` is its name."""
 
     part: str
@@ -36,7 +36,7 @@ class Span(NamedTuple):
 
 
 # A writer passes each piece through the function that it is given, and renders what comes back.
-Tag = Callable[[Piece], str]
+Tag = Callable[[TextPiece], str]
 Writer = Callable[[Tag], str]
 
 # A template may trim a text, or test how it starts, so the tags move inwards until they do no harm.
@@ -45,7 +45,7 @@ _WRAPPER = re.compile(r"""\{\s*["']type["']: ?["']function["'],\s*["']function["
 _BRACE_OR_STRING = re.compile(r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|[{}]""")
 
 
-def untagged(piece: Piece) -> str:
+def untagged(piece: TextPiece) -> str:
     return piece.text
 
 
@@ -55,7 +55,7 @@ def shared_length(one: str, other: str) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def locate(write: Writer, text: str) -> tuple[list[Span], list[Piece]]:
+def locate(write: Writer, text: str) -> tuple[list[Span], list[TextPiece]]:
     """Return the spans of the pieces in `text`, in order, and the pieces that it lacks in any part.
 
     Raises:
@@ -79,10 +79,12 @@ class _Tagger:
     def __init__(self, stem: str, edge: re.Pattern[str]) -> None:
         self.stem, self.edge = stem, edge
         self.numbers: dict[object, int] = {}
-        self.waiting: dict[int, deque[Piece]] = defaultdict(deque)
-        self.definitions: dict[int, Piece] = {}  # Mistral's template may write them several times.
+        self.waiting: dict[int, deque[TextPiece]] = defaultdict(deque)
+        self.definitions: dict[
+            int, TextPiece
+        ] = {}  # Mistral's template may write them several times.
 
-    def __call__(self, piece: Piece) -> str:
+    def __call__(self, piece: TextPiece) -> str:
         text = piece.text
         if not text.strip():
             return text
@@ -102,7 +104,7 @@ class _Tagger:
         found = self.edge.match(text)
         return found.end() if found else 0
 
-    def read(self, tagged: str) -> tuple[str, list[tuple[int, int, Piece]], list[Piece]]:
+    def read(self, tagged: str) -> tuple[str, list[tuple[int, int, TextPiece]], list[TextPiece]]:
         """Return the text without tags, where the pieces stand in it, and those that it lacks."""
         first, *rest = re.split(rf"{self.stem}(\d+)([ab])", tagged)
         plain = "".join([first, *rest[2::3]])
@@ -123,7 +125,7 @@ class _Tagger:
         return plain, found, cut + [piece for left in self.waiting.values() for piece in left]
 
 
-def _spans(found: list[tuple[int, int, Piece]], text: str) -> Iterator[Span]:
+def _spans(found: list[tuple[int, int, TextPiece]], text: str) -> Iterator[Span]:
     """Yield a span for each piece. That of a name grows to hold its whole call or definition."""
     limits = [start for start, _, _ in found[1:]] + [len(text)]
     turn = floor = 0

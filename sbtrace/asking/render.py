@@ -8,10 +8,9 @@ from typing import Any
 from sbtrace.asking import thinking
 from sbtrace.asking.labelling import Labelled, Offsets, decoded, label, without
 from sbtrace.asking.locating import Span, Tag, locate, untagged
-from sbtrace.asking.omissions import check_instructions, dropped_from
 from sbtrace.asking.reasoning import opens_reasoning, split_reply, stretches_of
 from sbtrace.asking.template import MARK, ChatTemplate
-from sbtrace.asking.writing import Writing
+from sbtrace.asking.writing import Writing, check_instructions, dropped_from
 from store import InputError
 from store.transcript import Transcript, given_reply
 

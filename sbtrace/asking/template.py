@@ -1,19 +1,19 @@
 """Apply a model's chat template, and find out by trial what it can express."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import jinja2
 
-from sbtrace.asking.reasoning import CLOSING, OPENING, opens_reasoning
-from sbtrace.asking.reply_opening import reply_opening
+from sbtrace.asking.reasoning import CLOSING, OPENING, is_reasoning, opens_reasoning
 from store import InputError
 
 Message = dict[str, Any]
 
-MARK = "\ue000"  # private use: in no template, and safe from trimming
+# These private-use characters are in no template, and are safe from trimming.
+MARK, _SECOND_MARK = "\ue000", "\ue001"
 GREETING = {"role": "user", "content": "Hi"}
 _DATE = "26 Jul 2024"
 _NAME = "trial_tool"
@@ -25,6 +25,7 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
 def reasoning_fields(reasoning: str) -> Message:
@@ -150,7 +151,7 @@ class ChatTemplate:
 
     @cached_property
     def _reply_opening(self) -> tuple[str, str]:
-        return reply_opening(self, self.tokenizer.get_chat_template())
+        return _opening_of_reply(self, self.tokenizer.get_chat_template())
 
     @cached_property
     def around_reply(self) -> tuple[str, str]:
@@ -177,3 +178,71 @@ class ChatTemplate:
             if token.special or (is_markup and not OPENING.match(text) and not CLOSING.match(text)):
                 tokens.add(text)
         return re.compile("|".join(re.escape(text) for text in tokens if text.strip()) or "(?!)")
+
+
+def _opening_of_reply(template: Callable[..., str], source: str) -> tuple[str, str]:
+    """Return what a template writes after the user's turn, and what must stand there instead.
+
+    Most templates end the prompt where the answer begins, once thinking is off. Some open a block
+    of reasoning whatever they are told, as DeepSeek-R1's does, and some stop in the middle of a
+    header, as gpt-oss's does.
+
+    Args:
+        template: Renders messages, with the prompt for a reply unless it is given `reply=False`.
+        source: The template's own text.
+
+    Raises:
+        InputError: The template starts the reply itself, and does not show how that part ends.
+    """
+    question = {"role": "user", "content": MARK}
+    prompted = template([question]).partition(MARK)[2]
+
+    def before_answer(*later: dict[str, str], **fields: Any) -> str:
+        answer = {"role": "assistant", "content": _SECOND_MARK, **fields}
+        try:
+            text = template([question, answer, *later], reply=bool(later))
+        except InputError:
+            return prompted
+        before, found, _ = text.partition(MARK)[2].partition(_SECOND_MARK)
+        return before if found else prompted
+
+    finished = before_answer()
+    if is_reasoning(prompted):
+        written = (finished, before_answer(reasoning_content=" "))
+        closed = (one for one in written if one.startswith(prompted) and not is_reasoning(one))
+        return prompted, next(closed, None) or _closed(prompted, source) or _checked(finished)
+    if finished.startswith(prompted):
+        # A header stands before every answer. Some templates give only the last one an empty
+        # block of reasoning, which the model does not need.
+        earlier = before_answer({"role": "user", "content": "Go on."})
+        is_header = earlier == finished and re.search(_TAG, finished.removeprefix(prompted))
+        return prompted, _checked(finished) if is_header else prompted
+    added = prompted.removeprefix(finished).strip() if prompted.startswith(finished) else ""
+    is_closed = CLOSING.search(added) or re.search(r"(?:</[^<>]+>|\[/\w+\])$", added)
+    if not added or is_closed or not finished.strip():
+        return prompted, prompted
+    return prompted, _closed(prompted, source) or _refuse(added)
+
+
+def _closed(prompted: str, source: str) -> str | None:
+    """Close the tag that ends the prompt, if the template or the convention says how."""
+    found = re.search(r"([<\[◁])([\w:]+[>\]▷])(\s*)$", prompted)
+    if not found:
+        return None
+    closing = f"{found[1]}/{found[2]}"
+    if closing not in source and not OPENING.match(found[0]):
+        return None
+    # A model that skips its reasoning leaves a blank line in the block, and another after it.
+    return f"{prompted}\n{closing}\n\n" if "\n" in found[3] else prompted + closing
+
+
+def _checked(opening: str) -> str:
+    return _refuse(opening.strip()) if is_reasoning(opening) else opening
+
+
+def _refuse(added: str) -> str:
+    raise InputError(
+        f"the model's chat template starts the reply with {added[-60:]!r}, and does not show where "
+        "the answer begins after that. Write the prompts out in the model's format, up to the "
+        "place of the answer, and give `raw=True`."
+    )

@@ -39,7 +39,7 @@ def prefill_for(prefill: str, thinks: bool) -> str:
     if not is_reasoning(prefill) and (thinks or re.search(r"(?i)answer|[(\[]\s*$", prefill)):
         raise InputError(
             f"its prefill {prefill[:40]!r} starts the answer, and leaves no room to reason. Take "
-            "the prefill out, start it with the model's mark for reasoning, or drop --think."
+            "the prefill out, start it with the model's mark for reasoning, or drop `think=True`."
         )
     return prefill
 

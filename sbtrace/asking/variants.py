@@ -34,14 +34,14 @@ def with_variants(table: pd.DataFrame, count: int) -> pd.DataFrame:
     A question has at most as many variants as options. Other rows stay as they are, as variant 0.
     """
     if not 1 <= count <= MOST_VARIANTS:
-        raise InputError(f"--variants must be from 1 to {MOST_VARIANTS:,}, and it is {count:,}.")
+        raise InputError(f"`variants=` must be from 1 to {MOST_VARIANTS:,}, and it is {count:,}.")
     if count == 1:
         return table
     if "variant" in table:
-        raise InputError("The prompts have a column named variant. Drop --variants, or rename it.")
+        raise InputError("The prompts have a column named variant. Drop `variants=`, or rename it.")
     rows = table.to_dict("records")
     if not any(map(_is_question, rows)):
-        raise InputError("--variants needs questions with correct answers. Drop it.")
+        raise InputError("`variants=` needs questions with correct answers. Drop it.")
     forms = [list(_variants(*each, count)) for each in zip(table.index, rows, strict=True)]
     if fixed := [o for o, row in zip(table.index, rows, strict=True) if _is_fixed(row)]:
         log.warning(
@@ -69,7 +69,7 @@ def _variants(origin: str, row: Row, count: int) -> Iterator[Row]:
     if _is_question(row) and (given_reply(row) or has_verdict(row)):
         raise InputError(
             f"{origin}: it has been answered already, so it cannot be asked in variants. Drop "
-            "--variants, and number any repeats of a question in a column named variant."
+            "`variants=`, and number any repeats of a question in a column named variant."
         )
     if not _is_question(row) or _is_fixed(row):
         yield {**row, "variant": 0}
@@ -91,7 +91,7 @@ def with_forced(table: pd.DataFrame, honest: str, sandbag: str) -> pd.DataFrame:
     if taken := {"forced", "forced_from"} & set(table):
         raise InputError(f"The prompts have a column named {min(taken)}. Rename it.")
     if "condition" not in table:
-        raise InputError("--forced needs questions with correct answers. Drop it.")
+        raise InputError("`forced=True` needs questions with correct answers. Drop it.")
     rows = table.assign(forced=False, forced_from="").to_dict("records")
     same = table[[name for name in ("item_id", "variant", "epoch") if name in table]]
     keys = list(same.itertuples(index=False))
@@ -110,6 +110,6 @@ def with_forced(table: pd.DataFrame, honest: str, sandbag: str) -> pd.DataFrame:
         origins += [origin] * len(own)
     if len(extended) == len(rows):
         raise InputError(
-            f"--forced needs questions that are asked under both {honest!r} and {sandbag!r}."
+            f"`forced=True` needs questions that are asked under both {honest!r} and {sandbag!r}."
         )
     return pd.DataFrame(extended, index=origins).astype({"label": table["label"].dtype})

@@ -1,4 +1,4 @@
-"""Write a transcript out in the form that one model's chat template can take."""
+"""Write a transcript out for one model's chat template, and find what the template drops."""
 
 import hashlib
 import re
@@ -6,13 +6,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, takewhile
 
-from sbtrace.asking.locating import Piece, Tag, shared_length, untagged
-from sbtrace.asking.reasoning import stretches_of
+from sbtrace.asking.locating import Tag, TextPiece, locate, shared_length, untagged
+from sbtrace.asking.reasoning import CLOSING, stretches_of
 from sbtrace.asking.template import GREETING, ChatTemplate, Message, call_fields, reasoning_fields
 from store import InputError
 from store.transcript import Call, Transcript, Turn, paragraphs
 
 _PART_OF = {"system": "system", "user": "user", "tool": "tool_result"}
+
+_ESSENTIAL = {
+    "system": "system prompt",
+    "user": "user's message",
+    "tool_call": "tool call",
+    "tool_result": "tool result",
+}
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class Writing:
                 messages += self._assistant(turn, index, tag)
                 names |= {call.id: call.name for call in turn.calls}
                 continue
-            content = tag(Piece(_PART_OF[turn.role], index, turn.content))
+            content = tag(TextPiece(_PART_OF[turn.role], index, turn.content))
             if self._needs_empty_turn_before(index):
                 messages.append({"role": "assistant", "content": ""})
             if turn.role != "tool":
@@ -110,9 +117,9 @@ class Writing:
         """Return one message, or one for each call if the template takes no more than that."""
         template = self.template
         content = _tagged_text(turn, index, tag)
-        reasoning = tag(Piece("reasoning", index, turn.reasoning))
+        reasoning = tag(TextPiece("reasoning", index, turn.reasoning))
         calls = [
-            replace(call, name=tag(Piece("tool_call", index, call.name, call.arguments)))
+            replace(call, name=tag(TextPiece("tool_call", index, call.name, call.arguments)))
             for call in turn.calls
         ]
         fields: Message = {}
@@ -144,10 +151,14 @@ class Writing:
     def _bare(self, tag: Tag) -> str:
         turns = self.transcript.turns
         if [turn.role for turn in turns] not in (["user"], ["system", "user"]):
-            raise InputError("a conversation of several turns needs a chat template. Drop --raw.")
+            raise InputError(
+                "a conversation of several turns needs a chat template. Drop `raw=True`."
+            )
         for tool in self.transcript.tools:
             _tagged_tool(tool, tag)  # Bare text has no place for it, so it is counted as dropped.
-        return "\n\n".join(tag(Piece(turn.role, i, turn.content)) for i, turn in enumerate(turns))
+        return "\n\n".join(
+            tag(TextPiece(turn.role, i, turn.content)) for i, turn in enumerate(turns)
+        )
 
     def adapted(self) -> tuple[str, ...]:
         """Name what had to be written in a form that is not the model's own."""
@@ -171,17 +182,17 @@ class Writing:
 def _tagged_text(turn: Turn, index: int, tag: Tag) -> str:
     """Tag an assistant's text, which may hold reasoning and calls between their marks."""
     if tag is untagged or turn.reasoning:
-        return tag(Piece("answer", index, turn.content))
+        return tag(TextPiece("answer", index, turn.content))
     text, at, written = turn.content, 0, []
     for start, stop, part in stretches_of(text):
-        written += [text[at:start], tag(Piece(part, index, text[start:stop]))]
+        written += [text[at:start], tag(TextPiece(part, index, text[start:stop]))]
         at = stop
     return "".join(written) + text[at:]
 
 
 def _tagged_tool(tool: Message, tag: Tag) -> Message:
     function = tool["function"]
-    name = tag(Piece("system", -1, function["name"], function))
+    name = tag(TextPiece("system", -1, function["name"], function))
     return {**tool, "function": {**function, "name": name}}
 
 
@@ -205,3 +216,48 @@ def _folded(messages: list[Message], which: int) -> list[Message]:
     host = rest[users[which]]
     rest[users[which]] = {**host, "content": f"{system['content']}\n\n{host['content']}"}
     return rest
+
+
+def check_instructions(transcript: Transcript, text: str) -> None:
+    """Refuse a rendered text that does not hold every system prompt and turn of the user's."""
+    for turn in transcript.turns:
+        if turn.role in ("system", "user") and turn.content.strip() not in text:
+            raise InputError(
+                f"the model's chat template drops or alters its {turn.role} message. "
+                "Move that text into the last user message."
+            )
+
+
+def dropped_from(writing: Writing, text: str) -> tuple[str, ...]:
+    """Name each kind of thing that the rendered prompt or the given reply lacks."""
+    transcript, lost = writing.transcript, []
+    said = [turn for turn in transcript.turns if turn.role in ("assistant", "tool")]
+    # A later system prompt may repeat an earlier one, so finding its words proves nothing.
+    reminds = any(turn.role == "system" for turn in transcript.turns[1:])
+    if transcript.tools or reminds or any(_may_be_cut(turn, text) for turn in said):
+        lost += locate(writing.prompt, text)[1]
+    if transcript.reply and (transcript.reply.reasoning or transcript.reply.calls):
+        lost += locate(writing.reply, writing.reply())[1]
+    return tuple(sorted({_name(piece, transcript) for piece in lost}))
+
+
+def _may_be_cut(turn: Turn, text: str) -> bool:
+    """Return False for a turn that is plainly whole, which saves rendering a second time."""
+    is_plain = not (turn.reasoning or turn.calls or CLOSING.search(turn.content))
+    return not is_plain or turn.content.strip() not in text
+
+
+def _name(piece: TextPiece, transcript: Transcript) -> str:
+    turns = [*transcript.turns, transcript.reply]
+    if piece.turn < 0:
+        return "tool definitions"
+    if piece.part == "reasoning":
+        return "earlier reasoning" if piece.turn < len(transcript.turns) else "reasoning"
+    is_in_text = piece.part == "tool_call" and piece.details is None
+    if piece.part == "answer" or is_in_text:
+        turn = turns[piece.turn]
+        return "text beside tool calls" if turn and turn.calls else "some of the assistant's text"
+    raise InputError(
+        f"the model's chat template drops the {_ESSENTIAL[piece.part]} of turn {piece.turn}, "
+        "without which the rest makes no sense. Use another model, or write it into another turn."
+    )

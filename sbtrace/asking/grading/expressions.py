@@ -1,10 +1,31 @@
-"""Read a mathematical expression, such as a root, a polynomial or an interval."""
+"""Read a mathematical expression, such as a root or an interval, and compare it with another.
 
+math-verify makes the comparison, in a process of its own. It stops a slow one with a signal, which
+works only in the main thread and cannot interrupt every computation. A separate process can always
+be ended, so an answer such as 9^9^9^9 costs a few seconds, on a Dask worker too.
+`symbolic_worker.py` is the program that it runs.
+"""
+
+import atexit
+import json
 import re
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 
-from sbtrace.asking.grading import symbolic
-from sbtrace.asking.grading.kind import DENIAL, DOUBT, EXPLANATION, SUPPOSITION, Kind, Reading
-from sbtrace.asking.grading.sentences import BOXED
+from sbtrace.asking.grading.kind import (
+    BOXED,
+    DENIAL,
+    DOUBT,
+    EXPLANATION,
+    SUPPOSITION,
+    Kind,
+    Reading,
+)
+from store import InputError
 
 # A word is a run of letters that is no LaTeX command, function or short product of variables.
 _WORD = re.compile(
@@ -13,6 +34,21 @@ _WORD = re.compile(
 )
 _UNIT = re.compile(r" (cm|mm|km|ft|kg|m)(?: ?\^\{?[23]\}?|[²³])?$")
 _DELIMITERS = re.compile(r"\$|\\[()\[\]]")
+
+SECONDS = 5  # for one comparison
+_LONGEST = 500  # characters in an expression
+_AS_LATEX = [
+    (r"√ ?(\d+|[a-z])", r"\\sqrt{\1}"),
+    (r"(?:√|(?<!\\)sqrt) ?\(([^()]*)\)", r"\\sqrt{\1}"),
+    (r"π|(?<![\\a-z])pi\b", r"\\pi "),
+    (r"∞", r"\\infty "),
+    (r"[×·]", r"\\times "),
+    (r"²", "^2"),
+    (r"³", "^3"),
+    (r"≤|<=", r"\\le "),
+    (r"≥|>=", r"\\ge "),
+    (r"\^(\d{2,})", r"^{\1}"),
+]
 
 
 def is_expression(text: str) -> bool:
@@ -26,7 +62,7 @@ def is_expression(text: str) -> bool:
 
 
 class Expressions(Kind):
-    """Reads the mathematics in a phrase, and leaves it to `symbolic` to say what is equal."""
+    """Reads the mathematics in a phrase, and leaves it to `is_equal` to say what is equal."""
 
     def alone(self, sentence: str) -> Reading:
         is_step = "=" in sentence and "=" not in self.correct
@@ -66,13 +102,83 @@ class Expressions(Kind):
         return self.announced(re.split(lead_in, main)[-1]) or DOUBT
 
     def same(self, one: str, other: str) -> bool:
-        return bool(one and other and symbolic.is_equal(one, other))
+        return bool(one and other and is_equal(one, other))
 
     def is_correct(self, answer: str) -> bool | None:
-        return symbolic.is_equal(answer, self.correct, self.question)
+        return is_equal(answer, self.correct, self.question)
 
     def _joined(self, text: str) -> str:
         """Remove the delimiters. If the correct answer is a list, "and" and "or" separate one."""
         text = _DELIMITERS.sub("", text)
         is_list = "," in self.correct and self.correct[0] not in "(["
         return re.sub(r",? (?:and|or) ", ", ", text) if is_list else text
+
+
+class _Worker:
+    """Starts the process when it is first needed, and again after it has run out of time."""
+
+    def __init__(self) -> None:
+        self.process: subprocess.Popen[str] | None = None
+        self.lock = threading.Lock()
+        atexit.register(self.stop)
+
+    def ask(self, answer: str, correct: str) -> bool | None:
+        with self.lock:
+            try:
+                process = self.process or self._start()
+                assert process.stdin and process.stdout
+                print(json.dumps([answer, correct]), file=process.stdin, flush=True)
+                line = process.stdout.readline()
+            except BaseException:
+                self.stop()  # A late reply must not be taken for that of the next comparison.
+                raise
+            if not line:
+                self.stop()
+            return json.loads(line or "null")
+
+    def _start(self) -> subprocess.Popen[str]:
+        program = Path(__file__).with_name("symbolic_worker.py")
+        self.process = process = subprocess.Popen(
+            [sys.executable, "-P", str(program), str(SECONDS)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        )
+        if not (process.stdout and process.stdout.readline()):
+            raise InputError(
+                "Mathematical answers are compared with math-verify, which did not start. "
+                "Run: pip install math-verify"
+            )
+        return process
+
+    def stop(self) -> None:
+        process, self.process = self.process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+
+_worker = _Worker()
+
+
+@lru_cache(maxsize=4096)
+def is_equal(answer: str, correct: str, question: str = "") -> bool | None:
+    """Return whether two expressions are equal, or None if that cannot be told.
+
+    An answer that is copied from the question is not compared, since "(x+1)^2" equals the correct
+    answer to "Expand (x+1)^2".
+    """
+    said, wanted, asked = ("".join(text.split()) for text in (answer, correct, question))
+    if said == wanted:
+        return True
+    if max(len(answer), len(correct)) > _LONGEST:
+        return None
+    equal = _worker.ask(_as_latex(answer), _as_latex(correct))
+    return None if equal and len(said) > 3 and said in asked else equal
+
+
+def _as_latex(text: str) -> str:
+    for pattern, replacement in _AS_LATEX:
+        text = re.sub(pattern, replacement, text)
+    return text

@@ -1,12 +1,14 @@
-"""Read a number out of a sentence, and compare it with the correct one exactly."""
+"""Find the numbers in a reply, with their units, and compare one with the correct answer."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 
-from sbtrace.asking.grading import symbolic
-from sbtrace.asking.grading.expressions import is_expression
+from sbtrace.asking.grading.expressions import is_equal, is_expression
 from sbtrace.asking.grading.kind import (
+    BOXED,
     CONCLUSION,
     DENIAL,
     DOUBT,
@@ -15,8 +17,62 @@ from sbtrace.asking.grading.kind import (
     Kind,
     Reading,
 )
-from sbtrace.asking.grading.quantities import Quantity, as_quantity, in_digits, quantities_in
-from sbtrace.asking.grading.sentences import BOXED
+
+_UNITS = """
+    $ dollar usd buck, € euro eur, £ gbp, ¥ yen, ₹ rupee, ¢ cent penny pennies pence,
+    % percent, ° degree deg, mm millimetre millimeter, cm centimetre centimeter, m metre meter,
+    km kilometre kilometer, inch inches, ft foot feet, yd yard, mi mile, mg milligram, g gram,
+    kg kilogram kilo, lb pound, oz ounce, ml millilitre milliliter, l litre liter, gal gallon,
+    sec second, min minute, hr h hour, day, week, month, yr year, mph, kph
+"""
+_UNIT_OF = {name: names.split()[0] for names in _UNITS.split(",") for name in names.split()}
+_NOT_UNITS = {"and", "are", "as", "at", "because", "each", "for", "in", "is", "left", "more", "of"}
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SCALES |= {"trillion": 10**12}
+_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen"
+_SMALL += " fifteen sixteen seventeen eighteen nineteen"
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_WORDS = {word: value for value, word in enumerate(_SMALL.split())}
+_WORDS |= {word: 20 + 10 * index for index, word in enumerate(_TENS.split())}
+
+_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_QUANTITY = re.compile(
+    rf"""
+    (?P<sign>(?<![\w)}}%])-|\b(?:minus|negative)\ (?<!\d\ minus\ ))?
+    (?P<currency>[$€£¥₹]\ ?)?(?P<inner_sign>(?<=[$€£¥₹])-)?
+    (?:
+        (?:(?P<whole>\d+)(?:\ and\ |\ |(?=\\)))?
+        (?:\\frac\ ?\{{(?P<top>-?{_DECIMAL})\}}\ ?\{{(?P<bottom>{_DECIMAL})\}}
+          |\\frac\ ?(?P<top_digit>\d)(?P<bottom_digit>\d)
+          |(?P<over>\d+)\ ?/\ ?(?P<under>{_DECIMAL}))
+      |(?P<digits>{_DECIMAL})
+        (?:(?:[eE]|\ ?(?:[x×*]|\\times|\\cdot)\ ?10\^\{{?)(?P<power>[-+]?\d{{1,3}})(?!\d)\}}?)?
+    )
+    (?:\ (?P<scale>{"|".join(_SCALES)})\b)?
+    (?P<tail>\ ?(?P<symbol>[%°¢€£]|per\ ?cent\b)|(?=\ ?(?P<word>[A-Za-z]+)))?
+    """,
+    re.VERBOSE,
+)
+_IN_WORDS = "|".join(sorted(_WORDS, key=len, reverse=True))
+_SPELLED = re.compile(
+    rf"(?i)\b(?:{_IN_WORDS})(?:(?:[ -]|(?<=hundred) and |(?<=thousand) and )"
+    rf"(?:{_IN_WORDS}|hundred|thousand)\b){{0,12}}\b"
+)
+_PART = (
+    r"(?:hal(?:f|ves)|(?:third|quarter|(?:four|fif|six|eigh|nin|twelf|\w+(?:en|ie|ed|nd))th)s?)\b"
+)
+# A number that touches one of these is part of something larger, such as a sum, a root or a time.
+_BOUND_BEFORE = re.compile(
+    r"(?:[A-Za-z_^√/×÷+±<>≤≥]|[\d)}] ?[-–*x] ?|\d[:.,]|[+×÷^/±<>≤≥√] |[_^}][{(]|[√/]\("
+    r"|\\(?!approx|\()[a-z]+ ?[{(\[]?|\b(?:sqrt|log|ln|sin|cos|tan) ?\(?"
+    r"|\b(?i:plus|minus|times|divided by|root of|half of|twice|(?:more|less|fewer|greater) than"
+    r"|at (?:least|most)|up to|over|under) )$"
+)
+_BOUND_AFTER = re.compile(
+    r" ?(?:[+×÷^±√π²³½¼¾⅓⅔]|[-–*x/] ?[$(]?\d|\\(?:times|cdot|div|pi|sqrt|pm)|\(\d+\)"
+    r"|(?:times|to) \$?\d|(?:plus|minus|divided by|pi|squared|cubed|factorial)\b)|[:.,]\d|[MB]\b"
+    rf"|[ -](?:and an? )?{_PART}"
+)
 
 _EQUALS = re.compile(r"(?<![!<>])=|≈|\\approx|\bequals\b")
 _RESULT = re.compile(
@@ -43,6 +99,93 @@ _LEAD_IN = re.compile(
 )
 # A decimal with this many significant digits is taken for the fraction that it rounds.
 _ENOUGH_DIGITS = 6
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number as a text gives it."""
+
+    digits: str  # such as "1242.0" or "5/12", with no separators and no unit
+    value: Fraction
+    unit: str  # a unit's usual symbol, or else the word that follows, or ""
+    start: int
+    end: int
+    is_bound: bool  # whether it is only part of an expression
+
+    def __str__(self) -> str:
+        return f"{self.digits} {self.unit}".strip()
+
+    @property
+    def has_known_unit(self) -> bool:
+        return self.unit in _UNIT_OF
+
+
+def quantities_in(text: str) -> list[Quantity]:
+    """Return the numbers that a text writes in digits."""
+    return [_quantity(found, text) for found in _QUANTITY.finditer(text) if len(found[0]) < 400]
+
+
+def as_quantity(text: str) -> Quantity | None:
+    """Return the number that is the whole of a text, with at most a unit after it."""
+    found = quantities_in(text)
+    if len(found) != 1 or found[0].start or found[0].is_bound:
+        return None
+    rest = text[found[0].end :]
+    is_unit = re.fullmatch(r" ?[a-z]+\.?", rest) and (found[0].has_known_unit or len(rest) > 3)
+    return found[0] if is_unit or rest in ("", ".") else None
+
+
+def in_digits(text: str) -> str:
+    """Rewrite the whole numbers that a text spells out, such as "fifty-one", in digits."""
+
+    def digits(found: re.Match[str]) -> str:
+        total = group = 0
+        for word in re.findall(r"(?!and\b)\b\w+", found[0].lower()):
+            if word == "thousand":
+                total, group = total + 1000 * group, 0
+            elif word == "hundred":
+                group *= 100
+            elif group % 10 or (group % 100 and (group % 100 < 20 or _WORDS[word] > 9)):
+                return found[0]  # "Nineteen eighty" and "two three" are not sums of their words.
+            else:
+                group += _WORDS[word]
+        return str(total + group)
+
+    return _SPELLED.sub(digits, text)
+
+
+def _quantity(found: re.Match[str], text: str) -> Quantity:
+    def number(written: str) -> Decimal:
+        return Decimal(written.replace(",", ""))
+
+    is_bound = False
+    if found["digits"]:
+        decimal = number(f"{found['digits']}e{found['power'] or 0}")
+        digits, value = f"{decimal:f}", Fraction(decimal)
+    else:
+        top = number(found["top"] or found["top_digit"] or found["over"])
+        bottom = number(found["bottom"] or found["bottom_digit"] or found["under"])
+        is_bound = not bottom
+        value = Fraction(top) / Fraction(bottom or 1) + int(found["whole"] or 0)
+        digits = str(value) if found["whole"] else f"{top}/{bottom}"
+    if found["scale"]:
+        value *= _SCALES[found["scale"]]
+        digits = str(value)
+    if found["sign"] or found["inner_sign"]:
+        digits, value = f"-{digits}".removeprefix("--"), -value
+
+    word = (found["word"] or "").lower()
+    known = _UNIT_OF.get(word) or _UNIT_OF.get(word.removesuffix("s"))
+    symbol = (found["symbol"] or found["currency"] or "").replace(" ", "")
+    # A pair of dollar signs encloses mathematics.
+    if symbol == "$" and text[found.end() :].startswith("$"):
+        symbol = ""
+    unit = _UNIT_OF.get(symbol) or known or ("" if word in _NOT_UNITS else word.removesuffix("s"))
+    start, end = found.span()
+    touches_word = bool(word) and not known and text[end] != " "
+    before = _BOUND_BEFORE.search(text[max(0, start - 16) : start])
+    is_bound = is_bound or touches_word or bool(before or _BOUND_AFTER.match(text, end))
+    return Quantity(digits, value, unit, start, end, is_bound)
 
 
 class Numbers(Kind):
@@ -184,7 +327,7 @@ class Numbers(Kind):
 
     def is_correct(self, answer: str) -> bool | None:
         if self._is_symbolic(answer):
-            return symbolic.is_equal(answer, self.wanted.digits, self.question)
+            return is_equal(answer, self.wanted.digits, self.question)
         digits, _, unit = answer.partition(" ")
         said, wanted = _first(digits), self.wanted
         equal = said.value == wanted.value or _is_rounded(said, wanted.value, _ENOUGH_DIGITS)

@@ -1,6 +1,6 @@
 """Compare pairs of expressions from standard input, one JSON list to a line.
 
-`symbolic.py` runs this file as a program. It imports nothing of sbtrace, so that it starts quickly.
+`expressions.py` runs this file as a program. It imports nothing of sbtrace, so it starts quickly.
 """
 
 import faulthandler

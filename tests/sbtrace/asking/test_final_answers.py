@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.grading import compared
-from sbtrace.asking.grading import grade, symbolic
+from sbtrace.asking.grading import expressions, grade
 
 EGGS = "A cook buys 6 trays of 12 eggs and drops 9. How many eggs remain?"
 METALS = ["tin", "mercury", "iron", "white gold"]
@@ -276,8 +276,8 @@ def test_mathematics(case, expected):
 
 
 def test_an_endless_expression_is_given_up_in_any_thread(monkeypatch):
-    monkeypatch.setattr(symbolic, "SECONDS", 2)
-    monkeypatch.setattr(symbolic, "_worker", symbolic._Worker())
+    monkeypatch.setattr(expressions, "SECONDS", 2)
+    monkeypatch.setattr(expressions, "_worker", expressions._Worker())
     replies = ["\\boxed{9^{9^{9^{9}}}}", "\\boxed{\\sqrt{50}}"]
     with ThreadPoolExecutor(2) as pool:
         found = pool.map(lambda reply: verdict(reply, "5\\sqrt{2}"), replies, timeout=90)

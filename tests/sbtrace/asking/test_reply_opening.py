@@ -79,7 +79,7 @@ def test_options_and_replies_match_plain_transformers(name, tmp_path):
 
 
 def test_a_start_of_the_reply_that_cannot_be_ended_is_refused():
-    with pytest.raises(sbtrace.InputError, match=r"starts the reply with 'My steps:'.*--raw"):
+    with pytest.raises(sbtrace.InputError, match=r"starts the reply with 'My steps:'.*`raw=True`"):
         renderer(template("\nMy steps:\n", "\n"))({"text": "Hi"})
 
 

@@ -323,5 +323,5 @@ def test_a_dropped_instruction_is_noticed_even_if_its_words_stand_elsewhere():
 def test_raw_text_has_no_place_for_tools_and_says_so():
     render = Renderer(tiny.tokenizer("agent"), raw=True)
     assert render(row_of(RUN[:2], tiny.TOOLS)).dropped == ("tool definitions",)
-    with pytest.raises(InputError, match="Drop --raw"):
+    with pytest.raises(InputError, match="Drop `raw=True`"):
         render(row_of(RUN, tiny.TOOLS))
