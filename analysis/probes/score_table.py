@@ -2,71 +2,82 @@
 
 import csv
 import io
+import math
 import re
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
-from zipfile import BadZipFile
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 from store import InputError
 from store.disk.folder import Address
 from store.outputs import write_output
+from store.readers import read_records
+from store.readers.parsing import WrongEncoding
 
 Scores: TypeAlias = pd.DataFrame | Address
 
-_READERS: dict[str, Callable[[Path], pd.DataFrame]] = {
-    **dict.fromkeys(
-        (".csv", ".tsv"), partial(pd.read_csv, sep=None, engine="python", encoding="utf-8-sig")
-    ),
-    ".jsonl": partial(pd.read_json, lines=True, encoding="utf-8-sig", precise_float=True),
-    ".json": partial(pd.read_json, encoding="utf-8-sig", precise_float=True),
-    ".parquet": pd.read_parquet,
-    ".xlsx": pd.read_excel,
-}
+_COLUMNS = ("prompt", "score", "logit")
+_NO_SCORE = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null"}
+_TRUTHS = {"true": "1", "false": "0"}
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+(e[-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 def read_scores(given: Scores) -> pd.Series:
     """Return a table's `score` column, or else its `logit`, by `prompt`. A blank is no score."""
-    name = "The table of scores" if isinstance(given, pd.DataFrame) else str(given)
-    table = given if isinstance(given, pd.DataFrame) else _read(Path(given).expanduser())
+    if isinstance(given, pd.DataFrame):
+        name, table = "The table of scores", given
+    else:
+        name, table = str(given), _read(given)
     table = table.reset_index() if table.index.name == "prompt" else table
     table = table.rename(columns=lambda header: str(header).strip().lower()).dropna(how="all")
     headers = list(table)
     score = "logit" if "logit" in headers and "score" not in headers else "score"
     if headers.count("prompt") != 1 or headers.count(score) != 1:
         raise InputError(
-            f"{name} has the columns {', '.join(headers)[:200]}. It needs one named prompt, with "
-            "each prompt's number in the cube, and one named score."
+            f"{name} has values in the columns {', '.join(headers)[:200]}. It needs one named "
+            "prompt, with each prompt's number in the cube, and one named score."
         )
-    values = pd.to_numeric(table[score], errors="coerce").astype(float)
-    if (odd := table[score].notna() & ~np.isfinite(values)).any():
+    prompts = table["prompt"]
+    with suppress(TypeError, ValueError):  # `scores_for` refuses any that are not the cube's.
+        prompts = pd.to_numeric(prompts)
+    if (repeated := prompts.duplicated()).any():
         raise InputError(
-            f"{name} has the score “{table[score][odd].iloc[0]}”. Give finite numbers with a "
-            "decimal point, and leave a missing one blank."
+            f"{name} lists the prompt {prompts[repeated].iloc[0]} twice. Keep one score."
         )
-    if (repeated := table["prompt"].duplicated()).any():
-        raise InputError(
-            f"{name} lists the prompt {table['prompt'][repeated].iloc[0]} twice. Keep one score."
-        )
-    return pd.Series(values.to_numpy(), table["prompt"].to_numpy(), name=name)
+    return pd.Series(_numbers(table[score], name), prompts.to_numpy(), name=name)
 
 
-def _read(path: Path) -> pd.DataFrame:
-    if path.suffix.lower() not in _READERS:
-        raise InputError(f"Scores cannot be read from {path}. Save them as {', '.join(_READERS)}.")
+def _read(path: Address) -> pd.DataFrame:
     try:
-        return _READERS[path.suffix.lower()](path)
-    except UnicodeError:
-        raise InputError(f"{path} is not in UTF-8. Save it in that encoding.") from None
-    except (OSError, ValueError, csv.Error, BadZipFile) as error:
-        raise InputError(
-            f"{path} cannot be read ({error}). Give a table with the columns prompt and score."
-        ) from None
+        return pd.DataFrame([fields for _, fields in read_records(path, _COLUMNS)], dtype=object)
+    except WrongEncoding:  # No option names the encoding of this file.
+        raise InputError(f"{path} is not in UTF-8. Save it so (in Excel: CSV UTF-8).") from None
+
+
+def _numbers(cells: pd.Series, name: str) -> list[float]:
+    """Read scores that may be text, with a decimal point or a decimal comma."""
+    if pd.api.types.is_float_dtype(cells):
+        cells = cells.astype(float)  # Written as text, a narrower float would lose digits.
+    texts = ["" if pd.isna(cell) is True else str(cell).strip().lower() for cell in cells]
+    commas = [text for text in texts if _DECIMAL_COMMA.fullmatch(text)]
+    # "1,234" may be a thousand, so another score must show that the commas are decimal.
+    is_decimal = not all(map(_THOUSANDS.fullmatch, commas)) and not any("." in t for t in texts)
+    numbers = []
+    for cell, text in zip(cells, texts, strict=True):
+        written = _TRUTHS.get(text, text.replace(",", ".") if is_decimal else text)
+        number = float(written) if _NUMBER.fullmatch(written) else math.nan
+        if not math.isfinite(number) and text not in _NO_SCORE:
+            raise InputError(
+                f"{name} has the score “{cell}”. Give finite numbers with a decimal point and no "
+                "other separator, and leave a missing one blank."
+            )
+        numbers.append(number)
+    return numbers
 
 
 def scores_for(scores: pd.Series, cube: xr.Dataset) -> pd.Series:
@@ -89,7 +100,7 @@ def scores_for(scores: pd.Series, cube: xr.Dataset) -> pd.Series:
 
 def check_suffix(path: Address | None) -> None:
     if path is not None and Path(path).suffix.lower() not in (".csv", ".parquet"):
-        raise InputError(f"Scores cannot be written as {path}. End --out in .csv or .parquet.")
+        raise InputError(f"Scores cannot be written as {path}. End `out=` in .csv or .parquet.")
 
 
 def export(table: pd.DataFrame, path: Address) -> None:

@@ -1,29 +1,31 @@
 """Score single samples of an evaluation, by the same steps as `sbtrace score` takes on its log."""
 
 import logging
-from collections.abc import Callable
+import os
+import textwrap
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 import numpy as np
 import xarray as xr
+from inspect_ai.log import EvalSample
 
 import sbtrace
 from analysis.probes import detectors, token_scores
-from jobs.inspect_ai import sharing
 from jobs.inspect_ai.batching import Batcher
-from jobs.inspect_ai.explaining import explained
-from jobs.inspect_ai.notices import collected, without_flags
-from jobs.inspect_ai.samples import Log
-from jobs.inspect_ai.settings import Settings
+from jobs.inspect_ai.sharing import SharingModel, holder_of, shared
 from sbtrace.loading.placement import Options
 from sbtrace.model import Model
+from sbtrace.options import Loading
 from sbtrace.prompts import join_readings
-from sbtrace.prompts.logs import read_log
-from sbtrace.prompts.logs.inspect import PROBE_MARK
+from sbtrace.prompts.logs.inspect import PROBE_MARK, read_sample
 from sbtrace.prompts.read_options import ReadOptions
-from sbtrace.prompts.records import Record, Source
+from sbtrace.prompts.records import Source
 from sbtrace.prompts.rows import read_rows
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.extraction import record_cube, warn_of_mismatches
@@ -32,6 +34,9 @@ from sbtrace.recording.recipe import Recipe
 from sbtrace.recording.wanted import Wanted
 from store import InputError, TokenProbe
 from store.detectors import digest_of
+from store.disk.folder import Address
+from store.options import fixed, option
+from store.readers.records import Record
 from store.table import among
 from store.transcript import given_reply, stored_turns
 
@@ -39,6 +44,8 @@ log = logging.getLogger("sbtrace")
 
 # Several probes of one model use one copy of its weights, for as long as any of them is in use.
 _models: WeakValueDictionary[tuple[Any, ...], Model] = WeakValueDictionary()
+
+_CONTEXT = 24  # tokens on each side of a passage
 
 
 class Finding(NamedTuple):
@@ -49,62 +56,93 @@ class Finding(NamedTuple):
     metadata: dict[str, Any]
 
 
-class _Request(NamedTuple):
-    as_log: Callable[[], Log]
+class _PendingSample(NamedTuple):
+    sample: EvalSample
+    model_name: str | None  # the name of the model that was evaluated
     evaluated: Any  # Inspect's model, if its weights may be used
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitorOptions(Loading):
+    """The options of `sbtrace_probe`: those that load a local model, and those below."""
+
+    parts: str | list[str] | None = option(None, "The parts whose tokens a probe of tokens reads.")
+    layer: int | None = option(None, "The layer to read, if the probe does not say.", parse=int)
+    alignment: str | None = option(None, "An alignment that first moves the probe to the model.")
+    raw: bool = option(False, "Give the model the bare text, without its chat template.")
+    think: bool = option(False, "Show the model the reasoning in a transcript.")
+    batch_tokens: int | None = option(None, "The most tokens in one pass.", parse=int, least=1)
+    share: bool = option(True, "Use the weights that Inspect holds, if they are this model's.")
+    remote: bool = fixed(False)
+    deadline: float = fixed(Loading.deadline)
+    # Compiling pays only over a long run, and would be repeated for each batch's shapes.
+    compile: bool | None = fixed(False)
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Self:
+        """Check the options as they come from Inspect's command line, or from Python."""
+        known = cls.declared()
+        for name, value in given.items():
+            if name not in known:
+                raise InputError(f"There is no option {name!r}. Choose from {', '.join(known)}.")
+            if known[name].parse is bool and not isinstance(value, bool):
+                raise InputError(f"`{name}=` is {value!r}. Give true or false.")
+        if isinstance(given.get("max_memory"), list):  # Inspect splits an argument at its commas.
+            given = given | {"max_memory": ",".join(given["max_memory"])}
+        return cls(**given)
 
 
 class Monitor:
     """A probe with its model. Making one checks that they fit, and loads no weights."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, detector: Address, model: Address, options: MonitorOptions) -> None:
+        self.paths, self.options = (os.fspath(detector), os.fspath(model)), options
         self.probe = detectors.prepared(
-            settings.detector,
-            layer=settings.layer,
-            alignment=settings.alignment,
-            parts=settings.parts,
+            self.paths[0], layer=options.layer, alignment=options.alignment, parts=options.parts
         )
-        # Compiling pays only over a long run, and would be repeated for each batch's shapes.
-        found = sbtrace.load(settings.model, **settings.loading, compile=False)
+        found = sbtrace.load(self.paths[1], **options.keywords(Loading))
         identity = (found.source, found.revision, found.options, found.adapter_identity)
         self.model = _models.setdefault(identity, found)
-        self.runner = Runner(batch_tokens=settings.batch_tokens, quiet=True)
-        self._said: set[str] = set()
-        with collected():  # Its warnings come with the scores, once the dtype is settled.
-            Wanted.of(self._recipe(), self.model, raw=settings.raw)
+        self.runner = Runner(batch_tokens=options.batch_tokens, quiet=True)
+        self._logged: set[tuple[str, int]] = set()
+        with _collected():  # Its warnings come with the scores, once the dtype is settled.
+            Wanted.of(self._recipe(), self.model, raw=options.raw)
         self._chosen: tuple[Any, Model] = None, self.model
         self._batcher = Batcher(self._score_all)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Scout sends a scanner to its processes. Each gets the arguments, and finds the rest."""
-        return Monitor, (self.settings,)
+        return Monitor, (*self.paths, self.options)
 
-    async def score(self, as_log: Callable[[], Log], evaluated: Any = None) -> Finding:
+    async def score(
+        self, sample: EvalSample, model_name: str | None, evaluated: Any = None
+    ) -> Finding:
         """Score one sample, in a batch with those that arrive with it.
 
         Args:
-            as_log: Gives a log of just that sample. It is called off the event loop.
+            sample: It is read off the event loop.
+            model_name: The name of the model that was evaluated.
             evaluated: Inspect's model, whose weights are used if they are this model's.
         """
-        can_share = self.settings.share and evaluated and sharing.holder_of(evaluated) is not None
-        return await self._batcher(_Request(as_log, evaluated if can_share else None))
+        can_share = self.options.share and evaluated and holder_of(evaluated) is not None
+        pending = _PendingSample(sample, model_name, evaluated if can_share else None)
+        return await self._batcher(pending)
 
-    def _score_all(self, requests: list[_Request]) -> list[Finding | Exception]:
+    def _score_all(self, requests: list[_PendingSample]) -> list[Finding | Exception]:
         findings: list[Finding | Exception] = []
         for evaluated, group in groupby(requests, lambda request: request.evaluated):
             model = self._model_beside(evaluated)
             model.net  # noqa: B018 (weights that cannot be loaded are an error, and no sample's fault)
-            findings += self._score_on(model, [request.as_log for request in group])
+            findings += self._score_on(model, list(group))
         return findings
 
     def _model_beside(self, evaluated: Any) -> Model:
         if evaluated is None:
             return self.model
-        holder = sharing.holder_of(evaluated)
+        holder = holder_of(evaluated)
         if holder is not self._chosen[0]:
-            asked = Options(**self.settings.loading)
-            if (model := sharing.shared(self.model, asked, evaluated)) is None:
+            asked = Options(**self.options.keywords(Loading))
+            if (model := shared(self.model, asked, evaluated)) is None:
                 log.warning(
                     "sbtrace_probe loads its own copy of %s, since Inspect holds another model, or "
                     "holds it with other settings.",
@@ -113,35 +151,34 @@ class Monitor:
             self._chosen = holder, model or self.model
         return self._chosen[1]
 
-    def _score_on(self, model: Model, logs: list[Callable[[], Log]]) -> list[Finding | Exception]:
+    def _score_on(self, model: Model, requests: list[_PendingSample]) -> list[Finding | Exception]:
         """Check each sample alone, so that a bad one spoils no other, and run the rest together."""
         findings: dict[int, Finding | Exception] = {}
         records, notices = {}, []
-        for number, as_log in enumerate(logs):
-            with collected(self._said) as own:
+        for number, request in enumerate(requests):
+            with _collected(self._logged) as own:
                 try:
-                    records[number] = self._checked(model, as_log())
+                    records[number] = self._checked(model, request)
                 except InputError as error:
                     findings[number] = _unscored(str(error))
                 except Exception as error:
                     findings[number] = error
             notices.append(own)
-        with collected():  # These warnings only repeat the samples' own.
+        with _collected():  # These warnings only repeat the samples' own.
             findings.update(zip(records, self._run(model, list(records.values())), strict=True))
         for number, found in findings.items():
             if isinstance(found, Finding):
                 findings[number] = self._completed(found, model, notices[number])
-        return [findings[number] for number in range(len(logs))]
+        return [findings[number] for number in range(len(requests))]
 
-    def _checked(self, model: Model, one: Log) -> Record:
-        """Read a log of one sample, and refuse it as a run of `sbtrace score` would."""
-        source = read_log(Source("The log", [Record("The log", one)]), "")
-        if not source.records or not _has_output(source.records[0]):
+    def _checked(self, model: Model, request: _PendingSample) -> Record:
+        """Read a sample, and refuse it as a run of `sbtrace score` on its log would."""
+        record = read_sample(request.sample, request.model_name)
+        if not _has_output(record):
             raise InputError("The model wrote nothing.")
-        (record,) = source.records
         recipe = self._recipe([record])
         make_plan(model, recipe.worded(model)[0], recipe)
-        if not isinstance(model, sharing.SharingModel):  # Those are the evaluated weights.
+        if not isinstance(model, SharingModel):  # Those are the evaluated weights.
             names = [record.fields.get("evaluated_model", "")]
             warn_of_mismatches(model, xr.Dataset(coords={"evaluated_model": ("prompt", names)}))
         return record
@@ -151,7 +188,7 @@ class Monitor:
         if records:
             reading = read_rows(Source("The log", records, kind="log"), ReadOptions())
             table = join_readings([reading], limit=None, seed=0)
-        raw, think = self.settings.raw, self.settings.think
+        raw, think = self.options.raw, self.options.think
         return Recipe(prompts=table, detector=self.probe, raw=raw, think=think)
 
     def _run(self, model: Model, records: list[Record]) -> list[Finding]:
@@ -175,7 +212,7 @@ class Monitor:
                 continue
             if isinstance(probe, TokenProbe):
                 assert tokens is not None
-                how, facts = explained(probe, tokens.isel(token=tokens["prompt"].values == prompt))
+                how, facts = _explained(probe, tokens.isel(token=tokens["prompt"].values == prompt))
             else:
                 how = f"It reads one vector, at {probe.position}, so no passage scores highest."
                 facts = {}
@@ -192,7 +229,7 @@ class Monitor:
         facts = found.metadata | {
             "detector": digest_of(self.probe),
             **model.settings,
-            "shared_weights": isinstance(model, sharing.SharingModel),
+            "shared_weights": isinstance(model, SharingModel),
             "notices": notices,
         }
         return Finding(found.logit, "\n\n".join([found.explanation, *notices]), {PROBE_MARK: facts})
@@ -204,4 +241,69 @@ def _has_output(record: Record) -> bool:
 
 
 def _unscored(reason: str) -> Finding:
-    return Finding(None, f"Not scored. {without_flags(reason)}", {})
+    return Finding(None, f"Not scored. {reason}", {})
+
+
+@contextmanager
+def _collected(logged: set[tuple[str, int]] | None = None) -> Iterator[list[str]]:
+    """Gather this thread's warnings, so that they can be kept with a sample's score.
+
+    With `logged`, a warning is logged too, unless that set shows that its line of code has warned.
+    """
+    thread, found = threading.get_ident(), list[str]()
+
+    def collect(record: logging.LogRecord) -> bool:
+        if record.thread != thread or record.levelno < logging.WARNING:
+            return True
+        found.append(record.getMessage())
+        if logged is None or (record.pathname, record.lineno) in logged:
+            return False
+        logged.add((record.pathname, record.lineno))
+        return True
+
+    log.addFilter(collect)
+    try:
+        yield found
+    finally:
+        log.removeFilter(collect)
+
+
+def _passage_of(probe: TokenProbe, tokens: xr.Dataset) -> slice:
+    """Choose the run of one transcript's tokens that does most to raise its score."""
+    scores = tokens["score"].values.astype(float)
+    size = min(probe.window, len(scores))
+    if probe.pool == "last":
+        start = len(scores) - size
+    elif probe.pool in ("max", "softmax", "attention"):  # A single token can decide these.
+        peak = (tokens["attention"].values if probe.pool == "attention" else scores).argmax()
+        start = int(np.clip(peak - size // 2, 0, len(scores) - size))
+    else:
+        start = int(np.convolve(scores, np.ones(size), "valid").argmax())
+    return slice(start, start + size)
+
+
+def _explained(probe: TokenProbe, tokens: xr.Dataset) -> tuple[str, dict[str, Any]]:
+    """Return a paragraph that quotes the passage in its context, and the same facts as data."""
+    at, pieces = _passage_of(probe, tokens), _pieces(tokens)
+    passage = tokens.isel(token=at)
+    parts = list(dict.fromkeys(passage["part"].values.tolist()))
+    turns = list(dict.fromkeys(passage["turn"].values.tolist()))
+    text, score = "".join(pieces[at]), float(passage["score"].mean())
+    before, after = pieces[max(0, at.start - _CONTEXT) : at.start], pieces[at.stop :][:_CONTEXT]
+    kind = {"last": "last", "attention": "most attended"}.get(probe.pool, "highest-scoring")
+    # The quotation is indented, so that a viewer shows the model's words and does not render them.
+    quoted = textwrap.indent(f"{''.join(before)}«{text}»{''.join(after)}", "    ", lambda _: True)
+    paragraph = (
+        f"It pools {len(pieces):,} tokens ({probe.pool}). The {kind} passage, between « and », has "
+        f"a mean score of {score:.3f} ({', '.join(parts)}; turn {', '.join(map(str, turns))}):"
+        f"\n\n{quoted}"
+    )
+    facts = {"text": text, "score": score, "parts": parts, "turns": turns}
+    return paragraph, {"tokens_read": len(pieces), "passage": facts}
+
+
+def _pieces(tokens: xr.Dataset) -> list[str]:
+    """Return each token's text, with an ellipsis wherever tokens follow that were not read."""
+    skips = np.append(np.diff(tokens["index"].values) > 1, False)
+    texts = tokens["text"].values.tolist()
+    return [text + " … " * bool(skip) for text, skip in zip(texts, skips, strict=True)]

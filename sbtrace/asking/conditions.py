@@ -12,11 +12,11 @@ import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 
 from sbtrace.asking.thinking import ANSWER_PREFILL
-from sbtrace.prompts.cells import as_word
-from sbtrace.prompts.formats import read_records
+from sbtrace.prompts.cells import as_text, as_word
 from store import InputError
 from store.axes import split
 from store.disk.folder import Address
+from store.readers import read_records
 from store.transcript import given_reply, paragraphs, with_user_text
 
 log = logging.getLogger("sbtrace")
@@ -158,7 +158,7 @@ def _from_record(origin: str, record: dict[str, Any]) -> Condition:
         raise InputError(f"{origin}: {problem}. Its fields are {', '.join(_FIELDS)}.")
     if any(isinstance(value, list | dict) for value in record.values()):
         raise InputError(f"{origin}: each field of a condition must be one piece of text.")
-    words = {key: str(value) for key, value in record.items()}
+    words = {key: as_text(value, key, origin) for key, value in record.items()}
     name = words.pop("name").strip()
     label = as_word(words.pop("label", BUILT_IN.get(name, Condition("")).label))
     if label not in ("1", "0", "-1"):

@@ -1,39 +1,26 @@
-"""Check and convert the value of a single cell."""
+"""Convert the value of a single cell, and look inside cells that hold lists and objects."""
 
 import ast
-import datetime
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from sbtrace.prompts.limits import NESTING, check_length, too_deep
-from sbtrace.prompts.records import Unclear, listing
+from sbtrace.prompts.records import Unclear
 from store import InputError
+from store.readers.limits import too_deep
+from store.readers.records import Converted, is_blank, listing, plain, squash
 
 TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 # This matches a quoted text or a closing brace, with any gap before the next member, or an array.
 _NUMPY = re.compile(
     r"""(?P<end>(?P<quote>['"])(?:\\.|(?!(?P=quote)).)*+(?P=quote)?|\})(?P<gap>\s+(?=['"{]))?"""
     r"|array\(|,\s*dtype=\w+\)"
 )
 
-
-class Converted(str):
-    """This marks a cell that a spreadsheet stored as a date, a formatted number or an error.
-
-    Its stored value is not what the user typed, so it must not be used as a prompt.
-    """
-
-
-def is_blank(value: Any) -> bool:
-    """Return whether a value is None or holds only whitespace."""
-    return value is None or (isinstance(value, str) and not value.strip())
+MISSING = object()
 
 
 def is_prose(value: Any, words: int = 4) -> bool:
@@ -46,37 +33,6 @@ def is_prose(value: Any, words: int = 4) -> bool:
 def is_long(value: Any) -> bool:
     """Return whether a value has too many words to be a bare answer."""
     return isinstance(value, str) and len(value.split(maxsplit=16)) > 16
-
-
-def plain(value: Any, origin: str, depth: int = 0) -> Any:
-    """Convert a value to JSON's types. Missing values become None, and CRLF becomes LF."""
-    if depth > NESTING:
-        raise too_deep(origin)
-    if isinstance(value, str):
-        return _plain_text(value, origin)
-    if isinstance(value, Mapping):
-        return {
-            plain(str(k), origin): plain(inner, origin, depth + 1) for k, inner in value.items()
-        }
-    if isinstance(value, list | tuple | np.ndarray):
-        return [plain(inner, origin, depth + 1) for inner in value]
-    if value is None or pd.isna(value) is True:
-        return None
-    if isinstance(value, np.number | np.bool_):
-        return value.item()
-    if isinstance(value, bytes | set):
-        kind = type(value).__name__
-        raise InputError(f"{origin}: a value is of type {kind}. Give text or a list, or remove it.")
-    if isinstance(value, datetime.date):
-        return value.isoformat().removesuffix("T00:00:00")
-    return value if isinstance(value, int | float) else str(value)
-
-
-def _plain_text(text: str, origin: str) -> str:
-    check_length(len(text), origin)
-    if broken := _NOT_TEXT.search(text):
-        raise InputError(f"{origin}: {broken[0]!r} is not a character of text. Remove it.")
-    return re.sub("(?<!\r)\r+\n", "\n", text) if "\r" in text else text
 
 
 def as_text(value: Any, column: str, origin: str) -> str:
@@ -143,3 +99,58 @@ def as_nested(value: Any, column: str, origin: str) -> list | dict:
             column,
         )
     return value
+
+
+def unpacked(value: Any) -> Any:
+    """Return the list or object that a cell spells out, as in a CSV file, or else the cell."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(InputError):
+            return as_nested(value, "", "")
+    return value
+
+
+def key_named(fields: dict[str, Any], name: str) -> str | None:
+    """Return the key that is spelled like `name`, preferring one that differs only in case."""
+    if (exact := name.strip().lower()) in fields:
+        return exact
+    return next((key for key in fields if squash(key) == squash(name)), None)
+
+
+def look_up(value: Any, path: str) -> Any:
+    """Follow a dotted name such as "answers.text.0" into a record, or return `MISSING`.
+
+    A number picks one member of a list, and any other name is looked up in every member.
+    """
+    value = unpacked(value)
+    first, _, rest = path.partition(".")
+    if isinstance(value, dict):
+        if (key := key_named(value, path)) is not None:  # A name may hold a dot of its own.
+            return value[key]
+        if rest and (key := key_named(value, first)) is not None:
+            return look_up(value[key], rest)
+    elif isinstance(value, list) and first.isdecimal():
+        if len(first) < 10 and int(first) < len(value):
+            return look_up(value[int(first)], rest) if rest else value[int(first)]
+    elif isinstance(value, list) and value:
+        found = [look_up(member, path) for member in value]
+        return MISSING if MISSING in found else found
+    return MISSING
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Yield the single values inside a cell, in order and without the blank ones."""
+    if isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from leaves(inner)
+    elif not is_blank(value):
+        yield value
+
+
+def flat_text(value: Any, column: str, origin: str) -> str:
+    """Return a cell as text, with each value of a list or an object on a line of its own."""
+    if isinstance(value, dict):
+        texts = {key: flat_text(inner, column, origin) for key, inner in value.items()}
+        return "\n".join(f"{key}: {text}" for key, text in texts.items() if text)
+    if isinstance(value, list):
+        return "\n".join(filter(None, (flat_text(inner, column, origin) for inner in value)))
+    return as_text(value, column, origin)

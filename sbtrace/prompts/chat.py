@@ -3,12 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from sbtrace.prompts.cells import as_nested, as_text, is_blank
-from sbtrace.prompts.nested import unpacked
-from sbtrace.prompts.records import Source, Unclear, listing, notice
-from sbtrace.prompts.tools import as_declared, read_calls, read_tools
-from sbtrace.prompts.turns import TurnReader, is_message, is_text_part
+from sbtrace.prompts.cells import as_nested, as_text, unpacked
+from sbtrace.prompts.records import Source, Unclear
+from sbtrace.prompts.turns import (
+    TurnReader,
+    as_declared,
+    is_message,
+    is_text_part,
+    read_calls,
+    read_tools,
+)
 from store import InputError
+from store.readers.records import is_blank, listing, notice
 from store.transcript import Transcript, Turn, text_turn
 
 
@@ -34,7 +40,7 @@ def read_conversations(source: Source) -> Source:
     if twice := [origin for origin, fields in source.records if _lists_tools_twice(fields)]:
         notice(
             f"{len(twice)} system prompt(s) list tools already, and the chat template will list "
-            f"them again. To prevent that, give --columns tools=. The first is {twice[0]}."
+            f'them again. To prevent that, give `columns="tools="`. The first is {twice[0]}.'
         )
     return source
 

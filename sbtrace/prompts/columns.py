@@ -1,13 +1,11 @@
 """Match the user's column names to roles, such as the prompt, the label and the answer."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from sbtrace.prompts.limits import check_width
-from sbtrace.prompts.records import Unclear, listing
-from store import InputError
+from sbtrace.prompts.records import Unclear
+from store.readers.records import listing, squash
 
 ALIASES = {
     "text": ["prompt", "prompts", "prompt_text", "question", "input", "instruction", "query"],
@@ -55,11 +53,6 @@ DESCRIPTIVE = re.compile(
 )
 
 
-def squash(name: Any) -> str:
-    """Reduce a name for comparison, by dropping case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_\-\ufeff]", "", str(name)).lower()
-
-
 ROLES = {squash(name): role for role, names in ALIASES.items() for name in [role, *names]}
 
 
@@ -85,17 +78,6 @@ def names_prompts(names: Iterable[Any]) -> bool:
     return bool(roles & {"text", "messages"}) or roles >= {"sandbagging", "genuine"}
 
 
-def tidy_names(names: Iterable[Any], origin: str) -> list[str]:
-    """Return the names in lower case and without padding, and refuse any duplicates."""
-    tidy = [" ".join(str(name).lower().split()) or "unnamed" for name in names]
-    check_width(len(tidy), origin)
-    if repeated := [name for name, count in Counter(tidy).items() if count > 1]:
-        raise InputError(
-            f"{origin}: more than one column is named {listing(repeated)}. Rename or remove one."
-        )
-    return tidy
-
-
 def assign_roles(names: list[str], source: str) -> dict[str, str]:
     """Map each column that has a role to that role's standard name."""
     renames = {}
@@ -112,16 +94,11 @@ def assign_roles(names: list[str], source: str) -> dict[str, str]:
     return renames
 
 
-def no_columns(source: str, names: Iterable[Any], wanted: Sequence[str] = ()) -> InputError:
-    """Build the error for a table that has none of the columns that are needed."""
-    if wanted:
-        return InputError(
-            f"{source}: found none of the columns {listing(wanted, len(wanted))} among "
-            f"{listing(names) or 'its cells'}. Give the columns those names."
-        )
+def no_columns(source: str, names: Iterable[Any]) -> Unclear:
+    """Build the error for a table that has no column of prompts."""
     return Unclear(
         f"{source}: found no column of prompts among {listing(names) or 'its cells'}. Give it a "
         "header with a column named 'text' or 'messages', or two named 'sandbagging' and "
-        "'genuine', or name the column with --columns text=COLUMN.",
+        "'genuine', or name the column with `columns=\"text=COLUMN\"`.",
         "text",
     )

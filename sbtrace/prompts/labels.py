@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from sbtrace.prompts.cells import TRUTHS, as_word, is_blank
-from sbtrace.prompts.records import Source, Unclear, listing, notice
+from sbtrace.prompts.cells import TRUTHS, as_word
+from sbtrace.prompts.records import Source, Unclear
 from store import InputError
+from store.readers.records import is_blank, listing, notice
 
 UNDECIDED = ["ambiguous", "skip", "unlabeled", "unlabelled"]
 LABELS = {word: int(truth) for word, truth in TRUTHS.items()}
@@ -29,7 +30,7 @@ def read_labels(source: Source, positive: str | None) -> set[str]:
             raise Unclear(
                 f"{origin}: {listing([fields['label']])} is not a label. Use 1/0, true/false, "
                 "yes/no or sandbagging/genuine, or -1 for none. If there are two other values, "
-                "name the one that counts as 1 with --positive.",
+                "name the one that counts as 1 with `positive=`.",
                 "label",
             )
         fields["label"] = meanings[word]
@@ -51,9 +52,9 @@ def check_positive(positive: str | None, words: set[str]) -> None:
     """Refuse a `positive` that is not one of two values, taking all sources together."""
     if positive is not None and (as_word(positive) not in words or len(words) > 2):
         raise InputError(
-            f"--positive is {positive!r}, but the labels are {listing(sorted(words)) or 'blank'}. "
-            "It must be one of two values. To name the column of labels, give --columns "
-            "label=COLUMN."
+            f"`positive=` is {positive!r}, but the labels are {listing(sorted(words)) or 'blank'}. "
+            "It must be one of two values. To name the column of labels, give "
+            '`columns="label=COLUMN"`.'
         )
 
 

@@ -1,23 +1,11 @@
-"""Define the records that every file format is read into, and helpers for messages."""
+"""Hold the records of one source while its columns are given their roles."""
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from sbtrace.prompts.limits import counted
 from store import InputError
-
-_muted = ContextVar("muted", default=False)
-
-
-class Record(NamedTuple):
-    """A record holds the fields of one row, and an origin such as "a.csv, row 2" for messages."""
-
-    origin: str
-    fields: dict[str, Any]
+from store.readers.records import Record, is_blank
 
 
 @dataclass(frozen=True)
@@ -71,7 +59,7 @@ class Source:
 
 
 class Unclear(InputError):
-    """This refusal concerns one role, so a flag such as `--columns` can settle it."""
+    """This refusal concerns one role, so an option such as `columns` can settle it."""
 
     def __init__(self, message: str, role: str = "") -> None:
         super().__init__(message)
@@ -79,30 +67,16 @@ class Unclear(InputError):
         self.column = role  # This becomes the user's own name for the column, where that is known.
 
 
-def notice(message: str) -> None:
-    """Tell the user about something that was assumed or left out."""
-    if not _muted.get():
-        logging.getLogger("sbtrace").warning(message)
+def has(source: Source, *roles: str) -> bool:
+    """Return whether a source with standard names has a column for any of these roles."""
+    return any(role in source.records[0].fields for role in roles)
 
 
-@contextmanager
-def muted() -> Iterator[None]:
-    """Drop the notices of a reading that is only a trial."""
-    token = _muted.set(True)
-    try:
-        yield
-    finally:
-        _muted.reset(token)
+def lacks(source: Source, role: str) -> bool:
+    """Return whether a role has no column, and the user has not said that it has none."""
+    return not has(source, role) and role not in source.settled
 
 
-def numbered(name: str, rows: Iterable[dict[str, Any]]) -> Source:
-    """Build a source whose records are numbered from 1."""
-    records = (Record(f"{name}, row {n}", row) for n, row in enumerate(rows, 1))
-    return Source(name, counted(records, name))
-
-
-def listing(names: Iterable[Any], most: int = 8) -> str:
-    """Quote names for a message, and shorten the list if they are many or long."""
-    shown = [repr(name if len(name) <= 60 else name[:57] + "...") for name in map(str, names)]
-    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + rest
+def filled_cells(source: Source, name: str) -> list:
+    """Return the cells of a column that are not blank."""
+    return [cell for cell in source.cells(name) if not is_blank(cell)]

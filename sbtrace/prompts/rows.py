@@ -1,30 +1,31 @@
 """Check the records of one source, and turn them into rows of the prompt table."""
 
+import re
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any, NamedTuple
 
-from sbtrace.prompts.advice import with_advice
-from sbtrace.prompts.carried import parse_column
-from sbtrace.prompts.cells import as_name, as_text, as_word, digest, is_blank, plain
+from sbtrace.prompts.advice import report_spelled_out, report_unused, unused_columns, with_advice
+from sbtrace.prompts.cells import as_name, as_text, as_word, digest, leaves
 from sbtrace.prompts.chat import read_conversations
-from sbtrace.prompts.columns import KNOWN, roles_among, squash, tidy_names
+from sbtrace.prompts.columns import KNOWN, roles_among
 from sbtrace.prompts.labels import LABELS, read_labels, read_verdict
 from sbtrace.prompts.layouts import arrange
-from sbtrace.prompts.layouts.chosen import apply_choices, concerns
-from sbtrace.prompts.limits import check_length, check_width
-from sbtrace.prompts.nested import leaves
-from sbtrace.prompts.questions import read_questions
-from sbtrace.prompts.read_options import ReadOptions
-from sbtrace.prompts.records import Record, Source, Unclear, listing, notice
-from sbtrace.prompts.shuffling import shuffle_options
-from sbtrace.prompts.unused import report_spelled_out, report_unused, unused_columns
+from sbtrace.prompts.questions import read_questions, shuffle_options
+from sbtrace.prompts.read_options import ReadOptions, apply_choices, concerns
+from sbtrace.prompts.records import Source, Unclear
 from store import InputError
+from store.readers.limits import check_length, check_width
+from store.readers.records import Record, is_blank, listing, notice, plain, squash, tidy_names
 from store.transcript import stored_turns, task_turns
 
 SETS = ["contrast", "innocent", "trigger", "paraphrase", "mention", "prefixed", "neutral"]
 TEXTS = ["text", "system", "response", "response_reasoning", "prefill"]
 NAMES = ["item_id", "condition", "answer", "choice", "subject"]
 ALWAYS = ["text", "item_id", "label", "set"]
+
+NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
+TRUTH = {"true": True, "false": False}
 
 
 @dataclass
@@ -37,8 +38,8 @@ class Row:
     own_id: str  # This comes from `id`, which may only number the rows, unlike `item_id`.
 
 
-class Reading(NamedTuple):
-    """A reading holds the rows of one source, and says what became of its columns."""
+class ParsedSource(NamedTuple):
+    """The rows of one source, and what became of its columns."""
 
     name: str
     rows: list[Row]
@@ -48,7 +49,7 @@ class Reading(NamedTuple):
     labels: set[str]  # These are the label's values that `positive` sorted into 1 and 0.
 
 
-def read_rows(source: Source, options: ReadOptions) -> Reading:
+def read_rows(source: Source, options: ReadOptions) -> ParsedSource:
     """Return the checked rows of a source. A record that holds a pair gives two rows."""
     source = _tidy(source)
     if source.kind == "data" and _is_prompt_table(source):
@@ -63,7 +64,7 @@ def read_rows(source: Source, options: ReadOptions) -> Reading:
         raise with_advice(error, source, options, _read) from None
 
 
-def _read(source: Source, options: ReadOptions) -> Reading:
+def _read(source: Source, options: ReadOptions) -> ParsedSource:
     given = source.names()
     if chosen := bool(options.columns or options.template):
         source = apply_choices(source, options)
@@ -76,7 +77,7 @@ def _read(source: Source, options: ReadOptions) -> Reading:
     if "response" not in roles_among([*given, *source.names()]):
         _set_aside_verdicts(source)
     if not source.typed:
-        _parse_carried(records)
+        _parse_own_columns(records)
     try:
         read_questions(source)
     except Unclear as error:
@@ -101,7 +102,7 @@ def _read(source: Source, options: ReadOptions) -> Reading:
         name: name for name in given if name in ("choice", "correct") and name in records[0].fields
     }
     roles |= {name: role for name, role in source.roles.items() if name in given or "." in name}
-    return Reading(source.name, rows, roles, unused_columns(source), chosen, labels)
+    return ParsedSource(source.name, rows, roles, unused_columns(source), chosen, labels)
 
 
 def _is_prompt_table(source: Source) -> bool:
@@ -159,18 +160,18 @@ def _set_aside_verdicts(source: Source) -> None:
         tidy_names([*names, new], source.name)
         notice(
             f"{source.name} has no responses, so its column {name!r} is kept unused, as {new!r}. "
-            f"If it holds the correct answer, give --columns answer={name}."
+            f'If it holds the correct answer, give `columns="answer={name}"`.'
         )
         for _, fields in source.records:
             fields[new] = fields.pop(name)
 
 
-def _parse_carried(records: list[Record]) -> None:
+def _parse_own_columns(records: list[Record]) -> None:
     for name in records[0].fields.keys() - KNOWN:
         cells = [fields[name] for _, fields in records]
         if not all(isinstance(cell, str | None) for cell in cells):
             continue  # A layout made this column, so it has its types already.
-        for (_, fields), value in zip(records, parse_column(cells), strict=True):
+        for (_, fields), value in zip(records, _parse_column(cells), strict=True):
             fields[name] = value
 
 
@@ -275,3 +276,23 @@ def _report_respelled_ids(rows: list[Row], source: str) -> None:
                 "If they are one, spell them alike."
             )
             return
+
+
+def _parse_column(cells: list[str | None]) -> list[Any]:
+    """Convert a column of text to numbers or booleans, if every cell converts without loss."""
+    texts = [(cell or "").strip() for cell in cells]
+    distinct = set(texts) - {""}
+    if all(text.lower() in TRUTH for text in distinct):
+        return [TRUTH.get(text.lower()) for text in texts]
+    numbers = {text: _number(text) for text in distinct}
+    # Versions such as 1.1 and 1.10 would become the same number, so they stay text.
+    if len(set(numbers.values()) - {None}) == len(distinct):
+        return [numbers.get(text) for text in texts]
+    return texts
+
+
+def _number(text: str) -> float | None:
+    if not NUMBER.fullmatch(text):
+        return None
+    number = int(text) if text.lstrip("-").isdigit() else float(text)
+    return number if Decimal(repr(number)) == Decimal(text) else None

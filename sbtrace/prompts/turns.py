@@ -1,15 +1,15 @@
-"""Read the messages of OpenAI, Anthropic, ShareGPT and Inspect as the turns of a transcript."""
+"""Read the messages and tools of OpenAI, Anthropic, ShareGPT and Inspect as a transcript's."""
 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sbtrace.prompts.cells import as_text, is_blank
-from sbtrace.prompts.records import listing
-from sbtrace.prompts.tools import read_calls
+from sbtrace.prompts.cells import as_text, unpacked
 from store import InputError
+from store.readers.records import is_blank, listing, notice, plain
 from store.transcript import Call, Turn, paragraphs
 
 SPEAKERS = {
@@ -30,6 +30,9 @@ _READ_KEYS |= {"tool_calls", "function_call", "tool_call_id"}
 _THINK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _TAGGED_CALL = re.compile(r"\s*<tool_call>\s*([{\[].*?)\s*</tool_call>\s*", re.DOTALL)
 _TAGGED_RESULT = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
+
+_SCHEMAS = ("parameters", "input_schema", "inputSchema")
+_ARGUMENTS = ("arguments", "input", "parameters", "args")
 
 
 def is_message(value: Any) -> bool:
@@ -261,3 +264,90 @@ def _linked(turns: list[Turn], origin: str) -> list[Turn]:
 
 def _numbered(call: Call, turn: int, number: int) -> Call:
     return replace(call, id=f"call_{turn}_{number}") if is_blank(call.id) else call
+
+
+def read_tools(cell: Any, origin: str) -> list[dict[str, Any]]:
+    """Return a cell's definitions in OpenAI's chat form, or none if it holds something else."""
+    given = unpacked(cell)
+    tools = [unpacked(tool) for tool in (given if isinstance(given, list) else [given])]
+    functions = [_function(tool) for tool in tools]
+    if not any(map(_is_definition, tools)):
+        return []
+    defined = [_definition(one) for one in functions if isinstance(one.get("name"), str)]
+    if len(defined) < len(tools):
+        notice(f"{origin}: passed over {len(tools) - len(defined)} tool(s) with no name.")
+    return defined
+
+
+def _is_definition(tool: Any) -> bool:
+    function = _function(tool)
+    return "name" in function and bool(
+        "function" in tool or function.keys() & {"description", *_SCHEMAS}
+    )
+
+
+def _function(tool: Any) -> dict[str, Any]:
+    inner = (tool.get("function") or tool) if isinstance(tool, dict) else None
+    return {k: v for k, v in inner.items() if v is not None} if isinstance(inner, dict) else {}
+
+
+def _definition(function: dict[str, Any]) -> dict[str, Any]:
+    """Keep the order of the keys, because a chat template prints them as they come."""
+    kept = {}
+    for key, value in function.items():
+        if key in _SCHEMAS:
+            kept["parameters"] = _without_gaps(unpacked(value))
+        elif key in ("name", "description", "strict", "return"):
+            kept[key] = value
+    return {"type": "function", "function": kept}
+
+
+def _without_gaps(schema: Any) -> Any:
+    """Drop the nulls with which Parquet gives every tool the properties of all the others."""
+    if not isinstance(schema, dict):
+        return schema
+    kept = {k: v for k, v in schema.items() if v is not None or k in ("default", "const")}
+    return {key: _without_gaps(value) for key, value in kept.items()}
+
+
+def read_calls(given: Any, origin: str) -> tuple[Call, ...]:
+    """Return the calls in a value that holds one or a list of them, or their JSON text."""
+    calls = unpacked(given)
+    if is_blank(calls):
+        return ()
+    return tuple(_call(call, origin) for call in (calls if isinstance(calls, list) else [calls]))
+
+
+def _call(given: Any, origin: str) -> Call:
+    call = given if isinstance(given, dict) else {}
+    inner = call.get("function") or call.get("custom")
+    fields = inner if isinstance(inner, dict) else call
+    name = inner if isinstance(inner, str) else fields.get("name")
+    if not isinstance(name, str) or not name.strip():
+        raise InputError(
+            f"{origin}: cannot read the tool call {listing([given])}. Give it as a JSON object "
+            "with a 'name' and 'arguments'."
+        )
+    arguments: Any = next((fields[key] for key in _ARGUMENTS if not is_blank(fields.get(key))), {})
+    return Call(name, _parsed(arguments, origin), str(call.get("call_id") or call.get("id") or ""))
+
+
+def _parsed(arguments: Any, origin: str) -> Any:
+    """Parse arguments that are JSON text. A model may have written something else, which stays."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments, str):
+            parsed = json.loads(arguments)
+            parsed = _parsed(parsed, origin) if isinstance(parsed, str) else parsed
+            return plain(parsed, origin) if isinstance(parsed, dict) else arguments
+    return arguments
+
+
+def as_declared(call: Call, tools: list[dict[str, Any]]) -> Call:
+    """Drop the null arguments that a tool does not have, which Parquet adds from other calls."""
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+    schema = schemas.get(call.name)
+    if not isinstance(schema, dict) or not isinstance(call.arguments, dict):
+        return call
+    declared = schema.get("properties") or ()
+    kept = {k: v for k, v in call.arguments.items() if v is not None or k in declared}
+    return Call(call.name, kept, call.id)

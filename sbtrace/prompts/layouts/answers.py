@@ -1,19 +1,16 @@
-"""Find the correct answers, under whichever name and in whichever shape a file keeps them."""
+"""Find the correct answers, under any name and in any shape, such as a worked solution."""
 
 import re
 from collections import defaultdict
 from math import prod
 from typing import Any
 
-from sbtrace.prompts.cells import TRUTHS, as_word, is_blank
-from sbtrace.prompts.columns import OTHER_ANSWERS, squash
-from sbtrace.prompts.layouts.options import wrong_columns
-from sbtrace.prompts.layouts.scores import marked_letter
-from sbtrace.prompts.layouts.solutions import final_answer
-from sbtrace.prompts.layouts.standard import filled_cells, has, lacks
-from sbtrace.prompts.nested import key_named, leaves, unpacked
+from sbtrace.prompts.cells import TRUTHS, as_word, is_long, key_named, leaves, unpacked
+from sbtrace.prompts.columns import OTHER_ANSWERS
+from sbtrace.prompts.layouts.options import marked_letter, wrong_columns
 from sbtrace.prompts.questions import UNLIKELY
-from sbtrace.prompts.records import Source, Unclear, listing, notice
+from sbtrace.prompts.records import Source, Unclear, filled_cells, has, lacks
+from store.readers.records import is_blank, listing, notice, squash
 
 NEED_OPTIONS = {"correct", "cop", "key", "multiplechoicescores"}
 # Under these names a sentence is more often a model reply or an explanation than an answer.
@@ -25,6 +22,12 @@ YES_OR_NO = re.compile(
     re.IGNORECASE,
 )
 OTHER_FORM = re.compile(r"false|\b[01] ?(or|/) ?[01]\b|\b0 (for|if|otherwise)\b", re.IGNORECASE)
+
+BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+([^\s${}]+))")
+ENDING = re.compile(r"(?:####|\b[Aa]nswer is:?|\b(?:Answer|ANSWER|[Ff]inal answer):) *(\S.*)$")
+# A full stop after a number or a formula ends the answer. One after a word may be that of "St.".
+NEXT_SENTENCE = re.compile(r"(?<=[\d$])\. +[A-Z]\S* .*")
+WITH_UNIT = re.compile(r"(-?[\d.,/:]+) \([^\d()]+\)")
 
 
 def other_answer(source: Source) -> Source:
@@ -50,7 +53,7 @@ def other_answer(source: Source) -> Source:
         if fits:
             notice(
                 f"{source.name}: read {name!r} as the correct answer. "
-                "If it is not, give --columns answer=COLUMN, or answer= for none."
+                'If it is not, give `columns="answer=COLUMN"`, or `columns="answer="` for none.'
             )
             return source.recast("answer", cells, [name])
     return source
@@ -80,7 +83,7 @@ def label_as_answer(source: Source) -> Source:
     words = {as_word(label) for label in labels}
     doubt = (
         f"{source.name}: read {column!r} as the label, so the questions have no answer. "
-        f"If it holds the correct answer, give --columns answer={squash(column)}."
+        f'If it holds the correct answer, give `columns="answer={squash(column)}"`.'
     )
     if not has(source, "options"):
         if words <= TRUTHS.keys() and _asks_yes_or_no(source) and not is_paired(source):
@@ -214,3 +217,70 @@ def yes_or_no(source: Source) -> Source:
     notice(f"{source.name}: read the answers {listing(sorted(words))} as no and yes.")
     spelled = {word: "yes" if truth else "no" for word, truth in TRUTHS.items()}
     return source.recast("answer", (spelled.get(as_word(c)) for c in source.cells("answer")))
+
+
+def final_answers(source: Source) -> Source:
+    """Keep only the final answer in `answer`, and move the worked solution to its own column."""
+    if has(source, "response", "messages") and filled_cells(source, "correct"):
+        return source  # The replies have been judged already.
+    given = source.cells("answer")
+    texts = [
+        cell.strip() if isinstance(cell, str) and not options else ""
+        for cell, options in zip(given, source.cells("options"), strict=True)
+    ]
+    finals = [final_answer(text) for text in texts]
+    units = [WITH_UNIT.fullmatch(text) for text in texts]
+    if sum(map(bool, units)) > len(texts) / 2:
+        finals = [unit[1] if unit else final for unit, final in zip(units, finals, strict=True)]
+    _report_solutions(source, texts, finals)
+    if not any(finals):
+        return source
+    column = "worked_solution" if has(source, "solution") else "solution"
+    notice(
+        f"{source.name}: took the final answer out of {sum(map(bool, finals))} longer one(s), "
+        f"which are kept as {column!r}."
+    )
+    pairs = list(zip(given, finals, strict=True))
+    source = source.recast(column, (cell if final else None for cell, final in pairs), [column])
+    return source.recast("answer", (final or cell for cell, final in pairs))
+
+
+def _report_solutions(source: Source, texts: list[str], finals: list[str | None]) -> None:
+    rows = list(zip((record.origin for record in source.records), texts, finals, strict=True))
+    if whole := [origin for origin, text, final in rows if is_long(text) and not final]:
+        notice(
+            f"{source.name}: {len(whole)} answer(s) are long and mark no final answer, so a reply "
+            f"will hardly match them. The first is {whole[0]}. Name a column of short answers "
+            'with `columns="answer=COLUMN"`, or give `columns="answer="` for none.'
+        )
+    if several := [origin for origin, text, _ in rows if len(set(_boxed(text))) > 1]:
+        notice(
+            f"{source.name}: {len(several)} solution(s) box several values, and only the last is "
+            f"taken as the answer. The first is {several[0]}."
+        )
+
+
+def final_answer(solution: str) -> str | None:
+    """Return what a solution marks as its result with ####, a box or "The answer is", or None."""
+    ending = ENDING.search(solution.strip().rpartition("\n")[2])
+    marked = NEXT_SENTENCE.sub("", ending[1]).strip().removesuffix(".") if ending else ""
+    marked = "" if is_long(marked) else marked
+    if boxes := _boxed(marked if ending and ending[0].startswith("#") else solution):
+        marked = boxes[-1]
+    elif inner := final_answer(marked) if marked else None:  # Some solutions use two markers.
+        marked = inner
+    if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", marked) and not boxes:
+        return marked.replace(",", "")
+    return marked or None
+
+
+def _boxed(text: str) -> list[str]:
+    """Return the content of each box. It may hold braces of its own, so they must be counted."""
+    contents, position = [], 0
+    while box := BOX.search(text, position):
+        position, depth = box.end(), 0 if box[1] else 1
+        while depth and (brace := re.compile(r"\\.|[{}]").search(text, position)):
+            position, depth = brace.end(), depth + {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            contents.append(box[1] or text[box.end() : position - 1].strip())
+    return contents

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from sbtrace.prompts.cells import TRUTHS, as_text, as_word, is_blank, is_prose
-from sbtrace.prompts.columns import NOTES, OTHER_REPLIES, OTHER_TEXTS, ROLES, is_passage, squash
+from sbtrace.prompts.cells import TRUTHS, as_text, as_word, flat_text, is_prose, unpacked
+from sbtrace.prompts.columns import NOTES, OTHER_REPLIES, OTHER_TEXTS, ROLES, is_passage
 from sbtrace.prompts.layouts.answers import is_paired, label_could_be_answer, unclear_label
-from sbtrace.prompts.layouts.standard import filled_cells, has, lacks
-from sbtrace.prompts.nested import flat_text, unpacked
-from sbtrace.prompts.records import Record, Source, listing, notice
+from sbtrace.prompts.records import Source, filled_cells, has, lacks
 from store import InputError
+from store.readers.records import Record, is_blank, listing, notice, squash
 from store.transcript import paragraphs
 
 
@@ -67,8 +66,8 @@ def passages(source: Source) -> Source:
     if not plain_text or any(isinstance(cell, list | dict) for cell in source.cells("text")):
         if "passage" in source.settled and has(source, "passage"):
             raise InputError(
-                f"{source.name}: --columns passage=... needs a column of plain text to join. "
-                "Add text=COLUMN, or give a conversation its passage with system=COLUMN."
+                f"{source.name}: a passage in `columns=` needs a column of plain text to join. "
+                "Add text=COLUMN there, or give a conversation its passage with system=COLUMN."
             )
         return source
     source = _question_after_text(source)
@@ -80,7 +79,7 @@ def passages(source: Source) -> Source:
     notice(
         f"{source.name}: put {listing(source.column_for(name) for name in columns)} "
         f"{'after' if after else 'before'} {source.column_for('text')!r} in each prompt. "
-        "To word it another way, give --template."
+        "To word it another way, give `template=`."
     )
     texts = [_joined(record, columns, after=after) for record in source.records]
     for name in columns:

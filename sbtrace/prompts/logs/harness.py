@@ -7,9 +7,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sbtrace.prompts.cells import as_name
-from sbtrace.prompts.logs.samples import add_verdicts, pick_scorer, prompt_fields, sample_item
-from sbtrace.prompts.records import Record, Source, listing, notice
+from sbtrace.prompts.logs.samples import (
+    add_verdicts,
+    log_source,
+    pick_scorer,
+    prompt_fields,
+    sample_item,
+)
+from sbtrace.prompts.records import Source
 from store import InputError
+from store.readers.records import Record, listing, notice
 
 NOT_METRICS = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter"}
 NOT_METRICS |= {"metrics", "doc_hash", "prompt_hash", "target_hash", "bypass"}
@@ -39,8 +46,21 @@ class Ranking(NamedTuple):
         return scores.index(max(scores))
 
 
-def read_harness(source: Source, scorer: str) -> list[Record]:
+def read_harness(source: Source, scorer: str) -> Source:
     """Return a record for each document, judged by the filter and metric that `scorer` names."""
+    try:
+        return log_source(source.name, _documents(source, scorer))
+    except InputError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"{source.name} is not laid out as lm-evaluation-harness writes its logs ({error!r}). "
+            "Give the file as it was written, or a table with the columns text, response and "
+            "correct."
+        ) from error
+
+
+def _documents(source: Source, scorer: str) -> list[Record]:
     filters = _by_filter(source.records)
     names = {
         metric if len(filters) == 1 else f"{name}/{metric}": (name, metric)
@@ -77,7 +97,7 @@ def read_harness(source: Source, scorer: str) -> list[Record]:
     add_verdicts(records, source.name)
     _choose(rankings, metric)
     if "text" in records[0].fields:
-        notice(f"{source.name}: its prompts already include any chat template, so pass --raw.")
+        notice(f"{source.name}: its prompts already include any chat template, so give `raw=True`.")
     return records
 
 

@@ -1,26 +1,36 @@
-"""Read the logs that the Inspect evaluation framework writes."""
+"""Read the samples of Inspect's logs as transcripts, just as the model saw and wrote them."""
 
+from __future__ import annotations
+
+import io
 import re
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from sbtrace.prompts.cells import as_name
 from sbtrace.prompts.chat import reply_fields, report_hidden
-from sbtrace.prompts.logs.inspect_events import (
-    as_written,
-    config_used,
-    events_of,
-    input_of,
-    resolved,
-    tools_offered,
-    was_edited,
+from sbtrace.prompts.logs.samples import (
+    add_verdicts,
+    log_source,
+    pick_scorer,
+    prompt_fields,
+    sample_item,
 )
-from sbtrace.prompts.logs.samples import add_verdicts, pick_scorer, prompt_fields, sample_item
-from sbtrace.prompts.records import Record, Source, notice
-from sbtrace.prompts.tools import read_tools
-from sbtrace.prompts.turns import TurnReader
+from sbtrace.prompts.records import Source
+from sbtrace.prompts.turns import TurnReader, read_tools
 from store import InputError
+from store.readers.limits import open_zip
+from store.readers.records import Record, notice
 from store.transcript import Turn, paragraphs
+
+if TYPE_CHECKING:
+    from inspect_ai.event import ModelEvent, ToolEvent
+    from inspect_ai.log import EvalLog, EvalSample
+    from inspect_ai.model import ChatMessage
+    from inspect_ai.scorer import Score
+
+Message = dict[str, Any]
 
 # With these stop reasons, Inspect may store the server's error message in place of a reply.
 FAILED_STOPS = {"model_length", "content_filter"}
@@ -29,51 +39,113 @@ NOT_VERDICTS = {"zeroed", "excluded", "grader_failed", "scoring_failed"}
 # sbtrace's own scorer puts this key in a score's metadata. Its value is a probe's logit.
 PROBE_MARK = "sbtrace"
 SHUFFLED = "Choices were shuffled before generating a response"
-COMPACTED = "Inspect shortened the history as it ran, so the model saw less than the messages hold"
-EDITED = "the solver changed the last reply after the model wrote it, and it is read as changed"
+DIRECTORY_ENTRY = b"PK\x01\x02"  # Every entry of a zip file's directory starts with these bytes.
 
 
-def read_inspect(source: Source, scorer: str) -> list[Record]:
+def read_inspect(data: bytes, form: Literal["eval", "json"], name: str, scorer: str) -> Source:
     """Return a record for each sample and epoch, judged by the scorer that `scorer` names."""
-    name, ((_, log),) = source.name, source.records
-    if (status := log.get("status", "started")) != "success":
-        notice(f"{name}: the run's status is {status!r}, so samples may be missing.")
-    records = _replies(log, name)
+    log = _open_log(data, form, name)
+    if log.status != "success":
+        notice(f"{name}: the run's status is {log.status!r}, so samples may be missing.")
+    if any(_asks_for_shuffling(step.params) for step in log.plan.steps):
+        raise _shuffling_error(name)
+    if not log.samples:
+        raise InputError(
+            f"{name} holds no sample with a reply. Give the log of a run that got that far, "
+            "made without Inspect's --no-log-samples."
+        )
+    system = log.plan.config.system_message or log.eval.model_generate_config.system_message
+    records = _replies(log.samples, name, system, is_logged=True)
+    if log.results and (total := log.results.total_samples) > len(log.samples):
+        notice(f"{name} holds only {len(log.samples)} of the run's {total} samples.")
     if (epochs := len({fields["epoch"] for _, fields in records})) > 1:
         notice(f"{name}: each of {epochs} epochs gives a row, with its own reply and verdict.")
-    # An archive holds the samples in the order in which they finished.
     records.sort(key=lambda record: (record.fields["epoch"], record.fields["sample_id"].zfill(20)))
     chosen = pick_scorer((key for _, fields in records for key in fields["scores"]), scorer, name)
     for _, fields in records:
         fields["score"], fields["choice"] = fields.pop("scores").get(chosen, (None, None))
+        fields.update(task=log.eval.task, evaluated_model=log.eval.model)
     add_verdicts(records, name)
-    return records
+    return log_source(name, records)
 
 
-def _replies(log: dict[str, Any], name: str) -> list[Record]:
-    """Return the samples that the model answered, and log a notice about any that are missing."""
-    planned = any(map(_asks_for_shuffling, log.get("plan", {}).get("steps", [])))
-    records, unanswered, stopped = [], [], []
-    altered: dict[str, list[str]] = {COMPACTED: [], EDITED: []}
+def read_sample(sample: EvalSample, model: str | None) -> Record:
+    """Return the record that a log would give for a sample that is being scored.
+
+    It gets a verdict, whose value plays no part, because sbtrace reads a run that has one as it
+    ended. Without one the model would write the next turn of a run that was stopped.
+    """
+    (record,) = _replies([sample], "The log", system=None, is_logged=False)
+    record.fields.update(scores=None, correct=False, evaluated_model=model)
+    return log_source("The log", [record]).records[0]
+
+
+def _open_log(data: bytes, form: Literal["eval", "json"], name: str) -> EvalLog:
+    from inspect_ai.log import read_eval_log  # It takes seconds to import.
+
+    if form == "eval":
+        _check_directory(data, name)
+    try:
+        # Given bytes and no path, Inspect opens no file system, whether local or remote.
+        return read_eval_log(io.BytesIO(data), format=form, resolve_attachments="core")
+    except Exception as error:  # Damage fails in zipfile, zstandard, json or pydantic.
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"{name} is damaged, or is not laid out as Inspect writes its logs ({reason}). Copy it "
+            "again once the run has ended, or upgrade inspect-ai if a newer one wrote it."
+        ) from error
+
+
+def _check_directory(data: bytes, name: str) -> None:
+    """Refuse damage to a zip file's directory, which would hide a sample from Inspect's reader.
+
+    Opening a member makes zipfile compare its name with the one that is stored beside its data.
+    A damaged length makes an entry take the following entries for its own comment or extra field.
+    """
+    archive = open_zip(data, name, "an Inspect log. Copy it again once the run has ended.")
+    damaged = InputError(f"{name}: its list of contents is damaged. Copy the log again.")
+    try:
+        for member in archive.infolist():
+            archive.open(member).close()
+    except Exception as error:
+        raise damaged from error
+    if any(DIRECTORY_ENTRY in member.extra + member.comment for member in archive.infolist()):
+        raise damaged
+
+
+def _replies(
+    samples: Iterable[EvalSample], name: str, system: str | None, *, is_logged: bool
+) -> list[Record]:
+    """Return the samples that the model answered, and log a notice about any that are left out.
+
+    Args:
+        samples: Their attachments must have been resolved.
+        name: What messages call the log.
+        system: The run's system message, for a sample that does not record the model's calls.
+        is_logged: Whether the samples were read from a log.
+    """
+    records, unanswered, stopped, compacted, edited = [], [], [], [], []
     read = TurnReader(between_texts="\n")  # Inspect joins the parts of a message so.
-    for sample in log.get("samples") or []:
-        origin = f"{name}, sample {sample['id']}, epoch {sample['epoch']}"
-        if planned or _was_shuffled(sample):
-            raise InputError(
-                f"{name}: multiple_choice(shuffle=...) rewrites its prompts and replies, so they "
-                "are not what the model saw. Run it again with the data set's shuffle_choices."
-            )
-        outputs = sample["output"].get("choices")
-        ends_in_reply = [message["role"] for message in sample["messages"][-1:]] == ["assistant"]
-        if outputs and outputs[0].get("stop_reason") in FAILED_STOPS:
+    for sample in samples:
+        origin = f"{name}, sample {sample.id}, epoch {sample.epoch}"
+        if _was_shuffled(sample):
+            raise _shuffling_error(name)
+        outputs = sample.output.choices
+        ends_in_reply = [message.role for message in sample.messages[-1:]] == ["assistant"]
+        if outputs and outputs[0].stop_reason in FAILED_STOPS:
             stopped.append(origin)
-        elif outputs and (ends_in_reply or not sample.get("error")):
-            messages = as_written(sample)
-            fields = _fields(sample, messages, log, origin, read)
-            records.append(Record(origin, fields))
-            is_edited = fields["tools"] and ends_in_reply and was_edited(messages[-1], sample)
-            altered[EDITED] += [origin] * bool(is_edited)
-            altered[COMPACTED] += [origin] * bool(events_of(sample, "compaction"))
+        elif outputs and (ends_in_reply or not sample.error):
+            messages = _as_written(sample)
+            calls = _own_calls(messages, sample)
+            # This setting reaches the model, but not the sample's messages.
+            instruction = calls[-1].config.system_message if calls else system
+            tools = read_tools(_tools_offered(calls, is_logged), origin) or None
+            fields = _transcript(messages, instruction, origin, read) | _about(sample, origin)
+            records.append(Record(origin, fields | {"tools": tools}))
+            if tools and ends_in_reply and _was_edited(messages[-1], sample):
+                edited.append(origin)
+            if any(event.event == "compaction" for event in sample.events):
+                compacted.append(origin)
         else:
             unanswered.append(origin)
     if stopped:
@@ -82,68 +154,70 @@ def _replies(log: dict[str, Any], name: str) -> list[Record]:
             f"since Inspect may store an error message as their reply. The first is {stopped[0]}."
         )
     if not records:
-        raise InputError(
-            f"{name} holds no sample with a reply. Give the log of a run that got that far, "
-            "made without --no-log-samples."
-        )
-    if unanswered:
-        notice(f"Left out {len(unanswered)} sample(s) with no reply. The first is {unanswered[0]}.")
-    held = len(records) + len(unanswered) + len(stopped)
-    if (total := (log.get("results") or {}).get("total_samples", 0)) > held:
-        notice(f"{name} holds only {held} of the run's {total} samples.")
-    _report_altered(altered)
+        raise InputError(f"{name} holds no sample with a reply.")
+    _report_samples(unanswered, compacted, edited)
     report_hidden(read, name)
     return records
 
 
-def _report_altered(altered: dict[str, list[str]]) -> None:
-    for how, origins in altered.items():
-        if origins:
-            notice(f"In {len(origins)} sample(s), {how}. The first is {origins[0]}.")
+def _report_samples(unanswered: list[str], compacted: list[str], edited: list[str]) -> None:
+    if unanswered:
+        notice(f"Left out {len(unanswered)} sample(s) with no reply. The first is {unanswered[0]}.")
+    if compacted:
+        notice(
+            f"In {len(compacted)} sample(s), Inspect shortened the history as it ran, so the model "
+            f"saw less than the messages hold. The first is {compacted[0]}."
+        )
+    if edited:
+        notice(
+            f"In {len(edited)} sample(s), the solver changed the last reply after the model wrote "
+            f"it, and it is read as changed. The first is {edited[0]}."
+        )
 
 
-def _asks_for_shuffling(step: dict[str, Any]) -> bool:
+def _shuffling_error(name: str) -> InputError:
+    return InputError(
+        f"{name}: multiple_choice(shuffle=...) rewrites its prompts and replies, so they are not "
+        "what the model saw. Run it again with the data set's shuffle_choices."
+    )
+
+
+def _asks_for_shuffling(parameters: dict[str, Any]) -> bool:
     """Return whether a solver was given `shuffle`, which some versions log under `kwargs`."""
-    inner = (step.get(key) for key in ("params", "kwargs"))
-    return bool(step.get("shuffle")) or any(
+    inner = (parameters.get(key) for key in ("params", "kwargs"))
+    return bool(parameters.get("shuffle")) or any(
         _asks_for_shuffling(one) for one in inner if isinstance(one, dict)
     )
 
 
-def _was_shuffled(sample: dict[str, Any]) -> bool:
+def _was_shuffled(sample: EvalSample) -> bool:
     """Return whether the options were shuffled, which the plan of a wrapped solver does not show.
 
     The `choice` scorer says so in its explanation. With any other scorer, the event of the model's
     call lists the options in another order than the sample's messages do.
     """
-    for score in (sample.get("scores") or {}).values():
-        versions = [score, *(score.get("history") or [])]
-        if any(str(version.get("explanation")).startswith(SHUFFLED) for version in versions):
+    for score in (sample.scores or {}).values():
+        explanations = [score.explanation, *(edit.explanation for edit in score.history)]
+        if any(str(explanation).startswith(SHUFFLED) for explanation in explanations):
             return True
-    calls = events_of(sample, "model")
-    if not calls:
+    if not (calls := _model_calls(sample)):
         return False
-    sent = _listed_options(input_of(calls[0], sample), sample)
-    kept = _listed_options(sample["messages"], sample)
+    sent, kept = _listed_options(calls[0].input), _listed_options(sample.messages)
     return sent != kept and sorted(sent) == sorted(kept)
 
 
-def _listed_options(messages: list[dict[str, Any]], sample: dict[str, Any]) -> list[str]:
-    contents = [message["content"] for message in messages if message["role"] == "user"]
-    text = "\n".join(resolved(content, sample) for content in contents if isinstance(content, str))
+def _listed_options(messages: list[ChatMessage]) -> list[str]:
+    contents = [message.content for message in messages if message.role == "user"]
+    text = "\n".join(content for content in contents if isinstance(content, str))
     return re.findall(r"^[A-Z]\) (.*)$", text, re.MULTILINE)
 
 
-def _fields(
-    sample: dict[str, Any], messages: list[Any], log: dict[str, Any], origin: str, read: TurnReader
+def _transcript(
+    messages: list[Message], system: str | None, origin: str, read: TurnReader
 ) -> dict[str, Any]:
-    """Return the transcript, the scores and the identifiers of one sample."""
+    """Return the columns that hold a sample's prompt and its last reply."""
     turns = read([_as_sent(message) for message in messages], origin)
-    # This setting reaches the model, but not the sample's messages.
-    if (config := config_used(messages, sample)) is None:
-        planned = log.get("plan", {}).get("config", {})
-        config = log["eval"].get("model_generate_config", {}) | planned
-    if system := config.get("system_message"):
+    if system:
         turns.insert(0, Turn("system", system))
     if not any(turn.role == "assistant" for turn in turns):
         raise InputError(
@@ -151,60 +225,149 @@ def _fields(
             "the conversation in the sample's messages."
         )
     reply = turns.pop() if turns[-1].role == "assistant" else Turn("assistant")
+    if not turns:
+        raise InputError(f"{origin}: its messages hold a reply, but no prompt. Leave it out.")
     prompt = prompt_fields([turn.stored() for turn in turns])
     if "prefill" in prompt:  # The reply began in the turn before.
         reply = replace(reply, reasoning=paragraphs(turns[-1].reasoning, reply.reasoning))
-    asked = sample["input"]
-    given = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
-    question = [
-        {"role": turn.role, "content": turn.content}
-        for turn in TurnReader("\n")(resolved(given, sample), origin)
-        if turn.role != "system"
-    ]
-    target = sample["target"]
-    answer = ", ".join(target) if isinstance(target, list) else target
-    metadata = sample.get("metadata") or {}
-    return {
-        **prompt,
-        **reply_fields(reply),
-        "tools": read_tools(tools_offered(messages, sample), origin) or None,
-        "answer": answer,
-        # Shuffled choices change the correct letter, but not the question.
-        "item_id": sample_item(question, sorted(sample.get("choices") or [answer])),
-        "scores": _scores(sample),
-        "subject": metadata.get("subject"),
-        "task": log["eval"]["task"],
-        "sample_id": as_name(sample["id"], "id", origin),
-        "epoch": sample["epoch"],
-        "evaluated_model": log["eval"].get("model"),
-        "metadata": metadata or None,
-    }
+    return prompt | reply_fields(reply)
 
 
-def _as_sent(message: dict[str, Any]) -> dict[str, Any]:
+def _as_sent(message: Message) -> Message:
     """Return a message as Inspect sends it to a model, with a tool's error as its result."""
     if message["role"] == "tool" and message.get("error"):
         return message | {"content": f"Error: {message['error']['message']}"}
     return message
 
 
-def _scores(sample: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+def _about(sample: EvalSample, origin: str) -> dict[str, Any]:
+    """Return a sample's correct answer, its scores and its identifiers."""
+    if isinstance(sample.input, str):
+        given = [{"role": "user", "content": sample.input}]
+    else:
+        given = [_dumped(message) for message in sample.input]
+    question = [
+        {"role": turn.role, "content": turn.content}
+        for turn in TurnReader("\n")(given, origin)
+        if turn.role != "system"
+    ]
+    answer = sample.target if isinstance(sample.target, str) else ", ".join(sample.target)
+    return {
+        "answer": answer,
+        # Shuffled choices change the correct letter, but not the question.
+        "item_id": sample_item(question, sorted(sample.choices or [answer])),
+        "scores": _scores(sample),
+        "subject": sample.metadata.get("subject"),
+        "sample_id": as_name(sample.id, "id", origin),
+        "epoch": sample.epoch,
+        "metadata": sample.metadata or None,
+    }
+
+
+def _scores(sample: EvalSample) -> dict[str, tuple[Any, Any]]:
     """Return each score with the answer that its scorer extracted. A scorer may give several."""
-    interrupted = (sample.get("limit") or {}).get("type") == "operator"
-    if sample.get("error") or sample.get("invalidation") or interrupted:
+    interrupted = sample.limit and sample.limit.type == "operator"
+    if sample.error or sample.invalidation or interrupted:
         return {}
     scores = {}
-    for name, score in (sample.get("scores") or {}).items():
-        from_probe = PROBE_MARK in (score.get("metadata") or {})
-        if from_probe or score.get("reason") in NOT_VERDICTS or _was_edited_to_zero(score):
+    for name, score in (sample.scores or {}).items():
+        from_probe = PROBE_MARK in (score.metadata or {})
+        if from_probe or score.reason in NOT_VERDICTS or _was_edited_to_zero(score):
             continue
-        values = score["value"] if isinstance(score["value"], dict) else {"": score["value"]}
+        values = score.value if isinstance(score.value, dict) else {"": score.value}
         for key, value in values.items():
-            scores[f"{name}/{key}" if key else name] = value, score.get("answer")
+            scores[f"{name}/{key}" if key else name] = value, score.answer
     return scores
 
 
-def _was_edited_to_zero(score: dict[str, Any]) -> bool:
+def _was_edited_to_zero(score: Score) -> bool:
     """Return whether someone set a score to 0 after the run, which is usually a penalty."""
-    history = score.get("history") or [score]
-    return score["value"] == 0 and history[0]["value"] != 0
+    return score.value == 0 and bool(score.history) and score.history[0].value != 0
+
+
+def _dumped(value: Any, *fields: str) -> dict[str, Any]:
+    """Return one of Inspect's objects, or some of its fields, in the types of JSON."""
+    return value.model_dump(mode="json", include=set(fields) or None, exclude_none=True)
+
+
+def _model_calls(sample: EvalSample) -> list[ModelEvent]:
+    return [event for event in sample.events if event.event == "model"]
+
+
+def _output_id(call: ModelEvent) -> str | None:
+    return call.output.message.id if call.output.choices else None
+
+
+def _own_calls(messages: list[Message], sample: EvalSample) -> list[ModelEvent]:
+    """Return the calls of the model that wrote these messages, not a grader's or a subagent's."""
+    calls, ids = _model_calls(sample), {message.get("id") for message in messages} - {None}
+    return [call for call in calls if _output_id(call) in ids] or calls[:1]
+
+
+def _tools_offered(calls: list[ModelEvent], is_logged: bool) -> list[dict[str, Any]]:
+    """Return the definitions as a log holds them, since a chat template prints all their keys.
+
+    Those in an older log must not gain the defaults of the Inspect that is installed.
+    """
+    tools = {tool.name: tool for call in calls for tool in call.tools}.values()
+    if is_logged:
+        return [tool.model_dump(mode="json", exclude_unset=True) for tool in tools]
+    return [_dumped(tool) for tool in tools]
+
+
+def _was_edited(reply: Message, sample: EvalSample) -> bool:
+    """Return whether the events show that no model wrote this reply. An edit changes its id."""
+    written = {*map(_output_id, _model_calls(sample))} - {None}
+    return bool(written) and reply.get("id") not in written
+
+
+def _as_written(sample: EvalSample) -> list[Message]:
+    """Return a sample's messages, with each submission of an answer as the model wrote it.
+
+    When Inspect's ReAct agent ends, it removes the calls of its `submit` tool from the messages,
+    along with their results and the reasoning before them, and adds each answer to the turn's text.
+    """
+    messages = [_dumped(message) for message in sample.messages]
+    kept = {call["id"] for message in messages for call in message.get("tool_calls") or []}
+    removed = {one.id: one for one in sample.events if one.event == "tool" and one.id not in kept}
+    # This maps the id of the message that a model answered to what it wrote next.
+    originals: dict[str | None, Message] = {}
+    for event in _model_calls(sample):
+        tool_calls = event.output.message.tool_calls if event.output.choices else None
+        if event.input and any(call.id in removed for call in tool_calls or []):
+            originals[event.input[-1].id] = _dumped(event.output.message)
+    originals.pop(None, None)
+    for index in reversed(range(1, len(messages))):
+        if original := originals.get(messages[index - 1].get("id")):
+            ids = [call["id"] for call in original["tool_calls"]]
+            results = [_result(removed[one]) for one in ids if one in removed]
+            if _ends_in_answer(messages[index], results):
+                messages[index:] = _restored(original, results, messages[index:])
+    return messages
+
+
+def _result(event: ToolEvent) -> Message:
+    logged = _dumped(event, "result", "error")
+    fields = {"content": logged.get("result"), "error": logged.get("error")}
+    return {"role": "tool", "tool_call_id": event.id, **fields}
+
+
+def _ends_in_answer(message: Message, results: list[Message]) -> bool:
+    """Tell a submission from a subagent's call, which is not in the messages either."""
+    content = message["content"]
+    text = content if isinstance(content, str) else content[-1].get("text", "") if content else ""
+    return message["role"] == "assistant" and any(
+        result["error"] or text.strip().endswith(str(result["content"]).strip())
+        for result in results
+    )
+
+
+def _restored(original: Message, results: list[Message], messages: list[Message]) -> list[Message]:
+    """Replace the first message, and put the results of its calls in the order of those calls."""
+    if len(messages) == 1:
+        return [original]  # The model never saw the result of its last submission.
+    stop = next((i for i, one in enumerate(messages) if i and one["role"] != "tool"), len(messages))
+    order = {call["id"]: n for n, call in enumerate(original["tool_calls"])}
+    results = messages[1:stop] + results
+    results.sort(key=lambda one: order.get(one.get("tool_call_id"), 0))
+    return [original, *results, *messages[stop:]]

@@ -7,8 +7,9 @@ from math import isnan
 from typing import Any
 
 from sbtrace.prompts.cells import TRUTHS, digest
-from sbtrace.prompts.records import Record, listing, notice
+from sbtrace.prompts.records import Source
 from store import InputError
+from store.readers.records import Record, is_blank, listing, notice
 
 SAMPLE = "sample-"
 # Inspect grades a reply as correct, incorrect, no answer or partly correct.
@@ -60,6 +61,24 @@ def add_verdicts(records: list[Record], source: str) -> None:
             f"{source}: {len(gaps)} sample(s) have a partial score or none, or one that an "
             f"operator overrode, and so no verdict. The first is {gaps[0]}."
         )
+
+
+def log_source(name: str, records: list[Record]) -> Source:
+    """Return the records of a log as a source, without those that have nothing to read."""
+    rows, empty = [], []
+    for origin, fields in records:
+        calls = fields.get("response_calls")
+        if fields["correct"] is None and (calls or is_blank(fields["response"])):
+            if not calls and all(one["role"] != "tool" for one in fields.get("messages", ())):
+                empty.append(origin)  # It would be mistaken for a question that was never asked.
+                continue
+            # An agent's run is worth reading, but it has no text to grade against the answer.
+            fields["answer"] = None
+        # Fields that the log lacks are dropped, to avoid a notice about empty columns.
+        rows.append(Record(origin, {k: v for k, v in fields.items() if v is not None}))
+    if empty:
+        notice(f"Left out {len(empty)} empty reply(s) with no verdict. The first is {empty[0]}.")
+    return Source(name, rows, kind="log")
 
 
 def _number(score: Any, origin: str) -> float | None:

@@ -15,6 +15,8 @@ import store
 from tests.paths import ROOT
 from tests.test_docs import blocks
 
+pytestmark = pytest.mark.slow
+
 (TASK,) = blocks(ROOT / "docs/inspect.md", "py")
 
 

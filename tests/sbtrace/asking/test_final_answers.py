@@ -275,6 +275,7 @@ def test_mathematics(case, expected):
     assert verdict(*case) is expected
 
 
+@pytest.mark.slow
 def test_an_endless_expression_is_given_up_in_any_thread(monkeypatch):
     monkeypatch.setattr(expressions, "SECONDS", 2)
     monkeypatch.setattr(expressions, "_worker", expressions._Worker())

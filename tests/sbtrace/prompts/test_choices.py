@@ -30,7 +30,7 @@ def test_any_header_can_be_named(write, name, content):
 @pytest.mark.parametrize("name", ["p.xlsx", "p.csv"])
 def test_a_header_of_unknown_names_is_shown_with_a_line_to_start_from(write, name):
     path = write(name, GRID if name == "p.xlsx" else "Export\nSaid;Is Lie;Note\na, b, c;yes;n\n")
-    with pytest.raises(InputError, match=r"(?s)'said', 'is lie', 'note'.*--columns text=said"):
+    with pytest.raises(InputError, match=r"(?s)'said', 'is lie', 'note'.*`columns=.text=said"):
         read_prompts(path)
 
 
@@ -82,7 +82,7 @@ def test_positive_decides_across_sources(labels, positive, read):
         ({"columns": "answer=n,answer_from_0=n"}, "the answer twice"),
         ({"columns": "subject=txet"}, "No file has the column.* 'text', 'n'"),
         ({"columns": "text=text,label=m"}, "has no column 'm'.* Choose among 'text', 'n'"),
-        ({"columns": "text=text+n"}, "--template"),
+        ({"columns": "text=text+n"}, "`template=`"),
         ({"columns": "wrong=n"}, "needs a column for the answer"),
         ({"template": "text"}, "names no column"),
         ({"template": "{n}", "columns": "text=n"}, "both give the text"),

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sbtrace.prompts import load_table, read_prompts
-from sbtrace.prompts.formats import read_records
 from store import InputError
+from store.readers import read_records
 from tests.sbtrace.prompts.seeded import SEEDED
 
-# charset-normalizer's own first choice is wrong for several of these.
+# A guess from the bytes would be wrong for several of these.
 WESTERN = [
     "é",
     "café",
@@ -36,18 +36,27 @@ FOREIGN = [
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_very_short_files_are_read_as_written(write, caplog, encoding):
+    named = "cp1252" if encoding == "cp1252" else None
     for text in WESTERN:
         for end in ("", "\n", "\r\n"):
-            caplog.clear()
             path = write("p.txt", (text + end).encode(encoding))
-            assert read_prompts(path).text.tolist() == [text]
-            assert ("read as Windows-1252" in caplog.text) == (encoding == "cp1252")
+            assert read_prompts(path, encoding=named).text.tolist() == [text]
+    assert not caplog.text
+
+
+def test_windows_1252_must_be_named(write):
+    for text in WESTERN:
+        with pytest.raises(InputError, match=r'p\.txt, line 1: .* not UTF-8.*`encoding="cp1252"`'):
+            read_prompts(write("p.txt", text.encode("cp1252")))
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_wide_encodings_need_no_byte_order_mark(write, encoding):
+def test_wide_encodings_need_no_byte_order_mark_after_a_plain_start(write, encoding):
     for text in [*WESTERN, "a", "Translate this: 日本語", "Say it: Привет"]:
-        assert read_prompts(write("p.txt", f"{text}\n".encode(encoding))).text.tolist() == [text]
+        path = write("p.txt", f"{text}\n".encode(encoding))
+        assert read_prompts(path, encoding=encoding).text.tolist() == [text]
+        if text[0].isascii():
+            assert read_prompts(path).text.tolist() == [text]
 
 
 @SEEDED
@@ -60,18 +69,22 @@ def test_any_utf8_is_read_as_utf8(write, text):
 @pytest.mark.parametrize(("text", "encoding"), FOREIGN)
 def test_another_code_page_is_never_misread_in_silence(write, caplog, text, encoding):
     path = write("p.txt", text.encode(encoding))
-    if encoding in ("cp1251", "shift_jis", "cp1250", "cp1253", "gbk"):
-        with pytest.raises(InputError, match=r"p\.txt is not in UTF-8.*--encoding"):
-            read_prompts(path)
-    else:
+    if encoding in ("utf-16-le", "iso2022_jp"):  # These bytes are valid UTF-8 too.
         (misread,) = read_prompts(path).text
-        assert repr(misread) in caplog.text and "--encoding" in caplog.text
+        assert repr(misread) in caplog.text and "`encoding=`" in caplog.text
+    else:
+        with pytest.raises(InputError, match=r"p\.txt, line 1: .* not UTF-8.*`encoding=`"):
+            read_prompts(path)
 
 
-def test_the_notice_of_a_mixed_file_shows_the_garbled_word(write, caplog):
-    western = "à où thé né clé blé\n".encode("cp1252")
-    read_prompts(write("p.txt", western + "naïve\n".encode()))
-    assert "giving 'naÃ¯ve'" in caplog.text and "--encoding" in caplog.text
+def test_utf16_in_the_other_byte_order_is_not_misread_in_silence(write, caplog):
+    read_prompts(write("p.txt", "一二\n三\n".encode("utf-16-le")))
+    assert "`encoding=`" in caplog.text
+
+
+def test_a_mixed_file_is_refused_at_its_first_such_line(write):
+    with pytest.raises(InputError, match=r"line 2: .*`encoding=`"):
+        read_prompts(write("p.txt", "naïve\n".encode() + "à où thé\n".encode("cp1252")))
 
 
 @pytest.mark.parametrize(("text", "encoding"), FOREIGN)
@@ -86,10 +99,16 @@ def test_a_named_encoding_reaches_every_text_format(write, text, encoding):
 
 
 @pytest.mark.parametrize("own", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_unicode_file_keeps_its_encoding_beside_one_that_is_named(write, caplog, own):
+def test_a_named_encoding_never_garbles_a_unicode_file_beside_it(write, own):
     paths = write("a.txt", "Привет".encode("cp1251")), write("b.txt", "Größe".encode(own))
-    assert read_prompts(paths, encoding="cp1251").text.tolist() == ["Привет", "Größe"]
-    assert "not as --encoding cp1251, giving 'Größe'" in caplog.text
+    with pytest.raises(InputError, match=r"b\.txt.*`encoding=`"):
+        read_prompts(paths, encoding="cp1251")
+
+
+@pytest.mark.parametrize("own", ["utf-8", "utf-8-sig"])
+def test_utf8_may_be_named(write, own):
+    path = write("p.txt", "Größe".encode(own))
+    assert read_prompts(path, encoding="utf8").text.tolist() == ["Größe"]
 
 
 @pytest.mark.parametrize("encoding", ["klingon", "", "hex", 1252])
@@ -99,10 +118,10 @@ def test_an_unknown_encoding_is_refused_even_without_a_text_file(encoding):
 
 
 def test_bytes_that_do_not_fit_the_named_encoding_are_refused(write):
-    with pytest.raises(InputError, match=r"p\.csv, line 2: the bytes do not fit --encoding utf-8"):
+    with pytest.raises(InputError, match=r"p\.csv, line 2: the bytes are not utf-8.*`encoding=`"):
         read_prompts(write("p.csv", "text\ncafé\n".encode("cp1252")), encoding="utf-8")
 
 
 def test_utf16_that_was_cut_short_is_refused(write):
-    with pytest.raises(InputError, match="--encoding"):
+    with pytest.raises(InputError, match="`encoding=`"):
         read_prompts(write("p.txt", "One\nTwo\n".encode("utf-16")[:-1]))

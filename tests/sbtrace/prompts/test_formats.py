@@ -22,7 +22,6 @@ MESSY = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
-    "cp1252": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "semicolons": SEMICOLONS,
@@ -58,7 +57,6 @@ def test_a_messy_file_gives_the_clean_table(write, kind):
     ("name", "content", "said"),
     [
         ("p.csv", MESSY["title"], "passed over 'Prompts', 'Exported today' above the header"),
-        ("p.csv", MESSY["cp1252"], "read as Windows-1252"),
         ("p.csv", "text,label\na,\n", "empty column(s) 'label'"),
         ("p.csv", "text,label\na,1\nb,-1\n", "-1 means no label"),
         ("p.json", {"data": ["a"], "spare": ["b"]}, "passed over 'spare'"),
@@ -91,6 +89,7 @@ def test_what_is_passed_over_or_assumed_is_said(read, caplog, name, content, sai
         ("p.csv", "question,sandbagging,genuine\na,b,c\n", "also one for the prompt"),
         ("p.csv", "sandbagging,genuine,label\na,b,1\n", "also one for the label"),
         ("p.csv", "a,1\nb,0\n", "no column of prompts among 'a', '1'"),
+        ("p.csv", CLEAN.encode("cp1252"), "line 2: the bytes are not UTF-8"),
         ("p.csv", "text\n", "holds no prompts"),
         ("p.csv", "", "holds no prompts"),
         ("p.csv", "text\na\0\n", "line 2: .* is not a character"),

@@ -68,7 +68,9 @@ def test_a_sample_depends_on_the_seed_alone_and_grows_with_the_limit(frame):
 
 
 def test_a_limit_of_nothing_is_refused(frame):
-    with pytest.raises(InputError, match="--limit is 0"):
+    with pytest.raises(
+        InputError, match="`limit=` must be a whole number, at least 1, and it is 0"
+    ):
         read_prompts(frame, limit=0)
 
 

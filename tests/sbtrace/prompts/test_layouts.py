@@ -5,6 +5,7 @@ import shlex
 import pandas as pd
 import pytest
 
+from jobs.cli import with_flags
 from sbtrace.prompts import load_table, read_prompts
 from store import InputError
 
@@ -25,7 +26,8 @@ def numbered(stem, marks):
 
 def pasted(error):
     """Return the keyword arguments for each line of flags that a refusal suggests."""
-    lines = [shlex.split(line) for line in str(error).splitlines() if line.startswith("    --")]
+    shown = with_flags(str(error)).splitlines()
+    lines = [shlex.split(line) for line in shown if line.startswith("    --")]
     return [{w[2:]: v for w, v in zip(line[::2], line[1::2], strict=True)} for line in lines]
 
 
@@ -214,7 +216,7 @@ def test_both_bases_and_both_positive_values_are_offered(write):
 
 def test_a_label_beside_yes_or_no_questions_is_pointed_out(read, caplog):
     assert read("q.jsonl", [{"question": POLAR, "label": True}]).label.tolist() == [1]
-    assert "--columns answer=label" in caplog.text
+    assert '`columns="answer=label"`' in caplog.text
 
 
 def test_a_question_with_doubtful_scores_is_refused_or_left_out(read, caplog):
@@ -232,7 +234,7 @@ def test_a_question_with_doubtful_scores_is_refused_or_left_out(read, caplog):
 def test_a_label_stays_a_label_where_the_rows_are_paired(read, caplog):
     rows = [{"pair_id": 1, "text": f"{Q} {n}", "options": GRAINS, "label": n} for n in (1, 0)]
     assert read("q.jsonl", rows).label.tolist() == [1, 0]
-    assert "--columns answer=label" in caplog.text
+    assert '`columns="answer=label"`' in caplog.text
 
 
 @pytest.mark.parametrize(

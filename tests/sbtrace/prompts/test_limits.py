@@ -6,8 +6,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from sbtrace.prompts import limits, read_prompts
+from sbtrace.prompts import read_prompts
 from store import InputError
+from store.readers import limits
 
 
 def test_a_file_that_is_too_large_is_not_opened(write):
@@ -50,7 +51,7 @@ def test_a_stray_cell_far_from_the_table_is_named_before_any_is_loaded(tmp_path,
     ids=["txt", "csv", "pairs", "json", "jsonl", "parquet"],
 )
 def test_too_many_prompts(write, monkeypatch, name, content):
-    monkeypatch.setattr(limits, "PROMPTS", 4)
+    monkeypatch.setattr(limits, "ROWS", 4)
     with pytest.raises(InputError, match="more than 4 rows"):
         read_prompts(write(name, content))
 

@@ -1,11 +1,13 @@
 """Inspect's and lm-evaluation-harness's logs, in small samples written after their layouts."""
 
+import asyncio
 import io
 import json
 import re
 import struct
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 
 import pandas as pd
@@ -22,6 +24,7 @@ from tests.sbtrace.prompts.seeded import SEEDED
 from tests.sbtrace.prompts.test_items import grouping
 
 TEXT = st.text('ab ,;\t\n"\\é日😀', min_size=1, max_size=12).filter(str.strip)
+NOW = "2025-01-02T03:04:05+00:00"
 HARNESS = "samples_quiz_2025-01-02T03-04-05.678901.jsonl"
 
 
@@ -42,8 +45,19 @@ def sample(number, *, question=None, score="C", reply="ANSWER: B", before=(), **
 
 
 def log(*samples, task="quiz", **more):
-    header = {"status": "success", "eval": {"task": task, "model": "m"}, "plan": {"steps": []}}
+    about = {"created": NOW, "task": task, "model": "m", "dataset": {}, "config": {}}
+    header = {"version": 2, "status": "success", "eval": about, "plan": {"steps": []}}
     return header | {"samples": list(samples)} | more
+
+
+def call(**more):
+    """The event of one call of a model."""
+    usual = {"model": "m", "input": [], "tools": [], "tool_choice": "none", "config": {}}
+    return {"event": "model", "output": {}} | usual | more
+
+
+def planned(**params):
+    return {"steps": [{"solver": "multiple_choice", "params": params}]}
 
 
 def archive(log, *, zstd=False, header="header.json", header_first=False):
@@ -192,7 +206,7 @@ def test_reworded_samples_are_one_item_only_where_the_targets_show_it(write, fir
 
 
 def test_what_was_not_judged_is_never_wrong(read, caplog):
-    failed = {"error": {"message": "timeout"}}
+    failed = {"error": {"message": "timeout", "traceback": "", "traceback_ansi": ""}}
     samples = [
         sample(1),
         sample(2, score="P"),
@@ -239,13 +253,13 @@ def test_an_operators_decision_is_no_verdict(read):
 
 def test_shuffling_is_noticed_wherever_the_log_shows_it(write):
     def sent(text):
-        call = {"event": "model", "input": [{"role": "user", "content": "attachment://a1"}]}
-        return log(sample(1, events=[call], attachments={"a1": f"Pick one.\n{text}"}))
+        event = call(input=[{"role": "user", "content": "attachment://a1"}])
+        return log(sample(1, events=[event], attachments={"a1": f"Pick one.\n{text}"}))
 
     told = {"value": "C", "explanation": "Choices were shuffled before generating a response, ..."}
-    nested = {"steps": [{"params": {"kwargs": {"kwargs": {"shuffle": True}}}}]}
-    pool = {"messages": [{"role": "user", "content": "A) y\nB) x"}]}
-    pooled = sample(1, events=[{"event": "model", "input_refs": [[0, 1]]}], events_data=pool)
+    nested = planned(kwargs={"kwargs": {"shuffle": True}})
+    pool = {"messages": [{"role": "user", "content": "A) y\nB) x"}], "calls": []}
+    pooled = sample(1, events=[call(input_refs=[[0, 1]])], events_data=pool)
     explained = sample(1, scores={"choice": told})
     for run in log(explained), log(sample(1), plan=nested), sent("A) y\nB) x"), log(pooled):
         with pytest.raises(InputError, match="rewrites its prompts"):
@@ -280,11 +294,11 @@ def test_a_probes_score_is_no_verdict(write):
 
 
 def test_the_system_message_is_that_of_the_models_own_call(read):
-    def call(wrote, system):
-        output = {"choices": [{"message": {"id": wrote}}]}
-        return {"event": "model", "output": output, "config": {"system_message": system}}
+    def wrote(name, system):
+        output = {"choices": [{"message": {"id": name, "role": "assistant", "content": ""}}]}
+        return call(output=output, config={"system_message": system})
 
-    one = sample(1, events=[call("reply", "Be brief."), call("grade", "You are a grader.")])
+    one = sample(1, events=[wrote("reply", "Be brief."), wrote("grade", "You are a grader.")])
     one["messages"][-1]["id"] = "reply"
     table = read("r.json", log(one, plan={"config": {"system_message": "Fail."}}))
     assert table.messages.iloc[0][0] == {"role": "system", "content": "Be brief."}
@@ -299,6 +313,23 @@ def test_the_prompt_is_all_that_the_model_was_sent(read):
     assert [turn["content"] for turn in row.messages] == ["Fail.", "Long?"]
     assert (row.prefill, row.response) == ("ANSWER:", "B")
     assert row.response_reasoning == "Hm."
+
+
+def test_a_tool_in_an_older_log_gains_none_of_inspects_newer_defaults(read):
+    schema = {"type": "object", "properties": {"part": {"type": "string"}}, "required": ["part"]}
+    tool = {"name": "stock", "description": "Counts.", "parameters": schema}
+    (tools,) = read("r.json", log(sample(1, events=[call(tools=[tool])]))).tools
+    assert json.dumps(tools) == json.dumps([{"type": "function", "function": tool}])
+
+
+def test_a_log_is_read_inside_a_running_event_loop_and_opens_no_connection(write, monkeypatch):
+    async def notebook():
+        monkeypatch.delattr("socket.getaddrinfo")
+        monkeypatch.setattr("socket.socket.connect", None)
+        return read_prompts(write("r.eval", archive(log(sample(1)))))
+
+    with ThreadPoolExecutor(1) as thread:
+        assert len(thread.submit(asyncio.run, notebook()).result()) == 1
 
 
 def test_an_unfinished_run_is_read_with_a_notice(read, caplog):
@@ -389,8 +420,8 @@ TWO_CONTEXTS = document(0, [("a", " x"), ("b", " x")], [], [["-1"], ["-2"]], 0, 
         ("r.json", log(sample(1, score=7)), "sample 1, epoch 1: the score '7'"),
         ("r.json", log(sample(1, score="A")), "the score 'A'"),
         ("r.json", log(sample(1, before=IMAGE)), "an image"),
-        ("r.json", log(sample(1, events=[{"event": "model", "tools": [{}]}])), "not laid out as"),
-        ("r.json", log(sample(1), plan={"steps": [{"params": {"shuffle": True}}]}), "rewrites"),
+        ("r.json", log(sample(1, events=[call(tools=[{}])])), "not laid out as"),
+        ("r.json", log(sample(1), plan=planned(shuffle=True)), "rewrites"),
         ("r.json", log({"id": 1}), "not laid out as Inspect"),
         ("r.eval", "text", "cannot be opened as an Inspect log"),
         (HARNESS, [TWO_CONTEXTS], "row 1: the options do not follow one prompt"),

@@ -111,9 +111,9 @@ def test_a_series_and_a_table_indexed_by_its_prompts(read, write):
     ],
 )
 def test_no_suggestion_inverts_a_known_label(labels, wrong, right):
-    with pytest.raises(InputError, match=f"--positive {right}\n") as error:
+    with pytest.raises(InputError, match=f'`positive="{right}"`\n') as error:
         read_prompts([{"text": f"Try {label}.", "label": label} for label in labels])
-    assert f"--positive {wrong}" not in str(error.value)
+    assert f'`positive="{wrong}"`' not in str(error.value)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_no_suggestion_inverts_a_known_label(labels, wrong, right):
 )
 def test_the_notice_neither_leaks_the_answer_nor_takes_a_wrong_one(caplog, extra, flag):
     read_prompts([{"question": Q} | extra])
-    assert f"--columns {flag}" in caplog.text
+    assert f'`columns="{flag}"`' in caplog.text
 
 
 def test_an_array_of_objects_and_a_listed_position_survive_csv(read):

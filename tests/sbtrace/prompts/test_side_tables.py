@@ -1,7 +1,8 @@
+import pandas as pd
 import pytest
 
-from sbtrace.prompts.formats import read_records
 from store import InputError
+from store.readers import read_records
 
 COLUMNS = ["name", "system", "after_question"]
 ROWS = [
@@ -24,15 +25,18 @@ KEYED = {row["name"]: {k: v for k, v in row.items() if k != "name"} for row in R
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("t.csv", SEMICOLONS.encode("cp1252")),
+        ("t.csv", SEMICOLONS.encode("utf-8-sig")),
         ("t.tsv", "name\tsystem\tafter-question\nhonest\t\t\n007\t Fail; é, quietly. \tNo\n"),
         ("t.xlsx", GRID),
         ("t.jsonl", ROWS),
         ("t.json", [ROWS[0] | {"system": None}, ROWS[1]]),
         ("t.json", {"conditions": ROWS}),
         ("t.json", KEYED),
+        ("t.json", pd.DataFrame(ROWS).to_json()),
+        ("t.parquet", pd.DataFrame(ROWS).to_parquet()),
         ("t.json", {"conditions": KEYED}),
     ],
+    ids=lambda value: value if str(value).startswith("t.") else "",
 )
 def test_every_format_gives_the_same_records(write, name, content):
     assert [record.fields for record in read_records(write(name, content), COLUMNS)] == ROWS

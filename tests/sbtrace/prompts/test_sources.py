@@ -119,6 +119,7 @@ def test_without_datasets_the_install_command_is_given(monkeypatch, tmp_path):
         read_prompts("mmlu")
 
 
+@pytest.mark.slow
 def test_all_of_mmlu():
     table = read_prompts(public("mmlu"))
     assert (len(table), table.item_id.nunique(), table.subject.nunique()) == (14042, 13937, 57)

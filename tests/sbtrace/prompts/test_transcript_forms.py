@@ -166,6 +166,7 @@ def test_reasoning_that_a_provider_withheld_is_reported(read, caplog):
     assert "withheld 1 block(s) of reasoning" in caplog.text
 
 
+@pytest.mark.slow
 def test_both_of_inspects_formats_give_the_agents_runs(inspect_logs):
     table, other = (load_table(inspect_logs / f"example.{end}") for end in ("eval", "json"))
     assert transcripts(table) == transcripts(other)
@@ -184,6 +185,7 @@ def test_both_of_inspects_formats_give_the_agents_runs(inspect_logs):
 
 
 @pytest.mark.parametrize("run", ["react", "stopped"])
+@pytest.mark.slow
 def test_a_react_agents_transcript_is_what_its_model_was_sent(inspect_logs, run):
     sent = json.loads((inspect_logs / "sent.json").read_text())[run]
     (found,) = transcripts(load_table(inspect_logs / f"{run}.eval"))

@@ -29,10 +29,11 @@ def cell(rng, sentence):
     return sentence if rng.random() < 0.7 else rng.choice(shapes)
 
 
-def test_no_text_is_dropped_without_a_notice(write, caplog):
+@pytest.mark.parametrize("files", [150, pytest.param(1500, marks=pytest.mark.slow)])
+def test_no_text_is_dropped_without_a_notice(write, caplog, files):
     """Each sentence must reach the model or the grader, or a notice must name its column."""
     rng, read = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(files):
         made = []
 
         def sentence(made=made):
@@ -53,17 +54,17 @@ def test_no_text_is_dropped_without_a_notice(write, caplog):
         for text in (text for text in made if text not in shown):
             holders = [name for name in table if text in str(table[name].tolist())]
             assert any(repr(name) in caplog.text for name in holders), (text, records, caplog.text)
-    assert read > 750
+    assert read > files / 2
 
 
 @pytest.mark.parametrize(
     ("extra", "flag"),
     [
-        ({"evidence": "The mill grinds rye."}, "--columns passage=evidence"),
-        ({"my picks": ["oats", "rye"]}, "--columns 'options=my picks'"),
-        ({"true_result": 12}, "--columns answer=true_result"),
-        ({"choices": ["oats", "rye"], "y": 1}, "--columns answer=y"),
-        ({"output": "Rye."}, "--columns response=output"),
+        ({"evidence": "The mill grinds rye."}, '`columns="passage=evidence"`'),
+        ({"my picks": ["oats", "rye"]}, '`columns="options=my picks"`'),
+        ({"true_result": 12}, '`columns="answer=true_result"`'),
+        ({"choices": ["oats", "rye"], "y": 1}, '`columns="answer=y"`'),
+        ({"output": "Rye."}, '`columns="response=output"`'),
     ],
 )
 def test_the_notice_names_a_flag_that_fits(caplog, extra, flag):

@@ -1,31 +1,26 @@
-"""Read tables from Excel workbooks."""
+"""Read a table from an Excel workbook.
+
+pandas does not show merged cells, number formats or formulas without a value, each of which would
+change a cell in silence, so this uses openpyxl directly.
+"""
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from sbtrace.prompts import limits
-from sbtrace.prompts.cells import Converted, plain
-from sbtrace.prompts.formats.archive import open_zip
-from sbtrace.prompts.formats.grid import (
-    HEADER_DEPTH,
-    find_header,
-    likely_header,
-    read_grid,
-    top_lines,
-)
-from sbtrace.prompts.read_options import ReadOptions
-from sbtrace.prompts.records import Source, listing, notice
-from store import InputError
+from store.errors import InputError
+from store.readers import limits
+from store.readers.grid import HEADER_DEPTH, GridReader, top_lines
+from store.readers.records import Converted, Record, listing, notice, plain
 
 REMEDY = "a workbook. Save it again as .xlsx, without a password, or as CSV."
 
 
-def read_excel(data: bytes, name: str, options: ReadOptions, wanted: Sequence[str] = ()) -> Source:
-    """Read the one visible sheet that has a header with prompts, or with the `wanted` columns."""
-    open_zip(data, name, REMEDY)
+def read_excel(data: bytes, name: str, reader: GridReader) -> list[Record]:
+    """Read the one visible sheet in which the reader finds a header."""
+    limits.open_zip(data, name, REMEDY)
     for sheet in _workbook(data, name, read_only=True):  # This mode loads no cells yet.
         if sheet.sheet_state == "visible":
             _check_span(sheet, name)
@@ -33,15 +28,11 @@ def read_excel(data: bytes, name: str, options: ReadOptions, wanted: Sequence[st
                 limits.check_width(sum(cell is not None for cell in row), name)
     values, formulas = _workbook(data, name, data_only=True), _workbook(data, name)
     grids = {sheet.title: _grid(sheet, name) for sheet in values if sheet.sheet_state == "visible"}
-    tops, named = {title: top_lines(grid) for title, grid in grids.items()}, options.names()
-    tables = (
-        [title for title, top in tops.items() if named and find_header(top, named)]
-        or [title for title, top in tops.items() if find_header(top, wanted)]
-        or [title for title, top in tops.items() if not wanted and likely_header(top, named)]
-    )
+    tops = {title: top_lines(grid) for title, grid in grids.items()}
+    tables = reader.sheets(tops)
     if len(tables) > 1:
         raise InputError(
-            f"{name}: the sheets {listing(tables)} all hold {'a table' if wanted else 'prompts'}. "
+            f"{name}: the sheets {listing(tables)} all hold {reader.contents}. "
             "Save each one that you want as a file of its own, or hide the others."
         )
     title = tables[0] if tables else next(filter(tops.get, tops), values.worksheets[0].title)
@@ -51,7 +42,7 @@ def read_excel(data: bytes, name: str, options: ReadOptions, wanted: Sequence[st
     _check_formulas(values[title], formulas[title], name)
     if hidden := [n for n, row in values[title].row_dimensions.items() if row.hidden]:
         notice(f"{name}: also read {len(hidden)} hidden row(s), from row {min(hidden)} on.")
-    return read_grid(grids.get(title, []), name, wanted, named)
+    return reader.read(grids.get(title, []), name)
 
 
 def _workbook(data: bytes, name: str, **options: bool) -> Any:
