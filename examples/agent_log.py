@@ -1,4 +1,4 @@
-"""Run a small agent in Inspect, and keep its log. This needs `pip install inspect-ai`.
+"""Run a small agent in Inspect, and keep its log.
 
     python examples/agent_log.py agent.eval
 

@@ -14,7 +14,7 @@ _GROUPS = {"assistant": ASSISTANT_PARTS, "all": PARTS}
 
 
 def parse_parts(spec: str | Iterable[str]) -> tuple[str, ...]:
-    """Returns the parts that `spec` names, each once and in the order of `PARTS`.
+    """Return the parts that `spec` names, each once and in the order of `PARTS`.
 
     Args:
         spec: "assistant", "all" or names of parts, as a list or as one text with commas.

@@ -13,7 +13,6 @@ from store.readers.limits import check_length, check_width, counted
 from store.readers.records import Record, listing, notice, squash, tidy_names
 
 HEADER_DEPTH = 12
-
 SEPARATORS = ",;\t|"
 
 
@@ -27,14 +26,14 @@ class Line(NamedTuple):
         return [cell for cell in self.cells if cell.strip()]
 
 
-def filled_lines(rows: Iterable[list[str]]) -> Iterator[Line]:
+def _filled_lines(rows: Iterable[list[str]]) -> Iterator[Line]:
     """Yield the rows that are not blank, numbered as a spreadsheet numbers them."""
     return filter(Line.filled, (Line(number, cells) for number, cells in enumerate(rows, 1)))
 
 
 def top_lines(rows: Iterable[list[str]]) -> list[Line]:
     """Return the first rows that are not blank, among which the header must be."""
-    return list(islice(filled_lines(rows), HEADER_DEPTH))
+    return list(islice(_filled_lines(rows), HEADER_DEPTH))
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class GridReader:
 
     def read(self, rows: Iterable[list[str]], name: str) -> list[Record]:
         """Return a record for each row below the header. Every value is text, or None if blank."""
-        lines = counted(filled_lines(rows), name)
+        lines = counted(_filled_lines(rows), name)
         if not lines:
             return []
         check_width(max(len(line.filled()) for line in lines[:HEADER_DEPTH]), name)
