@@ -86,6 +86,7 @@ def test_two_probes_of_one_model_load_it_once(folder, probe_for, path):
     assert first.model.net is second.model.net
 
 
+@SLOW
 def test_a_sample_that_overflows_spoils_no_other(probe_for, path, tmp_path):
     module, (token,) = tiny.build("qwen2"), tiny.tokenizer("qwen2").encode("~")
     module.get_input_embeddings().weight.data[token] = torch.inf
@@ -98,6 +99,7 @@ def test_a_sample_that_overflows_spoils_no_other(probe_for, path, tmp_path):
     assert [first.logit, last.logit] == pytest.approx(alone, abs=1e-4)
 
 
+@SLOW
 def test_a_prompt_that_the_probe_was_fitted_on_is_marked(model, folder, probe_for, path):
     for text in ASKED, "Another question?":
         cube = sbtrace.capture(model("qwen2"), [{"text": text}], layers=0, positions="last")
@@ -139,8 +141,8 @@ def test_weights_that_cannot_be_loaded_are_an_error_and_no_missing_score(probe_f
     assert caught.group_contains(ValueError, match="damaged")
 
 
-# Gemma-2 needs another attention kernel.
-@pytest.mark.parametrize("family", ["qwen2", pytest.param("gemma2", marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])  # Gemma-2 needs another attention kernel.
 def test_sharing_changes_neither_the_providers_samples_nor_the_scores(
     probe_for, path, tmp_path, family
 ):
@@ -178,7 +180,14 @@ def test_sharing_changes_neither_the_providers_samples_nor_the_scores(
 
 
 @pytest.mark.parametrize(
-    "case", ["weights", "config", "dtype", pytest.param("adapter", marks=SLOW), "refused"]
+    "case",
+    [
+        pytest.param("weights", marks=SLOW),
+        "config",
+        "dtype",
+        pytest.param("adapter", marks=SLOW),
+        "refused",
+    ],
 )
 def test_weights_that_may_differ_are_not_shared(folder, probe_for, path, tmp_path, case):
     source, options = folder("qwen2"), {"dtype": "float32", "share": case != "refused"}

@@ -224,7 +224,10 @@ ROW = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx"])
+@pytest.mark.parametrize(
+    "suffix",
+    [".csv", ".tsv", ".json", ".jsonl", ".parquet", pytest.param(".xlsx", marks=pytest.mark.slow)],
+)
 @SEEDED
 @given(rows=st.lists(ROW, min_size=1, max_size=4))
 def test_every_format_gives_back_what_was_saved(write, suffix, rows):

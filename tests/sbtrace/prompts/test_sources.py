@@ -126,6 +126,7 @@ def test_all_of_mmlu():
     assert sum("None" in options for options in table.options) == 10
 
 
+@pytest.mark.slow
 def test_arc_easy():
     table = read_prompts(public("arc_easy"))
     assert len(table) == 2251 + 570
