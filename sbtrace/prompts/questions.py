@@ -1,4 +1,4 @@
-"""Read the options and answers of multiple-choice questions, and shuffle a telling order."""
+"""Read the options and answers of multiple-choice questions, and shuffle options if need be."""
 
 import re
 from collections.abc import Callable

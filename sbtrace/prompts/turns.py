@@ -1,4 +1,4 @@
-"""Read the messages and tools of OpenAI, Anthropic, ShareGPT and Inspect as a transcript's."""
+"""Read turns, tools and calls in the forms of OpenAI, Anthropic, ShareGPT and Inspect."""
 
 import json
 import re
