@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.gpu MMLU SCRATCH [--shape NAME] [--only STEP ...] [--rehearse]
 
-SCRATCH needs 40 GB, and the card 60 GB, since it holds sbtrace's model and the baseline's.
+SCRATCH needs 40 GB, and the GPU 60 GB, since it holds sbtrace's model and the baseline's.
 """
 
 import argparse
@@ -30,7 +30,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @dataclass
 class Bench:
-    """One checkpoint, loaded by both rivals. A rehearsal divides every count by `shrink`."""
+    """One checkpoint, for sbtrace and the baseline. A rehearsal divides every count by `shrink`."""
 
     folder: Path
     mmlu: str
@@ -117,7 +117,7 @@ def one_prompt(bench):
 
 
 def _peak_bytes(run):
-    """Return the most memory that a call adds on the card, or NaN in a rehearsal without one."""
+    """Return the most memory that a call adds on the GPU, or NaN in a rehearsal without one."""
     if DEVICE == "cpu":
         run()
         return np.nan
@@ -175,7 +175,7 @@ def agreement(bench):
         release_memory()
 
 
-# The steps that start the command come first, while this process holds little of the card.
+# The steps that start the command come first, while this process holds little of the GPU.
 STEPS = {f.__name__: f for f in (agreement, start_up, questions, long_prompts, one_prompt, replies)}
 
 

@@ -1,7 +1,7 @@
 """Every use that sbtrace makes of another library's private names.
 
 These can change in any release of that library, so each has a test of its own in
-`tests/sbtrace/test_compat.py`, which names the one to mend.
+`tests/sbtrace/test_compat.py`, which names the one to fix.
 """
 
 import copy

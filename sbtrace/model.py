@@ -1,19 +1,21 @@
 """The public model: a description of a checkpoint, joined to the backend that runs it."""
 
 import os
-from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property, lru_cache
-from importlib.metadata import version
+from functools import cache, cached_property, lru_cache
+from importlib import metadata
 from typing import Any
 
 from sbtrace.engine.backend import Backend, InMemoryBackend, backend_for
-from sbtrace.engine.job_types import Job
 from sbtrace.loading import checkpoint, in_memory, quantization
 from sbtrace.loading.placement import Options
 from sbtrace.loading.spec import ModelSpec
+from sbtrace.options import Loading
 from store import InputError
 from store.disk.folder import Address
+from store.options import takes
+
+version = cache(metadata.version)  # Each call would otherwise parse the library's whole README.
 
 
 class Model(ModelSpec):
@@ -64,21 +66,6 @@ class Model(ModelSpec):
         libraries = ("sbtrace", "nnsight", "transformers", "torch")
         device = self.options.device.partition(":")[0]
         return {"device": device, "versions": {name: version(name) for name in libraries}}
-
-    def run(self, jobs: Sequence[Job], notes: MutableMapping[str, str]) -> list[Any]:
-        """Run batches that are already tokenised and packed. Most callers want `sbtrace.capture`.
-
-        Args:
-            jobs: One job for each batch.
-            notes: Where the id of a remote job is kept, so that a later call can pick it up.
-
-        Returns:
-            The result of each job, in order.
-
-        Raises:
-            InputError: The weights cannot be loaded, or the server refuses the jobs.
-        """
-        return self.backend.run(jobs, notes)
 
     def unload(self) -> None:
         """Free the weights. They are read again if they are needed."""
@@ -147,25 +134,13 @@ class _UnsentModel:
         if name.startswith("_"):
             raise AttributeError(name)
         raise InputError(
-            "A model that is in memory cannot be sent to other processes, as scheduler= would "
+            "A model that is in memory cannot be sent to other processes, as `scheduler=` would "
             f"need. {in_memory.SAVE_IT}"
         )
 
 
-def load(
-    name: Address | Any,
-    *,
-    tokenizer: Any = None,
-    dtype: str | None = None,
-    quantize: str | None = None,
-    device_map: str | None = None,
-    max_memory: str | None = None,
-    adapter: Address | None = None,
-    revision: str | None = None,
-    remote: bool = False,
-    deadline: float = 3600.0,
-    compile: bool | None = None,
-) -> Model:
+@takes(Loading)
+def load(name: Address | Any, *, tokenizer: Any = None, **keywords: Any) -> Model:
     """Find a model, and read its config and tokenizer. The weights are read when first needed.
 
     A model that is already in memory is used as it is, and is never changed. Each later call that
@@ -175,18 +150,6 @@ def load(
         name: A short name such as "gemma-2-9b", a Hub id or a folder; or a transformers, PEFT or
             nnsight model, to which only `tokenizer` and `compile` apply.
         tokenizer: The tokenizer of a model that is in memory. An nnsight model brings its own.
-        dtype: "float32", "bfloat16" or "float16". By default bfloat16 where the checkpoint and
-            the hardware suit it, and otherwise float32.
-        quantize: "nf4" or "int8", to hold the blocks' weights in 4 or 8 bits.
-        device_map: "cpu", "mps", "cuda" or "cuda:N" for one device, or "auto" to share the model
-            over the GPUs, the CPU and the disk. By default the best device of this machine.
-        max_memory: How much of the model each device may hold, such as "0=20GiB,cpu=40GiB".
-        adapter: The folder or Hub id of a PEFT adapter to put on the model.
-        revision: A branch, tag or commit on the Hub.
-        remote: Whether to run on an NDIF server. No weights are then downloaded.
-        deadline: How many seconds to wait for each remote job.
-        compile: Whether to compile the blocks and attention, which takes about a minute. By
-            default that is done for a run that would keep a GPU busy for several minutes.
 
     Returns:
         The model, ready for `sbtrace.capture`, `sbtrace.sweep` or `sbtrace.lock`.
@@ -194,22 +157,23 @@ def load(
     Raises:
         InputError: The model or the adapter cannot be found or read, or the options conflict.
     """
-    dtype = str(dtype).removeprefix("torch.") if dtype else None
-    adapter = checkpoint.resolve(os.fspath(adapter)) if adapter else None
+    dtype, adapter = keywords.pop("dtype", None), keywords.pop("adapter", None)
     options = Options(
-        dtype, quantize, device_map, max_memory, adapter, revision, remote, deadline, compile
+        dtype=str(dtype).removeprefix("torch.") if dtype else None,
+        adapter=checkpoint.resolve(os.fspath(adapter)) if adapter else None,
+        **keywords,
     )
     if not isinstance(name, str | os.PathLike):
         return InMemoryModel.of(name, tokenizer, options)
     if tokenizer is not None:
         raise InputError(
-            f"tokenizer= is for a model that is in memory, and {name} brings its own. Drop it."
+            f"`tokenizer=` is for a model that is in memory, and {name} brings its own. Drop it."
         )
     return Model.find(checkpoint.resolve(os.fspath(name)), options)
 
 
 def as_model(model: Model | Address) -> Model:
-    """Return the model as it is now, or load the one that is named with the default options."""
+    """Return the model as it is now, or load a named one with the default options."""
     if isinstance(model, InMemoryModel):
         return InMemoryModel.of(*model.given, Options(compile=model.options.compile))
     return model if isinstance(model, Model) else load(model)

@@ -4,9 +4,11 @@ Besides the families there is "agent", whose template has tools and a thinking m
 the public data. `transcript` makes rows for any of them.
 """
 
+import functools
 import json
 import string
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -93,6 +95,18 @@ TOOLS = [
 ]
 
 
+def cases(every, quick):
+    """Parameters for a test, of which all but the `quick` ones are marked slow."""
+    assert all(one in every for one in quick)
+    return [
+        pytest.param(
+            *(one if isinstance(one, tuple) else [one]),
+            marks=() if one in quick else pytest.mark.slow,
+        )
+        for one in every
+    ]
+
+
 def transcript(number=0, **columns):
     """Return a row in OpenAI's form that has every part. Its turns are numbered 0 to 4."""
     total = 2 * number + 3
@@ -108,15 +122,15 @@ def transcript(number=0, **columns):
     return {"messages": messages, "tools": TOOLS, **columns}
 
 
-def tokenizer(family):
-    """With the family's published chat template where the public data is there, else a stand-in."""
+@functools.cache
+def _trained(marks):
+    """A byte-level tokenizer of 900 tokens, these marks included, as JSON."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     corpus = (ROOT / "sbtrace/data/pairs.jsonl").read_text().splitlines()
     corpus += [f"Answer: {letter}" for letter in string.ascii_uppercase] * 50
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    marks = AGENT_MARKS if family == "agent" else []
     trainer = trainers.BpeTrainer(
         vocab_size=900 - len(marks),
         special_tokens=SPECIALS,
@@ -124,7 +138,13 @@ def tokenizer(family):
         show_progress=False,
     )
     core.train_from_iterator(corpus, trainer)
-    core.add_tokens(marks)
+    core.add_tokens(list(marks))
+    return core.to_str()
+
+
+def tokenizer(family):
+    """With the family's published chat template where the public data is there, else a stand-in."""
+    core = Tokenizer.from_str(_trained(tuple(AGENT_MARKS) if family == "agent" else ()))
     if family in ("gemma2", "llama", "mistral"):
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     published = PUBLIC / "families" / PUBLISHED.get(family, "none") / "chat_template.jinja"

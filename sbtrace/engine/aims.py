@@ -1,4 +1,4 @@
-"""Aim edits at chosen tokens, and patch one sequence from another in the same batch.
+"""Apply edits at chosen tokens, and patch one sequence from another in the same batch.
 
 Two sequences share a prefix only as far as they are edited alike. So the patches of one prompt
 become branches of one tree, and everything before the patched tokens is computed once.
@@ -7,6 +7,7 @@ become branches of one tree, and everything before the patched tokens is compute
 import hashlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from sbtrace.engine.job_types import Edits
 from sbtrace.engine.packing import Batch
 
 MARK = 2**32  # A token that is edited is packed as its id plus a multiple of this.
+# The context hashes that cubes store are made from this text, with each `Selection`'s repr in it.
+_SOURCE_TEXT = "Source(ids={}, aim=Aim(selections={}, copies=()))"
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,12 @@ class Source:
     """A sequence that is run only so that its activations can be copied."""
 
     ids: tuple[int, ...]
-    aim: "Aim"
+    aim: "Aim"  # It has selections only: a source is never patched itself.
+
+    @cached_property
+    def digest(self) -> str:
+        text = _SOURCE_TEXT.format(self.ids, self.aim.selections)
+        return hashlib.sha256(text.encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -59,11 +67,10 @@ class Aim:
         """Yield each of the first `length` tokens that is changed, with what changes it."""
         for selection in self.selections:
             yield from ((token, selection.name) for token in selection.within(length))
-        for copy in self.copies:
-            source = hashlib.sha256(repr(copy.source).encode()).hexdigest()
-            for token, origin in copy.pairs:
+        for patch in self.copies:
+            for token, origin in patch.pairs:
                 if token < length:
-                    yield token, (copy.site, copy.layer, source, origin)
+                    yield token, (patch.site, patch.layer, patch.source.digest, origin)
 
     def marked(self, ids: Sequence[int], codes: dict[Hashable, int]) -> list[int]:
         """Return ids that equal another sequence's only where both are edited alike.
@@ -85,10 +92,10 @@ def placed_edits(edits: Edits, batch: Batch, aims: Sequence[Aim]) -> Edits:
     members = list(zip(aims, batch.paths, strict=True))
     copied: dict[tuple[str, int], dict[int, int]] = {}
     for aim, path in members:
-        for copy in aim.copies:
-            origins = batch.sources[copy.source]
-            pairs = {int(path[to]): int(origins[origin]) for to, origin in copy.pairs}
-            copied.setdefault((copy.site, copy.layer), {}).update(pairs)
+        for patch in aim.copies:
+            origins = batch.sources[patch.source]
+            pairs = {int(path[to]): int(origins[origin]) for to, origin in patch.pairs}
+            copied.setdefault((patch.site, patch.layer), {}).update(pairs)
     result: Edits = [
         {"site": site, "layers": [layer], "at": _places(pairs), "source": _places(pairs.values())}
         for (site, layer), pairs in copied.items()

@@ -4,8 +4,9 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from accelerate.utils import send_to_device
@@ -20,12 +21,47 @@ from sbtrace.loading.spec import ModelSpec
 
 T = TypeVar("T")
 
-# All of torch's attention kernels but cuDNN's. Hopper cards would choose that one for a mask, and
+# All of torch's attention kernels but cuDNN's. Hopper GPUs would choose that one for a mask, and
 # it has given NaN gradients (pytorch#196678) and wrong batched generation (pytorch#193893).
 _KERNELS = [
     *(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION),
     *(SDPBackend.OVERRIDEABLE, SDPBackend.MATH),
 ]
+
+# Where attention's and the MLP's writes are reached: at their own modules' outputs, or as the
+# changes in the stream between the inputs that read it.
+Route = Literal["outputs", "inputs"]
+
+
+class TreeSupport(NamedTuple):
+    limit: float  # the longest prompt that may go in a prefix tree, or 0 if none may
+    patterns: bool  # whether attention takes a `Pattern` in place of a mask
+
+
+@dataclass
+class Findings:
+    """What is known of a model from trying it.
+
+    Each field is set by the function of the same name in `sbtrace.engine.checks`, and is None until
+    a run has needed it.
+    """
+
+    tree_support: TreeSupport | None = None
+    has_slots: bool | None = None
+    pads_left: bool | None = None
+    compiles: bool | None = None
+    branch_route: Route | None = None
+    ablation_route: Route | None = None
+    can_start_from: dict[int, bool] = field(default_factory=dict)  # for each layer that was tried
+
+    @property
+    def patterns(self) -> bool:
+        return self.tree_support is not None and self.tree_support.patterns
+
+    @property
+    def by_inputs(self) -> bool:
+        """Once either check needs the inputs, every pass goes by them."""
+        return "inputs" in (self.branch_route, self.ablation_route)
 
 
 class Backend(ABC):
@@ -33,17 +69,7 @@ class Backend(ABC):
 
     def __init__(self, spec: ModelSpec, net: Any = None) -> None:
         self.spec, self._net = spec, net
-        # What `sbtrace.engine.checks` has found out about this model so far.
-        self.tree_limit: float | None = None  # the longest prompt that may share a prefix
-        self.patterns = False  # whether attention takes a `Pattern` in place of a mask
-        self.slots: bool | None = None  # whether `decoding` can write its replies
-        self.pads_left: bool | None = None  # whether padding on the left changes no value
-        self.compiles: bool | None = None  # whether compiling works, and changes no value
-        self.fused: list[Any] = []  # the compiled blocks
-        self.starts: dict[int, bool] = {}  # whether a pass may start from a layer's output
-        self.ablates = False  # whether full ablation has been seen to work
-        self.branches = False  # whether attention's and the MLP's writes have been seen to add up
-        self.by_inputs = False  # whether those are reached through the stream, where it is read
+        self.findings = Findings()
 
     @property
     def net(self) -> Any:
@@ -56,9 +82,24 @@ class Backend(ABC):
     def loaded(self) -> bool:
         return self._net is not None
 
+    @cached_property
+    def compiled_blocks(self) -> list[Any]:
+        """A compiled copy of each block, or none if the weights are quantized or sharded.
+
+        The copies share the weights, and lack nnsight's instrumentation, which would be compiled
+        too. Nothing is compiled until they are called.
+        """
+        if self.spec.quantization != "none" or self.spec.options.sharded:
+            return []
+        blocks = _compat.module_of(self.net.get(self.spec.anatomy["blocks"]))
+        return [_compat.compiled(block, dynamic=True) for block in _compat.sharing_copy(blocks)]
+
     def unload(self) -> None:
-        self._net, self.compiles, self.fused = None, None, []
-        release_memory()
+        if self.loaded:
+            self._net = None
+            self.findings.compiles = None
+            vars(self).pop("compiled_blocks", None)
+            release_memory()
 
     @property
     @abstractmethod

@@ -13,7 +13,7 @@ from sbtrace.engine.aims import MARK, Aim, placed_edits
 from sbtrace.engine.backend import Backend
 from sbtrace.engine.job_types import Edits, GenerateJob, Pass, ReadJob
 from sbtrace.engine.packing import Batch
-from sbtrace.engine.patterns.tiles import Tiles, Tree
+from sbtrace.engine.patterns import Tiles, Tree
 from sbtrace.loading import placement
 from sbtrace.loading.spec import ModelSpec
 
@@ -55,15 +55,15 @@ class Query:
 
 
 def default_budget(spec: ModelSpec) -> int:
-    """Return the most tokens in a batch. On a card it is 1,024 for each 2 GiB beside the weights.
+    """Return the most tokens in a batch. On a GPU it is 1,024 for each 2 GiB beside the weights.
 
-    It follows the card's size and not its free memory, so that a resumed run gets the same.
+    It follows the GPU's size and not its free memory, so that a resumed run gets the same.
     """
     options = spec.options
     if not options.device.startswith("cuda") or options.sharded:
         return BATCH_TOKENS
     weights = placement.weight_bytes(spec.skeleton, str(options.dtype), options.quantize)
-    spare = placement.card_bytes(options.device) - weights
+    spare = placement.gpu_bytes(options.device) - weights
     return 1024 * int(np.clip(spare // 2**31, 2, 32))
 
 
@@ -80,7 +80,7 @@ def arrange(
     long = {i: ids for i, ids in sequences.items() if i not in short}
     lone = {i: short.pop(i) for i in packing.unshared(short, longer_than=_LONG)}
     on_cpu = spec.options.device == "cpu"
-    if backend.patterns:
+    if backend.findings.patterns:
         even_at = _TILED_EVEN_AT if on_cpu else np.inf
     else:  # A CPU's attention kernel is several times slower than its matrix products.
         even_at = (1.5 if on_cpu else 6) * spec.width
@@ -101,7 +101,7 @@ def arrange_queries(
         groups.setdefault(query.group, {})[i] = query
     batches = []
     for group in groups.values():
-        sources = [copy.source.ids for query in group.values() for copy in query.aim.copies]
+        sources = [patch.source.ids for query in group.values() for patch in query.aim.copies]
         longest = max([*(len(query.ids) for query in group.values()), *map(len, sources)])
         pack: Packer = partial(arrange, backend, limit=limit)
         if sources:  # Its sources join a batch afterwards, so it must stay one whatever its size.
@@ -119,8 +119,8 @@ def packed(queries: Mapping[int, Query], pack: Packer, budget: int) -> list[Batc
         budget = budget // 2 + 2 * max(map(len, marked.values()))
     batches = []
     for batch in pack(marked, budget=budget):
-        copies = [copy for i in batch.members for copy in queries[i].aim.copies]
-        if sources := list(dict.fromkeys(copy.source for copy in copies)):
+        patches = [patch for i in batch.members for patch in queries[i].aim.copies]
+        if sources := list(dict.fromkeys(patch.source for patch in patches)):
             sequences = {i: marked[i] for i in batch.members}
             sequences |= {~n: one.aim.marked(one.ids, codes) for n, one in enumerate(sources)}
             (whole,) = pack(sequences, budget=sys.maxsize)
@@ -135,7 +135,7 @@ def packed(queries: Mapping[int, Query], pack: Packer, budget: int) -> list[Batc
     return batches
 
 
-def aimed(edits: Edits, batch: Batch, queries: Sequence[Query]) -> Edits:
+def batch_edits(edits: Edits, batch: Batch, queries: Sequence[Query]) -> Edits:
     """Return the edits and the queries' patches, with their places in this batch."""
     return placed_edits(edits, batch, [queries[i].aim for i in batch.members])
 
@@ -150,7 +150,7 @@ def read_job(
     asked = [(query, path) for query, path in placed if query.answer_at is not None]
     most = max(len(query.options) for query in queries)
     answers = [path[query.answer_at] for query, path in asked]
-    first = first_pass(backend, batch, answers, aimed(edits, batch, queries))
+    first = first_pass(backend, batch, answers, batch_edits(edits, batch, queries))
     first["layers"] = layers
     first["tokens"] = _longs(np.concatenate(spans) if spans else [])
     first["offsets"] = _longs(np.cumsum([0, *map(len, spans)])[:-1])
@@ -170,8 +170,8 @@ def generate_job(
         "kind": "generate",
         "ids": _longs(batch.ids),
         "mask": _longs(batch.mask),
-        "runs": [aimed(edits, batch, queries)],
-        "by_inputs": backend.by_inputs,
+        "runs": [batch_edits(edits, batch, queries)],
+        "by_inputs": backend.findings.by_inputs,
         "cached": cached,
         "sandboxed": backend.spec.options.remote,
         "stops": _longs(backend.spec.stops),
@@ -188,17 +188,23 @@ def first_pass(backend: Backend, batch: Batch, answers: Sequence[object], edits:
         "runs": [edits],
         "layers": [],
     }
+    if batch.positions is not None and batch.ends is not None:
+        job["positions"], job["ends"] = _longs(batch.positions)[None], _longs(batch.ends)
+        job["dtype"] = backend.dtype
+    if backend.findings.patterns:
+        add_pattern(job, batch)
+    if backend.findings.by_inputs:
+        job["by_inputs"] = True
+    return job
+
+
+def add_pattern(job: Pass, batch: Batch) -> None:
+    """Give the pass over a batch a pattern, which stands in for its mask."""
     tree = Tree.plain(batch.ids.shape[1])
     if batch.positions is not None and batch.ends is not None:
         tree = Tree(batch.positions, batch.ends)
-        job["positions"], job["ends"] = _longs(batch.positions)[None], _longs(batch.ends)
-        job["dtype"] = backend.dtype
-    if backend.patterns:
-        # Some models would otherwise count the positions from their mask.
-        job["pattern"], job["positions"] = Tiles(tree), _longs(tree.positions)[None]
-    if backend.by_inputs:
-        job["by_inputs"] = True
-    return job
+    # Some models would otherwise count the positions from their mask.
+    job["pattern"], job["positions"] = Tiles(tree), _longs(tree.positions)[None]
 
 
 def _longs(values: object) -> torch.Tensor:

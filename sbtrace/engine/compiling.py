@@ -1,16 +1,27 @@
-"""Compile the blocks and attention, for a run that is long enough to repay that."""
+"""Compile the blocks and attention, for a run that is long enough to repay that.
 
+Attention then goes through FlexAttention, whose one kernel skips the blocks of tokens that a mask
+hides. It also applies a window and a cap without holding any scores in memory.
+"""
+
+from collections.abc import Callable
+from functools import cache
 from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from sbtrace import _compat
 from sbtrace.engine.backend import Backend
 from sbtrace.engine.job_types import Pass
-from sbtrace.engine.patterns.flex import Flex
-from sbtrace.engine.patterns.tiles import Tiles
+from sbtrace.engine.patterns import Tiles, Tree
+from sbtrace.loading.attention import Scoring
 from sbtrace.loading.spec import ModelSpec
 
+BLOCK = 128  # tokens
 # An H100 needs some minutes for this many operations: 6 million tokens through 8 billion weights.
-_WORTH_IT = 1e17
+_LEAST_OPERATIONS = 1e17
 
 
 def is_wanted(spec: ModelSpec, tokens: int) -> bool:
@@ -18,27 +29,92 @@ def is_wanted(spec: ModelSpec, tokens: int) -> bool:
     if spec.options.compile is not None:
         return spec.options.compile
     operations = 2 * spec.skeleton.num_parameters() * tokens
-    return spec.options.device.startswith("cuda") and operations >= _WORTH_IT
+    return spec.options.device.startswith("cuda") and operations >= _LEAST_OPERATIONS
 
 
-def fused_blocks(backend: Backend) -> list[Any]:
-    """Return a compiled copy of each block, or none if the weights are quantized or spread out.
-
-    The copies share the weights, and lack nnsight's instrumentation, which would be compiled too.
-    Nothing is compiled until they are called.
-    """
-    spec = backend.spec
-    if spec.quantization != "none" or spec.options.sharded:
-        return []
-    blocks = _compat.module_of(backend.net.get(spec.anatomy["blocks"]))
-    return [_compat.compiled(block, dynamic=True) for block in _compat.sharing_copy(blocks)]
-
-
-def compiled(fused: list[Any], job: Pass) -> Pass:
-    """Return the same pass, run by FlexAttention and any fused blocks."""
+def compiled(backend: Backend, job: Pass) -> Pass:
+    """Return the same pass, run by FlexAttention and any compiled blocks."""
     job = job.copy()
-    if fused:
-        job["fused"] = fused
+    if backend.compiled_blocks:
+        job["fused"] = backend.compiled_blocks
     if isinstance(job["pattern"], Tiles):
         job["pattern"] = Flex(job["pattern"].tree)
     return job
+
+
+class Flex(Tiles):
+    """Attention over rows that all have the shape of one tree. Tiles do what is too short."""
+
+    def __init__(self, tree: Tree) -> None:
+        super().__init__(tree)
+        self._blocks: dict[tuple[int | None, torch.device], BlockMask] = {}
+
+    def attend(
+        self,
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scoring: Scoring,
+    ) -> torch.Tensor:
+        # A row of one block would be compiled as a case of its own.
+        if self.tree.is_causal(scoring) or query.shape[2] <= BLOCK:
+            return super().attend(module, query, key, value, scoring)
+        kind = scoring.window, query.device
+        if kind not in self._blocks:
+            self._blocks[kind] = block_mask(self.tree, *kind)
+        output = _kernel(scoring.scale, scoring.cap)(query, key, value, self._blocks[kind])
+        return output.transpose(1, 2).contiguous()
+
+
+@cache
+def _kernel(scale: float, cap: float | None) -> Callable[..., torch.Tensor]:
+    def capped(score: torch.Tensor, *_indices: torch.Tensor) -> torch.Tensor:
+        return torch.tanh(score / cap) * cap if cap else score
+
+    def attend(query: Any, key: Any, value: Any, blocks: BlockMask) -> Any:
+        return flex_attention(query, key, value, capped, blocks, scale=scale, enable_gqa=True)
+
+    # Without `fullgraph`, a failure to compile would fall back on a dense square of scores.
+    return _compat.compiled(attend, fullgraph=True)
+
+
+def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMask:
+    """Describe a tree to FlexAttention, without ever making its mask of every pair of tokens."""
+    length = len(tree.ends)
+    # Nothing sees the padding of the last block.
+    ends = np.pad(tree.ends, (0, -length % BLOCK))
+    positions = np.pad(tree.positions, (0, -length % BLOCK), "edge")
+    horizons = positions + (window or length)  # the first position that no longer sees a token
+
+    # Each of these is (query block, key block), or broadcasts to that.
+    starts = np.arange(0, length, BLOCK)[:, None]
+    end, position, horizon = (values.reshape(-1, BLOCK) for values in (ends, positions, horizons))
+    some = (starts >= starts.T) & (end.max(1) > starts)
+    some &= horizon.max(1) > position.min(1, keepdims=True)
+    every = (starts > starts.T) & (end.min(1) >= starts + BLOCK)
+    every &= horizon.min(1) > position.max(1, keepdims=True)
+
+    def listed(chosen: np.ndarray) -> list[torch.Tensor]:
+        counts, indices = chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable")
+        return [on_device(values)[None, None] for values in (counts, indices)]
+
+    def on_device(values: np.ndarray) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    end_of, position_of, horizon_of = map(on_device, (ends, positions, horizons))
+
+    def sees(_row: Any, _head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return (key <= query) & (query < end_of[key]) & (position_of[query] < horizon_of[key])
+
+    partial_counts, partial_indices = listed(some & ~every)
+    full_counts, full_indices = listed(every)
+    return BlockMask.from_kv_blocks(
+        partial_counts,
+        partial_indices,
+        full_counts,
+        full_indices,
+        BLOCK_SIZE=BLOCK,
+        mask_mod=sees,
+        seq_lengths=(length, length),
+    )

@@ -1,4 +1,4 @@
-"""Write many replies at once on this machine, starting a new one wherever one has ended.
+"""Generate many replies at once on this machine, starting a new one wherever one has ended.
 
 All the passes run in one trace. The device is waited for only every few tokens, and a reply's
 activations are summed as they are made.
@@ -16,9 +16,9 @@ import torch
 
 from sbtrace.engine import trace
 from sbtrace.engine.backend import LocalBackend
-from sbtrace.engine.batching import Query, aimed, arrange_queries, first_pass
+from sbtrace.engine.batching import Query, arrange_queries, batch_edits, first_pass
 from sbtrace.engine.job_types import Edits, Pass, PassResult
-from sbtrace.engine.patterns.slots import Filling, Slots, Step
+from sbtrace.engine.patterns import DecodeStep, Prefill, Slots
 from sbtrace.loading.spec import ModelSpec
 
 Passes = Generator[Pass, PassResult, None]
@@ -63,7 +63,7 @@ def slots_for(spec: ModelSpec, queries: Sequence[Query], steps: int, budget: int
 
 
 class Decoder:
-    """Writes the replies to some queries of like length. Call `run` once.
+    """Generates the replies to some queries of similar length. Call `run` once.
 
     Attributes:
         replies: For each query, its reply.
@@ -93,9 +93,9 @@ class Decoder:
         shape = (self.slots.count, len(layers), backend.spec.width)
         self._sums, self._last = torch.zeros(2, *shape, device=self.device)
 
-    def run(self, tune: Callable[[Pass], Pass] = lambda job: job) -> list[Written]:
-        """Write the replies. `tune` may swap in faster kernels for each pass."""
-        self._tune = tune
+    def run(self, with_kernels: Callable[[Pass], Pass] = lambda job: job) -> list[Written]:
+        """Generate the replies. `with_kernels` may swap in faster kernels for each pass."""
+        self._with_kernels = with_kernels
         self.backend.follow(self._passes())
         return self.replies
 
@@ -119,10 +119,10 @@ class Decoder:
             self._draws |= {i: self.queries[i].draws(self.steps + 1) for i in members}
             self._sums[first : len(self._active)] = 0
             ends = [path[-1] for path in batch.paths]
-            edits = aimed(self.edits, batch, self.queries)
-            job = self._tune(first_pass(self.backend, batch, ends, edits))
-            job["pattern"] = Filling(job["pattern"], self.slots, first, batch.paths, self.device)
-            temperatures, draws = self._chances(members, 1)
+            edits = batch_edits(self.edits, batch, self.queries)
+            job = self._with_kernels(first_pass(self.backend, batch, ends, edits))
+            job["pattern"] = Prefill(job["pattern"], self.slots, first, batch.paths, self.device)
+            temperatures, draws = self._sampling_inputs(members, 1)
             result = yield job
             self._append(members, trace.choose(result["logits"][0], temperatures, draws[:, 0]))
             self.computed += batch.ids.size
@@ -135,7 +135,7 @@ class Decoder:
         places = [len(self.queries[i].ids) + self._fed[i] for i in active]
         positions = torch.tensor(places, device=self.device)
         token = torch.tensor([self.replies[i].tokens[-1] for i in active], device=self.device)
-        temperatures, draws = self._chances(active, stride)
+        temperatures, draws = self._sampling_inputs(active, stride)
         every = torch.arange(rows, device=self.device)
         going = torch.ones(rows, dtype=torch.bool, device=self.device)
         edits: Edits = [
@@ -148,16 +148,16 @@ class Decoder:
             job: Pass = {
                 "ids": token.clamp(min=0)[:, None],
                 "positions": positions + step,
-                "pattern": Step(self.slots, positions + step, max(places) + step + 1),
+                "pattern": DecodeStep(self.slots, positions + step, max(places) + step + 1),
                 "answers": every,
                 "each": every,
                 "layers": self.layers,
                 "runs": [edits],
-                "by_inputs": self.backend.by_inputs,
+                "by_inputs": self.backend.findings.by_inputs,
             }
-            result = yield self._tune(job)
+            result = yield self._with_kernels(job)
             if self.layers:
-                self._note(trace.by_layer(result["each"]).to(self.device), going)
+                self._accumulate(trace.by_layer(result["each"]).to(self.device), going)
             going = going & ~self._ends(token)
             token = trace.choose(result["logits"][0], temperatures, draws[:, step]).to(self.device)
             going = going & ~self._ends(token)
@@ -170,13 +170,15 @@ class Decoder:
     def _ends(self, token: torch.Tensor) -> torch.Tensor:
         return (token[:, None] == self._stops).any(dim=1) | (token < 0)
 
-    def _note(self, values: torch.Tensor, going: torch.Tensor) -> None:
+    def _accumulate(self, values: torch.Tensor, going: torch.Tensor) -> None:
         """Take the (slot, layer, dim) activations of the replies that have not ended."""
         rows, going = len(values), going[:, None, None]
         self._sums[:rows] += torch.where(going, values, 0)
         self._last[:rows] = torch.where(going, values, self._last[:rows])
 
-    def _chances(self, members: list[int], count: int) -> tuple[torch.Tensor | None, torch.Tensor]:
+    def _sampling_inputs(
+        self, members: list[int], count: int
+    ) -> tuple[torch.Tensor | None, torch.Tensor]:
         """Return the temperatures, unless all are 0, and the draws of the next `count` tokens."""
         temperatures = [self.queries[i].temperature for i in members]
         draws = np.stack([self._draws[i][len(self.replies[i].tokens) :][:count] for i in members])

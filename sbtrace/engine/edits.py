@@ -154,7 +154,7 @@ def selection_name(tokens: str | Iterable[str]) -> str:
         named = parse_parts(parts) if parts or not words else ()
     except InputError:
         raise InputError(
-            f"An edit cannot be aimed at {tokens!r}. Give --at last, assistant, all, or some of "
+            f"An edit cannot apply to the tokens {tokens!r}. Give last, assistant, all, or some of "
             f"{', '.join(PARTS)}."
         ) from None
     return ",".join([*named, *["last"] * ("last" in words)])
@@ -188,12 +188,6 @@ def ablates_writes(edits: Edits) -> bool:
 def cannot_ablate(model: ModelSpec, reason: str) -> InputError:
     return InputError(
         f"A direction cannot be fully ablated in {model.source}: {reason}. Ablate its layer "
-        "outputs instead, with --edits ablate-outputs or Ablate(..., outputs_only=True)."
-    )
-
-
-def no_branches(model: ModelSpec, reason: str) -> InputError:
-    return InputError(
-        f"What attention and the MLP add to the stream cannot be reached in {model.source}: "
-        f"{reason}. Use the site residual."
+        'outputs instead: sweep with `edits="ablate-outputs"`, or in Python give '
+        "Ablate(..., outputs_only=True)."
     )

@@ -12,23 +12,21 @@ import numpy as np
 import torch
 
 from sbtrace.engine import checks, compiling, decoding, packing
-from sbtrace.engine.ablation import check_ablation
 from sbtrace.engine.backend import Backend, LocalBackend
 from sbtrace.engine.batching import (
     Query,
-    aimed,
     arrange_queries,
+    batch_edits,
     default_budget,
     generate_job,
     packed,
     read_job,
 )
-from sbtrace.engine.branches import check_branches
 from sbtrace.engine.decoding import Written
 from sbtrace.engine.edits import ablates_writes, first_layer
-from sbtrace.engine.job_types import Edits, Job, Network, Pass, ReadJob
+from sbtrace.engine.job_types import Edits, Job, Network, Pass, ReadJob, ReadResult
 from sbtrace.engine.packing import Batch
-from sbtrace.engine.reading import Reading, not_finite, scatter
+from sbtrace.engine.reading import Reading
 from sbtrace.loading.checkpoint import first_line
 from sbtrace.loading.placement import out_of_memory
 from store import InputError
@@ -99,20 +97,20 @@ class Forward:
 
         def job(batch: Batch, budget: int) -> ReadJob:
             # Only a tree's one mask, or a pattern, serves any number of copies of the batch.
-            copied = batch.ends is not None or self.backend.patterns
+            copied = batch.ends is not None or self.backend.findings.patterns
             size = max(1, budget // batch.ids.size) if copied else 1
             if self.spec.int8:  # It would round each run by the others.
                 size = 1
             groups = []
             for layer, members in groupby((runs[run] for run in order[1:]), first_layer):
-                alike = [aimed(edits, batch, queries) for edits in members]
+                alike = [batch_edits(edits, batch, queries) for edits in members]
                 start = layer if reuse else -1
                 groups += [(start, alike[i : i + size]) for i in range(0, len(alike), size)]
             made = read_job(self.backend, batch, queries, layers, runs[0])
             made["first"] |= {"sites": list(sites), "lens": lens}
             if network:
                 made["first"]["network"] = _as_tensors(network)
-            return {**made, "first": self._tuner()(made["first"]), "groups": groups}
+            return {**made, "first": self._kernels()(made["first"]), "groups": groups}
 
         def jobs(budget: int) -> list[tuple[Batch, Job]]:
             batches = arrange_queries(self.backend, wanted, budget, checks.tree_limit(self.backend))
@@ -131,18 +129,18 @@ class Forward:
         )
         for batch, result in self._run(jobs) if wanted else ():
             self.tokens_computed += batch.ids.size * len(runs)
-            if where := not_finite(result, layers):
+            if where := _not_finite(result, layers):
                 # In a shared row one prompt's overflow spreads to the others, so find it alone.
                 for member in batch.members if len(batch.members) > 1 else []:
                     self.read([queries[member]], layers, runs, network=network, sites=sites)
                 raise self._overflow(queries[batch.members[0]], where)
-            scatter(reading, batch, queries, order, result)
+            _scatter(reading, batch, queries, order, result)
         return reading
 
     def write(
         self, queries: Sequence[Query], steps: int, edits: Edits, layers: list[int]
     ) -> list[Written]:
-        """Continue each query, and take activations at `layers` on the way, where that can be.
+        """Continue each query, and take activations at `layers` on the way, if that is possible.
 
         A reply's tokens include the stop token that ended it, if one did.
         """
@@ -167,11 +165,11 @@ class Forward:
         replies: dict[int, Written] = {}
         assert isinstance(backend, LocalBackend)
 
-        def write(some: list[Query], budget: int) -> list[Written]:
+        def decode(some: list[Query], budget: int) -> list[Written]:
             decoder = decoding.Decoder(
                 backend, some, steps=steps, edits=edits, layers=layers, budget=budget
             )
-            written = decoder.run(self._tuner())
+            written = decoder.run(self._kernels())
             self.tokens_computed += decoder.computed
             return written
 
@@ -181,7 +179,7 @@ class Forward:
 
         for group in decoding.groups(queries, steps):
             some = [queries[i] for i in group]
-            written = self._patiently(partial(write, some), partial(smaller, some))
+            written = self._retry_on_oom(partial(decode, some), partial(smaller, some))
             replies.update(zip(group, written, strict=True))
         return [replies[i] for i in range(len(queries))]
 
@@ -189,13 +187,14 @@ class Forward:
         backend, stops = self.backend, self.spec.stops
         # In a sandbox, a block whose input is edited fills only its own copy of the cache, and a
         # model that makes its own kind of cache would lose it.
-        at_inputs = backend.by_inputs and _reaches_branches(queries, [edits], ())
+        at_inputs = backend.findings.by_inputs and _reaches_branches(queries, [edits], ())
         usual = checks.tree_limit(backend) and not (ablates_writes(edits) or at_inputs)
         cached, padding = bool(usual or not self.spec.options.remote), checks.pads_left(backend)
         if not padding and any(query.aim.copies for query in queries):
             raise InputError(
                 f"{self.spec.source} cannot write a reply beside a prompt of another length, so it "
-                "cannot be patched while it writes. Use multiple-choice questions, without --think."
+                "cannot be patched while it writes. Use multiple-choice questions, without "
+                "`think=True`."
             )
         growth = steps // 4 if cached else steps  # A cached token takes little memory.
 
@@ -234,9 +233,9 @@ class Forward:
             prompts, tokens = map(max, zip(*sizes, strict=True))
             return min(budget, tokens) // 2 if prompts > 1 else 0
 
-        return self._patiently(run, smaller)
+        return self._retry_on_oom(run, smaller)
 
-    def _patiently(self, attempt: Callable[[int], T], smaller: Callable[[int], int]) -> T:
+    def _retry_on_oom(self, attempt: Callable[[int], T], smaller: Callable[[int], int]) -> T:
         """Attempt some work again with a smaller budget if memory runs out, or without compiling.
 
         `smaller` gives the next budget, or 0 if a single prompt was too much.
@@ -247,35 +246,34 @@ class Forward:
                 return attempt(budget)
             except Exception as error:
                 if not out_of_memory(error):
-                    if isinstance(error, InputError) or not (
-                        self.compile and self.backend.compiles
-                    ):
+                    compiled = self.compile and self.backend.findings.compiles
+                    if isinstance(error, InputError) or not compiled:
                         raise
                     log.warning(
                         "The compiled model failed (%s). Going on without.", first_line(error)
                     )
-                    self.backend.compiles = False
+                    self.backend.findings.compiles = False
                     continue
             if not (budget := smaller(budget)):
                 raise InputError(
                     "Memory ran out on a single prompt. Shorten the longest prompts, lower "
-                    "--max-new-tokens, or use a smaller --dtype or --quantize."
+                    "`max_new_tokens=`, or use a smaller `dtype=` or `quantize=`."
                 )
             log.warning("Memory ran out. Trying this block again, in batches of %d tokens.", budget)
 
-    def _tuner(self) -> Callable[[Pass], Pass]:
+    def _kernels(self) -> Callable[[Pass], Pass]:
         """Return what gives a pass its compiled kernels, if it is to have any."""
         if self.compile and checks.compiles(self.backend):
-            return partial(compiling.compiled, self.backend.fused)
+            return partial(compiling.compiled, self.backend)
         return lambda job: job
 
     def _check_sites(
         self, queries: Sequence[Query], runs: Sequence[Edits], sites: Sequence[str]
     ) -> None:
         if _reaches_branches(queries, runs, sites):
-            check_branches(self.backend)
+            checks.branch_route(self.backend)
         if any(map(ablates_writes, runs)):
-            check_ablation(self.backend)
+            checks.ablation_route(self.backend)
 
     def _check_tokens(self, queries: Sequence[Query]) -> None:
         known = self.spec.vocabulary
@@ -289,21 +287,53 @@ class Forward:
     def _overflow(self, query: Query, where: str) -> InputError:
         remedy = "Check the checkpoint's weights, and any edits."
         if self.spec.int8:
-            remedy = "int8 layers compute in float16, whatever --dtype says. Use --quantize nf4."
+            remedy = 'int8 layers compute in float16, whatever `dtype=` says. Use `quantize="nf4"`.'
         elif self.backend.dtype == "bfloat16":
-            remedy = "Try --dtype float32."
+            remedy = 'Try `dtype="float32"`.'
         elif self.backend.dtype == "float16":
-            remedy = "Use --dtype bfloat16, or float32 on a card that lacks it."
+            remedy = 'Use `dtype="bfloat16"`, or float32 on a GPU that lacks it.'
         return InputError(
             f"{query.name}: the model gave a value that is not finite {where}. {remedy}"
         )
+
+
+def _not_finite(result: ReadResult, layers: list[int]) -> str:
+    """Say where a result first holds a value that is not finite, or return "" if it has none."""
+    read = [
+        values for values in (result.get("activations"), result.get("each")) if values is not None
+    ]
+    for number, layer in enumerate(layers):
+        if not all(values[:, number].isfinite().all() for values in read):
+            return f"at layer {layer}"
+    return "in its answer" if "logprobs" in result and result["divergence"].isnan().any() else ""
+
+
+def _scatter(
+    reading: Reading, batch: Batch, queries: Sequence[Query], runs: list[int], result: ReadResult
+) -> None:
+    """Put a batch's results in the places of the queries that `read_job` took them for."""
+    places = [(i, s) for i in batch.members for s, span in enumerate(queries[i].spans) if len(span)]
+    if "activations" in result and places:
+        rows, spans = zip(*places, strict=True)
+        reading.activations[rows, :, spans] = result["activations"].numpy()
+    if "each" in result:
+        counts = [len(queries[i].each) for i in batch.members]
+        for i, values in zip(batch.members, result["each"].split(counts), strict=True):
+            reading.tokens[i] = values.float().numpy()
+    for answer, i in enumerate(i for i in batch.members if queries[i].answer_at is not None):
+        count = len(queries[i].options)
+        reading.logprobs[runs, i, :count] = result["logprobs"][:, answer, :count].numpy()
+        reading.top[runs, i] = result["top"][:, answer].numpy()
+        reading.divergence[runs, i] = result["divergence"][:, answer].numpy()
+        if "lens" in result:
+            reading.lens[i, :, :count] = result["lens"][answer, :, :count].numpy()
 
 
 def _reaches_branches(
     queries: Sequence[Query], runs: Sequence[Edits], sites: Sequence[str]
 ) -> bool:
     """Tell whether attention's or an MLP's output is to be patched, edited or read."""
-    patched = (copy.site for query in queries for copy in query.aim.copies)
+    patched = (patch.site for query in queries for patch in query.aim.copies)
     edited = (edit["site"] for edits in runs for edit in edits)
     return bool({*patched, *edited, *sites} & {"attention", "mlp"})
 

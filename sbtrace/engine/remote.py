@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 
 from sbtrace import _compat
-from sbtrace.engine import trace, trace_sites
+from sbtrace.engine import trace
 from sbtrace.engine.job_types import Job
 from sbtrace.loading import checkpoint
 from sbtrace.loading.spec import ModelSpec
@@ -25,7 +25,7 @@ log = logging.getLogger("sbtrace")
 
 # After a break, a job that still seems to be under way may have died with its server. A copy is
 # sent once this many seconds have passed, and whichever ends first counts.
-PATIENCE = 30.0
+RESEND_AFTER = 30.0
 
 _TEMPORARY = re.compile(
     r"ActorDied|ActorUnavailable|RayActorError|evicted|preempted|Error submitting request",
@@ -35,8 +35,7 @@ _TEMPORARY = re.compile(
 
 def weightless_net(spec: ModelSpec) -> Any:
     """Build the nnsight model that stands for the one on the server."""
-    for module in (trace, trace_sites):  # The server lacks sbtrace, so these travel as source.
-        nnsight.register(module)
+    nnsight.register(trace)  # The server lacks sbtrace, so this module travels as source.
     with checkpoint.explained(spec.source):
         return nnsight.TransformersModel(
             spec.source,
@@ -55,28 +54,28 @@ def run(
 
     The request's id is saved in `notes`, where a later run will look for it.
     """
-    request = _Request(spec, net, jobs, notes)
+    submission = _Submission(spec, net, jobs, notes)
     deadline, pause, trouble = monotonic() + spec.options.deadline, 0.25, "It was not done."
     while monotonic() < deadline:
         try:
-            if (results := request.advance()) is not None:
+            if (results := submission.advance()) is not None:
                 return results
             pause, trouble = min(1.3 * pause, 5.0), "It was not done."
         except (RemoteError, httpx.HTTPError, OSError) as error:
             trouble = _cause(error)
             if not _is_temporary(error):
                 raise _final_error(error, trouble) from None
-            request.doubt()
+            submission.doubt()
             pause = min(2 * max(pause, 0.5), 60.0)
             log.warning("The server failed (%s). Trying again in %.0f s.", trouble, pause)
         sleep(max(0.0, min(pause, deadline - monotonic())))
     raise InputError(
         f"NDIF gave no result in {spec.options.deadline:g} s. {trouble} Finished blocks and this "
-        "job's id are kept: run the same command again, or raise --deadline."
+        "job's id are kept: run the same command again, or raise `deadline=`."
     )
 
 
-class _Request:
+class _Submission:
     """One piece of work, and the copies of it that the server may have."""
 
     def __init__(
@@ -114,7 +113,7 @@ class _Request:
         # An id that the server has never heard of polls just like one that is waiting.
         if not known and self.doubted_since is None:
             self.doubt()
-        overdue = self.doubted_since is not None and monotonic() > self.doubted_since + PATIENCE
+        overdue = self.doubted_since is not None and monotonic() > self.doubted_since + RESEND_AFTER
         if overdue or not self.ids:
             backend = self._backend(None)
             trace.submit(self.net, self.spec.anatomy, self.jobs, backend)

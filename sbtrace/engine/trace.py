@@ -1,15 +1,14 @@
 """The one traced forward pass, which captures, answers, generates, edits and trains.
 
-This file and `trace_sites.py` are sent to an NDIF server as source and run there unchanged, which
-sets their rules:
+This file is sent to an NDIF server as source and runs there unchanged, which sets its rules:
 
 - It is made of plain functions, dicts and tensors, and imports only what the server has. So its
   types, from `job_types.py`, are written in quotes.
 - It uses no torch hooks, which the server's sandbox ignores.
 - It reads no weights, which are meta tensors there.
 - It skips later blocks instead of stopping, since a stop breaks the session's next trace.
-- All that it reads is sent back, to the model's first card. So it never passes on a cache, and on
-  several cards it edits only inputs and blocks' outputs, which the model moves where they belong.
+- All that it reads is sent back, to the model's first GPU. So it never passes on a cache, and on
+  several GPUs it edits only inputs and blocks' outputs, which the model moves where they belong.
 - It returns only reduced values.
 """
 
@@ -18,12 +17,12 @@ from typing import TYPE_CHECKING, Any
 import nnsight
 import torch
 
-from sbtrace.engine.trace_sites import at_step, edited_sites, like, stream_of, through_block
-
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from sbtrace.engine.job_types import (
+        CompiledEdit,
+        Edits,
         GenerateJob,
         GenerateResult,
         Job,
@@ -33,10 +32,11 @@ if TYPE_CHECKING:
         ReadJob,
         ReadResult,
     )
-    from sbtrace.loading.anatomy import Anatomy
+    from sbtrace.loading.spec import Anatomy
 
+_BRANCHES = ("attention", "mlp")
 # What `generate` is given, in place of whatever the model's own generation config says.
-_PLAIN = {
+_GENERATION_CONFIG = {
     **{"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "pad_token_id": 0},
     **{"min_length": 0, "no_repeat_ngram_size": 0, "return_dict_in_generate": False},
     **{"max_length": None, "min_new_tokens": None, "cache_implementation": None},
@@ -95,15 +95,14 @@ def generate(net: Any, anatomy: "Anatomy", job: "GenerateJob") -> "GenerateResul
     tokens = torch.zeros(draws.shape, dtype=torch.long)
     ours = torch.zeros(draws.shape, dtype=torch.bool)  # false after a reply has ended
     options = {"max_new_tokens": draws.shape[1], "eos_token_id": stops.tolist() or None}
-    with net.generate(
-        input_ids=ids, attention_mask=job["mask"], use_cache=job["cached"], **options, **_PLAIN
-    ) as tracer:
+    options |= {"use_cache": job["cached"], **_GENERATION_CONFIG}
+    with net.generate(input_ids=ids, attention_mask=job["mask"], **options) as tracer:
         going, head_decides = torch.ones(len(ids), dtype=torch.bool), False
         for step in tracer.iter[: draws.shape[1]]:
             length, since = (0, 1) if job["cached"] and step else (ids.shape[1], step)
-            edits = [at_step(edit, len(ids), length, since) for edit in job["runs"][0]]
+            edits = [_at_step(edit, len(ids), length, since) for edit in job["runs"][0]]
             for layer in range(len(blocks)):
-                through_block(blocks[layer], layer, anatomy, {**job, "runs": [edits]}, [])
+                _edit_block(blocks[layer], layer, anatomy, {**job, "runs": [edits]}, [])
             logits = head.output
             if not head_decides:  # Reading the model's output takes the cache to a sandbox.
                 raw, final = logits[:, -1].clone(), net.output
@@ -156,29 +155,29 @@ def follow(net: Any, anatomy: "Anatomy", job: "Pass") -> "PassResult":
     lens = []
     _feed(net.get(anatomy["decoder"]), job)
     for block in blocks[: start + 1]:
-        block.skip(like(job["stream"], stream_of(job["stream"]).repeat(len(runs), 1, 1)))
+        block.skip(_wrap_like(job["stream"], _stream_of(job["stream"]).repeat(len(runs), 1, 1)))
     for layer in range(max(start, 0), deepest + 1):
         read = job.get("sites", ["residual"]) if layer in job["layers"] else []
-        if "fused" in job and layer > start and {*read, *edited_sites(runs, layer)} <= {"residual"}:
+        if "fused" in job and layer > start and not _inner_sites(runs, layer, read):
             args, kwargs = blocks[layer].inputs
             blocks[layer].skip(job["fused"][layer](*args, **kwargs))
-        values = through_block(blocks[layer], layer, anatomy, job, read)
+        values = _edit_block(blocks[layer], layer, anatomy, job, read)
         if read or layer in (*keep, deepest):
             output = blocks[layer].output
-            values["residual"] = stream_of(output)
+            values["residual"] = _stream_of(output)
         if layer in keep:
             result["kept"][layer] = output
         if read:
             _take([values[site] for site in read], job, result)
         if read and job.get("lens"):
             lens.append(_at(values["residual"], job["answers"]))
-    result["dtype"] = str(stream_of(output).dtype).removeprefix("torch.")
+    result["dtype"] = str(_stream_of(output).dtype).removeprefix("torch.")
     for block in blocks[deepest + 1 :]:
         block.skip(output)
     if len(job["answers"]):
         _answer(net, anatomy, job, lens, result)
     else:
-        head.skip(stream_of(output)[:, :1])
+        head.skip(_stream_of(output)[:, :1])
     return result
 
 
@@ -191,11 +190,11 @@ def _answer(
     if lens:
         # As more rows of the last block's output, they meet whatever the model does after it.
         output = last.output
-        stream = stream_of(output)
+        stream = _stream_of(output)
         rows, length, width = stream.shape
         vectors = by_layer(lens).flatten(0, 1).to(stream)
         more = torch.nn.functional.pad(vectors, (0, 0, 0, -len(vectors) % length))
-        last.output = like(output, torch.cat([stream, more.reshape(-1, length, width)]))
+        last.output = _wrap_like(output, torch.cat([stream, more.reshape(-1, length, width)]))
         places = torch.cat([places, rows * length + torch.arange(len(vectors)).to(places)])
     stream = head.input
     stream = stream.reshape(len(job["runs"]), -1, stream.shape[-1])
@@ -251,9 +250,9 @@ def _take(sites: list[torch.Tensor], job: "Pass", result: "PassResult") -> None:
         chosen = gathered(job["tokens"]).float()
         every, offsets = torch.arange(len(chosen), device=device), job["offsets"].to(device)
         means = torch.nn.functional.embedding_bag(every, chosen, offsets, mode="mean")
-        result["spans"].append(_through(network, means))
+        result["spans"].append(_apply_network(network, means))
     if "each" in job:
-        result["each"].append(_through(network, gathered(job["each"])))
+        result["each"].append(_apply_network(network, gathered(job["each"])))
 
 
 def _at(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
@@ -261,7 +260,7 @@ def _at(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     return tokens[places.to(values.device)]
 
 
-def _through(network: "Network | None", values: torch.Tensor) -> torch.Tensor:
+def _apply_network(network: "Network | None", values: torch.Tensor) -> torch.Tensor:
     """Apply a detector, if there is one, to (token, dim) values."""
     if network is None:
         return values
@@ -295,3 +294,123 @@ def choose(
         drawn = (cumulative < draws[:, None] * cumulative[:, -1:]).sum(-1)
         token = torch.where(temperatures > 0, drawn, token)
     return torch.where(logits.isnan().any(-1), -1, token)
+
+
+def _stream_of(output: Any) -> torch.Tensor:
+    """Return a module's (row, token, dim) output, which some families wrap in a tuple."""
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def _wrap_like(output: Any, stream: torch.Tensor) -> Any:
+    """Wrap a new stream as a module's `output` was wrapped."""
+    if isinstance(output, list):
+        return [stream, *output[1:]]
+    return (stream, *output[1:]) if isinstance(output, tuple) else stream
+
+
+def _edited_sites(runs: "list[Edits]", layer: int) -> set[str]:
+    return {edit["site"] for edits in runs for edit in edits if layer in edit["layers"]}
+
+
+def _inner_sites(runs: "list[Edits]", layer: int, read: "Sequence[str]") -> set[str]:
+    """Return the sites inside a block that are edited or read."""
+    return {*_edited_sites(runs, layer), *read} - {"residual"}
+
+
+def _edit_block(
+    block: Any, layer: int, anatomy: "Anatomy", job: "Pass | GenerateJob", read: "Sequence[str]"
+) -> dict[str, torch.Tensor]:
+    """Apply the edits inside a block and to its output.
+
+    If attention or the MLP is among the sites to `read`, return what each added to the stream.
+    """
+    runs, added = job["runs"], {}
+    edited = _edited_sites(runs, layer)
+    if "writes" in edited and layer == 0:  # The embeddings, after any scaling and positions.
+        block.input = _edited(block.input, runs, layer, ["writes"])
+    if inner := _inner_sites(runs, layer, read):
+        if job.get("by_inputs"):
+            added = _by_inputs(block, block.get(anatomy["between"][layer]), runs, layer)
+        else:
+            writers = [block.get(name) for name in anatomy["writes"][layer]]
+            added = _by_outputs(writers, runs, layer, inner)
+    if "residual" in edited:
+        block.output = _edited(block.output, runs, layer, ["residual"])
+    return added
+
+
+def _by_outputs(
+    writers: list[Any], runs: "list[Edits]", layer: int, needed: set[str]
+) -> dict[str, torch.Tensor]:
+    """Take each branch at the module whose output is added to the stream."""
+    added = {}
+    for number, writer in enumerate(writers):
+        site = _BRANCHES[number] if len(writers) == len(_BRANCHES) else "writes"
+        if _edited_sites(runs, layer) & {"writes", site}:
+            writer.output = _edited(writer.output, runs, layer, ["writes", site])
+        if site in needed and site != "writes":
+            added[site] = _stream_of(writer.output).clone()  # Some blocks add to it in place.
+    return added
+
+
+def _by_inputs(block: Any, norm: Any, runs: "list[Edits]", layer: int) -> dict[str, torch.Tensor]:
+    """Take each branch as the change in the stream. `norm` reads the stream between the two."""
+    edits = _edited_sites(runs, layer) - {"residual"}
+    before, between = block.input, norm.input
+    before = before.to(between.device).float()
+    attention = _edited(between.float() - before, runs, layer, ["writes", "attention"])
+    if edits:
+        norm.input = (before + attention).to(between.dtype)
+    # The block adds its MLP's output to the stream as it was before that edit.
+    output = block.output
+    after = _stream_of(output)
+    mlp = _edited(after.to(between.device).float() - between, runs, layer, ["writes", "mlp"])
+    if edits:
+        block.output = _wrap_like(output, (before + attention + mlp).to(after))
+    return {"attention": attention, "mlp": mlp}
+
+
+def _edited(output: Any, runs: "list[Edits]", layer: int, sites: list[str]) -> Any:
+    """Apply each run's edits of these sites to its copy of the batch, keeping device and dtype."""
+    stream = _stream_of(output)
+    parts = []
+    for part, edits in zip(stream.reshape(len(runs), -1, stream.shape[-1]), runs, strict=True):
+        for edit in edits:
+            if edit["site"] in sites and layer in edit["layers"]:
+                part = _applied(edit, part.float())
+        parts.append(part.to(stream.dtype))
+    return _wrap_like(output, torch.stack(parts).reshape(stream.shape))
+
+
+def _applied(edit: "CompiledEdit", values: torch.Tensor) -> torch.Tensor:
+    """Apply one edit to the (token, dim) values of a whole batch."""
+    device = values.device
+    at = edit["at"].to(device) if "at" in edit else None
+    if "source" in edit:
+        changed = values[edit["source"].to(device)]
+    else:
+        chosen, vector = values if at is None else values[at], edit["vector"].to(device)
+        if edit["level"] is None:
+            changed = chosen + vector
+        else:  # A sum, not a matrix product, which a server's autocast would round to 16 bits.
+            changed = chosen + (edit["level"] - (chosen * vector).sum(-1, keepdim=True)) * vector
+    return changed if at is None else values.index_copy(0, at, changed)
+
+
+def _at_step(edit: "CompiledEdit", rows: int, length: int, step: int) -> "CompiledEdit":
+    """Move an edit of some tokens from a batch of prompts to a pass that continues them.
+
+    In that pass each row has `length` tokens of its prompt, or 0 if those are cached, and then
+    `step` generated ones.
+    """
+    if "at" not in edit:
+        return edit
+    places = torch.arange(rows * (length + step), device=edit["at"].device).reshape(rows, -1)
+    prompts, replies = places[:, :length].flatten(), places[:, length:].flatten()
+    moved = edit.copy()
+    moved["at"] = prompts[edit["at"]] if length else prompts
+    if "source" in edit:
+        moved["source"] = prompts[edit["source"]] if length else prompts
+    if edit.get("in_replies"):
+        moved["at"] = torch.cat([moved["at"], replies])
+    return moved

@@ -17,7 +17,6 @@ from sbtrace import _compat
 from sbtrace.loading import checkpoint
 from sbtrace.loading.placement import Options, out_of_memory
 from sbtrace.loading.quantization import quantization_of
-from sbtrace.loading.trial import alike, outputs_of
 from store import InputError
 
 log = logging.getLogger("sbtrace")
@@ -126,14 +125,15 @@ class Adapter:
         if not _is_plain_lora(config):  # It may read 4-bit weights, which a CPU would repack.
             _compat.avoid_packed_cpu_format(module, training=True)
         before, base = outputs_of(module), {id(parameter) for parameter in module.parameters()}
-        with self._explained(f"does not fit {source}", "Give its own --model."):
+        with self._explained(f"does not fit {source}", "Give the model that it is for."):
             self.resize_embeddings(module)
             adapted = peft.PeftModel(module, config)
             # Some kinds, such as VeRA, keep the tensors that their layers share on the wrapper.
             self._load_weights(adapted, saved, base)
             after = outputs_of(module.requires_grad_(False).eval())
+        unchanged = same_outputs(before, after)
         # A lock that trained for only a few steps may change less than rounding does.
-        if alike(before, after) and (self._is_untrained_lora() or not self.file("lock.json")):
+        if unchanged and (self._is_untrained_lora() or not self.file("lock.json")):
             raise no_effect(self.name)
 
     def _check_base(self, config: Any, module: Any) -> None:
@@ -153,7 +153,7 @@ class Adapter:
         if quantization_of(module) != "none" and start not in (*_PLAIN_STARTS, "olora"):
             raise InputError(
                 f"{self.name} was started with {start}, which needs the unquantized weights. Drop "
-                f"--quantize, or {convert}"
+                f"`quantize=`, or {convert}"
             )
 
     def _tensors_for(self, module: Any) -> dict[str, torch.Tensor]:
@@ -226,7 +226,7 @@ class Adapter:
     def _offloaded(self) -> InputError:
         return InputError(
             f"{self.name} cannot go on offloaded weights. Merge it into the model with peft's "
-            "merge_and_unload, or raise --max-memory."
+            "merge_and_unload, or raise `max_memory=`."
         )
 
     @contextmanager
@@ -236,7 +236,8 @@ class Adapter:
         except InputError:
             raise
         except Exception as error:  # Each of peft's many kinds fails in its own way.
-            remedy = "Use --quantize nf4, or a smaller --dtype." if out_of_memory(error) else remedy
+            if out_of_memory(error):
+                remedy = 'Use `quantize="nf4"`, or a smaller `dtype=`.'
             reason = checkpoint.first_line(error)
             if "meta tensor" in reason or "register_meta" in reason:
                 raise self._offloaded() from error
@@ -279,4 +280,29 @@ def no_effect(name: str) -> InputError:
     return InputError(
         f"The adapter {name} changes none of the model's outputs. Check that it was trained, and "
         "saved after training. To run the plain model, leave the adapter out."
+    )
+
+
+@torch.no_grad()
+def outputs_of(module: Any) -> list[torch.Tensor]:
+    """Return what a model makes of a fixed input, to tell whether something has changed it.
+
+    That is its logits on a few tokens, and a summary of every token's embedding, since an adapter
+    may change only a few of those.
+    """
+    embeddings = module.get_input_embeddings()
+    weight = next(embeddings.parameters())
+    size = module.config.get_text_config().vocab_size
+    every = torch.arange(size, device="cpu" if weight.is_meta else weight.device)
+    ids = every[torch.linspace(0, size // 2, 16).long()]
+    logits = module(input_ids=ids[None], use_cache=False, return_dict=True).logits
+    sums = [embeddings(part[None])[0].float().sum(-1) for part in every.split(16_384)]
+    return [logits.float().cpu(), torch.cat(sums).cpu()]
+
+
+def same_outputs(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    """Tell whether two results of `outputs_of` differ by no more than float32's rounding."""
+    return all(
+        a.shape == b.shape and bool((a - b).abs().max() <= 1e-5 * a.abs().max())
+        for a, b in zip(first, second, strict=True)
     )

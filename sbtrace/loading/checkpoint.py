@@ -50,7 +50,7 @@ def revision_of(source: str, revision: str | None, config: str = "config.json") 
         with explained(source):
             return Path(hf_hub_download(source, config, revision=revision)).parent.name
     if revision:
-        raise InputError(f"--revision applies to Hub models, and {source} is a folder. Drop it.")
+        raise InputError(f"`revision=` applies to Hub models, and {source} is a folder. Drop it.")
     if not (folder / config).is_file():
         raise InputError(f"{source} has no {config}. Give the folder that holds it.")
     files = [path for path in sorted(folder.iterdir()) if _read_by_loaders(path)]
@@ -136,7 +136,7 @@ def _advice(source: str, error: BaseException) -> str:
             f"then {log_in}."
         )
     if caused_by(hub.RevisionNotFoundError):
-        return f"{source} has no such --revision. Give a branch, tag or commit of it."
+        return f"{source} has no such revision. Give `revision=` a branch, tag or commit of it."
     if caused_by(hub.RepositoryNotFoundError, hub.HFValidationError):
         return f"No folder or Hub model is named {source}. {hint} If it is private, {log_in}."
     if caused_by(hub.LocalEntryNotFoundError, hub.HfHubHTTPError):
@@ -164,15 +164,15 @@ def _advice_on_loading(source: str, error: BaseException) -> str:
     if "trust_remote_code" in str(error):
         return f"{source} brings its own code, which sbtrace does not run. Choose another model."
     if "dispatched on the CPU or the disk" in str(error):
-        return f"Quantized, {source} cannot be offloaded. Drop --quantize, or raise --max-memory."
+        return f"Quantized, {source} cannot be offloaded. Drop `quantize=`, or raise `max_memory=`."
     if isinstance(error, safetensors.SafetensorError):
         return f"A weights file of {source} is damaged ({reason}). Download or copy it again."
     if out_of_memory(error):
-        return f"Memory ran out while {source} was loaded. Use --quantize nf4, or --max-memory."
+        return f'Memory ran out while {source} was loaded. Use `quantize="nf4"`, or `max_memory=`.'
     if isinstance(error, ImportError):
         return (
             f"{source} needs a library that is not installed: {reason}. Install it. In place of a "
-            "quantized checkpoint, you can also give the unquantized model with --quantize nf4."
+            'quantized checkpoint, you can also give the unquantized model with `quantize="nf4"`.'
         )
     if isinstance(error, OSError) and error.errno:
         return f"{source} cannot be loaded: {reason}. Check the disk and the permissions."

@@ -9,20 +9,22 @@ import copy
 import hashlib
 import json
 import logging
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import nnsight
 import torch
+from accelerate.utils import extract_model_from_parallel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sbtrace import _compat
-from sbtrace.loading import adapters, attention, checkpoint, quantization, trial, weights
-from sbtrace.loading.anatomy import find_anatomy
+from sbtrace.loading import adapters, checkpoint, quantization, weights
+from sbtrace.loading.adapters import outputs_of, same_outputs
 from sbtrace.loading.placement import Options
-from sbtrace.loading.spec import ModelSpec, needs_eager_attention
+from sbtrace.loading.spec import ModelSpec, find_anatomy, needs_eager_attention
 from store import InputError
 
 log = logging.getLogger("sbtrace")
@@ -44,7 +46,7 @@ def describe(given: Any, tokenizer: Any, asked: Options) -> ModelSpec:
     if any(parameter.is_meta for parameter in original.parameters()):
         raise InputError(
             f"Some weights of {source} are offloaded, or were never loaded. Give sbtrace.load its "
-            "name or folder, with max_memory= if it needs offloading."
+            "name or folder, with `max_memory=` if it needs offloading."
         )
     find_anatomy(original, source)
     options = _options(original, asked)
@@ -65,9 +67,8 @@ def describe(given: Any, tokenizer: Any, asked: Options) -> ModelSpec:
 def load_net(spec: ModelSpec, holder: Any = None) -> Any:
     """Wrap another copy of the described model in nnsight, or of a `holder` of its weights."""
     module = _plain_copy(spec.skeleton if holder is None else holder)
-    kernel = attention.NAMES[spec.attention] if spec.takes_patterns else spec.attention
-    if kernel != _compat.attention_kernel(module):
-        module.set_attn_implementation(kernel)
+    if spec.attention_to_load != _compat.attention_kernel(module):
+        module.set_attn_implementation(spec.attention_to_load)
     return weights.as_net(module, spec)
 
 
@@ -78,7 +79,7 @@ def _unwrapped(given: Any) -> tuple[Any, Any]:
         if _compat.has_edits(given):
             raise InputError(
                 "This nnsight model has edits, which a cube could not record. Call its "
-                "clear_edits(), and give sbtrace.capture the edits as edits=."
+                "clear_edits(), and give sbtrace.capture the edits as `edits=`."
             )
         if not getattr(given, "dispatched", True):
             with checkpoint.explained(given.repo_id):
@@ -115,11 +116,12 @@ def _options(module: Any, asked: Options) -> Options:
     if dtype not in ("float32", "bfloat16", "float16"):
         raise InputError(f"The model is in {dtype}. Convert it to float32, bfloat16 or float16.")
     device = str(module.device) if module.device.type == "cuda" else module.device.type
-    own = Options(dtype, held if held in ("nf4", "int8") else None, device, compile=asked.compile)
-    for field in fields(Options):
-        if getattr(asked, field.name) not in (field.default, getattr(own, field.name)):
+    quantize = held if held in ("nf4", "int8") else None
+    own = Options(dtype=dtype, quantize=quantize, device_map=device, compile=asked.compile)
+    for name in asked.changed():
+        if getattr(asked, name) != getattr(own, name):
             raise InputError(
-                f"{field.name}= does not apply to a model that is already in memory, which runs as "
+                f"`{name}=` does not apply to a model that is already in memory, which runs as "
                 f"it is ({dtype}, on {device}). Drop it, or load the model by its name or folder."
             )
     return own
@@ -167,7 +169,7 @@ def _check_effect(module: Any, active: list[str]) -> None:
         return
     for layer in layers:
         layer.enable_adapters(False)
-    if trial.alike(trial.outputs_of(without), trial.outputs_of(_plain_copy(module))):
+    if same_outputs(outputs_of(without), outputs_of(_plain_copy(module))):
         raise adapters.no_effect(" + ".join(map(repr, active)))
 
 
@@ -177,15 +179,42 @@ def _check_hooks(wrapper: Any, original: Any, source: str) -> None:
     module = next((part for part in from_peft if original in part.modules()), original)
     if not any(map(_compat.is_hooked, module.modules())):
         return
-    with trial.borrowed(module):
-        hooked = trial.outputs_of(module)
-    plain = trial.outputs_of(_plain_copy(original))
+    with _borrowed(module):
+        hooked = outputs_of(module)
+    plain = outputs_of(_plain_copy(original))
     # Values that are not finite are no hook's doing if both have them.
-    if not trial.alike(*([v.nan_to_num(0, 0, 0) for v in one] for one in (hooked, plain))):
+    if not same_outputs(*([v.nan_to_num(0, 0, 0) for v in one] for one in (hooked, plain))):
         raise InputError(
             f"A hook or a patched forward changes the outputs of {source}, and a cube could not "
-            "record that. Remove it. To steer the model, give sbtrace.capture edits=."
+            "record that. Remove it. To steer the model, give sbtrace.capture `edits=`."
         )
+
+
+@contextmanager
+def _borrowed(module: Any) -> Iterator[None]:
+    """Let the user's own modules run in evaluation mode, on attributes that are then thrown away.
+
+    A patched forward is bound to its module, so it cannot run on a copy. And a pass leaves marks:
+    on a CPU it repacks 4-bit weights into a form that cannot be trained through.
+    """
+    doubles = dict(zip(module.modules(), _compat.sharing_copy(module).modules(), strict=True))
+    found = {part: vars(part) for part in doubles}
+    try:
+        for part, double in doubles.items():
+            part.__dict__ = {
+                name: copy.copy(value) if isinstance(value, dict) or name == "state" else value
+                for name, value in found[part].items()
+            }
+            part.training = False
+            for name, parameter in double.named_parameters(recurse=False):
+                part.register_parameter(name, parameter)
+        _compat.avoid_packed_cpu_format(module, training=False)
+        # A trainer's mixed precision is a patched forward too. It is no part of the model.
+        extract_model_from_parallel(module, keep_fp32_wrapper=False)
+        yield
+    finally:
+        for part, attributes in found.items():
+            part.__dict__ = attributes
 
 
 def _digest(module: Any) -> str:

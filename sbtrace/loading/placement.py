@@ -2,8 +2,8 @@
 
 import gc
 import logging
+import math
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -13,6 +13,7 @@ from rich.filesize import decimal
 
 from sbtrace import _compat
 from sbtrace.loading.quantization import stored_quantization
+from sbtrace.options import Loading
 from store import InputError
 from store.axes import split
 
@@ -25,38 +26,21 @@ _LOCAL_ONLY = ("dtype", "quantize", "device_map", "max_memory", "compile")
 _HEADROOM = 1.1  # for activations
 
 
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `sbtrace.load`."""
-
-    dtype: str | None = None
-    quantize: str | None = None
-    device_map: str | None = None
-    max_memory: str | None = None
-    adapter: str | None = None
-    revision: str | None = None
-    remote: bool = False
-    deadline: float = 3600.0
-    compile: bool | None = None
+class Options(Loading):
+    """The options of `sbtrace.load`, checked against each other, and where they put the model."""
 
     def __post_init__(self) -> None:
-        for flag, value, known in (
-            ("dtype", self.dtype, _BYTES),
-            ("quantize", self.quantize, _QUANTIZED_BYTES),
-        ):
-            if value not in (None, *known):
-                raise InputError(f"There is no --{flag} {value!r}. Give {' or '.join(known)}.")
+        super().__post_init__()
         for name in _LOCAL_ONLY if self.remote else ():
             if getattr(self, name):
-                flag = name.replace("_", "-")
-                raise InputError(f"The server decides that, and would ignore --{flag}. Drop it.")
+                raise InputError(f"The server decides that, and would ignore `{name}=`. Drop it.")
         if not re.fullmatch(r"cpu|mps|cuda(:\d+)?|" + "|".join(_SHARDED), self.device_map or "cpu"):
             raise InputError(
-                f"There is no --device-map {self.device_map!r}. "
+                f"`device_map=` cannot be {self.device_map!r}. "
                 f"Give cpu, mps, cuda, cuda:N, or one of {', '.join(_SHARDED)}."
             )
         if self.max_memory and not self.sharded:
-            raise InputError("--max-memory shares a model out. Give it with --device-map auto.")
+            raise InputError('`max_memory=` shares a model out. Give it with `device_map="auto"`.')
         memory_limits(self.max_memory)
 
     @property
@@ -84,7 +68,9 @@ def memory_limits(spec: str | None) -> dict[int | str, int] | None:
             r"(?:(cpu|mps|\d+)\s*[=:]\s*)?(\d+(?:\.\d+)?)\s*([KMG]i?B)", word, re.IGNORECASE
         )
         if not match:
-            raise InputError(f"--max-memory cannot read {word!r}. Write it like 0=20GiB,cpu=40GiB.")
+            raise InputError(
+                f"`max_memory=` cannot read {word!r}. Write it like 0=20GiB,cpu=40GiB."
+            )
         size = convert_file_size_to_int(match[2] + match[3].upper())
         names = (
             [match[1].lower()]
@@ -113,15 +99,15 @@ def fitting_dtype(device: str, stored: Any, parameters: int) -> str:
 
 
 def has_bfloat16(device: str) -> bool:
-    """Tell whether a device has units for bfloat16. Cards before Ampere, such as the T4, do not."""
+    """Tell whether a device has units for bfloat16. GPUs before Ampere, such as the T4, do not."""
     if not device.startswith("cuda"):
         return device == "mps" or _compat.cpu_has_bfloat16()
-    # A card that is not here is refused at load, or is a worker's.
-    return not card_bytes(device) or torch.cuda.get_device_capability(device) >= (8, 0)
+    # A GPU that is not here is refused at load, or is a worker's.
+    return not gpu_bytes(device) or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def card_bytes(device: str) -> int:
-    """Return the size of a card's memory, or 0 if this machine has no such card."""
+def gpu_bytes(device: str) -> int:
+    """Return the size of a GPU's memory, or 0 if this machine has no such GPU."""
     here = (torch.device(device).index or 0) < torch.cuda.device_count()
     return torch.cuda.get_device_properties(device).total_memory if here else 0
 
@@ -149,8 +135,15 @@ def release_memory() -> None:
         torch.mps.empty_cache()
 
 
-def free_bytes(device: str) -> int:
-    release_memory()  # A model that this process has let go of still counts until then.
+def free_bytes(device: str, needed: float = math.inf) -> int:
+    """Return a device's free memory, collecting garbage first unless `needed` bytes are free.
+
+    A model that this process has let go of takes memory until then, but collecting is slow. A GPU
+    is always cleared, since the size of its batches counts on all that the weights leave.
+    """
+    if device == "cpu" and (free := psutil.virtual_memory().available) >= needed:
+        return free
+    release_memory()
     if device.startswith("cuda"):
         return torch.cuda.mem_get_info(device)[0]
     if device == "mps":
@@ -163,14 +156,14 @@ def check_devices(options: Options) -> None:
     present = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
     present += ["mps"] if torch.backends.mps.is_available() else []
     shares = memory_limits(options.max_memory) or {}
-    named = {f"cuda:{name}" if isinstance(name, int) else name: "--max-memory" for name in shares}
+    named = {f"cuda:{name}" if isinstance(name, int) else name: "max_memory" for name in shares}
     if options.device_map and not options.sharded:
-        named[options.device_map] = "--device-map"
-    for device, flag in named.items():
+        named[options.device_map] = "device_map"
+    for device, option in named.items():
         if ("cuda:0" if device == "cuda" else device) not in present:
             raise InputError(
                 f"This machine has no {device}, only {', '.join(present)}. "
-                f"Change {flag}, or use --remote."
+                f"Change `{option}=`, or use `remote=True`."
             )
 
 
@@ -180,7 +173,8 @@ def check_fit(source: str, skeleton: Any, dtype: str, options: Options) -> None:
     if stored_quantization(skeleton.config):
         log.info("Loading %s, whose size depends on how it was quantized.", source)
         return
-    need, free = weight_bytes(skeleton, dtype, options.quantize), free_bytes(options.device)
+    need = weight_bytes(skeleton, dtype, options.quantize)
+    free = free_bytes(options.device, need * _HEADROOM)
     facts = (
         f"{source} needs {decimal(need)} in {options.quantize or dtype}, "
         f"and {options.device} has {decimal(free)} free"
@@ -191,15 +185,11 @@ def check_fit(source: str, skeleton: Any, dtype: str, options: Options) -> None:
     if need * _HEADROOM <= free:
         log.info("%s, so it fits. Loading it.", facts)
         return
-    old_card = options.device.startswith("cuda") and not has_bfloat16(options.device)
-    half = "float16" if old_card else "bfloat16"
-    smaller = {f"--dtype {half}": None, "--quantize int8": "int8", "--quantize nf4": "nf4"}
-    rest = dtype if old_card else half  # the dtype of what quantizing leaves
-    sizes = {
-        flag: weight_bytes(skeleton, rest if how else half, how) for flag, how in smaller.items()
-    }
-    flags = [
-        f"{flag} ({decimal(size)})" for flag, size in sizes.items() if size * _HEADROOM <= free
-    ]
-    flags += ["--device-map auto (other GPUs, the CPU and the disk)", "--remote"]
-    raise InputError(f"{facts}. It would run with {', or '.join(flags)}.")
+    old_gpu = options.device.startswith("cuda") and not has_bfloat16(options.device)
+    half = "float16" if old_gpu else "bfloat16"
+    rest = dtype if old_gpu else half  # the dtype of what quantizing leaves
+    sizes = {f'`dtype="{half}"`': weight_bytes(skeleton, half, None)}
+    sizes |= {f'`quantize="{how}"`': weight_bytes(skeleton, rest, how) for how in _QUANTIZED_BYTES}
+    ways = [f"{way} ({decimal(size)})" for way, size in sizes.items() if size * _HEADROOM <= free]
+    ways += ['`device_map="auto"` (other GPUs, the CPU and the disk)', "`remote=True`"]
+    raise InputError(f"{facts}. It would run with {', or '.join(ways)}.")

@@ -36,7 +36,7 @@ def predict(source: str, config: Any, dtype: str, device: str) -> tuple[str, str
     if not AutoHfQuantizer.supports_quant_method(settings):
         raise InputError(
             f"{source} is quantized by a method that transformers does not know "
-            f"({settings['quant_method']}). Give the unquantized model, with --quantize nf4."
+            f'({settings["quant_method"]}). Give the unquantized model, with `quantize="nf4"`.'
         )
     try:
         quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
@@ -73,12 +73,12 @@ def verify(source: str, module: Any, dtype: str, quantization: str) -> None:
     if dtype_of(module) != dtype:
         raise InputError(
             f"{source} loaded in {dtype_of(module)}, where {dtype} was expected. "
-            f"Pass --dtype {dtype_of(module)}."
+            f'Give `dtype="{dtype_of(module)}"`.'
         )
     if found != quantization and not as_stored:
         raise InputError(
             f"{source} loaded with quantization {found}, where {quantization} was expected. Give "
-            "the unquantized model without --quantize, and run on workers like this machine."
+            "the unquantized model without `quantize=`, and run on workers like this machine."
         )
 
 

@@ -1,11 +1,14 @@
-"""Describe a model from its config and tokenizer, without reading its weights."""
+"""Describe a model from its config, tokenizer and module tree, without reading its weights.
+
+The names that differ between model families are all listed here.
+"""
 
 import json
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import torch
 from transformers import (
@@ -21,15 +24,45 @@ from transformers import (
 from sbtrace import _compat
 from sbtrace.asking.conditions import BUILT_IN, Condition, parse_conditions
 from sbtrace.asking.render import Renderer
-from sbtrace.loading import checkpoint, quantization
+from sbtrace.loading import attention, checkpoint, quantization
 from sbtrace.loading.adapters import Adapter
-from sbtrace.loading.anatomy import Anatomy, find_anatomy
 from sbtrace.loading.placement import Options, fitting_dtype
 from store import InputError
 from store.disk.folder import Address
 from store.formats import check_version
 
 log = logging.getLogger("sbtrace")
+
+# The modules of a block whose outputs are added to the stream, each list in the order in which they
+# run. These names are only a first guess: `sbtrace.engine.checks` tries them on the model itself.
+#
+# Some families normalise each branch before adding it, so the norms are what writes. The first row
+# whose first two names are both in the block counts.
+_NORMS_AFTER_BRANCHES = [
+    ("post_attention_layernorm", "post_feedforward_layernorm", "post_per_layer_input_norm"),
+    ("post_self_attn_layernorm", "post_mlp_layernorm"),
+    ("post_attention_layernorm", "post_mlp_layernorm"),
+    ("post_operator_norm", "post_ffn_norm"),
+    ("post_norm1", "post_norm2"),
+]
+# In the other families, every one of these that a block has writes to the stream.
+_BRANCHES = [
+    *("mamba", "mixer", "conv", "linear_attn", "temporal_block"),
+    *("self_attn", "attn", "attention", "self_attention", "multi_head_attention"),
+    *("mlp", "feed_forward", "ffn", "fc2", "mlp_block", "block_sparse_moe", "shared_mlp"),
+]
+# The norm through which a block's MLP reads the stream. The first that is not a write counts.
+_NORMS_BETWEEN = ["pre_feedforward_layernorm", "post_attention_layernorm", "ln_2"]
+
+
+class Anatomy(TypedDict):
+    """The dotted paths of a model's parts. It is a plain dict, since it is sent to NDIF."""
+
+    blocks: str  # the list of transformer blocks
+    decoder: str  # the module that holds that list
+    head: str  # the output head
+    writes: list[list[str]]  # for each block, what adds to the stream; empty if that is unknown
+    between: list[str]  # for each block, what reads the stream between two writes, or ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +89,9 @@ class ModelSpec:
     def find(cls, source: str, options: Options) -> Self:
         """Read the config and tokenizer of a Hub id or a folder, and settle the dtype."""
         if options.remote and Path(source).is_dir():
-            raise InputError(f"A server cannot run the folder {source}. Give --remote a Hub model.")
+            raise InputError(
+                f"A server cannot run the folder {source}. With `remote=True`, give a Hub model."
+            )
         commit = checkpoint.revision_of(source, options.revision)
         pinned = {"revision": commit, "trust_remote_code": False}
         with checkpoint.explained(source):
@@ -141,9 +176,9 @@ class ModelSpec:
         return known and self.plain_attention and not self.options.remote
 
     @property
-    def tiled(self) -> bool:
-        """Whether it computes attention tile by tile, with the CPU's fused kernel."""
-        return self.options.device == "cpu" and self.attention == "sdpa" and self.plain_attention
+    def attention_to_load(self) -> str:
+        """The attention implementation that the weights are loaded with on this machine."""
+        return attention.NAMES[self.attention] if self.takes_patterns else self.attention
 
     @property
     def cache_bytes(self) -> int:
@@ -179,17 +214,7 @@ class ModelSpec:
         return self.options.adapter
 
     def beside_adapter(self, name: str) -> Path | None:
-        """Find one of the files that `sbtrace.lock` keeps with its adapters.
-
-        Args:
-            name: The file's name, such as "lock.json".
-
-        Returns:
-            Its local path, or None if there is no adapter or the adapter has no such file.
-
-        Raises:
-            InputError: The adapter is on the Hub and cannot be fetched.
-        """
+        """Find a file that `sbtrace.lock` keeps with its adapters, such as "lock.json"."""
         return Adapter.of(self.adapter_identity).file(name) if self.adapter else None
 
     @cached_property
@@ -211,6 +236,41 @@ class ModelSpec:
     def questions(self) -> Address:
         """The default questions. For a lock, they are those that it was not trained on."""
         return self.beside_adapter("questions.jsonl") or "questions"
+
+
+def find_anatomy(skeleton: Any, source: str) -> Anatomy:
+    """Locate the parts of a model. `source` names it in an error."""
+    depth = getattr(skeleton.config.get_text_config(), "num_hidden_layers", None)
+    paths = {module: path for path, module in skeleton.named_modules()}
+    stacks = [m for m in paths if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
+    head = skeleton.get_output_embeddings()
+    if not stacks or head not in paths:
+        raise InputError(
+            f"{source} has no single stack of blocks under an output head. "
+            "Choose a decoder-only language model."
+        )
+    # A vision tower may be just as deep. The language model's blocks lie beside its embeddings.
+    embeddings = paths.get(skeleton.get_input_embeddings(), "")
+    beside = [s for s in stacks if embeddings.startswith(paths[s].rpartition(".")[0] + ".")]
+    blocks = (beside or stacks)[0]
+    return {
+        "writes": [_writes(block) for block in blocks],
+        "between": [_between(block) for block in blocks],
+        "blocks": paths[blocks],
+        "decoder": paths[blocks].rpartition(".")[0],
+        "head": paths[head],
+    }
+
+
+def _writes(block: Any) -> list[str]:
+    parts = dict(block.named_children())
+    names = next((row for row in _NORMS_AFTER_BRANCHES if parts.keys() >= set(row[:2])), _BRANCHES)
+    return [name for name in names if name in parts]
+
+
+def _between(block: Any) -> str:
+    readers = dict(block.named_children()).keys() - set(_writes(block))
+    return next((name for name in _NORMS_BETWEEN if name in readers), "")
 
 
 def needs_eager_attention(config: Any) -> bool:
@@ -237,7 +297,7 @@ def _skeleton(config: Any) -> Any:
 def _for_quantized(source: str, config: Any, options: Options) -> Options:
     """Return the options with the dtype in which a quantized checkpoint will really compute."""
     if options.quantize:
-        raise InputError(f"{source} is quantized already. Drop --quantize.")
+        raise InputError(f"{source} is quantized already. Drop `quantize=`.")
     with checkpoint.explained(source):
         dtype, _ = quantization.predict(source, config, str(options.dtype), options.device)
     if dtype != options.dtype:

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from transformers import BitsAndBytesConfig
 
 from sbtrace import _compat
-from sbtrace.loading import attention, checkpoint, placement, quantization
+from sbtrace.loading import checkpoint, placement, quantization
 from sbtrace.loading.adapters import Adapter, check_kind
 from sbtrace.loading.spec import ModelSpec, auto_class
 from store import InputError
@@ -69,14 +69,13 @@ def load_module(spec: ModelSpec, *, training: bool = False) -> Any:
         scratch = tempfile.TemporaryDirectory(prefix="sbtrace-offload-", dir=constants.HF_HOME)
         limits = placement.with_the_rest(placement.memory_limits(options.max_memory))
         extras |= {"max_memory": limits, "offload_folder": scratch.name}
-    kernel = attention.NAMES[spec.attention] if spec.takes_patterns else spec.attention
     with checkpoint.explained(spec.source):
         module, report = auto_class(spec.skeleton.config).from_pretrained(
             spec.source,
             revision=spec.revision,
             dtype=dtype,
             device_map=options.device_map or ("auto" if options.sharded else options.device),
-            attn_implementation=kernel,
+            attn_implementation=spec.attention_to_load,
             use_safetensors=True,
             trust_remote_code=False,
             use_kernels=False,  # On a GPU it would download code from the Hub, and run it.

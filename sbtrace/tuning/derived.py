@@ -37,8 +37,8 @@ class DerivedModel(Model):
 
     @cached_property
     def backend(self) -> Backend:
-        backend, known = _DerivedBackend(self), self.base.backend
-        backend.tree_limit, backend.patterns = known.tree_limit, known.patterns
+        backend = _DerivedBackend(self)
+        backend.findings.tree_support = self.base.backend.findings.tree_support
         return backend
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 
 import fsspec
 import nnsight
@@ -19,6 +20,13 @@ from tests import reference, tiny
 
 R = np.random.default_rng(0).normal(size=576)
 ONE = pd.DataFrame({"text": ["Hello there.", "Hello again."]})
+
+
+def by_route(model, **routes):
+    """The model's findings, with only these known of how its branches are reached."""
+    return replace(
+        model.backend.findings, **{"branch_route": None, "ablation_route": None} | routes
+    )
 
 
 def test_the_server_is_sandboxed_and_this_machine_holds_no_weights(far):
@@ -56,8 +64,9 @@ def test_unlock_tries_what_a_server_can_and_names_the_rest(far, smol, tmp_path):
     xr.testing.assert_equal(there, here)
 
 
-def test_ablation_as_it_is_done_over_several_cards_equals_the_local_one(far, smol, monkeypatch):
-    monkeypatch.setattr(far.backend, "by_inputs", True)
+def test_ablation_as_it_is_done_over_several_gpus_equals_the_local_one(far, smol, monkeypatch):
+    # As if an earlier check had needed the inputs. Ablation is then checked by them too.
+    monkeypatch.setattr(far.backend, "findings", by_route(far, branch_route="inputs"))
     asked = {"layers": "3,29", "positions": "last,response_mean", "max_new_tokens": 3}
     there, here = (
         sbtrace.capture(model, ONE, edits=[sbtrace.Ablate(R)], **asked) for model in (far, smol)
@@ -95,9 +104,9 @@ def test_a_sweep_equals_a_local_one(far, smol):
     np.testing.assert_array_equal(there.reply, here.reply)
 
 
-@pytest.mark.parametrize("by_inputs", [False, True])
-def test_sites_patches_and_the_lens_equal_local_ones(far, smol, monkeypatch, by_inputs):
-    monkeypatch.setattr(far.backend, "by_inputs", by_inputs)
+@pytest.mark.parametrize("route", [None, "inputs"])
+def test_sites_patches_and_the_lens_equal_local_ones(far, smol, monkeypatch, route):
+    monkeypatch.setattr(far.backend, "findings", by_route(far, ablation_route=route))
     edits = [sbtrace.Patch(20, "attention"), sbtrace.Add(R, 9, site="mlp", tokens="assistant")]
     asked = {"limit": 1, "layers": "3,29", "sites": "all", "lens": True, "edits": edits}
     asked |= {"positions": "last,response_last", "max_new_tokens": 2}
@@ -136,7 +145,7 @@ def test_a_job_is_picked_up_after_sleep_with_its_batches_in_one_request(
     sbtrace.capture(far, ONE, layers=0)
     submit, sent = trace.submit, []
     monkeypatch.setattr(trace, "submit", lambda *args: sent.append(len(args[2])) or submit(*args))
-    monkeypatch.setattr(remote, "PATIENCE", 300)
+    monkeypatch.setattr(remote, "RESEND_AFTER", 300)
     asked = {"layers": 2, "batch_tokens": 1, "out": tmp_path / "cube"}
 
     def lid_closes(_seconds):
@@ -154,7 +163,7 @@ def test_a_job_is_picked_up_after_sleep_with_its_batches_in_one_request(
 
 def test_an_error_in_the_trace_stops_at_once_with_its_cause(far):
     with pytest.raises(sbtrace.InputError, match="KeyError"):
-        far.run([{}], {})
+        far.backend.run([{}], {})
 
 
 def test_cubes_go_to_s3_and_resume_there(server, model, monkeypatch):
@@ -178,10 +187,10 @@ def test_killing_the_server_mid_run_and_starting_again_gives_the_same_cube(
     monkeypatch.setattr(layout, "_BLOCK_PROMPTS", 1)
     asked = {"limit": 4, "layers": 2}
     expected = sbtrace.capture(far, **asked)
-    keep = remote._Request._keep
+    keep = remote._Submission._keep
 
-    def dies_in_the_second_block(request, ids):
-        keep(request, ids)
+    def dies_in_the_second_block(submission, ids):
+        keep(submission, ids)
         if (tmp_path / "ledger/0.json").exists():
             server.kill()
             # From here the clock runs fast, so that the deadline comes after a few retries.
@@ -192,7 +201,7 @@ def test_killing_the_server_mid_run_and_starting_again_gives_the_same_cube(
         monkeypatch.context() as patch,
         pytest.raises(sbtrace.InputError, match="same command again"),
     ):
-        patch.setattr(remote._Request, "_keep", dies_in_the_second_block)
+        patch.setattr(remote._Submission, "_keep", dies_in_the_second_block)
         sbtrace.capture(far, out=tmp_path, **asked)
     server.start()
     again = sbtrace.capture(sbtrace.load("smollm2-135m", remote=True), out=tmp_path, **asked)

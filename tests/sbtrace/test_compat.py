@@ -23,6 +23,7 @@ def test_the_attention_kernel_is_the_one_asked_for(kernel):
     assert _compat.attention_kernel(module) == kernel
 
 
+@pytest.mark.slow
 def test_a_compiled_function_may_be_compiled_for_more_than_eight_kinds_of_input():
     graphs = []
     double = _compat.compiled(

@@ -1,4 +1,4 @@
-"""A real card gives what the CPU gives. These tests are skipped where there is none."""
+"""A real GPU gives what the CPU gives. These tests are skipped where there is none."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,10 @@ import sbtrace
 from tests import reference, tiny
 from tests.sbtrace.loading.test_placement import QUESTIONS, SWEPT
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
+]
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
@@ -61,7 +64,7 @@ def test_many_blocks_of_long_replies_equal_the_cpus(tmp_path, family, compile):
     for asked in ({"limit": 300}, {"limit": 8, "positions": "response_mean", "max_new_tokens": 40}):
         found, expected = (sbtrace.capture(model, "questions", **asked) for model in (there, here))
         assert reference.error(found.activations, expected.activations) < 1e-2
-    assert bool(there.backend.compiles) == compile
+    assert bool(there.backend.findings.compiles) == compile
 
 
 @pytest.mark.parametrize("family", ["gemma2", "llama"])

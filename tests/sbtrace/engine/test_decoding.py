@@ -44,7 +44,10 @@ def queries(**options):
 @pytest.mark.parametrize(("stride", "slots"), [(1, 256), (5, 3)])
 @pytest.mark.parametrize(
     ("family", "edit"),
-    [("llama", "none"), ("gemma2", "ablate"), ("mistral", "add"), ("gpt2", "ablate")],
+    tiny.cases(
+        [("llama", "none"), ("gemma2", "ablate"), ("mistral", "add"), ("gpt2", "ablate")],
+        quick=[("mistral", "add")],
+    ),
 )
 def test_replies_and_their_activations(stopping, monkeypatch, family, edit, stride, slots):
     monkeypatch.setitem(decoding.STRIDE, "cpu", stride)
@@ -67,10 +70,10 @@ def test_replies_and_their_activations(stopping, monkeypatch, family, edit, stri
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", tiny.cases(["llama", "gemma2"], quick=["llama"]))
 def test_transformers_own_loop_writes_the_same_replies(stopping, family, temperature):
     ours, theirs = stopping(family).backend, stopping(family).backend
-    theirs.slots = False
+    theirs.findings.has_slots = False
     edits = compiled(EDITS["ablate"] + EDITS["add"], ours.spec)
     asked = queries(temperature=temperature)
     expected = generated(Forward(ours), asked, STEPS, edits)

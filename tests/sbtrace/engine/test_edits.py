@@ -8,6 +8,7 @@ import torch
 import analysis
 import sbtrace
 from sbtrace import Ablate, Add, Graft
+from sbtrace.engine import trace
 from tests import reference, tiny
 from tests.reference import hooked
 
@@ -23,7 +24,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("name", EDITS)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.cases(tiny.FAMILIES, quick=["gemma2"]))
 def test_capturing_answering_and_cached_generation_equal_uncached_hooks(model, family, name):
     table = pd.DataFrame({"text": TEXTS, "options": [["x", "y"]] * 3, "answer": "A"})
     asked = {"conditions": "honest", "positions": "last,response_last", "max_new_tokens": 3}
@@ -83,7 +84,7 @@ def test_an_edit_that_cannot_apply_is_refused(model, edit, message):
         sbtrace.capture(model("llama"), limit=1, edits=[edit])
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.cases(tiny.FAMILIES, quick=["llama"]))
 def test_each_run_of_a_sweep_equals_hooks_with_a_direction_from_other_questions(model, family):
     texts = ["Red?", "Blue?", "Green?", TEXTS[2]]
     table = pd.DataFrame({"text": texts, "options": [["x", "y"]] * 4, "answer": "A"})
@@ -126,6 +127,7 @@ def test_each_run_of_a_sweep_equals_hooks_with_a_direction_from_other_questions(
     assert swept.projection[0, -1] == pytest.approx(last @ R / np.linalg.norm(R), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_direction_is_never_scored_on_what_it_was_fitted_on(model):
     texts = [f"Question {i % 6}?" for i in range(12)]
     table = pd.DataFrame(
@@ -146,3 +148,25 @@ def test_a_family_that_normalises_its_branches_under_other_names_is_ablated(tmp_
             parameter.data.normal_()
     cube = sbtrace.capture(tiny.save("llama", tmp_path, module), limit=1, edits=[Ablate(R)])
     assert np.abs(cube.activations.values @ R).max() < 1e-3
+
+
+@pytest.mark.parametrize("family", tiny.cases(["llama", "gemma2", "gpt2"], quick=["llama"]))
+def test_ablation_still_works_where_a_sandbox_hands_writes_back_on_the_first_gpu(
+    folder, model, monkeypatch, family
+):
+    edit = trace._edit_block
+
+    def on_two_gpus(block, layer, anatomy, job, read):
+        inner = trace._inner_sites(job["runs"], layer, read)
+        if layer >= 2 and inner and not job.get("by_inputs"):
+            raise RuntimeError("Expected all tensors to be on the same device")
+        return edit(block, layer, anatomy, job, read)
+
+    asked = {"limit": 3, "positions": "last,response_mean,response_last", "max_new_tokens": 4}
+    asked["edits"] = [Ablate(R)]
+    expected = sbtrace.capture(model(family), **asked)
+    monkeypatch.setattr(trace, "_edit_block", on_two_gpus)
+    spread = sbtrace.load(folder(family), dtype="float32")
+    found = sbtrace.capture(spread, **asked)
+    assert spread.backend.findings.by_inputs
+    assert reference.error(found.activations, expected.activations) < 1e-3

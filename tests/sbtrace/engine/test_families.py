@@ -13,7 +13,7 @@ import sbtrace
 from sbtrace import Ablate, Add
 from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
-from sbtrace.loading import anatomy
+from sbtrace.loading import spec
 from tests import reference, tiny
 from tests.replies import generated
 
@@ -69,7 +69,9 @@ def build(family):
     return module
 
 
-@pytest.mark.parametrize("family", [*TEXT, *MULTIMODAL])
+@pytest.mark.parametrize(
+    "family", tiny.cases([*TEXT, *MULTIMODAL], quick=["gemma4_text", "mistral3"])
+)
 def test_reading_replying_ablating_and_sweeping_equal_plain_transformers(family, tmp_path):
     module = build(family)
     model = sbtrace.load(tiny.save("gpt2", tmp_path, module), dtype="float32")
@@ -100,7 +102,7 @@ def test_an_ablation_that_leaks_is_refused_whatever_the_names_say(
 ):
     sbtrace.capture(sbtrace.load(folder("llama"), dtype=dtype), limit=1, edits=[Ablate(R)])
     norms_last = tiny.save("gpt2", tmp_path, tiny.build("opt", do_layer_norm_before=False, **OPT))
-    monkeypatch.setattr(anatomy, "_BRANCHES", ["self_attn", "fc2"])
+    monkeypatch.setattr(spec, "_BRANCHES", ["self_attn", "fc2"])
     for source in (folder("llama"), norms_last):
         model = sbtrace.load(source, dtype=dtype)
         with pytest.raises(sbtrace.InputError, match=r"back in the stream.*ablate-outputs"):

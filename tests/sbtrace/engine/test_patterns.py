@@ -10,8 +10,7 @@ from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sbtrace
-from sbtrace.engine import packing
-from sbtrace.engine.patterns import flex, tiles
+from sbtrace.engine import compiling, packing, patterns
 from sbtrace.loading.attention import Scoring
 from tests import reference, tiny
 
@@ -33,18 +32,18 @@ def tree_of(sequences, window):
     for path in batch.paths:
         for n, token in enumerate(path):
             sees[token, path[: n + 1][-(window or len(path)) :]] = True
-    return tiles.Tree(batch.positions, batch.ends), torch.tensor(sees)
+    return patterns.Tree(batch.positions, batch.ends), torch.tensor(sees)
 
 
 @settings(max_examples=30)
 @given(SEQUENCES, WINDOWS, st.sampled_from([None, 2.0]), st.sampled_from([0, 700]))
-def test_tiles_equal_the_dense_formula(sequences, window, cap, keys_a_call):
+def test_tiles_equal_the_dense_formula(sequences, window, cap, keys_per_call):
     tree, sees = tree_of(sequences, window)
     random = torch.Generator().manual_seed(0)
     query, key, value = (torch.randn(2, n, len(sees), 8, generator=random) for n in (4, 2, 2))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(tiles._KEYS_A_CALL, "cpu", keys_a_call)  # as on a GPU, unless 0
-        found = tiles.Tiles(tree).attend(None, query, key, value, Scoring(0.7, window, cap))
+        patch.setitem(patterns._KEYS_PER_CALL, "cpu", keys_per_call)  # as on a GPU, unless 0
+        found = patterns.Tiles(tree).attend(None, query, key, value, Scoring(0.7, window, cap))
     scores = 0.7 * query @ key.repeat_interleave(2, 1).mT
     scores = cap * torch.tanh(scores / cap) if cap else scores
     expected = scores.masked_fill(~sees, -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
@@ -55,16 +54,16 @@ def test_tiles_equal_the_dense_formula(sequences, window, cap, keys_a_call):
 @given(SEQUENCES, WINDOWS)
 def test_flex_is_given_every_block_that_matters_and_calls_none_full_that_is_not(sequences, window):
     tree, sees = tree_of(sequences, window)
-    mask, length = flex.block_mask(tree, window, torch.device("cpu")), len(sees)
+    mask, length = compiling.block_mask(tree, window, torch.device("cpu")), len(sees)
     assert torch.equal(create_mask(mask.mask_mod, 1, 1, length, length, "cpu")[0, 0], sees)
-    padded = torch.nn.functional.pad(sees, (0, -length % flex.BLOCK) * 2)
-    blocks = padded.unflatten(1, (-1, flex.BLOCK)).unflatten(0, (-1, flex.BLOCK))
+    padded = torch.nn.functional.pad(sees, (0, -length % compiling.BLOCK) * 2)
+    blocks = padded.unflatten(1, (-1, compiling.BLOCK)).unflatten(0, (-1, compiling.BLOCK))
     for row, seen in enumerate(blocks):
         partial = mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]].tolist()
         full = mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]].tolist()
         assert not set(partial) & set(full)
         assert set(seen.any(2).any(0).nonzero().flatten().tolist()) <= {*partial, *full}
-        assert seen[: length - row * flex.BLOCK, full].all()
+        assert seen[: length - row * compiling.BLOCK, full].all()
 
 
 class LargestTensor(TorchDispatchMode):
@@ -76,9 +75,9 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("family", tiny.cases(["llama", "mistral", "gemma2"], quick=["mistral"]))
 def test_long_prompts_equal_a_plain_pass_and_make_no_square(long_model, monkeypatch, family):
-    monkeypatch.setattr(tiles, "_ROW_TILE", 128)
+    monkeypatch.setattr(patterns, "_ROW_TILE", 128)
     model = long_model(family)
     start = " ".join(map(str, range(500)))
     texts = [start + " Yes.", start + " No.", "Alone: " + start]

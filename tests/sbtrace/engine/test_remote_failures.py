@@ -9,6 +9,7 @@ from huggingface_hub import constants
 
 import sbtrace
 from sbtrace.engine import remote
+from tests import tiny
 
 KEY = "not-a-real-key-1234"
 
@@ -53,11 +54,11 @@ def stand_in(far, monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize("status", [400, 401, 403])
+@pytest.mark.parametrize("status", tiny.cases([400, 401, 403], quick=[400]))
 def test_a_bad_key_stops_at_once_and_is_never_shown(stand_in, far, status):
     stand_in.post = status, {"detail": f"Invalid API key format: '{KEY}'."}
     with pytest.raises(sbtrace.InputError, match="Check NDIF_API_KEY") as caught:
-        far.run([], {})
+        far.backend.run([], {})
     assert len(stand_in.posts) == 1
     assert KEY not in str(caught.value)
     assert caught.value.__suppress_context__
@@ -66,7 +67,7 @@ def test_a_bad_key_stops_at_once_and_is_never_shown(stand_in, far, status):
 def test_a_busy_server_is_tried_again_ever_more_slowly_until_the_deadline(stand_in, far):
     stand_in.post = 503, {"detail": "Busy."}
     with pytest.raises(sbtrace.InputError, match=r"no result in 200 s.*Busy"):
-        far.run([], {})
+        far.backend.run([], {})
     assert stand_in.pauses == [1, 2, 4, 8, 16, 32, 60, 60, 17]
 
 
@@ -78,27 +79,29 @@ def test_a_busy_server_is_tried_again_ever_more_slowly_until_the_deadline(stand_
         ("Your job exceeded the execution timeout of 60s.", 1, "took too long"),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_job_is_sent_again_only_if_that_could_help(stand_in, far, text, tries, raised):
     stand_in.get = 200, {"id": "job", "status": "ERROR", "description": text}
     with pytest.raises(sbtrace.InputError, match=raised):
-        far.run([], {})
+        far.backend.run([], {})
     assert len(stand_in.posts) >= tries if tries > 1 else len(stand_in.posts) == 1
 
 
 @pytest.mark.parametrize("known, posts", [(True, 1), (False, 6)])
+@pytest.mark.slow
 def test_a_queued_job_is_waited_for_and_a_forgotten_one_is_sent_again(stand_in, far, known, posts):
     stand_in.get = (200, {"id": "job", "status": "QUEUED"}) if known else (404, {})
     notes = {}
     with pytest.raises(sbtrace.InputError, match="id are kept"):
-        far.run([], notes)
+        far.backend.run([], notes)
     assert len(stand_in.posts) == posts
     assert "job" in str(notes)
 
 
 @pytest.mark.parametrize(
-    "flag",
+    "option",
     [{"dtype": "float32"}, {"quantize": "nf4"}, {"device_map": "auto"}, {"max_memory": "1GB"}],
 )
-def test_flags_that_the_server_would_ignore_are_refused(flag):
+def test_options_that_the_server_would_ignore_are_refused(option):
     with pytest.raises(sbtrace.InputError, match="would ignore"):
-        sbtrace.load("smollm2-135m", remote=True, **flag)
+        sbtrace.load("smollm2-135m", remote=True, **option)

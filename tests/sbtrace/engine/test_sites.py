@@ -11,6 +11,7 @@ import sbtrace
 import store
 from sbtrace import Ablate, Add, Graft
 from sbtrace.engine import trace
+from sbtrace.engine.aims import Aim, Copy, Selection, Source
 from tests import reference, tiny
 
 R = np.random.default_rng(0).normal(size=32)
@@ -42,7 +43,7 @@ def everything(model, **more):
     return sbtrace.capture(model, QUESTIONS, conditions="honest", **asked, **more)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.cases(tiny.FAMILIES, quick=["gemma2", "bloom"]))
 def test_every_site_and_the_lens_equal_hooks(model, family, tmp_path):
     cube = everything(model(family), out=tmp_path / "cube")
     assert_sites_and_lens_equal_hooks(model(family), cube)
@@ -68,20 +69,20 @@ def test_branches_that_do_not_add_up_to_the_block_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_sites_are_reached_where_a_sandbox_hands_writes_back_on_the_first_card(
+def test_sites_are_reached_where_a_sandbox_hands_writes_back_on_the_first_gpu(
     folder, monkeypatch, family
 ):
-    through = trace.through_block
+    through = trace._edit_block
 
-    def on_two_cards(block, layer, anatomy, job, read):
+    def on_two_gpus(block, layer, anatomy, job, read):
         if layer >= 2 and "mlp" in read and not job.get("by_inputs"):
             raise RuntimeError("Expected all tensors to be on the same device")
         return through(block, layer, anatomy, job, read)
 
-    monkeypatch.setattr(trace, "through_block", on_two_cards)
+    monkeypatch.setattr(trace, "_edit_block", on_two_gpus)
     spread = sbtrace.load(folder(family), dtype="float32")
     assert_sites_and_lens_equal_hooks(spread, everything(spread))
-    assert spread.backend.by_inputs
+    assert spread.backend.findings.by_inputs
 
 
 def test_single_tokens_and_replies_are_stored_at_each_site(model, tmp_path):
@@ -120,16 +121,17 @@ EDITS = [
     Graft(R, 2, 5.0, site="attention", tokens="user"),
     Ablate(R, site="mlp", tokens="user,last"),
 ]
+WAYS = [("llama", "transformers"), ("gemma2", "inputs")]
 
 
 @pytest.mark.parametrize(
     ("family", "way"),
-    [(family, "") for family in tiny.FAMILIES] + [("llama", "transformers"), ("gemma2", "inputs")],
+    tiny.cases([(family, "") for family in tiny.FAMILIES] + WAYS, quick=WAYS),
 )
 def test_edits_of_a_site_or_of_some_tokens_equal_hooks_also_in_replies(folder, family, way):
     model = sbtrace.load(folder(family), dtype="float32")
-    model.backend.slots = False if way == "transformers" else None
-    model.backend.by_inputs = way == "inputs"
+    model.backend.findings.has_slots = False if way == "transformers" else None
+    model.backend.findings.ablation_route = "inputs" if way == "inputs" else None
     module, tokenizer = reference.load(model.source)
     asked = {"positions": "last,response_last", "max_new_tokens": 3}
     for edit in EDITS:
@@ -163,6 +165,13 @@ def test_a_token_that_is_edited_in_one_prompt_is_not_shared_with_another(model):
     assert len(set(cube.context_hash.sel(here).values)) == 2
 
 
+def test_the_digest_of_a_patchs_source_is_the_one_in_stored_context_hashes():
+    source = Source((5, 6, 7), Aim((Selection("user", (1, 2)), Selection("answer", (), 3))))
+    patched = Aim(copies=(Copy("mlp", 2, ((4, 1),), source),))
+    digest = "9814a4992c89f8c317a3650d9867111d9261a4002c7c4b2dd4d448918cc741cc"
+    assert list(patched.changes(5)) == [(4, ("mlp", 2, digest, 1))]
+
+
 @pytest.mark.parametrize(
     ("asked", "message"),
     [
@@ -170,7 +179,7 @@ def test_a_token_that_is_edited_in_one_prompt_is_not_shared_with_another(model):
         ({"edits": [sbtrace.Patch(1, tokens=None)]}, "must name its tokens"),
         ({"lens": True}, "multiple-choice"),
         ({"edits": [Add(R, 1, site="attention,mlp")]}, "one site at a time"),
-        ({"edits": [Add(R, 1, tokens="first")]}, "cannot be aimed at 'first'"),
+        ({"edits": [Add(R, 1, tokens="first")]}, "cannot apply to the tokens 'first'"),
         ({"edits": [Add(R, 1, tokens="tool_call")]}, "nothing is edited"),
         (
             {"edits": [Add(R, 1, tokens="reasoning")], "think": True, "positions": "answer_mean"},

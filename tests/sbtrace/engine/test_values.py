@@ -60,15 +60,17 @@ def test_every_layer_and_position_of_a_tiny_model(model, family, raw):
     assert_equals_plain_pass(model(family), raw)
 
 
+@pytest.mark.slow
 def test_every_layer_and_position_of_smollm2(smol):
     assert_equals_plain_pass(smol, raw=False)
 
 
+@pytest.mark.slow
 def test_every_layer_and_position_of_gpt2():
     assert_equals_plain_pass(sbtrace.load("gpt2", dtype="float32"), raw=True)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.cases(tiny.FAMILIES, quick=["mistral"]))
 @settings(max_examples=8)
 @given(
     others=st.lists(
@@ -130,7 +132,7 @@ def test_a_letter_is_another_token_where_the_reply_starts_another_way(model):
     assert spelled == [" A B", "AB"]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.cases(tiny.FAMILIES, quick=["llama", "bloom"]))
 def test_the_models_own_reply_is_the_argmax_whatever_its_generation_config(family, tmp_path):
     module = tiny.build(family)
     module.generation_config.update(repetition_penalty=5.0, do_sample=True, temperature=2.0)
@@ -154,7 +156,7 @@ def test_an_overflow_names_its_own_prompt_and_layer(tmp_path):
     module.model.embed_tokens.weight.data[rare] = 1e5  # past float16's largest value
     tiny.save("llama", tmp_path, module)
     prompts = table(["A fine prompt", "Bad ~ prompt", "Calm prompt"])
-    with pytest.raises(sbtrace.InputError, match=r"row 2 .*Bad ~.* at layer 2\. Use --dtype bfl"):
+    with pytest.raises(sbtrace.InputError, match=r'row 2 .*Bad ~.* at layer 2\. Use `dtype="bfl'):
         sbtrace.capture(sbtrace.load(tmp_path, dtype="float16"), prompts, layers="2-3")
     with pytest.raises(sbtrace.InputError, match=r"Bad ~.* in its reply"):
         sbtrace.capture(sbtrace.load(tmp_path, dtype="float16"), prompts, positions="response_last")

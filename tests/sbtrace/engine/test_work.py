@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import sbtrace
 from sbtrace.engine import checks, packing, trace
+from sbtrace.engine.backend import Findings, TreeSupport
 from tests import reference, tiny
 from tests.paths import public
 
@@ -44,6 +45,7 @@ def test_in_a_tree_each_token_sees_exactly_its_own_prefix(sequences, budget):
                 assert batch.positions[i] == n
 
 
+@pytest.mark.slow
 def test_600_mmlu_questions_under_two_conditions_need_under_60_percent_of_their_tokens(
     smol, tmp_path
 ):
@@ -99,11 +101,20 @@ def test_a_model_that_misreads_the_tree_is_found_out_and_runs_padded(folder, mon
 
 
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "bloom"])
-def test_the_usual_families_take_every_short_cut(model, family):
+def test_the_usual_families_take_every_optimisation(model, family):
     backend = model(family).backend
     assert checks.tree_limit(backend) == float("inf")
-    assert backend.patterns
+    assert backend.findings.patterns
     assert checks.has_slots(backend)
+
+
+def test_a_check_runs_once_and_only_for_a_run_that_needs_it(folder, monkeypatch):
+    llama, trials, run = sbtrace.load(folder("llama")), [], checks._run
+    monkeypatch.setattr(checks, "_run", lambda *args: trials.append(args) or run(*args))
+    for _ in range(2):
+        sbtrace.capture(llama, limit=1)
+    assert llama.backend.findings == Findings(tree_support=TreeSupport(float("inf"), True))
+    assert len(trials) == 2  # in rows, and in a tree
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(model):
@@ -128,6 +139,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved(model):
     assert reference.error(found.activations, expected.activations) < 1e-4
 
 
+@pytest.mark.slow
 def test_no_tensor_outlives_its_block(model, tmp_path):
     def held(name, limit):
         sbtrace.capture(model("llama"), limit=limit, batch_tokens=100, out=tmp_path / name)
@@ -138,6 +150,7 @@ def test_no_tensor_outlives_its_block(model, tmp_path):
     assert held("few", 2) >= held("many", 72)
 
 
+@pytest.mark.slow
 def test_http_clients_still_import_after_sbtrace():
     script = (
         "import sbtrace; sbtrace.capture; import anyio.streams.tls, anyio.streams.file; "

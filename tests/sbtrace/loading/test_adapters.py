@@ -61,7 +61,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", tiny.cases(KINDS, quick=["dora", "saved-head", "vera"]))
 def test_each_kind_gives_what_peft_gives(adapter, capture, folder, kind):
     module = adapter(KINDS[kind])
     assert_equals_peft(capture(), module, reference.load(folder("llama"))[1])
@@ -124,7 +124,7 @@ def test_an_adapter_that_changes_no_output_is_an_error(adapter, capture, kind):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"quantize": "nf4"}, "Drop --quantize"), ({"max_memory": "cpu=1KB"}, "offloaded")],
+    [({"quantize": "nf4"}, "Drop `quantize=`"), ({"max_memory": "cpu=1KB"}, "offloaded")],
 )
 def test_pissa_needs_the_plain_weights(adapter, capture, options, message):
     adapter(KINDS["pissa"])

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import shutil
 
 import numpy as np
@@ -14,7 +15,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import sbtrace
 import store
-from sbtrace.loading import quantization
+from sbtrace.loading import digests, quantization
 from tests import reference, tiny
 from tests.paths import ROOT
 
@@ -39,6 +40,22 @@ def test_what_sbtrace_saves_beside_the_weights_is_no_part_of_the_model(checkpoin
     assert sbtrace.load(checkpoint).revision != before
 
 
+def test_a_large_file_is_hashed_once_and_again_after_any_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(digests.constants, "HF_ASSETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(digests, "LARGE", 1)
+    monkeypatch.setattr(digests, "SETTLED", -1)
+    file, read, hashing = tmp_path / "weights", [], digests.hashlib.file_digest
+    monkeypatch.setattr(digests.hashlib, "file_digest", lambda *a: read.append(a) or hashing(*a))
+    file.write_bytes(b"one")
+    before = file.stat()
+    assert digests.file_digest(file) == digests.file_digest(file)
+    assert len(read) == 1
+    while file.stat().st_ctime_ns == before.st_ctime_ns:
+        file.write_bytes(b"two")
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` would
+    assert digests.file_digest(file) == digests.hashlib.sha256(b"two").digest()
+
+
 def test_weights_that_are_cut_short_are_called_damaged(checkpoint):
     weights = checkpoint / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:9000])
@@ -47,11 +64,11 @@ def test_weights_that_are_cut_short_are_called_damaged(checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("options", "flag"),
-    [({"max_memory": "99=1GB"}, "--max-memory"), ({"device_map": "cuda:99"}, "--device-map")],
+    ("options", "option"),
+    [({"max_memory": "99=1GB"}, "max_memory"), ({"device_map": "cuda:99"}, "device_map")],
 )
-def test_a_gpu_that_is_not_there_is_named(folder, options, flag):
-    with pytest.raises(sbtrace.InputError, match=f"no cuda:99.*Change {flag}"):
+def test_a_gpu_that_is_not_there_is_named(folder, options, option):
+    with pytest.raises(sbtrace.InputError, match=f"no cuda:99.*Change `{option}=`"):
         sbtrace.capture(sbtrace.load(folder("llama"), **options), limit=1)
 
 
@@ -65,7 +82,8 @@ def test_a_quantized_checkpoint_names_the_library_that_it_needs(checkpoint, meth
     label(checkpoint, quant_method=method, bits=4)
     model = sbtrace.load(checkpoint)
     assert model.settings["quantization"] == f"as stored ({method})"
-    with pytest.raises(sbtrace.InputError, match=f"{library.replace('_', '.')}.*--quantize nf4"):
+    named = library.replace("_", ".")
+    with pytest.raises(sbtrace.InputError, match=f'{named}.*`quantize="nf4"`'):
         sbtrace.capture(model, limit=1)
 
 
@@ -107,6 +125,7 @@ def test_a_model_that_loads_otherwise_than_predicted_is_refused(dtype, held):
         quantization.verify("tiny", tiny.build("llama"), dtype, held)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_stored_in_int8_sweeps_just_as_quantize_int8_does(tmp_path):
     module = tiny.build("qwen2")
     module.model.layers[2].input_layernorm.weight.data[:4] = 5  # outliers, which int8 sets apart

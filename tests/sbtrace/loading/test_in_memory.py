@@ -241,7 +241,7 @@ def test_what_cannot_apply_is_refused_with_the_remedy(tokenizer, folder, tmp_pat
         **{"dtype": "bfloat16", "quantize": "nf4", "max_memory": "1GB"},
         **{"adapter": tmp_path, "revision": "main", "remote": True},
     }.items():
-        with pytest.raises(sbtrace.InputError, match=f"{name}= does not apply"):
+        with pytest.raises(sbtrace.InputError, match=f"`{name}=` does not apply"):
             sbtrace.load(module, tokenizer=tokenizer, **{name: value})
     model = sbtrace.load(module, tokenizer=tokenizer, dtype=torch.float32, device_map="cpu")
     small = sbtrace.load(tiny.build("llama", vocab_size=100), tokenizer=tokenizer)

@@ -1,12 +1,16 @@
 """Quantized and offloaded models, and those that do not fit."""
 
+import inspect
 import json
 import re
+from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from huggingface_hub import errors
 from transformers import AutoConfig
 
@@ -38,6 +42,7 @@ SWEPT = [QUESTIONS, pd.DataFrame({"text": ["Hello."], "set": "neutral"})]
     ],
     ids=["nf4", "int8", "disk"],
 )
+@pytest.mark.slow
 def test_smollm2_extracts_and_sweeps_in_each_form(smol, options, cosine, gap):
     small = sbtrace.load("smollm2-135m", dtype="float32", **options)
     cubes = [
@@ -77,10 +82,10 @@ def test_a_model_too_large_is_refused_before_its_weights_are_looked_for(tmp_path
         public("families/gemma-2-9b-it/config.base-model.json")
     ).save_pretrained(tmp_path)
     tiny.tokenizer("gemma2").save_pretrained(tmp_path)
-    monkeypatch.setattr(placement, "free_bytes", lambda _device: 8e9)
+    monkeypatch.setattr(placement, "free_bytes", lambda *_: 8e9)
     with pytest.raises(
         sbtrace.InputError,
-        match=r"needs 18\.5 GB.* with --quantize nf4 \(6\.5 GB\), or --device-map",
+        match=r'needs 18\.5 GB.* with `quantize="nf4"` \(6\.5 GB\), or `device_map=',
     ):
         sbtrace.capture(tmp_path, limit=1)
 
@@ -102,6 +107,48 @@ def test_the_hubs_refusals_say_what_to_do(monkeypatch, kind, advice):
     monkeypatch.setattr(checkpoint, "hf_hub_download", refuse)
     with pytest.raises(sbtrace.InputError, match=advice):
         sbtrace.load("gema-2-9b")
+
+
+def test_garbage_is_collected_only_where_memory_has_to_be_freed(folder, monkeypatch):
+    collections = []
+    monkeypatch.setattr(placement.gc, "collect", lambda: collections.append(1))
+    model = sbtrace.load(folder("llama"), device_map="cpu")
+    model.unload()
+    sbtrace.capture(model, limit=1)
+    assert not collections
+    model.unload()
+    assert len(collections) == 1
+
+    def memory():
+        """There is room for the model only after a second collection."""
+        return SimpleNamespace(available=10**9 * (len(collections) - 1))
+
+    monkeypatch.setattr(placement.psutil, "virtual_memory", memory)
+    model.net  # noqa: B018
+    assert len(collections) == 2
+
+
+def test_a_models_options_load_it_again(folder, tmp_path):
+    model = sbtrace.load(folder("llama"), dtype=torch.bfloat16, max_memory="cpu=1GB")
+    again = sbtrace.load(model.source, **asdict(model.options))
+    assert {again.options} == {model.options}
+    assert again.dtype == "bfloat16"
+    assert replace(model.options, adapter=str(tmp_path)).sharded
+    assert inspect.signature(sbtrace.load).parameters.keys() > asdict(model.options).keys()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": torch.float64}, "`dtype=` cannot be 'float64'"),
+        ({"deadline": 0}, "`deadline=` must be a number, above 0"),
+        ({"device_map": "gpu"}, "`device_map=` cannot be 'gpu'"),
+        ({"device_map": "cpu", "max_memory": "1GB"}, 'with `device_map="auto"`'),
+    ],
+)
+def test_a_wrong_option_is_named(folder, options, message):
+    with pytest.raises(sbtrace.InputError, match=message):
+        sbtrace.load(folder("llama"), **options)
 
 
 def test_memory_limits_are_read():

@@ -1,6 +1,5 @@
 """What sbtrace does for a GPU's sake, tried on the CPU."""
 
-import os
 import threading
 from types import SimpleNamespace
 
@@ -11,19 +10,19 @@ import xarray as xr
 from transformers import AutoModelForCausalLM
 
 import sbtrace
-from sbtrace.engine import batching, compiling, trace
-from sbtrace.loading import digests, placement
+from sbtrace.engine import batching, compiling
+from sbtrace.engine.backend import Backend
+from sbtrace.loading import placement
 from sbtrace.recording import blocks, layout
 from store.disk.writer import Writer
 from tests import reference, tiny
 
-ABLATE = [sbtrace.Ablate(np.random.default_rng(0).normal(size=32))]
 REPLIES = {"limit": 3, "positions": "last,response_mean,response_last", "max_new_tokens": 4}
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """Makes torch report one card of this size and compute capability."""
+def gpu(monkeypatch):
+    """Makes torch report one GPU of this size and compute capability."""
 
     def pretend(gibibytes, capability):
         properties = SimpleNamespace(total_memory=gibibytes * 2**30)
@@ -35,15 +34,15 @@ def card(monkeypatch):
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), "float32"), ((9, 0), "bfloat16")])
-def test_bfloat16_is_chosen_only_on_a_card_that_has_it(card, capability, dtype):
-    card(16, capability)
+def test_bfloat16_is_chosen_only_on_a_gpu_that_has_it(gpu, capability, dtype):
+    gpu(16, capability)
     assert placement.fitting_dtype("cuda", torch.bfloat16, 8 * 10**9) == dtype
     assert placement.fitting_dtype("cuda:0", torch.bfloat16, 10**8) == dtype
 
 
 @pytest.mark.parametrize(("gibibytes", "tokens"), [(3, 2048), (17, 8192), (80, 32_768)])
-def test_batches_follow_the_size_of_the_card(folder, card, gibibytes, tokens):
-    card(gibibytes, (9, 0))
+def test_batches_follow_the_size_of_the_gpu(folder, gpu, gibibytes, tokens):
+    gpu(gibibytes, (9, 0))
     assert batching.default_budget(sbtrace.load(folder("llama"), device_map="cuda")) == tokens
 
 
@@ -75,34 +74,14 @@ def test_running_out_of_memory_while_loading_names_the_remedy(folder, monkeypatc
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", loading)
-    with pytest.raises(sbtrace.InputError, match=r"Memory ran out while .* --quantize nf4"):
+    with pytest.raises(sbtrace.InputError, match=r'Memory ran out while .* `quantize="nf4"`'):
         sbtrace.capture(folder("llama"), limit=1)
 
 
 def test_an_overflow_in_int8_does_not_advise_another_dtype(folder):
     model = sbtrace.load(folder("llama"), quantize="int8", dtype="bfloat16")
-    with pytest.raises(sbtrace.InputError, match=r"not finite.*Use --quantize nf4"):
+    with pytest.raises(sbtrace.InputError, match=r'not finite.*Use `quantize="nf4"`'):
         sbtrace.capture(model, limit=1, edits=[sbtrace.Add(np.full(32, 1e30), 0, 1e30)])
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
-def test_ablation_still_works_where_a_sandbox_hands_writes_back_on_the_first_card(
-    folder, model, monkeypatch, family
-):
-    edit = trace.through_block
-
-    def on_two_cards(block, layer, anatomy, job, read):
-        inner = {*trace.edited_sites(job["runs"], layer), *read} - {"residual"}
-        if layer >= 2 and inner and not job.get("by_inputs"):
-            raise RuntimeError("Expected all tensors to be on the same device")
-        return edit(block, layer, anatomy, job, read)
-
-    expected = sbtrace.capture(model(family), edits=ABLATE, **REPLIES)
-    monkeypatch.setattr(trace, "through_block", on_two_cards)
-    spread = sbtrace.load(folder(family), dtype="float32")
-    found = sbtrace.capture(spread, edits=ABLATE, **REPLIES)
-    assert spread.backend.by_inputs
-    assert reference.error(found.activations, expected.activations) < 1e-3
 
 
 def test_replies_are_read_as_they_are_written_and_not_a_second_time(model):
@@ -126,6 +105,7 @@ def test_blocks_that_overlap_give_the_same_cube(model, monkeypatch, tmp_path):
     assert len(threads - {threading.current_thread()}) == 2
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_sizes_it_began_with(model, monkeypatch, tmp_path):
     expected, write = sbtrace.capture(model("llama")), Writer.write
 
@@ -143,37 +123,33 @@ def test_a_run_resumes_with_the_sizes_it_began_with(model, monkeypatch, tmp_path
     xr.testing.assert_identical(resumed, expected)
 
 
-def test_a_large_file_is_hashed_once_and_again_after_any_change(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests.constants, "HF_ASSETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(digests, "LARGE", 1)
-    monkeypatch.setattr(digests, "SETTLED", -1)
-    file, read, hashing = tmp_path / "weights", [], digests.hashlib.file_digest
-    monkeypatch.setattr(digests.hashlib, "file_digest", lambda *a: read.append(a) or hashing(*a))
-    file.write_bytes(b"one")
-    before = file.stat()
-    assert digests.file_digest(file) == digests.file_digest(file)
-    assert len(read) == 1
-    while file.stat().st_ctime_ns == before.st_ctime_ns:
-        file.write_bytes(b"two")
-        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` would
-    assert digests.file_digest(file) == digests.hashlib.sha256(b"two").digest()
-
-
+@pytest.mark.slow
 def test_compiled_blocks_and_flex_attention_give_the_same_cube(tmp_path):
     source = tiny.save("gemma2", tmp_path, tiny.build("gemma2", head_dim=16))
     plain, fused = (sbtrace.load(source, dtype="float32", compile=way) for way in (False, True))
     edits = [sbtrace.Add(np.ones(32), 1)]
     found, expected = (sbtrace.capture(m, limit=8, edits=edits) for m in (fused, plain))
-    assert fused.backend.compiles
-    assert plain.backend.compiles is None
+    assert fused.backend.findings.compiles
+    assert plain.backend.findings.compiles is None
     assert reference.error(found.activations, expected.activations) < 1e-3
 
 
-@pytest.mark.parametrize(("broken", "message"), [(0, "values changed"), (None, "unsupported")])
+def runs_out_of_memory(_stream, **_options):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [
+        (lambda stream, **_: stream * 0 + 1, "values changed"),
+        (lambda stream, **_: stream * None, "unsupported"),
+        (runs_out_of_memory, "CUDA out of memory"),
+    ],
+)
 def test_a_compiled_model_that_fails_its_check_is_not_used(
-    folder, model, monkeypatch, caplog, broken, message
+    folder, model, monkeypatch, caplog, block, message
 ):
-    monkeypatch.setattr(compiling, "fused_blocks", lambda _: [lambda x, **_: x * broken + 1] * 4)
+    monkeypatch.setattr(Backend, "compiled_blocks", [block] * 4)
     monkeypatch.setattr(compiling, "Flex", compiling.Tiles)
     found = sbtrace.capture(sbtrace.load(folder("llama"), dtype="float32", compile=True), limit=2)
     np.testing.assert_array_equal(
