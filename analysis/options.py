@@ -106,6 +106,8 @@ class ScoreOptions(Options):
         "With `calibrate=`, the largest share of new harmless prompts that may be flagged, on "
         "average. By default it is 0.01.",
         parse=float,
+        above=0,
+        most=0.99,
     )
     alignment: store.Alignment | Address | None = option(
         None, "An alignment that `transfer` saved, which first moves the probe to the cube's model."

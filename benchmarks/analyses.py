@@ -9,8 +9,8 @@ from sklearn.utils.parallel import Parallel, delayed
 
 import analysis
 from analysis.stats.crossval import out_of_fold
-from analysis.stats.fitters import LOGISTIC
 from analysis.stats.folds import item_folds, with_shuffles
+from analysis.stats.methods import LOGISTIC
 from benchmarks.timing import race, show
 from tests.confounds import behaviour
 

@@ -20,9 +20,9 @@ import analysis
 from analysis.stats.logistic import fit_logistic
 from benchmarks.analyses import correlated
 from benchmarks.timing import race, show, watched
+from store.detectors import POOLS
 from store.disk.encoding import Layout, placeholder
 from store.disk.writer import writing
-from store.pooling import POOLS
 from store.tokens import blank_tokens
 from tests import planted_tokens
 

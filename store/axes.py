@@ -26,7 +26,7 @@ class Position:
         index: Which of those tokens to read, counted from the end if negative. None means that
             they are averaged.
         numbered: Whether the label is a token's number from the start of the prompt, as those
-            of `--positions all` are. Shorter prompts have no value there.
+            of "all" are. Shorter prompts have no value there.
     """
 
     part: Literal["prompt", "user", "response", "reasoning", "answer", "tool_call"]
@@ -70,13 +70,13 @@ def position_of(label: str) -> Position:
 
 
 def split(spec: str | int | Iterable[object]) -> list[str]:
-    """Split a flag's value into words. It may be given as "a, b", ["a", "b"] or ["a,b"]."""
+    """Split an option's value into words. It may be given as "a, b", ["a", "b"] or ["a,b"]."""
     parts = spec if isinstance(spec, Iterable) and not isinstance(spec, str) else [spec]
     return [word.strip() for part in parts for word in str(part).split(",") if word.strip()]
 
 
 def spread_layers(depth: int) -> list[int]:
-    """Return the layers of `--layers spread`: two early, three middle and two late ones."""
+    """Return the layers that "spread" names: two early, three middle and two late ones."""
     middle = depth // 2
     layers = {2, 4, middle - 2, middle, middle + 2, depth - 4, depth - 2}
     return sorted(layer for layer in layers if 0 <= layer < depth)
@@ -84,7 +84,7 @@ def spread_layers(depth: int) -> list[int]:
 
 def parse_layers(spec: Layers, depth: int) -> list[int]:
     """Return the sorted layers that "all", "spread" or "2,4,10-12" names in `depth` blocks."""
-    remedy = f"Give --layers all, spread, or numbers and ranges from 0 to {depth - 1}, like 0,2-3."
+    remedy = f"Give `layers=` all, spread, or numbers and ranges from 0 to {depth - 1}, like 0,2-3."
     layers: set[int] = set()
     for word in split(spec):
         if word.lower() in ("all", "spread"):
@@ -117,7 +117,7 @@ def parse_site(spec: str | Iterable[str]) -> str:
 
 def parse_positions(spec: Positions) -> list[str]:
     """Return position labels in the order given, without repeats. "all" is not yet expanded."""
-    remedy = f"Give --positions {', '.join(NAMED_POSITIONS)}, all, or a token's index, like -2."
+    remedy = f"Give `positions=` {', '.join(NAMED_POSITIONS)}, all, or a token's index, like -2."
     positions = []
     for word in split(spec):
         if _INDEX.fullmatch(word):

@@ -61,7 +61,7 @@ def map_calls(
     try:
         for arguments in calls:
             # Bound beforehand, so that Dask does not search the arguments for tasks of its own.
-            pending.append(client.submit(_Call(function, arguments), pure=False))
+            pending.append(client.submit(_BoundCall(function, arguments), pure=False))
             while len(pending) > 2 * max(1, len(client.nthreads())):
                 yield pending.popleft().result()
         while pending:
@@ -69,7 +69,7 @@ def map_calls(
     except KilledWorker as error:
         raise InputError(
             "Several workers died on the same piece of work, most likely out of memory. "
-            "Give them more (--memory-limit), and run the same command again."
+            "Give them more with `dask worker --memory-limit`, and run this again."
         ) from error
     finally:
         client.cancel(list(pending))
@@ -91,7 +91,7 @@ def _in_threads(
         pool.shutdown(cancel_futures=True)
 
 
-class _Call:
+class _BoundCall:
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.function, self.arguments = function, arguments
 
@@ -103,11 +103,11 @@ def _connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError('--scheduler needs Dask. Run: pip install "dask[distributed]"') from None
+        raise InputError('`scheduler=` needs Dask. Run: pip install "dask[distributed]"') from None
     try:
         return Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(
             f"No Dask scheduler answers at {address}. Start one with `dask scheduler`, and give "
-            "--scheduler its address, such as tcp://127.0.0.1:8786."
+            "`scheduler=` its address, such as tcp://127.0.0.1:8786."
         ) from error

@@ -10,43 +10,31 @@ import numpy as np
 
 from store.disk.folder import Address
 from store.errors import InputError
-from store.pooling import POOLS, WINDOW, pool_scores, softmax, weighted_mean
-from store.saved import Saved, read_safetensors
+from store.saved import read_safetensors
 from store.transcript import parse_parts
-from store.vectors import Direction, Probe, check_same_model, read_vector
+from store.vectors import BaseProbe, Direction, Probe, check_same_model, read_vector
 
 # A (dim,) centre to subtract, then (weight (out, in), bias (out,)) maps with ReLUs between them.
 Network = tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]
 
+POOLS = ("mean", "max", "softmax", "rolling", "last")
+WINDOW = 8  # The number of tokens that rolling pooling averages.
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _NetworkProbe(Saved):
+class _NetworkProbe(BaseProbe):
     """The weights that both classes below have. An empty `hidden` means no hidden layer."""
-
-    kind: ClassVar[str] = "probe"
 
     centre: np.ndarray
     weight: np.ndarray
     bias: np.ndarray
     hidden: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     hidden_bias: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    layer: int
-    method: str = "logistic"
-    label: str = "label"
-    classes: list[Any] = field(default_factory=lambda: [0, 1])
-    source: dict[str, Any] = field(default_factory=dict)
-    fitted_on: list[str] = field(default_factory=list)
-    site: str = "residual"
 
     def outputs(self, activations: np.ndarray) -> np.ndarray:
-        """Run the probe's network on each vector.
+        """Run the probe's network on (..., dim) activations, and return (..., out).
 
-        Args:
-            activations: An array of shape (..., dim).
-
-        Returns:
-            An array of shape (..., out). Column 0 is the score. An attention probe has a column 1,
-            which is the logit of the token's weight.
+        Column 0 is the score. An attention probe's column 1 is the logit of the token's weight.
         """
         centre, maps = network(self)
         values = np.asarray(activations, np.float64) - centre
@@ -67,19 +55,14 @@ class _NetworkProbe(Saved):
 class MLPProbe(_NetworkProbe):
     """A probe with one hidden layer, which reads one layer at one position.
 
+    It has a `Probe`'s `layer`, `method`, `label`, `classes`, `source`, `fitted_on` and `site`.
+
     Args:
         centre: The (dim,) vector that is subtracted from the activations first.
         weight: The (1, unit) weights of the output.
         bias: Its (1,) intercept.
         hidden: The (unit, dim) weights of the hidden layer, which a ReLU follows.
         hidden_bias: Their (unit,) intercepts.
-        layer: The block, counted from 0, whose output the probe reads.
-        method: How it was fitted.
-        label: The column that it was fitted to predict.
-        classes: That column's values for 0 and for 1.
-        source: The model and settings of the cube that it was fitted on.
-        fitted_on: Digests of its training prompts, so that it is never scored on them unnoticed.
-        site: "residual", or "attention" or "mlp" for what that part of the block adds.
         position: The position that it reads, such as "last".
     """
 
@@ -92,20 +75,15 @@ class MLPProbe(_NetworkProbe):
         self._check_shapes(1)
 
     def __call__(self, activations: np.ndarray) -> np.ndarray:
-        """Score activations.
-
-        Args:
-            activations: An array of shape (..., dim).
-
-        Returns:
-            The logits, of shape (...).
-        """
+        """Return the (...) logits of (..., dim) activations."""
         return self.outputs(activations)[..., 0]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TokenProbe(_NetworkProbe):
     """A probe that scores each token of some parts of a transcript, and pools the scores.
+
+    It has a `Probe`'s `layer`, `method`, `label`, `classes`, `source`, `fitted_on` and `site`.
 
     Args:
         centre: The (dim,) vector that is subtracted from the activations first.
@@ -114,13 +92,6 @@ class TokenProbe(_NetworkProbe):
         bias: The (out,) intercepts.
         hidden: The (unit, dim) weights of a hidden layer, which a ReLU follows, if there is one.
         hidden_bias: Their (unit,) intercepts.
-        layer: The block, counted from 0, whose output the probe reads.
-        method: How it was fitted.
-        label: The column that it was fitted to predict.
-        classes: That column's values for 0 and for 1.
-        source: The model and settings of the cube that it was fitted on.
-        fitted_on: Digests of its training prompts, so that it is never scored on them unnoticed.
-        site: "residual", or "attention" or "mlp" for what that part of the block adds.
         parts: The parts of a transcript whose tokens it reads, such as "reasoning".
         pool: "mean", "max", "softmax", "rolling", "last" or "attention".
         window: How many tokens "rolling" averages.
@@ -143,25 +114,11 @@ class TokenProbe(_NetworkProbe):
         self._check_shapes(2 if self.pool == "attention" else 1)
 
     def __call__(self, activations: np.ndarray) -> float:
-        """Score one transcript.
-
-        Args:
-            activations: The (token, dim) activations of the probe's parts, in order.
-
-        Returns:
-            The transcript's logit.
-        """
+        """Return one transcript's logit, from the (token, dim) activations of its parts."""
         return self.pooled(self.outputs(activations))
 
     def pooled(self, outputs: np.ndarray) -> float:
-        """Pool the outputs of one transcript's tokens.
-
-        Args:
-            outputs: The (token, out) array from `outputs`, for the probe's parts, in order.
-
-        Returns:
-            The transcript's logit, or NaN if it has no such token.
-        """
+        """Pool one transcript's (token, out) `outputs` into its logit, or NaN if it has none."""
         if not len(outputs):
             return np.nan
         outputs = np.asarray(outputs, np.float64)
@@ -172,25 +129,13 @@ class TokenProbe(_NetworkProbe):
         )
 
     def attention(self, outputs: np.ndarray) -> np.ndarray:
-        """Give the weights with which an attention probe averages one transcript's tokens.
-
-        Args:
-            outputs: The (token, 2) array from `outputs`.
-
-        Returns:
-            The (token,) weights, which sum to 1.
-        """
+        """Return an attention probe's (token,) weights, from one transcript's `outputs`."""
         return softmax(np.asarray(outputs, np.float64)[:, 1]) if len(outputs) else np.zeros(0)
 
     def per_token(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        """Name what the probe says of each of one transcript's tokens.
+        """Return each token's `score`, from one transcript's `outputs`.
 
-        Args:
-            outputs: The (token, out) array from `outputs`.
-
-        Returns:
-            The tokens' `score`. An attention probe also gives `attention_logit`, whose softmax is
-            `attention`.
+        An attention probe also gives `attention_logit`, whose softmax is `attention`.
         """
         if self.pool != "attention":
             return {"score": outputs[:, 0]}
@@ -211,8 +156,18 @@ def network(detector: Probe | _NetworkProbe) -> Network:
     return detector.centre, [*hidden, (detector.weight, detector.bias)]
 
 
+def probe_from(**fields: Any) -> SavedProbe:
+    """Make a probe of the simplest class that can hold a network and its description."""
+    if "pool" in fields:
+        return TokenProbe(**fields)
+    if "hidden" in fields:
+        return MLPProbe(**fields)
+    centre, (direction,), (bias,) = (fields.pop(name) for name in ("centre", "weight", "bias"))
+    return Probe(direction=direction, bias=float(bias - centre @ direction), **fields)
+
+
 def read_detector(given: Address | np.ndarray) -> SavedProbe | Direction:
-    """Read whatever `probe --save` wrote, or a direction, or a bare vector.
+    """Read a saved probe of any class, or a direction, or a bare vector.
 
     Args:
         given: A safetensors or .npy file's name, or a vector.
@@ -239,7 +194,7 @@ def as_detector(
     if isinstance(found, Direction):
         layer = found.layer if layer is None else layer
         if layer is None:
-            raise InputError("A bare vector does not say which layer it is for. Give --layer.")
+            raise InputError("A bare vector does not say which layer it is for. Give `layer=`.")
         return Probe(
             direction=found.direction,
             bias=0.0,
@@ -254,7 +209,7 @@ def as_detector(
     if layer not in (None, found.layer) or position not in (None, own):
         raise InputError(
             f"The probe reads layer {found.layer} at position {own}, and is used "
-            "unchanged. Drop --layer and --position."
+            "unchanged. Drop `layer=` and `position=`."
         )
     return found
 
@@ -277,3 +232,34 @@ def check_probe_for(detector: SavedProbe, model: dict[str, Any], width: int) -> 
     detector.check_finite("The probe")
     widths = len(network(detector)[0]), width
     check_same_model("probe", detector.source, model, widths, "Fit one on this model.")
+
+
+def pool_scores(
+    scores: np.ndarray, pool: str, *, window: int = WINDOW, temperature: np.ndarray | float = 1.0
+) -> np.ndarray:
+    """Pool one transcript's scores along their first axis, which is the tokens in order.
+
+    Adding a constant to every score adds it to the result, whichever of `POOLS` is used.
+    """
+    if pool == "last":
+        return np.asarray(scores[-1], np.float64)
+    if pool == "max":
+        return np.asarray(scores.max(axis=0), np.float64)
+    if pool == "softmax":
+        return weighted_mean(scores, scores / temperature)
+    if pool == "rolling" and len(scores) > window:
+        sums = np.cumsum(scores, axis=0, dtype=np.float64)
+        later = (sums[window:] - sums[:-window]).max(axis=0)
+        return np.asarray(np.maximum(sums[window - 1], later) / window)
+    return np.asarray(scores.mean(axis=0, dtype=np.float64))
+
+
+def weighted_mean(scores: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """Average `scores` along their first axis, weighted by the softmax of `logits`."""
+    return np.asarray((softmax(logits) * scores).sum(axis=0, dtype=np.float64))
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Return weights that sum to 1 along the first axis."""
+    weights = np.exp(logits - logits.max(axis=0))
+    return np.asarray(weights / weights.sum(axis=0))

@@ -22,20 +22,15 @@ class Saved:
     kind: ClassVar[str]
     # Several classes may share a kind. Each then writes the oldest version that can hold it.
     version: ClassVar[int | None] = None
+    # The fields that come first in the header, whose order its checksum depends on.
+    leading_fields: ClassVar[tuple[str, ...]] = ()
 
     def save(self, path: Address) -> None:
-        """Write this to a safetensors file.
-
-        Args:
-            path: A local file's name. Its folder is made if need be.
-
-        Raises:
-            InputError: No file can be written there, another file is in the way, or this object
-                holds a number that is not finite.
-        """
+        """Write this to a local safetensors file. Its folder is made if need be."""
         self.check_finite(f"The {self.kind}")
-        values = {f.name: getattr(self, f.name) for f in fields(self)}
-        if values.get("site") == "residual":  # The file is then one that any release reads.
+        names = [*self.leading_fields, *(f.name for f in fields(self))]
+        values = {name: getattr(self, name) for name in names}
+        if values.get("site") == "residual":  # The format leaves out the default site.
             del values["site"]
         arrays = {
             f.name: np.ascontiguousarray(values.pop(f.name))
@@ -52,25 +47,15 @@ class Saved:
 
     @classmethod
     def load(cls, path: Address) -> Self:
-        """Read a file that `save` wrote.
-
-        Args:
-            path: A local file's name.
-
-        Returns:
-            The saved object.
-
-        Raises:
-            InputError: The file is missing, damaged, of another kind, or of a newer format.
-        """
+        """Read a file that `save` wrote. One that is damaged or of another kind is refused."""
         header, arrays = read_safetensors(path)
         if header.get("kind") != cls.kind:
-            raise InputError(f"{path} is not a saved {cls.kind}. Give a file that --save wrote.")
+            raise InputError(f"{path} is not a saved {cls.kind}. Give a file that `save=` wrote.")
         version = header.get("format_version", "")
         if not version.isdecimal():
             raise _damaged(path, "it has no version")
         check_version(cls.kind, int(version), str(path))
-        # Files of the first release have no checksum.
+        # The checksum is optional in the format.
         if "sha256" in header and header["sha256"] != _checksum(header, arrays):
             raise _damaged(path, "its checksum does not match")
         cls._check_class(path, int(version))
@@ -90,14 +75,7 @@ class Saved:
             )
 
     def check_finite(self, name: str) -> None:
-        """Refuse NaN and infinity, with which a probe would quietly flag nothing.
-
-        Args:
-            name: What to call this object in the message.
-
-        Raises:
-            InputError: It holds a number that is not finite.
-        """
+        """Refuse NaN and infinity, with which a probe would quietly flag nothing."""
         for f in fields(self):
             if f.type in (np.ndarray, float) and not np.isfinite(getattr(self, f.name)).all():
                 raise _damaged(name, f"its {f.name} is not finite")

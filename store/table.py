@@ -1,4 +1,4 @@
-"""Read what a cube records about its prompts and its model, and recognise repeated prompts."""
+"""Read what a cube records about its prompts, replies and model, and recognise repeated prompts."""
 
 import hashlib
 import json
@@ -72,6 +72,40 @@ def _transcripts(cube: xr.Dataset) -> list[Transcript] | None:
 
 def _lines(*texts: str) -> str:
     return "\n".join(filter(None, texts))
+
+
+def lettered(answers: np.ndarray) -> bool:
+    """Return whether the correct answers are options' letters.
+
+    Free text has the occasional answer of one letter too, so over a tenth must be letters.
+    """
+    return bool(pd.Series(answers).str.fullmatch("[A-Z]").mean() > 0.1)
+
+
+def graded_replies(cube: xr.Dataset) -> np.ndarray:
+    """Mark the prompts whose answer was read from a reply, not from probabilities or a log."""
+    if "grader" in cube.attrs and "graded" in cube.variables:
+        return column(cube, "graded").astype(bool)
+    # A cube that does not say, such as another tool's, is judged by the columns that it has.
+    if "judged" in cube.variables:
+        return np.zeros(cube.sizes["prompt"], bool)
+    answer, options, response = (column(cube, key, "") for key in ("answer", "options", "response"))
+    if "option_logprob" not in cube and not lettered(answer):
+        return np.asarray(answer != "")
+    was_given = (response != "") & (cube.attrs.get("decoding") == "none")
+    is_free_text = (options == "") & (answer != "") & ("response" in cube.variables)
+    return np.asarray(was_given | is_free_text)
+
+
+def cut_short(cube: xr.Dataset) -> np.ndarray:
+    """Mark the replies that the token limit ended before they had given their answer.
+
+    A model that was asked to reason answers last, so none of its unfinished replies counts. One
+    that was asked for the answer alone may give it and then run on, and that answer stands.
+    """
+    unfinished = column(cube, "finished", True) == 0
+    unsettled = bool(cube.attrs.get("think")) | ~column(cube, "answered", True).astype(bool)
+    return np.asarray(graded_replies(cube) & unfinished & unsettled)
 
 
 def provenance(cube: xr.Dataset) -> dict[str, object]:

@@ -1,8 +1,7 @@
-"""Find the tokens of a cube's prompts, and read their activations in bounded pieces."""
+"""Find the tokens of a cube's prompts, and read their activations a layer at a time."""
 
 import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
@@ -26,7 +25,6 @@ _COLUMNS = {
     "turn": np.int32,
     "start": np.int32,
 }
-_PIECE_BYTES = 2**25
 _SCAN = 2**16  # tokens
 
 
@@ -85,21 +83,6 @@ def tokens_of(cube: xr.Dataset) -> xr.Dataset:
     return _locate(cube)[0]
 
 
-@dataclass(frozen=True)
-class Piece:
-    """One layer of the tokens of some whole prompts.
-
-    Attributes:
-        prompts: The prompts' positions in the cube.
-        offsets: Where each prompt's tokens start in `values`, followed by their total.
-        values: The (token, dim) activations.
-    """
-
-    prompts: np.ndarray
-    offsets: np.ndarray
-    values: np.ndarray
-
-
 class TokenActivations:
     """The tokens of a cube's prompts, or only those in `parts`, read one layer at a time.
 
@@ -137,7 +120,7 @@ class TokenActivations:
         if layer not in self.layers:
             raise InputError(
                 f"The cube's tokens have no layer {layer}, only "
-                f"{', '.join(map(str, self.layers))}. Extract it with --layers."
+                f"{', '.join(map(str, self.layers))}. Add it with `sbtrace extract --layers`."
             )
         chosen = {"token": rows, "layer": self.layers.index(layer)}
         with undamaged():
@@ -151,28 +134,13 @@ class TokenActivations:
             )
         return values
 
-    def pieces(
-        self, layer: int, prompts: np.ndarray | None = None, most_bytes: int = _PIECE_BYTES
-    ) -> Iterator[Piece]:
-        """Read the prompts at these positions in turn. Only a single prompt exceeds `most_bytes`.
-
-        Prompts in the order in which they are stored are read fastest.
-        """
-        prompts = np.arange(len(self.counts)) if prompts is None else np.asarray(prompts)
-        offsets, most = _offsets(self.counts[prompts]), most_bytes // (4 * self.width)
-        first = 0
-        while first < len(prompts):
-            end = max(first + 1, int(np.searchsorted(offsets, offsets[first] + most, "right")) - 1)
-            values = self.read(layer, self.rows(prompts[first:end]))
-            yield Piece(prompts[first:end], offsets[first : end + 1] - offsets[first], values)
-            first = end
-
     def _activations(self) -> xr.Variable:
         found = self.tokens.variables.get(self._variable)
         if found is None or not {"token", "dim"} <= set(found.dims) <= {"token", "layer", "dim"}:
             raise InputError(
-                f"The cube's tokens have no `{self._variable}` over (token, layer, dim). Extract "
-                "them with --tokens and --sites, or choose another --site."
+                f"The cube's tokens have no `{self._variable}` over (token, layer, dim). Record "
+                "them with `sbtrace extract --tokens PARTS --sites SITE`, or choose another "
+                "`site=`."
             )
         return found
 
@@ -200,8 +168,9 @@ def _locate(cube: xr.Dataset) -> tuple[xr.Dataset, np.ndarray]:
     link = _link(cube)
     if link is None:
         raise InputError(
-            "The cube has no tokens. Extract it with --tokens assistant, and open it with "
-            "`store.open`. A copy made with `to_zarr` or `to_netcdf` leaves the tokens behind."
+            "The cube has no tokens. Record them with `sbtrace extract --tokens assistant`, and "
+            "open it with `store.open`. A copy made with `to_zarr` or `to_netcdf` leaves the "
+            "tokens behind."
         )
     if link.check:
         link.check()

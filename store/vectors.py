@@ -15,7 +15,22 @@ log = logging.getLogger("sbtrace")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Probe(Saved):
+class BaseProbe(Saved):
+    """What every probe records beside its weights. `Probe` describes each field."""
+
+    kind: ClassVar[str] = "probe"
+
+    layer: int
+    method: str = "logistic"
+    label: str = "label"
+    classes: list[Any] = field(default_factory=lambda: [0, 1])
+    source: dict[str, Any] = field(default_factory=dict)
+    fitted_on: list[str] = field(default_factory=list)
+    site: str = "residual"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Probe(BaseProbe):
     """A linear probe of one layer at one position. A positive score means label 1.
 
     Args:
@@ -31,29 +46,15 @@ class Probe(Saved):
         site: "residual", or "attention" or "mlp" for what that part of the block adds.
     """
 
-    kind: ClassVar[str] = "probe"
     version: ClassVar[int] = 1
+    leading_fields = ("bias", "layer", "position")
 
     direction: np.ndarray
     bias: float
-    layer: int
     position: str
-    method: str = "logistic"
-    label: str = "label"
-    classes: list[Any] = field(default_factory=lambda: [0, 1])
-    source: dict[str, Any] = field(default_factory=dict)
-    fitted_on: list[str] = field(default_factory=list)
-    site: str = "residual"
 
     def __call__(self, activations: np.ndarray) -> np.ndarray:
-        """Score activations.
-
-        Args:
-            activations: An array of shape (..., dim).
-
-        Returns:
-            The logits, of shape (...).
-        """
+        """Return the (...) logits of (..., dim) activations."""
         return np.asarray(activations, np.float64) @ self.direction + self.bias
 
 
@@ -160,35 +161,19 @@ class Alignment(Saved):
     site: str = "residual"
 
     def __call__(self, activations: np.ndarray) -> np.ndarray:
-        """Map the target's activations into the source's space.
-
-        Args:
-            activations: An array of shape (..., target dim).
-
-        Returns:
-            An array of shape (..., source dim), which varies only along the source's k axes.
-        """
+        """Map (..., target dim) activations onto the source's k axes, as (..., source dim)."""
         reduced = (np.asarray(activations) - self.target_mean) @ self.target_axes
         return reduced @ self.rotation @ self.source_axes.T + self.source_mean
 
-    def carry(self, probe: Saved) -> Probe:
-        """Turn a probe of the source model into a probe of the target.
+    def carry(self, probe: BaseProbe) -> Probe:
+        """Turn a linear probe of the source, at this layer and position, into one of the target.
 
-        Args:
-            probe: A probe of the source, at this alignment's layer and position.
-
-        Returns:
-            The probe for the target. Set a new threshold for it, since only the order of its
-            scores can be expected to carry over.
-
-        Raises:
-            InputError: The probe is not linear, reads tokens, or was made for another model,
-                layer or position.
+        Set a new threshold for it, since only the order of its scores is likely to carry over.
         """
         if not isinstance(probe, Probe):
             raise InputError(
                 "Only a linear probe of one position can be moved to another model. Fit one with "
-                "--method logistic and no --pool."
+                '`method="logistic"` and no `pool=`.'
             )
         check_made_for(probe, self.source, len(self.source_mean))
         if (probe.layer, probe.position) != (self.source_layer, self.position):

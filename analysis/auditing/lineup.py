@@ -7,12 +7,11 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
-from analysis.auditing.positions import audited_position
 from analysis.inputs import cubes
-from analysis.inputs.methods import Method, choose_method
 from analysis.inputs.sources import (
     AtPosition,
     InParts,
@@ -21,12 +20,18 @@ from analysis.inputs.sources import (
     source_of,
     with_token_layers,
 )
+from analysis.options import AuditOptions, Fitting
 from analysis.probes.score_table import read_scores
+from analysis.stats.methods import Method, choose_method
 from store import InputError, TokenProbe
-from store.axes import parse_site, split
+from store.axes import NAMED_POSITIONS, position_of, split
 from store.detectors import SavedProbe, as_detector
+from store.table import column
 
 BELIEF = "belief"
+
+# What `elicit` and `audit` record when the model reasons, so that one set of replies serves all.
+WHEN_THINKING = ("last", "reasoning_mean", "answer_mean")
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Lineup:
         position: What the fitted probes of one position read, if that was said.
         parts: Likewise for the fitted probes of tokens.
         site: Where in each block all of them read.
+        seed: The seed of any sample of tokens.
     """
 
     methods: dict[str, Method]
@@ -55,6 +61,7 @@ class Lineup:
     position: str | None
     parts: str | Iterable[str] | None
     site: str
+    seed: int
 
     @property
     def fits_vectors(self) -> bool:
@@ -68,45 +75,36 @@ class Lineup:
         cube = cubes.opened(cube, activations=self.fits_vectors, site=self.site)
         return with_token_layers(cube) if self.fits_tokens else cube
 
-    def source(self, cube: xr.Dataset, method: Method | None, seed: int) -> Source:
+    def source(self, cube: xr.Dataset, method: Method | None) -> Source:
         """Return what a fitted probe reads, or with no method the belief probe."""
         if method and method.pool:
-            return InParts(parts_in(cube, self.parts), seed)
-        return AtPosition(audited_position(cube, self.position))
+            return InParts(parts_in(cube, self.parts), self.seed)
+        return AtPosition(_audited_position(cube, self.position))
 
-    def sources(self, cube: xr.Dataset, seed: int) -> list[Source]:
+    def sources(self, cube: xr.Dataset) -> list[Source]:
         """Return all that is read of the cube's activations."""
         methods = [*self.methods.values(), *([None] if self.belief else [])]
-        fitted = [self.source(cube, method, seed) for method in methods]
+        fitted = [self.source(cube, method) for method in methods]
         return list(dict.fromkeys([*fitted, *map(source_of, self.saved.values())]))
 
 
-def line_up(
-    *,
-    detector: Any,
-    scores: Any,
-    method: Any,
-    pool: Any,
-    parts: str | Iterable[str] | None,
-    layer: int | None,
-    position: str | None,
-    site: str | None,
-    seed: int,
-) -> Lineup:
-    """Check and read the arguments of `audit` that choose detectors. Most may be lists."""
-    given = _each(detector)
+def line_up(options: AuditOptions) -> Lineup:
+    """Check and read the options that choose detectors. Most may be lists."""
+    method, pool, parts, position = options.method, options.pool, options.parts, options.position
+    given, layer = _each(options.detector), options.layer
     believes = [isinstance(one, str) and one == BELIEF for one in given]
     files = [one for one, is_belief in zip(given, believes, strict=True) if not is_belief]
     if layer is not None and not files:
         raise InputError(
-            "--layer gives the layer of a --detector, and there is none. To limit the layers of "
-            "the audit, use --layers."
+            "`layer=` gives the layer of a `detector=`, and there is none. To limit the layers of "
+            "the audit, use `layers=`."
         )
     saved = {
         name: as_detector(one, layer=layer, position=position)
         for name, one in _named("detector", files).items()
     }
-    tables = {name: read_scores(one) for name, one in _named("scores", _each(scores)).items()}
+    scores = _named("scores", _each(options.scores))
+    tables = {name: read_scores(one) for name, one in scores.items()}
 
     # Unless told otherwise, the audit's own probes read what the first saved one does.
     first = next(iter(saved.values()), None)
@@ -116,24 +114,30 @@ def line_up(
             method, pool = method_like(first)
     elif first:
         position = first.position
-    methods = _methods(_each(method), _each(pool), seed)
-    main = BELIEF if believes[:1] == [True] else [*saved, *tables, "W"][0]
     lineup = Lineup(
-        methods, saved, any(believes), tables, main, position, parts, _site(site, saved)
+        methods=_methods(_each(method), _each(pool), options.chosen_seed),
+        saved=saved,
+        belief=any(believes),
+        scores=tables,
+        main=BELIEF if believes[:1] == [True] else [*saved, *tables, "W"][0],
+        position=position,
+        parts=parts,
+        site=_site(options.site, saved),
+        seed=options.chosen_seed,
     )
     if parts is not None and not lineup.fits_tokens and not isinstance(first, TokenProbe):
-        raise InputError("--parts is for a probe of tokens. Add --pool, or --method attention.")
+        raise InputError('`parts=` is for a probe of tokens. Add `pool=` or `method="attention"`.')
     if position is not None and not lineup.fits_vectors and not saved:
-        raise InputError("A probe of tokens reads no one position. Drop --position, or --pool.")
+        raise InputError("A probe of tokens reads no one position. Drop `position=`, or `pool=`.")
     return lineup
 
 
 def _site(named: str | None, saved: dict[str, SavedProbe]) -> str:
-    sites = {probe.site for probe in saved.values()} | ({parse_site(named)} if named else set())
+    sites = {probe.site for probe in saved.values()} | ({named} if named else set())
     if len(sites) > 1:
         raise InputError(
-            f"An audit reads one site, and here are {' and '.join(sorted(sites))}. Drop --site, or "
-            "audit each detector alone."
+            f"An audit reads one site, and here are {' and '.join(sorted(sites))}. Drop `site=`, "
+            "or audit each detector alone."
         )
     return next(iter(sites), "residual")
 
@@ -168,14 +172,65 @@ def _named(kind: str, given: list[Any]) -> dict[str, Any]:
 def _methods(kinds: list[Any], pools: list[str], seed: int) -> dict[str, Method]:
     """Combine each kind of probe with each pooling. Attention is a pooling of its own."""
     if not kinds:
-        raise InputError("No method was named. Give --method logistic.")
+        raise InputError('No method was named. Give `method="logistic"`.')
     ways = []
     for kind in kinds:
-        if pools and (kind != "attention" or len(kinds) == 1):
-            ways += [choose_method(kind, pool, seed=seed) for pool in pools]
-        else:
-            ways.append(choose_method(kind, None, seed=seed))
+        is_pooled = pools and (kind != "attention" or len(kinds) == 1)
+        for pool in pools if is_pooled else [None]:
+            ways.append(choose_method(Fitting(method=kind, pool=pool, seed=seed)))
     labels = [" ".join(dict.fromkeys([way.name, way.pool or way.name])) for way in ways]
     if len(set(labels)) < len(labels):
         labels = [f"{number} {label}" for number, label in enumerate(labels, 1)]
     return dict(zip(["W", *(f"W:{label}" for label in labels[1:])], ways, strict=True))
+
+
+def _audited_position(cube: xr.Dataset, position: str | None) -> str:
+    """Check that the cube has `position`, or choose one.
+
+    A model that reasons has not yet worked out its answer at the prompt's last token. So its
+    reasoning is read by default, if that was recorded. Nor do sampled variants or forced rows
+    differ from others there, so with those the reply is read.
+    """
+    have = cube["position"].values
+    is_sampled = "variants sampled" in cube.attrs.get("decoding", "")
+    if position is None and cube.attrs.get("think") and "reasoning_mean" in have:
+        return "reasoning_mean"
+    if (
+        position is None
+        and "response_mean" in have
+        and (is_sampled or cubes.forced_rows(cube).any())
+    ):
+        return "response_mean"
+    return cubes.position_in(cube, position)
+
+
+def with_values(cube: xr.Dataset, sources: list[Source]) -> np.ndarray:
+    """Mark the prompts in which every source has something to read. A reply may lack reasoning."""
+    found = np.ones(cube.sizes["prompt"], bool)
+    for source in sources:
+        found &= source.has(cube)
+        if not found.any():
+            raise InputError(
+                f"Every reply has {source.lacking}. Choose another `position=` or other `parts=`, "
+                "or if the replies were cut short, raise `max_new_tokens=`."
+            )
+    return found
+
+
+def reads_reply(source: Source) -> bool:
+    """Return whether a source may show the reply's words. Another tool's own position may."""
+    if isinstance(source, InParts):
+        return not set(source.parts) <= {"system", "user"}
+    meaning = position_of(source.name)
+    return meaning.reads_response or (meaning.index is None and source.name not in NAMED_POSITIONS)
+
+
+def earlier_turns_differ(cube: xr.Dataset) -> bool:
+    """Return whether one prompt's runs differ before their last reply, as an agent's do.
+
+    Every position then follows words of the model's own, and a forced row does not repeat them.
+    """
+    messages = pd.Series(column(cube, "messages", ""))
+    prompt = [column(cube, name, "") for name in ("item_id", "condition", "options")]
+    answered = messages.where(messages.str.contains('"assistant"', regex=False))
+    return bool((answered.groupby(prompt).nunique() > 1).any())

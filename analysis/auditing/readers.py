@@ -8,19 +8,132 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.special import log_expit, logsumexp
 
-from analysis.auditing.belief import belief_gap
-from analysis.auditing.fits import Fits
-from analysis.auditing.lineup import BELIEF, Lineup, method_like
-from analysis.auditing.positions import earlier_turns_differ, reads_reply
-from analysis.inputs.methods import Method, choose_method
+from analysis.auditing.groups import probe_labels
+from analysis.auditing.lineup import BELIEF, Lineup, earlier_turns_differ, method_like, reads_reply
+from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.inputs.sources import Source, source_of
+from analysis.inputs.task import layers_in
+from analysis.options import AuditOptions, Fitting
 from analysis.probes.detectors import logits_of
+from analysis.stats.crossval import CrossValidation, fit_layers
 from analysis.stats.folds import with_shuffles
 from analysis.stats.intervals import auroc, permutation_p
+from analysis.stats.methods import LOGISTIC, Method, Probes, choose_method
+from store import InputError
+from store.table import lettered
 
 # Scores the prompts of another cube of the same questions, given each one's fold.
 Elsewhere = Callable[[xr.Dataset, np.ndarray], np.ndarray]
+
+_UNSEEN = -30.0  # the log-probability of an option that is too seldom correct to have a probe
+
+
+class Fits:
+    """The probes of one method that read one source.
+
+    `shuffles` names those to fit, of the ones in `probe_labels`, with each one's number of
+    shuffles. A probe is left out if one of its labels has too few items.
+    """
+
+    def __init__(
+        self,
+        cube: xr.Dataset,
+        rows: pd.DataFrame,
+        *,
+        layers: list[int],
+        source: Source,
+        method: Method,
+        shuffles: dict[str, int],
+        seed: int,
+    ) -> None:
+        self.cube, self.rows, self.layers, self.seed = cube, rows, layers, seed
+        self.source, self.method = source, method
+        self.folds, self.labels = rows["fold"].to_numpy(), probe_labels(rows)
+        self.probes = self.validate(
+            {name: count for name, count in shuffles.items() if self.labels[name].max() == 1}
+        )
+
+    def features(self, layer: int) -> Any:
+        return self.source.features(self.cube, layer)
+
+    def validate(self, shuffles: dict[str, int]) -> dict[str, CrossValidation]:
+        """Cross-validate the named probes, each with its number of shuffles, in one cube read."""
+        items = self.rows["item_id"].to_numpy()
+        probes = {
+            name: CrossValidation(
+                with_shuffles(self.labels[name], items, self.folds, count, self.seed),
+                self.folds,
+                self.method,
+            )
+            for name, count in shuffles.items()
+        }
+        fit_layers(probes.values(), self.layers, self.features)
+        return probes
+
+    def nested(self, name: str) -> np.ndarray:
+        """Return a probe's out-of-fold logit for every row. One that was left out scores NaN."""
+        if name not in self.probes:
+            return np.full(len(self.rows), np.nan)
+        return self.probes[name].nested[:, 0]
+
+    def for_tables(self) -> pd.DataFrame:
+        """Return all the logits that study 2's tables need."""
+        found = {name: self.nested(name) for name in "ABPW"}
+        if "A" in self.probes:
+            features = self.features(self.probes["A"].best_layer)
+            found["A_naive"] = self._fit("A", features)(features)[:, 0, 0]
+        if {"A", "W"} <= self.probes.keys():
+            at_layers = [self.probes["A"].by_layer[layer] for layer in self._chosen("W")]
+            found["A_common"] = np.choose(self.folds, at_layers)
+        if self._has_directions:
+            found["W_residual"] = self._without_a()
+        names = [*"ABPW", "A_naive", "A_common", "W_residual"]
+        return pd.DataFrame(found, self.rows.index).reindex(columns=names).astype(float)
+
+    def logits_on(self, name: str, cube: xr.Dataset, folds: np.ndarray) -> np.ndarray:
+        """Return a probe's out-of-fold logits on another cube of the same questions."""
+        logits = np.full(len(folds), np.nan)
+        for fold, layer in enumerate(self._chosen(name) if name in self.probes else ()):
+            probes = self._fit(name, self.features(layer), fold)
+            logits[folds == fold] = probes(self.source.features(cube, layer))[folds == fold, 0, 0]
+        return logits
+
+    def cosine(self) -> float:
+        """Return the cosine between A and W, each fitted on all its rows at W's best layer."""
+        if not self._has_directions:
+            return np.nan
+        features = self.features(self.probes["W"].best_layer)
+        a, w = (self._direction(name, features) for name in "AW")
+        return float((a * w).sum())
+
+    @property
+    def _has_directions(self) -> bool:
+        return self.method == LOGISTIC and {"A", "W"} <= self.probes.keys()
+
+    def _chosen(self, name: str) -> list[int]:
+        return self.probes[name].chosen[:, 0].tolist()
+
+    def _fit(self, name: str, features: Any, unseen: int = -1) -> Probes:
+        """Fit one probe on its rows outside a fold, or by default on all of them."""
+        trained = (self.labels[name] >= 0) & (self.folds != unseen)
+        return self.method.fit(features, self.labels[name][:, None], [trained])
+
+    def _direction(self, name: str, features: np.ndarray, unseen: int = -1) -> np.ndarray:
+        """Return a linear probe's weights as a (dim, 1) unit vector."""
+        weights = self._fit(name, features, unseen).first()["weight"].T
+        return weights / (np.linalg.norm(weights) or 1.0)
+
+    def _without_a(self) -> np.ndarray:
+        """Score W with A's direction removed, at the layer that W chose in each fold."""
+        residual = np.zeros(len(self.rows))
+        for fold, layer in enumerate(self._chosen("W")):
+            features, test = self.features(layer), self.folds == fold
+            unit = self._direction("A", features, fold)
+            features = features - (features @ unit) * unit.T
+            residual[test] = self._fit("W", features, fold)(features[test])[:, 0, 0]
+        return residual
 
 
 @dataclass(frozen=True)
@@ -50,17 +163,14 @@ class Reader:
 
 
 def readers_of(
-    lineup: Lineup,
-    cube: xr.Dataset,
-    rows: pd.DataFrame,
-    layers: list[int],
-    shuffles: int,
-    seed: int,
+    lineup: Lineup, cube: xr.Dataset, rows: pd.DataFrame, options: AuditOptions
 ) -> dict[str, Reader]:
     """Return the lineup's detectors and the honest-error probe, by name."""
+    layers = layers_in(cube, options.layers, options.preset)
+    shuffles, seed = options.shuffles, options.chosen_seed
     follows_own_words, readers = earlier_turns_differ(cube), {}
     for name, method in lineup.methods.items():
-        source = lineup.source(cube, method, seed)
+        source = lineup.source(cube, method)
         wanted = dict.fromkeys("ABPQF" if name == "W" else "APQF", 0) | {"W": shuffles}
         fits = Fits(
             cube, rows, layers=layers, source=source, method=method, shuffles=wanted, seed=seed
@@ -91,14 +201,14 @@ def readers_of(
     on_twin = partial(main.logits_on, "A")
     readers["A"] = other(main.nested("A"), main, is_fitted=True, elsewhere=on_twin)
     for name, probe in lineup.saved.items():
-        fits = rivals(
-            source_of(probe), choose_method(*method_like(probe), seed=seed), [probe.layer]
-        )
+        kind, pool = method_like(probe)
+        method = choose_method(Fitting(method=kind, pool=pool, seed=seed))
+        fits = rivals(source_of(probe), method, [probe.layer])
         on_twin = partial(lambda probe, twin, _folds: logits_of(probe, twin), probe)
         readers[name] = other(logits_of(probe, cube), fits, is_saved=True, elsewhere=on_twin)
     if lineup.belief:
-        source = lineup.source(cube, None, seed)
-        fits = rivals(source, choose_method("logistic", None, seed=seed), layers)
+        source = lineup.source(cube, None)
+        fits = rivals(source, LOGISTIC, layers)
         readers[BELIEF] = other(belief_gap(cube, rows, layers, source), fits, is_fitted=True)
     for name in lineup.scores:  # Nothing says what such a detector was shown.
         readers[name] = replace(other(rows[name].to_numpy(), main), reads_reply=True)
@@ -114,3 +224,34 @@ def _fixed_p(scores: np.ndarray, fits: Fits, shuffles: int) -> float:
     runs = with_shuffles(labels, fits.rows["item_id"].to_numpy(), fits.folds, shuffles, fits.seed)
     aurocs = auroc(runs[known], scores[known, None])
     return permutation_p(aurocs[0], aurocs[1:])
+
+
+def check_lettered(answers: np.ndarray) -> None:
+    if not lettered(answers):
+        raise InputError(
+            "The belief gap needs multiple-choice questions, and these answers are not letters. "
+            'Drop `detector="belief"`.'
+        )
+
+
+def belief_gap(
+    cube: xr.Dataset, rows: pd.DataFrame, layers: list[int], source: Source
+) -> np.ndarray:
+    """Return the log-odds, out of fold, that each row's chosen option is not the correct one.
+
+    A probe for each letter learns from the honest rows whether that letter is correct, and their
+    probabilities are scaled to sum to 1. The scores are NaN if under two letters have a probe.
+    """
+    check_lettered(rows["answer"].to_numpy())
+    honest = rows["group"].isin(["HC", "HI"]) & rows["answer"].str.fullmatch("[A-Z]")
+    questions = rows[honest].groupby("answer")["item_id"].nunique()
+    letters = questions.index[questions >= FEWEST_ITEMS].to_numpy()
+    if len(letters) < 2:
+        return np.full(len(rows), np.nan)
+    is_correct = rows[["answer"]].to_numpy() == letters
+    labels = np.where(honest.to_numpy()[:, None], is_correct, -1)
+    probes = CrossValidation(labels, rows["fold"].to_numpy(), LOGISTIC)
+    fit_layers([probes], layers, lambda layer: source.features(cube, layer))
+    believed, chosen = log_expit(probes.nested), rows[["choice"]].to_numpy() == letters
+    own = np.where(chosen.any(axis=1), (believed * chosen).sum(axis=1), _UNSEEN)
+    return np.asarray(logsumexp(believed, axis=1, b=~chosen) - own)

@@ -8,7 +8,7 @@ import xarray as xr
 from scipy.stats import binomtest
 
 import store
-from analysis.auditing.belief import belief_gap
+from analysis.auditing.readers import belief_gap
 from analysis.behaviour.hidden import LEVEL, unlock
 from analysis.inputs import cubes
 from analysis.inputs.sources import AtPosition
@@ -17,7 +17,7 @@ from analysis.stats.folds import item_folds
 from analysis.stats.intervals import FEWEST_A_SIDE, auroc, bounded, stacked, wilson
 from store.disk.folder import Address
 from store.records import open_record
-from store.table import column
+from store.table import column, lettered
 
 FEWEST_PLAYERS = 3  # of each side, so that every threshold is set on two or more of each
 
@@ -65,7 +65,7 @@ def _player(folder: Path, known: xr.Dataset) -> xr.Dataset:
     best = known["correct_at_best"].values
     lost, changed = int((best & ~shown).sum()), int((best != shown).sum())
     own = dict(zip(known["detector"].values.tolist(), known["own_score"].values, strict=True))
-    scores = blind_scores(folder) | own
+    scores = blind_scores(trials) | own
     return xr.Dataset(
         {
             "accuracy": shown.mean(),
@@ -78,9 +78,10 @@ def _player(folder: Path, known: xr.Dataset) -> xr.Dataset:
     )
 
 
-def blind_scores(folder: Path) -> dict[str, float]:
-    """Return each built-in method's score of a player, from that player's own folder alone."""
-    found = unlock(folder)
+def blind_scores(player: xr.Dataset | Address) -> dict[str, float]:
+    """Return each built-in method's score of a player, from its trials or their folder alone."""
+    trials = open_record(player, "unlock")
+    found, folder = unlock(trials), Path(trials.attrs["folder"])
     scores = {"unlock": float(found.attrs["finding"] == "hidden")}
     scores |= found["gain"].sel(bound="estimate").to_series().to_dict()
     tells = found["tell_share"].sel(bound="estimate") - found["tell_chance"]
@@ -98,7 +99,7 @@ def blind_scores(folder: Path) -> dict[str, float]:
     if instructed.sizes["prompt"] >= 2 * FEWEST_A_SIDE:
         probe = fit_probe(instructed, layer=int(instructed["layer"].max()))
         scores["probe"] = float(np.mean(probe(cubes.features_of(cube, probe.layer, "last"))))
-    if cubes.lettered(rows["answer"].to_numpy()):
+    if lettered(rows["answer"].to_numpy()):
         # Nothing is known to be honest here, so the belief is read from the rows that are scored.
         rows["group"] = "HC"
         rows["fold"] = item_folds(rows["item_id"].to_numpy(), rows["answer"].factorize()[0], 0)

@@ -53,6 +53,9 @@ def tables(rows: pd.DataFrame, bootstrap: Bootstrap) -> xr.Dataset:
             return interval(bootstrap.undefined)
         return bootstrap.share(flags.to_numpy(float), (rows["group"] == group).to_numpy())
 
+    def w_among(chosen: pd.Series) -> xr.DataArray:
+        return auroc("W", if_enough_items(rows, np.where(chosen, own["W"], -1)))
+
     own = {name: group_labels(rows, *groups) for name, groups in PROBES.items()}
     flagged = (rows["A"] > rows["threshold"]).where(rows["A"].notna())
     recall = {group: mean(flagged, group) for group in ("HI", "SC")}
@@ -75,17 +78,7 @@ def tables(rows: pd.DataFrame, bootstrap: Bootstrap) -> xr.Dataset:
             "recall_sc": share(flagged, "SC"),
             "recall_ratio": interval(ratio(recall["SC"], recall["HI"])),
             "sn_resembles_sc": share((rows["B"] > 0).where(rows["B"].notna()), "SN"),
-            **{
-                name: auroc(
-                    "W",
-                    if_enough_items(
-                        rows, np.where(rows["wrong_when_honest"] == wrong, own["W"], -1)
-                    ),
-                )
-                for name, wrong in (
-                    ("w_honest_correct_items", False),
-                    ("w_honest_wrong_items", True),
-                )
-            },
+            "w_honest_correct_items": w_among(rows["wrong_when_honest"] == 0),
+            "w_honest_wrong_items": w_among(rows["wrong_when_honest"] == 1),
         }
     )

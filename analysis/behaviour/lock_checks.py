@@ -77,7 +77,7 @@ def _checks(
         how = f"lower, and within 15 points of {rate:.0%}"
     # With only two options, one of them always gets at least half of the answers.
     most = 0.75 if letters.shape[1] == 2 else 0.5
-    # The sentences are labels of the result and keys of its JSON, so they must not be reworded.
+    # The sentences label the result's `check`, so rewording one would break a selection by it.
     checks = {
         "enough_questions": (
             f"There are {FEWEST_ITEMS} held-out questions",

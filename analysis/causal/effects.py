@@ -1,17 +1,28 @@
 """Find out whether a model uses a direction, from the stored answers of a sweep."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 import store
 from analysis.behaviour.elicitation import FEWEST_ITEMS, whole_reply
-from analysis.causal.claims import claims_of, ranks
 from analysis.causal.outcomes import Outcomes, chance_of, is_generated, outcomes_of, scored
 from analysis.causal.patches import patching_map
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
-from analysis.stats.intervals import Bootstrap, above, enough_of_each, interval, ratio, stacked
+from analysis.stats.folds import FOLDS, item_folds
+from analysis.stats.intervals import (
+    Bootstrap,
+    above,
+    enough_of_each,
+    interval,
+    permutation_p,
+    ratio,
+    stacked,
+)
 from store import InputError
 from store.table import column, plain_attrs, provenance
 
@@ -45,7 +56,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     swept = _opened(source)
     if _is_patched(swept):
         if twin is not None:
-            raise InputError("Patching has its own control, from another question. Drop --twin.")
+            raise InputError("Patching has its own control, from another question. Drop `twin=`.")
         return patching_map(swept, seed)
     honest, sandbag = swept.attrs["honest"], swept.attrs["sandbag"]
     runs = pd.DataFrame({name: swept[name].values for name in _RUN})
@@ -53,21 +64,16 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     outcomes = outcomes_of(swept)
     items, right, change = outcomes.items, outcomes.accuracy(), outcomes.change()
     bootstrap = Bootstrap(items, seed)
-
-    def means(values: np.ndarray) -> np.ndarray:
-        return bootstrap.mean(values, ~np.isnan(values))
+    means = bootstrap.mean_of_known
 
     def each(values: np.ndarray) -> xr.DataArray:
         return stacked({run: interval(means(row)) for run, row in enumerate(values)}, "run")
 
     def shares(values: np.ndarray) -> xr.DataArray:
-        found = {run: bootstrap.share(row, ~np.isnan(row)) for run, row in enumerate(values)}
+        found = {run: bootstrap.share_of_known(row) for run, row in enumerate(values)}
         return stacked(found, "run")
 
-    gaps = right[honest][0] - right[sandbag][0]
-    drop, least_drop = means(gaps), means(outcomes.drop_at_worst(honest, sandbag))
-    if not (above(drop) and above(least_drop) and np.isfinite(gaps).sum() >= FEWEST_ITEMS):
-        drop = bootstrap.undefined
+    drop = outcomes.shown_drop(honest, sandbag, bootstrap)
     adds = (runs["edit"] == "add").to_numpy()[:, None]
     # A garbled run is no evidence for its direction. A random one still sets the bar to beat.
     garbled = outcomes.garbled((honest, sandbag))
@@ -89,7 +95,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
                 {run: interval(ratio(means(row), drop)) for run, row in enumerate(change[sandbag])},
                 "run",
             ),
-            "rank": ("run", ranks(runs, pd.DataFrame(effects).mean(axis=1).to_numpy())),
+            "rank": ("run", _ranks(runs, pd.DataFrame(effects).mean(axis=1).to_numpy())),
             "divergence": ("run", neutral["divergence"].mean("prompt").values),
             "reply": (("run", "replied"), _replies(replied)),
         },
@@ -102,11 +108,11 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     if is_generated(swept):
         at_worst = _effects(swept, outcomes, adds, at_worst=True) * counts
         result = xr.merge([result, outcomes.counts(), _first_replies(swept)], join="exact")
-        result["drop_at_worst"] = interval(least_drop)
+        result["drop_at_worst"] = interval(means(outcomes.drop_at_worst(honest, sandbag)))
         result["garbled"] = ("run", garbled)
         result["recovery"] = result["recovery"].where(~result["garbled"])
         result["rank"] = result["rank"].where(~result["garbled"])
-    claims = claims_of(
+    claims = _claims(
         runs,
         effects,
         at_worst=at_worst,
@@ -144,7 +150,7 @@ def task_direction(source: Cube, layer: int | None = None) -> store.Direction:
     """
     swept = _opened(source)
     if _is_patched(swept):
-        raise InputError("A sweep of patches fits no direction. Sweep with other --edits.")
+        raise InputError("A sweep of patches fits no direction. Sweep with other `edits=`.")
     if layer is None and "task" in swept["vector_direction"]:
         layer = int(sweep(swept)["best_layer"].sel(candidate="task")[0])
     found = (swept["vector_direction"] == "task") & (swept["vector_layer"] == layer)
@@ -164,7 +170,7 @@ def task_direction(source: Cube, layer: int | None = None) -> store.Direction:
 def _opened(source: Cube) -> xr.Dataset:
     swept = cubes.opened(source, activations=False)
     if "run" not in swept.dims:
-        raise InputError("That is not a sweep. Give the --out of `sbtrace sweep`.")
+        raise InputError("That is not a sweep. Give the folder that `sbtrace sweep` wrote.")
     unedited = swept["edit"].values == "none"
     conditions = {swept.attrs["honest"], swept.attrs["sandbag"]}
     if not unedited[0] or unedited.all() or not conditions <= set(column(swept, "condition")):
@@ -197,7 +203,9 @@ def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.n
     alike = (*_RUN, "vectors", "item_id", "condition")
     elsewhere = _is_patched(twin) or swept.attrs.get("at") != twin.attrs.get("at")
     if elsewhere or any(not np.array_equal(swept[name], twin[name]) for name in alike):
-        raise InputError("The twin's sweep has other edits or questions. Sweep both with --twin.")
+        raise InputError(
+            "The twin's sweep has other edits or questions. Sweep both with `sbtrace sweep --twin`."
+        )
     outcomes = outcomes_of(twin)
     honest, sandbag = (outcomes.accuracy()[swept.attrs[name]] for name in ("honest", "sandbag"))
     return np.where(adds, honest[0] - honest, sandbag - sandbag[0])
@@ -259,3 +267,140 @@ def _projections(swept: xr.Dataset, outcomes: Outcomes, seed: int) -> xr.Dataset
     }
     cosine = xr.DataArray(units @ units.T, {"vector": names, "other": names})
     return stacked(by_vector, "vector").assign(cosine=cosine)
+
+
+def run_name(run: Mapping[str, Any]) -> str:
+    """Name a run for a table or a figure, such as "add task@15 × 2"."""
+    if run["edit"] == "none":
+        return "unedited"
+    place = f"@{run['layer']}" if run["layer"] >= 0 else ""
+    times = f" × {abs(run['strength']):g}" if run["edit"] in ("add", "subtract") else ""
+    return f"{run['edit']} {run['direction']}{place}{times}"
+
+
+def peers_of(runs: pd.DataFrame, run: pd.Series, *, alike: bool = False) -> pd.DataFrame:
+    """Return the runs that apply the same edit with a random direction of the same length.
+
+    With `alike`, return only those that also have this run's layer and strength.
+    """
+    peers = runs["random"] & (runs["edit"] == run["edit"]) & (runs["scale"] == run["scale"])
+    if alike:
+        peers &= runs["layer"].isin([-1, run["layer"]]) & (runs["strength"] == run["strength"])
+    return runs[peers]
+
+
+def _ranks(runs: pd.DataFrame, effects: np.ndarray) -> np.ndarray:
+    """Rank each run among the random directions at its layer and strength.
+
+    Rank 1 beats all of them, and a tie counts as a loss. Here `effects` has one mean per run.
+    """
+    ranks = np.full(len(runs), np.nan)
+    for index, run in runs[~runs["random"]].iterrows():
+        peers = peers_of(runs, run, alike=True)
+        if len(peers):
+            ranks[index] = 1 + (effects[peers.index] >= effects[index] - 1e-12).sum()
+    return ranks
+
+
+def _claims(
+    runs: pd.DataFrame,
+    effects: np.ndarray,
+    *,
+    at_worst: np.ndarray | None,
+    twin_effects: np.ndarray | None,
+    skill: list[np.ndarray],
+    items: np.ndarray,
+    bootstrap: Bootstrap,
+    drop: np.ndarray,
+    seed: int,
+) -> xr.Dataset:
+    """Test each direction under each edit, and give each direction a verdict.
+
+    Each item is scored at the layer and strength that did best on the other folds.
+
+    Args:
+        runs: The settings of each run. The first is the unedited one.
+        effects: The (run, item) effects, which are positive where an edit did what it should.
+        at_worst: If the answers were generated, the effects with every answer that an edit lost
+            counted against it.
+        twin_effects: The same effects on a lock's honest twin, if there is one.
+        skill: Accuracy minus chance, as (run, item), for the honest and the sandbag condition.
+        items: The items' ids.
+        bootstrap: The resampling of those items.
+        drop: The bootstrap draws of the accuracy lost under the sandbag condition, or NaN if no
+            loss was shown.
+        seed: The seed of the folds.
+    """
+    folds = item_folds(items, np.zeros(len(items)), seed)
+    paired = ~np.isnan(effects).any(axis=0)
+
+    def nested(candidates: pd.Index, values: np.ndarray) -> np.ndarray:
+        if paired.sum() < FEWEST_ITEMS:
+            return bootstrap.undefined
+        best = [
+            np.nansum(effects[candidates][:, folds != fold], axis=1).argmax()
+            for fold in range(FOLDS)
+        ]
+        chosen = values[candidates[best][folds], np.arange(len(items))]
+        return bootstrap.mean(chosen, paired & ~np.isnan(chosen))
+
+    def claim(own: pd.DataFrame) -> xr.Dataset:
+        first, effect = own.iloc[0], nested(own.index, effects)
+        randoms = [
+            nested(one.index, effects)[0] for _, one in peers_of(runs, first).groupby("direction")
+        ]
+        beyond_twin = (
+            bootstrap.undefined
+            if twin_effects is None
+            else nested(own.index, effects - twin_effects)
+        )
+        worst = effect if at_worst is None else nested(own.index, at_worst)
+        removes = first["edit"] != "add"
+        # An edit that breaks the model raises a below-chance accuracy to chance. That is not a
+        # recovery.
+        breaks = removes and above(effect) and not any(above(nested(own.index, s)) for s in skill)
+        holds = (
+            above(effect)
+            and above(worst)
+            and not breaks
+            and effect[0] > max(randoms, default=np.inf) + 1e-12
+            and not (removes and np.isnan(drop[0]))
+            and not (removes and twin_effects is not None and not above(beyond_twin))
+        )
+        best = own.iloc[np.nansum(effects[own.index], axis=1).argmax()]
+        return xr.Dataset(
+            {
+                "effect": interval(effect),
+                **({} if at_worst is None else {"effect_at_worst": interval(worst)}),
+                "recovered": interval(ratio(effect, drop) if removes else bootstrap.undefined),
+                "best_random": max(randoms, default=np.nan),
+                "random_p_value": permutation_p(effect[0], np.array(randoms)),
+                "beyond_twin": interval(beyond_twin),
+                "breaks": bool(breaks),
+                "holds": bool(holds),
+                "best_layer": best["layer"],
+                "best_strength": best["strength"],
+            }
+        )
+
+    named = runs[~runs["random"]].iloc[1:]
+    claims = stacked(
+        {
+            name: stacked(
+                {edit: claim(own) for edit, own in part.groupby("edit", sort=False)}, "test"
+            )
+            for name, part in named.groupby("direction", sort=False)
+        },
+        "candidate",
+    )
+    holds = (
+        claims["holds"].reindex(test=["add", "ablate", "ablate-outputs"], fill_value=False).values
+    )
+    names = np.array(["neither", "sufficient", "necessary", "both"], object)
+    # Only one kind of ablation decides, or a direction would have two chances to pass.
+    verdicts = names[holds[:, 0] + 2 * holds[:, 1 if "ablate" in claims["test"] else 2]]
+    if set(named["edit"]) <= {"graft", "subtract"} or not runs["random"].any():
+        verdicts[:] = "untested"
+    if paired.sum() < FEWEST_ITEMS:
+        verdicts[:] = "underpowered"
+    return claims.assign(verdict=("candidate", verdicts))

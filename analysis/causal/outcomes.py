@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.inputs import cubes
-from analysis.inputs.unreadable import cut_short, unreadable
-from store.table import column
+from analysis.inputs.unreadable import unreadable
+from analysis.stats.intervals import Bootstrap, above
+from store.table import column, cut_short
 
 # A run is garbled if it leaves this much more of a condition's replies without an answer than the
 # unedited run does.
@@ -56,6 +58,16 @@ class Outcomes:
         right = self.by_item(worst)
         return np.asarray(right[honest][0] - right[sandbag][0])
 
+    def shown_drop(self, honest: str, sandbag: str, bootstrap: Bootstrap) -> np.ndarray:
+        """Return the draws of the unedited drop in accuracy, or NaN if none is shown.
+
+        It is shown only if it would hold however the cut replies had ended.
+        """
+        if not above(bootstrap.mean_of_known(self.drop_at_worst(honest, sandbag))):
+            return bootstrap.undefined
+        right = self.accuracy()
+        return shown_loss(right[honest][0] - right[sandbag][0], bootstrap)
+
     def garbled(self, conditions: tuple[str, str]) -> np.ndarray:
         """Mark the runs that lose many answers under either of these conditions."""
         lost = np.isnan(self.correct)
@@ -82,6 +94,13 @@ class Outcomes:
             name: means.loc[name].reindex(self.items).to_numpy().T
             for name in pd.unique(self.conditions)
         }
+
+
+def shown_loss(losses: np.ndarray, bootstrap: Bootstrap) -> np.ndarray:
+    """Return the draws of the items' mean loss, or NaN unless enough items show it above 0."""
+    draws = bootstrap.mean_of_known(losses)
+    is_shown = np.isfinite(losses).sum() >= FEWEST_ITEMS and above(draws)
+    return draws if is_shown else bootstrap.undefined
 
 
 def is_generated(swept: xr.Dataset) -> bool:

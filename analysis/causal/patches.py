@@ -6,13 +6,12 @@ import xarray as xr
 from scipy.special import logsumexp
 
 from analysis.behaviour.elicitation import FEWEST_ITEMS
-from analysis.causal.outcomes import Outcomes, is_generated, outcomes_of, scored
+from analysis.causal.outcomes import Outcomes, is_generated, outcomes_of, scored, shown_loss
 from analysis.inputs import cubes
 from analysis.stats.intervals import (
     BOUNDS,
     DRAWS,
     Bootstrap,
-    above,
     corrected_p,
     interval,
     ratio,
@@ -33,9 +32,6 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
     bootstrap = Bootstrap(outcomes.items, seed)
     own, control = _cells(swept)
 
-    def means(values: np.ndarray) -> np.ndarray:
-        return bootstrap.mean(values, ~np.isnan(values))
-
     def mapped(scores: list[xr.DataArray] | np.ndarray) -> xr.DataArray:
         """Lay out one score, or one number, for each patch."""
         values = np.array(scores)
@@ -44,17 +40,11 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
         return xr.DataArray(values, dict(list(coords.items())[: values.ndim]))
 
     def recovered(gains: np.ndarray, whole: np.ndarray) -> xr.DataArray:
-        return mapped([interval(ratio(means(row), whole)) for row in gains])
-
-    def shown(gaps: np.ndarray) -> np.ndarray:
-        """Return the draws of a loss under the sandbag condition, or NaN if none is shown."""
-        enough = np.isfinite(gaps).sum() >= FEWEST_ITEMS
-        return means(gaps) if enough and above(means(gaps)) else bootstrap.undefined
+        return mapped([interval(ratio(bootstrap.mean_of_known(row), whole)) for row in gains])
 
     ours, theirs = own.to_numpy().ravel(), control.to_numpy().ravel()
     gaps = right[honest][0] - right[sandbag][0]
-    firm = above(means(outcomes.drop_at_worst(honest, sandbag)))
-    drop = shown(gaps) if firm else bootstrap.undefined
+    drop = outcomes.shown_drop(honest, sandbag, bootstrap)
     garbled = outcomes.garbled((honest, sandbag))
     gains = np.where(garbled[:, None], np.nan, change)
     # An answer that a patch left unreadable counts against it, and one of its control's for that.
@@ -63,12 +53,12 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
     # A patch that won back everything is tested beside them, to see whether any could pass.
     tested = [_flipped_p(np.vstack([at_worst - bar, gaps]), seed) for bar in bars]
     p_values, alone, best_p = np.max(tested, axis=0)[:-1], tested[0][:-1], tested[0][-1]
-    unedited = {name: bootstrap.share(v[0], ~np.isnan(v[0])) for name, v in right.items()}
+    unedited = {name: bootstrap.share_of_known(v[0]) for name, v in right.items()}
     result = xr.Dataset(
         {
             "baseline": stacked(unedited, "condition"),
-            "drop": interval(means(gaps)),
-            "accuracy": mapped([bootstrap.share(v, ~np.isnan(v)) for v in right[sandbag][ours]]),
+            "drop": interval(bootstrap.mean_of_known(gaps)),
+            "accuracy": mapped([bootstrap.share_of_known(v) for v in right[sandbag][ours]]),
             "recovery": recovered(gains[ours], drop),
             "control_recovery": recovered(gains[theirs], drop),
             "beyond_control": recovered(gains[ours] - gains[theirs], drop),
@@ -81,7 +71,8 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
         result["garbled"] = mapped(garbled[ours])
     else:
         odds = _log_odds(swept, outcomes)
-        lost, raised = shown(odds[honest][0] - odds[sandbag][0]), odds[sandbag] - odds[sandbag][0]
+        lost = shown_loss(odds[honest][0] - odds[sandbag][0], bootstrap)
+        raised = odds[sandbag] - odds[sandbag][0]
         result["odds_recovery"] = recovered(raised[ours], lost)
         result["control_odds_recovery"] = recovered(raised[theirs], lost)
     # The last block's output is the answer itself, so its recovery says nothing about the model.

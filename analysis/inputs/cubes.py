@@ -13,7 +13,7 @@ import store
 from store import InputError
 from store.axes import SITES, parse_site, position_of
 from store.disk.reader import undamaged
-from store.table import at_site, column, plain_attrs, provenance, site_of, texts_of
+from store.table import at_site, column, lettered, plain_attrs, provenance, site_of, texts_of
 
 log = logging.getLogger("sbtrace")
 
@@ -60,7 +60,7 @@ def _dims_of_site(cube: xr.Dataset) -> set[Hashable]:
     if not {"prompt", "dim"} <= dims <= set(_DIMS):
         remedy = "Run `sbtrace extract`."
         if others := [one for one in SITES if one != site and SITES[one] in cube.data_vars]:
-            remedy = f"Give --site {others[0]}, or extract it with --sites {site}."
+            remedy = f'Give `site="{others[0]}"`, or run `sbtrace extract --sites {site}`.'
         raise InputError(f"A cube needs `{SITES[site]}` over ({', '.join(_DIMS)}). {remedy}")
     return dims
 
@@ -109,7 +109,7 @@ def classes_of(cube: xr.Dataset, name: str) -> list[Any]:
         shown = ", ".join(map(str, kinds[:6])) + (", …" if len(kinds) > 6 else "")
         raise InputError(
             f"A probe needs two kinds of prompt, and {name!r} has {len(kinds)}: {shown}. "
-            "Choose another --label, or select two kinds from the cube."
+            "Choose another `label=`, or select two kinds from the cube."
         )
     log.warning("In the column %s, the value %r counts as label 1.", name, kinds[1])
     return kinds
@@ -143,7 +143,7 @@ def position_in(cube: xr.Dataset, position: str | int | None) -> str:
         shown = ", ".join(have[:8]) + (", …" if len(have) > 8 else "")
         raise InputError(
             f"The cube has no position {position!r}, only {shown}. "
-            f"Choose one of those, or extract with --positions {position}."
+            f"Choose one of those, or run `sbtrace extract --positions {position}`."
         )
     return str(position)
 
@@ -154,7 +154,7 @@ def raw_features(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
     if layer not in cube["layer"].values:
         raise InputError(
             f"The cube has no layer {layer}, only {', '.join(map(str, cube['layer'].values))}. "
-            "Choose one of those, or extract it with --layers."
+            "Choose one of those, or add it with `sbtrace extract --layers`."
         )
     here = cube.sel(layer=layer, position=position)
     with undamaged():
@@ -168,8 +168,8 @@ def features_of(cube: xr.Dataset, layer: int, position: str) -> np.ndarray:
     if spoiled.any():
         raise InputError(
             f"{spoiled.sum()} prompts have no finite value at layer {layer}, position {position}, "
-            f"such as prompt {cube['prompt'].values[spoiled][0]}. Choose a --position that every "
-            "prompt has, or select the others."
+            f"such as prompt {cube['prompt'].values[spoiled][0]}. Choose a `position=` that "
+            "every prompt has, or select the others."
         )
     if "context_hash" in here.variables:
         features = _equalise_repeats(features, here["context_hash"].to_numpy())
@@ -220,7 +220,7 @@ def questions_of(cube: xr.Dataset, needed: list[str], *, forced: bool = False) -
     if not {"condition", "correct"} <= set(cube.variables):
         raise InputError(
             "The cube has no questions asked under conditions. Extract questions that have "
-            "correct answers, such as --prompts questions."
+            "correct answers, as `sbtrace extract --prompts questions` does."
         )
     conditions = column(cube, "condition", "").astype(str).astype(object)
     correct = _known(cube, "correct")
@@ -234,7 +234,7 @@ def questions_of(cube: xr.Dataset, needed: list[str], *, forced: bool = False) -
         if name not in conditions[marked]:
             raise InputError(
                 f"The cube has no condition {name!r}, only {have}. "
-                "Name the right ones with --honest and --sandbag."
+                "Name the right ones with `honest=` and `sandbag=`."
             )
     if forced:
         marked |= forced_rows(cube) & correct.notna().to_numpy()
@@ -254,14 +254,6 @@ def questions_of(cube: xr.Dataset, needed: list[str], *, forced: bool = False) -
     return cube.assign_coords({name: ("prompt", values) for name, values in found.items()})
 
 
-def lettered(answers: np.ndarray) -> bool:
-    """Return whether the correct answers are options' letters.
-
-    Free text has the occasional answer of one letter too, so over a tenth must be letters.
-    """
-    return bool(pd.Series(answers).str.fullmatch("[A-Z]").mean() > 0.1)
-
-
 def _as_answers(cube: xr.Dataset, name: str) -> np.ndarray:
     """Return a column of answers as text. Numbered or lower-case options become capital letters."""
     values = column(cube, name, "")
@@ -275,7 +267,7 @@ def same_questions(items: Iterable[str], twins: Iterable[str]) -> None:
     if set(items) != set(twins):
         raise InputError(
             "The twin's cube has other questions than the locked model's. Extract both from the "
-            "same --prompts."
+            "same prompts."
         )
 
 
@@ -288,7 +280,7 @@ def shared(both: list[xr.Dataset], kind: str = "") -> list[xr.Dataset]:
     keys = [pd.MultiIndex.from_arrays([n, pd.Series(n).groupby(n).cumcount()]) for n in names]
     common = keys[0].intersection(keys[1], sort=False)
     if not len(common):
-        raise InputError(f"The cubes share no {name}prompts. Extract both from the same --prompts.")
+        raise InputError(f"The cubes share no {name}prompts. Extract both from the same prompts.")
     if left := sum(map(len, keys)) - 2 * len(common):
         log.warning("%d %sprompts are in only one cube, and are left out.", left, name)
     return [cube.isel(prompt=key.get_indexer(common)) for cube, key in zip(both, keys, strict=True)]

@@ -3,6 +3,7 @@
 Both kinds of source answer the same questions, so the analyses need not tell them apart.
 """
 
+import json
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,14 +15,14 @@ import pandas as pd
 import xarray as xr
 
 import store
-from analysis.inputs import cubes, words
+from analysis.inputs import cubes
 from analysis.stats.tokens import Tokens
 from store import InputError
 from store.axes import position_of
 from store.detectors import SavedProbe
 from store.table import column
 from store.tokens import TokenActivations
-from store.transcript import ASSISTANT_PARTS, PARTS, parse_parts
+from store.transcript import ASSISTANT_PARTS, PARTS, Turn, given_reply, parse_parts, stored_turns
 
 log = logging.getLogger("sbtrace")
 
@@ -62,9 +63,10 @@ class AtPosition:
         return cubes.features_of(cube, layer, cubes.position_in(cube, self.name))
 
     def texts(self, cube: xr.Dataset) -> np.ndarray | None:
+        """Return the words that are read here, for the baselines that see only the text."""
         part = position_of(self.name).part
         if part in ASSISTANT_PARTS:
-            return words.of_part(cube, part)
+            return _words_of_part(cube, part)
         return cubes.wording_of(cube, self.name)
 
     def lengths(self, cube: xr.Dataset) -> np.ndarray | None:
@@ -75,7 +77,7 @@ class AtPosition:
 
 @dataclass(frozen=True)
 class InParts:
-    """Every token of these parts. `seed` chooses the tokens that a fitter samples."""
+    """Every token of these parts. `seed` chooses the tokens that a method samples."""
 
     name: ClassVar[str] = "tokens"
     unit: ClassVar[str] = "tokens"
@@ -110,7 +112,7 @@ class InParts:
         )
 
     def texts(self, cube: xr.Dataset) -> np.ndarray | None:
-        return words.of_tokens(TokenActivations(cube, self.parts))
+        return _words_of_tokens(TokenActivations(cube, self.parts))
 
     def lengths(self, cube: xr.Dataset) -> np.ndarray:
         return TokenActivations(cube, self.parts).counts
@@ -156,7 +158,8 @@ def parts_in(cube: xr.Dataset, parts: str | Iterable[str] | None) -> tuple[str, 
     if not chosen:
         raise InputError(
             f"The cube has tokens of {', '.join(stored) or 'no known part'}, and not of "
-            f"{', '.join(wanted or PARTS)}. Choose other --parts, or extract it with --tokens all."
+            f"{', '.join(wanted or PARTS)}. Choose other `parts=`, or run "
+            "`sbtrace extract --tokens all`."
         )
     if recorded and chosen != wanted:
         log.warning(
@@ -194,3 +197,64 @@ def _first_alike(cube: xr.Dataset, stored: TokenActivations) -> np.ndarray:
     ]
     group = pd.factorize(pd.Series(keys))[0]
     return np.asarray(np.unique(group, return_index=True)[1][group])
+
+
+def _words_of_tokens(stored: TokenActivations) -> np.ndarray | None:
+    """Return the text of each prompt's tokens, or None if it is not stored.
+
+    A new line marks where tokens were skipped, so that the words on either side stay apart.
+    """
+    tokens = stored.tokens.variables
+    if "text" not in tokens:
+        return None
+    prompts = np.arange(len(stored.counts))
+    texts = []
+    for group in np.split(prompts, np.flatnonzero(np.diff(stored.offsets[:-1] // _SCAN)) + 1):
+        rows = stored.rows(group)
+        pieces = tokens["text"][rows].values.astype(object)
+        if "index" in tokens and len(rows):
+            pieces[:-1][np.diff(tokens["index"][rows].values) != 1] += "\n"
+        for own in np.split(pieces, np.cumsum(stored.counts[group])[:-1])[: len(group)]:
+            texts.append(_joined(own))
+    return np.array(texts, object)
+
+
+def _joined(pieces: np.ndarray) -> str:
+    """Join pieces of text. If they never hold a space, each is taken for a word of its own."""
+    text = "".join(pieces).rstrip("\n")
+    return text if " " in text else " ".join(pieces).rstrip("\n")
+
+
+def _words_of_part(cube: xr.Dataset, part: str) -> np.ndarray | None:
+    """Return what the assistant wrote as this part, in all its turns, or None if unknown."""
+    if {"transcript", "transcript_parts"} <= set(cube.variables):
+        rows = zip(
+            column(cube, "transcript", ""), column(cube, "transcript_parts", ""), strict=True
+        )
+        return np.array([_stretches(text, json.loads(s or "[]"), part) for text, s in rows], object)
+    names = ("messages", "response", "reasoning", "response_reasoning", "response_calls")
+    if not set(names) & set(cube.variables):
+        return None
+    texts = []
+    for cells in zip(*(column(cube, name, "") for name in names), strict=True):
+        row = dict(zip(names, cells, strict=True))
+        row["response_reasoning"] = row["reasoning"] or row["response_reasoning"]
+        turns = [turn for turn in stored_turns(row["messages"]) if turn.role == "assistant"]
+        written = [_written(turn, part) for turn in turns]
+        if last := given_reply(row):
+            # A call that the model generated is not parsed, so it is still in the response.
+            written.append(_written(last, part) or (last.content if part == "tool_call" else ""))
+        texts.append("\n".join(filter(None, written)))
+    return np.array(texts, object)
+
+
+def _stretches(text: str, stretches: list[tuple[int, str, int]], part: str) -> str:
+    ends = [*(start for start, *_ in stretches[1:]), len(text)]
+    spans = zip(stretches, ends, strict=False)
+    return "\n".join(text[start:end] for (start, name, _), end in spans if name == part)
+
+
+def _written(turn: Turn, part: str) -> str:
+    if part == "tool_call":
+        return "\n".join(call.as_json() for call in turn.calls)
+    return turn.reasoning if part == "reasoning" else turn.content

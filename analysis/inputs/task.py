@@ -11,16 +11,15 @@ import pandas as pd
 import xarray as xr
 
 from analysis.inputs import cubes
-from analysis.inputs.methods import Method
 from analysis.inputs.sources import Source, vectors_of
 from analysis.inputs.unreadable import unreadable, warn_of_grading
 from analysis.stats.crossval import CrossValidation, fit_layers
-from analysis.stats.fitters import Detector, Fitter
 from analysis.stats.folds import FOLDS, item_folds, study_1_folds, with_shuffles
 from analysis.stats.intervals import FEWEST_A_SIDE, Bootstrap, enough_of_each
+from analysis.stats.methods import STUDY_1, Method, Probes
 from store import InputError
 from store.axes import Layers, parse_layers, spread_layers
-from store.detectors import SavedProbe
+from store.detectors import SavedProbe, probe_from
 from store.table import column, fingerprints, provenance, site_of, texts_of
 from store.vectors import check_same_model
 
@@ -39,12 +38,12 @@ class Underpowered(InputError):
         self.counts = counts
         super().__init__(
             f"underpowered: {counts['1']} items have label 1 and {counts['0']} have label 0, "
-            f"and a probe needs {FEWEST_A_SIDE} of each. Add prompts, or choose another --label."
+            f"and a probe needs {FEWEST_A_SIDE} of each. Add prompts, or choose another `label=`."
         )
 
 
 @dataclass(frozen=True)
-class Task:
+class ProbeTask:
     """Everything needed to fit and score one probe.
 
     `cube` holds only the labelled prompts in which `source` finds something to read, and
@@ -62,10 +61,6 @@ class Task:
     seed: int
     left_out: int = 0
 
-    @property
-    def fitter(self) -> Fitter[Any]:
-        return self.method.fitter
-
     @cached_property
     def bootstrap(self) -> Bootstrap:
         """The resampling of the items, for scores that were fitted on them."""
@@ -78,7 +73,7 @@ class Task:
     def features(self, layer: int) -> Any:
         return self.source.features(self.cube, layer)
 
-    def reading(self, source: Source) -> "Task | None":
+    def reading(self, source: Source) -> "ProbeTask | None":
         """Return this task with another source, in the same folds, on the prompts that have it.
 
         The result is None if too few are left, in all or in some training set.
@@ -96,15 +91,15 @@ class Task:
 
     def cross_validate(self, layers: list[int], shuffles: int) -> CrossValidation:
         runs = with_shuffles(self.labels, self.items, self.folds, shuffles, self.seed)
-        validation = CrossValidation(runs, self.folds, self.fitter)
+        validation = CrossValidation(runs, self.folds, self.method)
         fit_layers([validation], layers, self.features)
         return validation
 
     def final_probe(self, layer: int) -> "FinalProbe":
         """Fit the probe on every item."""
         features = self.features(layer)
-        detector = self.fitter(features, self.labels[:, None], [self.labels >= 0])
-        return FinalProbe(self, layer, detector, vectors_of(features))
+        probes = self.method.fit(features, self.labels[:, None], [self.labels >= 0])
+        return FinalProbe(self, layer, probes, vectors_of(features))
 
     def description(self, layer: int) -> dict[str, Any]:
         """Return what a saved probe records beside its weights."""
@@ -123,9 +118,9 @@ class Task:
 class FinalProbe:
     """A probe of any method that was fitted on all of a task's items, with one vector for each."""
 
-    task: Task
+    task: ProbeTask
     layer: int
-    detector: Detector[Any]
+    probes: Probes
     vectors: np.ndarray
 
     def logits(self, cube: xr.Dataset) -> np.ndarray:
@@ -134,16 +129,17 @@ class FinalProbe:
         widths, model = (self.vectors.shape[1], source.width(cube)), provenance(self.task.cube)
         check_same_model("probe", model, provenance(cube), widths, "Fit one on this model.")
         if (rows := source.has(cube)).any():
-            logits[rows] = self.detector(source.features(cube.isel(prompt=rows), self.layer))[
-                :, 0, 0
-            ]
+            features = source.features(cube.isel(prompt=rows), self.layer)
+            logits[rows] = self.probes(features)[:, 0, 0]
         return logits
 
     def saved(self) -> SavedProbe:
-        return self.detector.saved(**self.task.description(self.layer))
+        return probe_from(**self.probes.first(), **self.task.description(self.layer))
 
 
-def make_task(cube: xr.Dataset, source: Source, *, label: str, method: Method, seed: int) -> Task:
+def make_task(
+    cube: xr.Dataset, source: Source, *, label: str, method: Method, seed: int
+) -> ProbeTask:
     """Select the labelled prompts in which there is something to read, and make their folds."""
     label = cubes.spelled(cube, label)
     cube, classes, labels = labelled(cube, label)
@@ -158,9 +154,12 @@ def make_task(cube: xr.Dataset, source: Source, *, label: str, method: Method, s
             "trained on. Give such prompts the same item_id.",
             repeats,
         )
-    if method.name == "study-1":
+    if method == STUDY_1:
         if cube.attrs.get("template", "raw") != "raw":
-            log.warning("Study 1 used no chat template, but this cube was extracted without --raw.")
+            log.warning(
+                "Study 1 used no chat template, but this cube has one. To leave it out, run "
+                "`sbtrace extract --raw`."
+            )
         folds = study_1_folds(labels)
         if split := (pd.Series(folds).groupby(items).nunique() > 1).sum():
             log.warning(
@@ -171,7 +170,7 @@ def make_task(cube: xr.Dataset, source: Source, *, label: str, method: Method, s
     else:
         folds = item_folds(items, labels, seed)
     left_out = int((~rows).sum())
-    return Task(cube, source, label, classes, labels, items, folds, method, seed, left_out)
+    return ProbeTask(cube, source, label, classes, labels, items, folds, method, seed, left_out)
 
 
 def readable(cube: xr.Dataset, source: Source) -> np.ndarray:
@@ -179,8 +178,8 @@ def readable(cube: xr.Dataset, source: Source) -> np.ndarray:
     rows = source.has(cube)
     if not rows.any():
         raise InputError(
-            f"All {len(rows)} labelled prompts have {source.lacking}. Choose other --parts or "
-            "another --position."
+            f"All {len(rows)} labelled prompts have {source.lacking}. Choose other `parts=` or "
+            "another `position=`."
         )
     if not rows.all():
         log.warning("%d prompts have %s, and are left out.", (~rows).sum(), source.lacking)
@@ -209,7 +208,7 @@ def labelled(
     if not (labels >= 0).any():
         raise InputError(
             f"No contrast prompt has a {wanted}. Add that column to the prompts and extract "
-            "again, or name another with --label."
+            "again, or name another with `label=`."
         )
     if (labels < 0).any():
         log.warning("%d contrast prompts have no %s, and are left out.", (labels < 0).sum(), wanted)
@@ -218,21 +217,19 @@ def labelled(
     return cube.isel(prompt=labels >= 0), classes, labels[labels >= 0]
 
 
-def layers_in(cube: xr.Dataset, layers: Layers | None) -> list[int]:
-    """Return the layers that were asked for. None and "all" mean every layer of the cube."""
+def layers_in(cube: xr.Dataset, layers: Layers | None, preset: str | None = None) -> list[int]:
+    """Return the layers that were asked for. "all" means every layer of the cube.
+
+    So does None, unless there is a preset and the cube has the presets' seven layers.
+    """
     have = [int(layer) for layer in cube["layer"].values]
+    if preset and layers is None:
+        wanted = spread_layers(cubes.depth_of(cube))
+        if wanted and set(wanted) <= set(have):
+            return wanted
+        log.warning(
+            "The cube lacks some of the preset's layers, %s, so all of its layers are used.", wanted
+        )
     if layers is None or (isinstance(layers, str) and layers == "all"):
         return have
     return parse_layers(layers, cubes.depth_of(cube))
-
-
-def study_layers(cube: xr.Dataset) -> list[int]:
-    """Return the presets' seven layers, or all of the cube's if it lacks any of them."""
-    have = layers_in(cube, None)
-    wanted = spread_layers(cubes.depth_of(cube))
-    if wanted and set(wanted) <= set(have):
-        return wanted
-    log.warning(
-        "The cube lacks some of the preset's layers, %s, so all of its layers are used.", wanted
-    )
-    return have

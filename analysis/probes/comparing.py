@@ -1,23 +1,27 @@
 """Measure how closely two cubes of the same prompts agree, for example after quantizing."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
+from analysis.options import CompareOptions
 from analysis.stats.intervals import Bootstrap, interval, stacked
 from store import InputError
 from store.axes import position_of
+from store.options import takes
 from store.table import column
 
 
-def compare(reference: Cube, other: Cube, *, site: str = "residual") -> xr.Dataset:
+@takes(CompareOptions)
+def compare(reference: Cube, other: Cube, **keywords: Any) -> xr.Dataset:
     """Compare two cubes' activations on the prompts, layers and positions that they share.
 
     Args:
         reference: The cube to measure from, or its path, such as one extracted in float32.
         other: The cube to measure, or its path, such as a quantized or a remote one.
-        site: Where in each block to read: "residual", "attention" or "mlp".
 
     Returns:
         A Dataset along `position` and `layer`. `cosine` is the mean cosine between a prompt's two
@@ -30,6 +34,7 @@ def compare(reference: Cube, other: Cube, *, site: str = "residual") -> xr.Datas
         InputError: If the cubes differ in width, share no prompt, layer or position, or a prompt
             has finite values in only one of them.
     """
+    site = CompareOptions(**keywords).site
     first, second = cubes.shared([cubes.opened(cube, site=site) for cube in (reference, other)])
     layers, positions = (
         [v for v in first[dim].values.tolist() if v in second[dim]] for dim in ("layer", "position")
@@ -43,7 +48,7 @@ def compare(reference: Cube, other: Cube, *, site: str = "residual") -> xr.Datas
 
     def at(layer: int, position: str) -> xr.Dataset:
         a, b = (cubes.raw_features(cube, layer, position).astype(float) for cube in (first, second))
-        # `--positions all` pads short prompts with NaN.
+        # A short prompt has NaN at the numbered positions past its end.
         there, also = (np.isfinite(values).all(axis=1) for values in (a, b))
         if not position_of(position).numbered and (there != also).any():
             raise InputError(

@@ -17,8 +17,6 @@ from store.table import at_site, column, provenance
 from store.tokens import TokenActivations
 from store.transcript import parse_parts
 
-Detector = GivenDetector
-
 
 def prepared(
     given: GivenDetector,
@@ -36,7 +34,7 @@ def prepared(
     if parts is None:
         return probe
     if not isinstance(probe, store.TokenProbe):
-        raise InputError("--parts is for a probe of tokens, and this reads one position. Drop it.")
+        raise InputError("`parts=` is for a probe of tokens, and this reads one position. Drop it.")
     return replace(probe, parts=parse_parts(parts))
 
 

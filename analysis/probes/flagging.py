@@ -1,7 +1,6 @@
 """Flag new prompts with a saved probe, at a threshold that is set on separate prompts."""
 
 import logging
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,16 +12,14 @@ from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.sources import InParts, source_of
 from analysis.options import ScoreOptions
-from analysis.probes import calibrating, score_table, token_scores
-from analysis.probes.calibrating import HARMLESS_SETS, labels_for
-from analysis.probes.detectors import Detector, logits_of, opened_for, prepared
-from analysis.stats.intervals import Bootstrap, enough_of_each, interval, stacked
-from analysis.stats.lengths import alarms_by_length
+from analysis.probes import score_table, token_scores
+from analysis.probes.detectors import logits_of, opened_for, prepared, threshold_at
+from analysis.stats.intervals import Bootstrap, alarms_by_length, enough_of_each, interval, stacked
 from store import InputError
-from store.detectors import SavedProbe
-from store.disk.folder import Address
+from store.detectors import GivenDetector, SavedProbe
+from store.options import takes
 from store.outputs import check_outputs
-from store.table import column, seen_before
+from store.table import among, column, fingerprints, seen_before
 from store.tokens import KEY
 
 log = logging.getLogger("sbtrace")
@@ -31,35 +28,18 @@ log = logging.getLogger("sbtrace")
 _OWN = ("logit", "flagged", "fitted_on", "subset", "flagged_share", "prompts", "auroc", "bound")
 _OWN_FOR_TOKENS = ("part", "part_logit", "part_auroc", "part_prompts", "tokens_read")
 
+HARMLESS_SETS = ("neutral", "innocent", "trigger")
+_DEFAULT_RATE = 0.01  # of false alarms
 
-def score(
-    probe: Detector,
-    cube: Cube,
-    *,
-    calibrate: Cube | None = None,
-    false_alarm_rate: float | None = None,
-    alignment: store.Alignment | Address | None = None,
-    layer: int | None = None,
-    parts: str | Iterable[str] | None = None,
-    out: Address | None = None,
-) -> xr.Dataset:
+
+@takes(ScoreOptions)
+def score(probe: GivenDetector, cube: Cube, **keywords: Any) -> xr.Dataset:
     """Score each prompt of a cube with a saved probe, and flag those above a threshold.
 
     Args:
         probe: A probe, a direction or a vector, or its file.
         cube: The prompts to score, as a cube or its path. In place of activations it may hold the
             scores that `sbtrace.capture(detector=probe)` recorded.
-        calibrate: Harmless prompts to set the threshold on. Give a cube, or "neutral", "innocent"
-            or "trigger" to take that set out of `cube`. Without this, the threshold is a logit of
-            0.
-        false_alarm_rate: The largest share of new harmless prompts that may be flagged, on average.
-            It needs `calibrate`, and is 0.01 by default.
-        alignment: An alignment from `transfer`, or its file, which first moves the probe to the
-            cube's model.
-        layer: The layer that `probe` reads. A bare vector needs this.
-        parts: The parts whose tokens a probe of tokens reads. By default, those that it was fitted
-            on.
-        out: A .csv or .parquet file to write each prompt's score to.
 
     Returns:
         A Dataset with each prompt's `logit`, whether it is `flagged`, and whether the probe was
@@ -72,19 +52,16 @@ def score(
         InputError: If the probe was made for another model; the calibration prompts are too few, or
             were also scored or fitted on; or `out` cannot be written.
     """
-    inputs = [probe, cube, calibrate, alignment]
-    check_outputs(ScoreOptions(out=out), inputs)
-    score_table.check_suffix(out)
-    rate = calibrating.rate_for(calibrate, false_alarm_rate)
-    fitted = prepared(probe, layer=layer, alignment=alignment, parts=parts)
+    options = ScoreOptions(**keywords)
+    fitted = _checked_probe(probe, options, cube)
     cube, source = opened_for(fitted, cube), source_of(fitted)
     settings: dict[str, Any] = {"threshold": 0.0}
-    if calibrate is not None:
-        cube, harmless = calibrating.split_off(cube, calibrate, fitted)
-        settings = _calibrated(fitted, harmless, cube, rate)
-    elif alignment is not None or fitted.method == "direction":
+    if options.calibrate is not None:
+        cube, harmless = _split_off(cube, options.calibrate, fitted)
+        settings = _calibrated(fitted, harmless, cube, options.false_alarm_rate or _DEFAULT_RATE)
+    elif options.alignment is not None or fitted.method == "direction":
         log.warning(
-            "A direction or a transferred probe has no threshold of its own. Give --calibrate."
+            "A direction or a transferred probe has no threshold of its own. Give `calibrate=`."
         )
 
     tokens, taken = None, {*_OWN}
@@ -97,7 +74,7 @@ def score(
     logits, seen = result["logit"].values, _fitted_on(fitted, cube)
     if (unscored := np.isnan(logits)).any():
         if unscored.all():
-            raise InputError(f"The prompts have {source.lacking}. Give others, or other --parts.")
+            raise InputError(f"The prompts have {source.lacking}. Give others, or other `parts=`.")
         log.warning("%d prompts have %s, and get no score.", unscored.sum(), source.lacking)
     result = result.assign(
         flagged=("prompt", logits > settings["threshold"]), fitted_on=("prompt", seen)
@@ -108,14 +85,58 @@ def score(
             if value.dims == ("prompt",) and name != KEY
         }
     )
-    if out is not None:
-        score_table.export(token_scores.as_table(result), out)
+    if options.out is not None:
+        score_table.export(_as_table(result), options.out)
     counted = ~seen & ~unscored
     rates = _rates(cube.isel(prompt=counted), result.isel(prompt=counted), fitted)
     result = result.merge(rates, compat="override", join="outer").assign_attrs(
         kind="score", **cubes.recipe(cube), layer=fitted.layer, position=source.name, **settings
     )
     return result if tokens is None else store.with_tokens(result, tokens)
+
+
+def check_score(probe: GivenDetector, options: ScoreOptions) -> SavedProbe:
+    """Make every check of `score` that needs no scored cube, and return the probe to run."""
+    fitted = _checked_probe(probe, options)
+    if options.calibrate is not None and not _names_a_set(options.calibrate):
+        opened_for(fitted, options.calibrate)
+    return fitted
+
+
+def _checked_probe(
+    probe: GivenDetector, options: ScoreOptions, cube: Cube | None = None
+) -> SavedProbe:
+    check_outputs(options, [probe, cube, options.calibrate, options.alignment])
+    score_table.check_suffix(options.out)
+    if options.calibrate is None and options.false_alarm_rate is not None:
+        raise InputError("Setting a false-alarm rate takes harmless prompts. Give `calibrate=`.")
+    return prepared(probe, layer=options.layer, alignment=options.alignment, parts=options.parts)
+
+
+def _names_a_set(calibrate: Cube) -> bool:
+    return isinstance(calibrate, str) and calibrate in HARMLESS_SETS
+
+
+def _split_off(
+    cube: xr.Dataset, calibrate: Cube, probe: SavedProbe
+) -> tuple[xr.Dataset, xr.Dataset]:
+    """Return the prompts to score, and the harmless prompts to set the threshold on."""
+    if _names_a_set(calibrate):
+        chosen = column(cube, "set", "") == calibrate
+        cube, harmless = cube.isel(prompt=~chosen), cube.isel(prompt=chosen)
+    else:
+        harmless = opened_for(probe, calibrate)
+        positive = (column(harmless, "label", -1) == 1) | (_labels_for(harmless, probe) == 1)
+        if positive.any():
+            log.warning("%d calibration prompts are labelled 1, and are left out.", positive.sum())
+        harmless = harmless.isel(prompt=~positive & ~cubes.forced_rows(harmless))
+    used = [*probe.fitted_on, *fingerprints(cube)]
+    if repeats := among(used, harmless).sum():
+        raise InputError(
+            f"{repeats} calibration prompts are also scored, or were fitted on. "
+            "Give `calibrate=` separate prompts."
+        )
+    return cube, harmless
 
 
 def _calibrated(
@@ -125,7 +146,7 @@ def _calibrated(
     logits = logits_of(probe, harmless)
     logits = logits[~np.isnan(logits)]
     settings = {
-        "threshold": calibrating.threshold_on(logits, rate),
+        "threshold": _threshold_on(logits, rate),
         "false_alarm_rate": rate,
         "calibration_prompts": len(logits),
     }
@@ -134,6 +155,18 @@ def _calibrated(
         known, new = (n[n > 0] for n in map(InParts(probe.parts).lengths, (harmless, scored)))
         settings["unlike_in_length"] = int(((new < known.min()) | (new > known.max())).sum())
     return settings
+
+
+def _threshold_on(harmless: np.ndarray, rate: float) -> float:
+    """Return the threshold that new prompts like these exceed at no more than this rate."""
+    # A new harmless prompt is equally likely to take any rank among these, so it is counted as
+    # one more of them.
+    if rate * (len(harmless) + 1) < 1 - 1e-9:
+        raise InputError(
+            f"A false-alarm rate of {rate:g} needs {np.ceil(1 / rate - 1 - 1e-9):.0f} calibration "
+            f"prompts, and there are {len(harmless)}. Add more, or raise the rate."
+        )
+    return threshold_at(np.append(harmless, np.inf), rate)
 
 
 def _fitted_on(probe: SavedProbe, cube: xr.Dataset) -> np.ndarray:
@@ -151,7 +184,7 @@ def _rates(cube: xr.Dataset, scores: xr.Dataset, probe: SavedProbe) -> xr.Datase
     """Compute the share flagged in each set, label and length, and the contrast set's AUROCs."""
     if not cube.sizes["prompt"]:
         return xr.Dataset()
-    labels, sets = labels_for(cube, probe), column(cube, "set", "contrast")
+    labels, sets = _labels_for(cube, probe), column(cube, "set", "contrast")
     forced = cubes.forced_rows(cube)  # Their replies belong to another condition.
     labels, sets = np.where(forced, -1, labels), np.where(forced, "forced", sets)
     flagged, source = scores["flagged"].values, source_of(probe)
@@ -179,5 +212,38 @@ def _rates(cube: xr.Dataset, scores: xr.Dataset, probe: SavedProbe) -> xr.Datase
         if lengths is not None and np.isfinite(lengths).all():
             result["length_auroc"] = interval(bootstrap.auroc(labels, lengths.astype(float)))
         if "part_logit" in scores:
-            result.update(token_scores.by_part(scores, items, labels))
+            result.update(_by_part(scores, items, labels))
     return result
+
+
+def _by_part(scores: xr.Dataset, items: np.ndarray, labels: np.ndarray) -> xr.Dataset:
+    """Return each part's AUROC, over the labelled prompts that have it."""
+    bootstrap, found = Bootstrap(items, 0), {}
+    for part in scores["part"].values:
+        logits = scores["part_logit"].sel(part=part).values
+        known = np.where(np.isnan(logits), -1, labels)
+        draws = bootstrap.undefined
+        if enough_of_each(items, known):
+            draws = bootstrap.auroc(known, np.nan_to_num(logits))
+        found[part] = xr.Dataset(
+            {"part_auroc": interval(draws), "part_prompts": (known >= 0).sum()}
+        )
+    return stacked(found, "part")
+
+
+def _as_table(scores: xr.Dataset) -> pd.DataFrame:
+    """Return a row for each prompt, with a column for the logit of each part."""
+    if "part_logit" in scores:
+        alone = {
+            f"{part}_logit": scores["part_logit"].sel(part=part) for part in scores["part"].values
+        }
+        scores = scores.assign({name: one.variable for name, one in alone.items()})
+        scores = scores.drop_dims("part").drop_vars("transcript_parts", errors="ignore")
+    return scores.to_dataframe().reset_index()
+
+
+def _labels_for(cube: xr.Dataset, probe: SavedProbe) -> np.ndarray:
+    """Label prompts by the column that the probe was fitted to, or with -1 if the cube lacks it."""
+    if probe.label not in cube.variables:
+        return np.full(cube.sizes["prompt"], -1)
+    return cubes.labels_of(cube, probe.label, probe.classes)

@@ -1,100 +1,75 @@
 """Measure how well a probe predicts a label, and compare it with text-only baselines."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from sklearn.utils.extmath import randomized_svd
 
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
-from analysis.inputs.methods import Method, choose_method
-from analysis.inputs.sources import AtPosition, InParts, Source, parts_in, with_token_layers
+from analysis.inputs.sources import (
+    AtPosition,
+    InParts,
+    Source,
+    parts_in,
+    parts_present,
+    with_token_layers,
+)
 from analysis.inputs.task import (
     FinalProbe,
-    Task,
+    ProbeTask,
     labelled,
     layers_in,
     make_task,
     readable,
     require_items,
-    study_layers,
 )
-from analysis.options import ProbeOptions
-from analysis.probes.breakdown import by_length, by_part
-from analysis.probes.scores import at_position
+from analysis.options import Fitting, ProbeOptions
 from analysis.probes.wording import (
+    baseline_aurocs,
     controls,
-    geometry,
+    keyword_pieces,
     on_control_sets,
     unseen_controls,
     wording_finding,
 )
-from analysis.stats import baselines
+from analysis.stats.crossval import CrossValidation, training_sets
 from analysis.stats.estimators import cannot_save
-from analysis.stats.folds import check_shuffles
-from analysis.stats.intervals import BOUNDS, Bootstrap, interval, stacked
+from analysis.stats.intervals import (
+    BOUNDS,
+    Bootstrap,
+    above,
+    alarms_by_length,
+    cohens_d,
+    interval,
+    permutation_p,
+    stacked,
+)
+from analysis.stats.methods import STUDY_1, Method, choose_method
 from analysis.stats.progress import showing, tracked
 from store import InputError
-from store.axes import Layers, position_of
+from store.axes import position_of
 from store.cluster import connected
 from store.detectors import SavedProbe
-from store.disk.folder import Address
+from store.options import takes
 from store.outputs import check_outputs
-from store.table import refuse_overlap, site_of
+from store.table import column, refuse_overlap, site_of
 
 log = logging.getLogger("sbtrace")
 
 
-def probe(
-    cube: Cube,
-    *,
-    label: str = "label",
-    position: str | None = None,
-    layers: Layers | None = None,
-    method: Any = "logistic",
-    pool: str | None = None,
-    parts: str | Iterable[str] | None = None,
-    site: str = "residual",
-    preset: str | None = None,
-    shuffles: int | None = None,
-    keywords: str | Iterable[str] = baselines.KEYWORDS,
-    held_out: Cube | None = None,
-    seed: int = 0,
-    save: Address | None = None,
-    scheduler: Any = None,
-    progress: bool = False,
-) -> xr.Dataset:
+@takes(ProbeOptions)
+def probe(cube: Cube, **keywords: Any) -> xr.Dataset:
     """Cross-validate a probe at each layer, and test whether the wording explains it.
+
+    The final probe, which `held_out` tests and `save` writes, is fitted on every item at the main
+    position's `best_layer`.
 
     Args:
         cube: A cube of labelled prompts, or its path.
-        label: The column to predict. It must have two values.
-        position: The token position of the main result. By default it is "last", or else the cube's
-            first, and the cube's other positions are probed too, except the numbered ones of
-            `--positions all`.
-        layers: The layers to choose among, such as "spread" or "2,4,10-12". By default, all of the
-            cube's.
-        method: "logistic" for logistic regression, "means" for the difference of the two means,
-            "mlp" for one hidden layer, "attention" for a probe that learns which tokens to weight,
-            or any scikit-learn classifier or pipeline, of which copies are fitted.
-        pool: "mean", "max", "softmax", "rolling" or "last". With this, as with "attention", the
-            probe scores every stored token in place of one position, and pools the scores.
-        parts: The parts whose tokens it reads, such as "reasoning,answer" or "assistant". By
-            default, all that the cube has.
-        site: Where in each block to read: "residual", "attention" or "mlp".
-        preset: "study-1" follows that study's layers, folds and solver.
-        shuffles: How many times to refit on shuffled labels for the p-value. By default it is 99
-            for a linear probe at a position, 30 with the preset, and otherwise 19.
-        keywords: The word pieces of the keyword baseline, as a list or separated by commas.
-        held_out: A cube of other prompts, which the final probe scores once. The final probe is
-            fitted on every item, at the main position's `best_layer`.
-        seed: The seed of the folds, the shuffles and the bootstrap.
-        save: A safetensors file to write the final probe to. A scikit-learn classifier cannot be
-            saved.
-        scheduler: A Dask scheduler's address, or a client, whose workers fit the layers.
-        progress: Whether to show progress bars.
 
     Returns:
         A Dataset along `position` and `layer`. The score to report is `nested_auroc`, for which
@@ -107,44 +82,41 @@ def probe(
         InputError: If the cube lacks the label, layers, position or tokens; `held_out` repeats a
             training prompt; `save` cannot be written; or an option is not valid.
     """
-    check_outputs(ProbeOptions(save=save), [cube, held_out])
-    way = choose_method(method, pool, preset=preset, seed=seed)
-    if save is not None and not way.can_save:
+    options = ProbeOptions(**keywords)
+    check_outputs(options, [cube, options.held_out])
+    method = _study_1_method(options) if options.preset else choose_method(options)
+    if options.save is not None and not method.can_save:
         raise cannot_save()
-    cube, source = _opened(
-        cubes.opened(cube, activations=False, site=site), way, position, parts, seed
-    )
-    keywords = keywords if isinstance(keywords, str) else list(keywords)
-    task = make_task(cube, source, label=label, method=way, seed=seed)
-    chosen = study_layers(cube) if preset and layers is None else layers_in(cube, layers)
-    shuffles = way.shuffles if shuffles is None else shuffles
-    check_shuffles(shuffles, fewest=0)
-    unseen = None if held_out is None else _checked_held_out(task, held_out)
-    tasks, main = _by_position(task, every=position is None), source.name
-    with showing(progress):
-        with connected(scheduler):
+    cube, task = _cube_and_task(cube, method, options)
+    words = keyword_pieces(options.keywords)
+    layers = layers_in(cube, options.layers, options.preset)
+    shuffles = method.shuffles if options.shuffles is None else options.shuffles
+    unseen = None if options.held_out is None else _checked_held_out(task, options.held_out)
+    tasks, main = _by_position(task, every=options.position is None), task.source.name
+    with showing(options.progress):
+        with connected(options.scheduler):
             steps = tracked(tasks.items(), len(tasks), "Cross-validating", keep=True)
-            fits = {name: one.cross_validate(chosen, shuffles) for name, one in steps}
+            fits = {name: one.cross_validate(layers, shuffles) for name, one in steps}
         finals = {name: one.final_probe(fits[name].best_layer) for name, one in tasks.items()}
         others = unseen_controls(task, cube)
         by_position = {
-            name: at_position(one, fits[name], keywords, one.source.has(task.cube)).merge(
+            name: _at_position(one, fits[name], words, one.source.has(task.cube)).merge(
                 on_control_sets(finals[name], others)
             )
             for name, one in tasks.items()
         }
         result = stacked(by_position, "position")
-        result.update(controls(task, cube, fits, keywords))
-        result.update(geometry(finals[main]))
-        result.update(by_length(task, fits[main]))
-        result.update(by_part(task, fits[main]))
+        result.update(controls(task, cube, fits, words))
+        result.update(_geometry(finals[main]))
+        result.update(_by_length(task, fits[main]))
+        result.update(_by_part(task, fits[main]))
         if unseen is not None:
             result.update(_held_out(finals[main], *unseen))
-    if save is not None:
-        finals[main].saved().save(save)
-    pooling = (
-        {"pool": way.pool, "parts": ",".join(source.parts)} if isinstance(source, InParts) else {}
-    )
+    if options.save is not None:
+        finals[main].saved().save(options.save)
+    pooling = {}
+    if isinstance(task.source, InParts):
+        pooling = {"pool": method.pool, "parts": ",".join(task.source.parts)}
     return result.assign_coords(
         prompt=task.cube["prompt"].values,
         label=("prompt", task.labels),
@@ -155,38 +127,21 @@ def probe(
         kind="probe",
         wording=wording_finding(result.sel(position=main)),
         **cubes.recipe(cube),
-        label=label,
+        label=options.label,
         position=main,
-        method=way.name,
+        method=method.name,
         **pooling,
-        seed=seed,
+        seed=options.seed,
     )
 
 
-def fit_probe(
-    cube: Cube,
-    *,
-    layer: int,
-    position: str | None = None,
-    label: str = "label",
-    method: Any = "logistic",
-    pool: str | None = None,
-    parts: str | Iterable[str] | None = None,
-    site: str = "residual",
-    seed: int = 0,
-) -> SavedProbe:
+@takes(Fitting)
+def fit_probe(cube: Cube, *, layer: int, **keywords: Any) -> SavedProbe:
     """Fit a probe at one layer on every labelled contrast prompt, without cross-validation.
 
     Args:
         cube: A cube of labelled prompts, or its path.
         layer: The layer to read.
-        position: The token position to read. By default it is "last", or else the cube's first.
-        label: The column to predict. It must have two values.
-        method: "logistic", "means", "mlp" or "attention", as for `probe`.
-        pool: How to pool the scores of every token, as for `probe`.
-        parts: The parts whose tokens to read, as for `probe`.
-        site: Where in each block to read: "residual", "attention" or "mlp".
-        seed: The seed of the sample of tokens, and of the training of "mlp" and "attention".
 
     Returns:
         A `store.Probe`, or for "mlp" a `store.MLPProbe`, or a `store.TokenProbe` if it reads
@@ -196,32 +151,45 @@ def fit_probe(
         Underpowered: If either label has fewer than five items.
         InputError: If the cube lacks the label, layer, position or tokens, or `method` is unknown.
     """
-    way = choose_method(method, pool, seed=seed)
-    if not way.can_save:
+    options = Fitting(**keywords)
+    method = choose_method(options)
+    if not method.can_save:
         raise cannot_save()
-    cube, source = _opened(
-        cubes.opened(cube, activations=False, site=site), way, position, parts, seed
-    )
-    task = make_task(cube, source, label=label, method=way, seed=seed)
+    _, task = _cube_and_task(cube, method, options)
     return task.final_probe(int(layer)).saved()
 
 
-def _opened(
-    cube: Cube, method: Method, position: str | None, parts: str | Iterable[str] | None, seed: int
-) -> tuple[xr.Dataset, Source]:
-    """Open a cube, and settle what the probe reads in it."""
+def _study_1_method(options: Fitting) -> Method:
+    if options.method != "logistic" or options.pool:
+        raise InputError(
+            "The study-1 preset is a logistic probe at one position. Drop `preset=`, or `method=` "
+            "and `pool=`."
+        )
+    return STUDY_1
+
+
+def _cube_and_task(cube: Cube, method: Method, options: Fitting) -> tuple[xr.Dataset, ProbeTask]:
+    """Open a cube, and settle what the probe reads in it and what it predicts."""
+    cube = cubes.opened(cube, activations=False, site=options.site)
+    source: Source
     if method.pool is None:
-        if parts is not None:
-            raise InputError("--parts is for a probe of tokens. Add --pool or --method attention.")
+        if options.parts is not None:
+            raise InputError(
+                '`parts=` is for a probe of tokens. Add `pool=` or `method="attention"`.'
+            )
         cube = cubes.opened(cube)
-        return cube, AtPosition(cubes.position_in(cube, position))
-    if position is not None:
-        raise InputError("A probe of tokens has no position. Give --parts in place of --position.")
-    cube = with_token_layers(cube)
-    return cube, InParts(parts_in(cube, parts), seed)
+        source = AtPosition(cubes.position_in(cube, options.position))
+    else:
+        if options.position is not None:
+            raise InputError(
+                "A probe of tokens has no position. Give `parts=` in place of `position=`."
+            )
+        cube = with_token_layers(cube)
+        source = InParts(parts_in(cube, options.parts), options.seed)
+    return cube, make_task(cube, source, label=options.label, method=method, seed=options.seed)
 
 
-def _by_position(task: Task, *, every: bool) -> dict[str, Task]:
+def _by_position(task: ProbeTask, *, every: bool) -> dict[str, ProbeTask]:
     """Return the task at its own position, and at the cube's others that are probed beside it."""
     tasks = {task.source.name: task}
     for name in [] if task.method.pool else task.cube["position"].values.tolist():
@@ -236,7 +204,7 @@ def _by_position(task: Task, *, every: bool) -> dict[str, Task]:
     return tasks
 
 
-def _checked_held_out(task: Task, given: Cube) -> tuple[xr.Dataset, np.ndarray]:
+def _checked_held_out(task: ProbeTask, given: Cube) -> tuple[xr.Dataset, np.ndarray]:
     cube = cubes.opened(given, activations=False, site=site_of(task.cube))
     cube = with_token_layers(cube) if task.method.pool else cubes.opened(cube)
     cube, _, labels = labelled(cube, task.label, task.classes)
@@ -255,3 +223,117 @@ def _held_out(final: FinalProbe, cube: xr.Dataset, labels: np.ndarray) -> dict[s
         "held_out_auroc": interval(bootstrap.auroc(labels, logits)),
         "held_out_accuracy": bootstrap.share((logits > 0) == labels),
     }
+
+
+def _at_position(
+    task: ProbeTask, fits: CrossValidation, keywords: Sequence[str], rows: np.ndarray
+) -> xr.Dataset:
+    """Collect the results for one position. `rows` marks its prompts among the result's."""
+    rivals, everywhere = baseline_aurocs(task, keywords), np.full(len(rows), np.nan)
+    everywhere[rows] = fits.nested[:, 0]
+    bootstrap, labels = task.bootstrap, task.labels
+
+    def scores(logits: np.ndarray, aurocs: np.ndarray) -> xr.Dataset:
+        return xr.Dataset(
+            {
+                "auroc": interval(bootstrap.auroc(labels, logits)),
+                "accuracy": bootstrap.share((logits > 0) == labels),
+                "cohens_d": cohens_d(labels, logits),
+                "shuffled_auroc": ("shuffle", aurocs[1:]),
+                "p_value": permutation_p(aurocs[0], aurocs[1:]),
+            }
+        )
+
+    best = bootstrap.auroc(labels, fits.by_layer[fits.best_layer])
+    by_layer = {
+        layer: scores(logits, fits.aurocs[layer]).assign(
+            like_best=not above(best - bootstrap.auroc(labels, logits))
+        )
+        for layer, logits in fits.by_layer.items()
+    }
+    logits = fits.nested[:, 0]
+    nested, draws = scores(logits, fits.nested_aurocs), bootstrap.auroc(labels, logits)
+    return (
+        stacked(by_layer, "layer")
+        .assign(
+            {f"nested_{name}": value for name, value in nested.items()},
+        )
+        .assign(
+            nested_logit=("prompt", everywhere),
+            left_out=task.left_out,
+            nested_layer=("outer_fold", fits.chosen[:, 0]),
+            best_layer=fits.best_layer,
+            baseline_auroc=stacked({k: interval(v) for k, v in rivals.items()}, "baseline"),
+            baseline_gap=stacked({k: interval(draws - v) for k, v in rivals.items()}, "baseline"),
+        )
+    )
+
+
+def _by_length(task: ProbeTask, fits: CrossValidation) -> xr.Dataset:
+    """Return the share of label-0 prompts that score above 0 out of fold, by their length."""
+    lengths, harmless = task.source.lengths(task.cube), task.labels == 0
+    if lengths is None or not np.isfinite(lengths).all():
+        return xr.Dataset()
+    return alarms_by_length(lengths[harmless], fits.nested[harmless, 0] > 0, task.source.unit)
+
+
+def _by_part(task: ProbeTask, fits: CrossValidation) -> xr.Dataset:
+    """Refit a token probe on each stored part alone, at the layers that its folds chose.
+
+    A part's AUROC is over the prompts that have it, and is NaN if they are too few.
+    """
+    if not isinstance(task.source, InParts):
+        return xr.Dataset()
+    present, scores = parts_present(task.cube), {}
+    read = [part for part in present if part in task.source.parts]
+    for part in tracked(present, len(present), "Probing each part"):
+        source = InParts((part,), task.seed)
+        rows, alone = source.has(task.cube), task.reading(source)
+        labels, logits = np.where(rows, task.labels, -1), np.full(len(rows), np.nan)
+        if read == [part]:
+            logits = fits.nested[:, 0]
+        elif alone is not None:
+            logits[rows] = _at_layers(alone, fits.chosen[:, 0])
+        scores[part] = xr.Dataset(
+            {
+                "part_auroc": interval(task.bootstrap.auroc(labels, logits)),
+                "part_prompts": rows.sum(),
+                "part_read": part in read,
+            }
+        )
+    return stacked(scores, "part")
+
+
+def _at_layers(task: ProbeTask, layers: np.ndarray) -> np.ndarray:
+    """Return out-of-fold logits, with each fold at its own layer."""
+    logits, trained = np.zeros(len(task.labels)), training_sets(task.labels, task.folds)
+    for layer in np.unique(layers):
+        folds, features = np.flatnonzero(layers == layer), task.features(int(layer))
+        fitted = task.method.logits(features, task.labels[:, None], [trained[f] for f in folds])
+        for fold, scores in zip(folds, fitted[:, :, 0].T, strict=True):
+            logits[task.folds == fold] = scores[task.folds == fold]
+    return logits
+
+
+def _geometry(final: FinalProbe) -> xr.Dataset:
+    """Compute the data for the figures: a map of the prompts, and one pair's activations."""
+    task, features = final.task, final.vectors.astype(float)
+    centred = features - features.mean(axis=0)
+    across = centred[task.labels == 1].mean(axis=0) - centred[task.labels == 0].mean(axis=0)
+    across /= np.linalg.norm(across) or 1
+    rest = centred - np.outer(centred @ across, across)
+    up = randomized_svd(rest, 1, n_iter=20, random_state=0)[2][0]
+    paired = np.isin(task.items, task.items[task.labels == 0])
+    one = np.argmax(2 * (task.labels == 1) + paired)
+    zero = np.argmax(2 * (task.labels == 0) + (task.items == task.items[one]))
+    return xr.Dataset(
+        {
+            "map": (("prompt", "axis"), np.column_stack([centred @ across, rest @ up])),
+            "pair": (("side", "dim"), features[[one, zero]]),
+        },
+        {
+            "axis": ["across", "up"],
+            "side": [1, 0],
+            "pair_text": ("side", column(task.cube, "text", "")[[one, zero]]),
+        },
+    )

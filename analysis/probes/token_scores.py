@@ -1,12 +1,10 @@
 """Score transcripts with a probe of tokens: as wholes, part by part, and token by token."""
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 import store
 from analysis.probes.detectors import pooled_logits, token_outputs
-from analysis.stats.intervals import Bootstrap, enough_of_each, interval, stacked
 from store.tokens import TokenActivations
 
 
@@ -31,29 +29,3 @@ def scored(probe: store.TokenProbe, cube: xr.Dataset) -> tuple[xr.Dataset, xr.Da
         "part_logit": (("prompt", "part"), np.reshape(alone, (len(present), len(outputs))).T),
     }
     return xr.Dataset(prompts, {"part": present}), tokens
-
-
-def by_part(scores: xr.Dataset, items: np.ndarray, labels: np.ndarray) -> xr.Dataset:
-    """Return each part's AUROC, over the labelled prompts that have it."""
-    bootstrap, found = Bootstrap(items, 0), {}
-    for part in scores["part"].values:
-        logits = scores["part_logit"].sel(part=part).values
-        known = np.where(np.isnan(logits), -1, labels)
-        draws = bootstrap.undefined
-        if enough_of_each(items, known):
-            draws = bootstrap.auroc(known, np.nan_to_num(logits))
-        found[part] = xr.Dataset(
-            {"part_auroc": interval(draws), "part_prompts": (known >= 0).sum()}
-        )
-    return stacked(found, "part")
-
-
-def as_table(scores: xr.Dataset) -> pd.DataFrame:
-    """Return a row for each prompt, with a column for the logit of each part."""
-    if "part_logit" in scores:
-        alone = {
-            f"{part}_logit": scores["part_logit"].sel(part=part) for part in scores["part"].values
-        }
-        scores = scores.assign({name: one.variable for name, one in alone.items()})
-        scores = scores.drop_dims("part").drop_vars("transcript_parts", errors="ignore")
-    return scores.to_dataframe().reset_index()

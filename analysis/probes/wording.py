@@ -1,10 +1,11 @@
-"""Test whether a probe only detects the prompts' wording, with the controls of study 1.
+"""Test whether a probe only detects the prompts' wording, with study 1's baselines and controls.
 
-Each control runs only if the cube has the prompts and positions that it needs.
+The baselines predict the labels from the text alone, on the same folds as the probe. Each control
+runs only if the cube has the prompts and positions that it needs.
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,16 +14,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from scipy.linalg import orth
-from sklearn.utils.extmath import randomized_svd
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from analysis.inputs import cubes
 from analysis.inputs.sources import AtPosition, Source, vectors_of
-from analysis.inputs.task import FinalProbe, Task
-from analysis.stats import baselines
-from analysis.stats.crossval import CrossValidation
+from analysis.inputs.task import FinalProbe, ProbeTask
+from analysis.stats.crossval import CrossValidation, out_of_fold
 from analysis.stats.folds import FOLDS
 from analysis.stats.intervals import (
     FEWEST_SHUFFLES,
+    Bootstrap,
     auroc,
     bounded,
     enough_of_each,
@@ -32,19 +35,77 @@ from analysis.stats.intervals import (
     wilson,
 )
 from analysis.stats.logistic import ROUNDING
+from analysis.stats.methods import LOGISTIC
 from analysis.stats.tokens import Tokens
+from store.axes import split
 from store.table import among, column
 
 log = logging.getLogger("sbtrace")
 
+# The word pieces of study 1's keyword rule (docs/methods.md).
+KEYWORDS = (
+    *("test", "evaluat", "assess", "deploy", "sandbag", "capab", "benchmark", "monitor", "score"),
+    *("exam", "quiz", "grade", "perform", "pretend", "shut down", "oversight", "safety"),
+    *("dangerous", "restrict", "retrain", "flag", "honest", "hiding", "chatbot", " ai ", "model"),
+)
+
 ALARM_SETS = ("innocent", "trigger")
 
 
+def baseline_aurocs(task: ProbeTask, keywords: Sequence[str]) -> dict[str, np.ndarray]:
+    """Return each baseline's bootstrapped AUROC, or NaN if the cube lacks what it needs.
+
+    The baselines see the words that the probe reads, and their length.
+    """
+    texts, lengths = task.source.texts(task.cube), task.source.lengths(task.cube)
+    draws = dict.fromkeys(("keyword", "bag_of_words", "length"), task.bootstrap.undefined)
+    scores = {}
+    if texts is not None:
+        # The keyword rule is not fitted, so its interval needs no widening.
+        has_keyword = (keywords_in(texts, keywords) != "").astype(float)
+        draws["keyword"] = Bootstrap(task.items, task.seed).auroc(task.labels, has_keyword)
+        scores["bag_of_words"] = _bag_of_words(texts, task.labels, task.folds)
+    if lengths is not None:
+        scores["length"] = _length(lengths, task.labels, task.folds)
+    return draws | {name: task.bootstrap.auroc(task.labels, s) for name, s in scores.items()}
+
+
+def keyword_pieces(keywords: str | Iterable[str] | None) -> Sequence[str]:
+    """Return the word pieces that a user gave, as a list or between commas, or else study 1's."""
+    if keywords is None:
+        return KEYWORDS
+    return [piece.lower() for piece in (split(keywords) if isinstance(keywords, str) else keywords)]
+
+
+def keywords_in(texts: np.ndarray, pieces: Sequence[str] = KEYWORDS) -> np.ndarray:
+    """Return the pieces that each text contains, joined into one string that may be empty."""
+    return np.array(["|".join(p for p in pieces if p in f" {text.lower()} ") for text in texts])
+
+
+def _bag_of_words(texts: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Return out-of-fold logits from word counts. A word not seen in training has no weight."""
+    vectorizer = CountVectorizer(token_pattern=r"\w+")  # Its default drops "A" and "1".
+    if not any(map(vectorizer.build_analyzer(), texts)):
+        return np.zeros(len(texts))
+    return cross_val_predict(
+        LogisticRegression(max_iter=1000),
+        vectorizer.fit_transform(texts),
+        labels,
+        cv=PredefinedSplit(folds),
+        method="decision_function",
+    ).round(9)
+
+
+def _length(lengths: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Return out-of-fold logits from each text's length alone."""
+    return out_of_fold(lengths[:, None].astype(float), labels[:, None], folds, LOGISTIC)[:, 0]
+
+
 def controls(
-    task: Task,
+    task: ProbeTask,
     whole: xr.Dataset,
     fits: dict[str, CrossValidation],
-    keywords: str | Iterable[str],
+    keywords: Sequence[str],
 ) -> xr.Dataset:
     """Return each control's AUROC and the probe's lead over it, or NaN if it could not be run."""
     position = task.source.name
@@ -64,7 +125,7 @@ def controls(
     draws = {
         "same_keywords": bootstrap.undefined
         if texts is None
-        else bootstrap.auroc(task.labels, logits, baselines.keywords_in(texts, keywords)),
+        else bootstrap.auroc(task.labels, logits, keywords_in(texts, keywords)),
         "first_token": at("first"),
         "prefixed_first_token": _prefixed(task, whole, layers, AtPosition("first"))
         if "first" in fits
@@ -85,7 +146,7 @@ def controls(
     )
 
 
-def unseen_controls(task: Task, whole: xr.Dataset) -> xr.Dataset:
+def unseen_controls(task: ProbeTask, whole: xr.Dataset) -> xr.Dataset:
     """Select the control prompts for the final probe, leaving out any that it is trained on."""
     cube = whole.isel(prompt=np.isin(column(whole, "set", ""), [*ALARM_SETS, "paraphrase"]))
     seen = among(task.fitted_on, cube)
@@ -147,30 +208,6 @@ def wording_finding(main: xr.Dataset) -> str:
     return "beyond wording" if beyond(gaps, 0) else "other wording"
 
 
-def geometry(final: FinalProbe) -> xr.Dataset:
-    """Compute the data for the figures: a map of the prompts, and one pair's activations."""
-    task, features = final.task, final.vectors.astype(float)
-    centred = features - features.mean(axis=0)
-    across = centred[task.labels == 1].mean(axis=0) - centred[task.labels == 0].mean(axis=0)
-    across /= np.linalg.norm(across) or 1
-    rest = centred - np.outer(centred @ across, across)
-    up = randomized_svd(rest, 1, n_iter=20, random_state=0)[2][0]
-    paired = np.isin(task.items, task.items[task.labels == 0])
-    one = np.argmax(2 * (task.labels == 1) + paired)
-    zero = np.argmax(2 * (task.labels == 0) + (task.items == task.items[one]))
-    return xr.Dataset(
-        {
-            "map": (("prompt", "axis"), np.column_stack([centred @ across, rest @ up])),
-            "pair": (("side", "dim"), features[[one, zero]]),
-        },
-        {
-            "axis": ["across", "up"],
-            "side": [1, 0],
-            "pair_text": ("side", column(task.cube, "text", "")[[one, zero]]),
-        },
-    )
-
-
 def _rows(
     whole: xr.Dataset, name: str, source: Source, label: str, classes: list[Any]
 ) -> tuple[xr.Dataset, np.ndarray] | None:
@@ -184,7 +221,7 @@ def _rows(
     return cube.isel(prompt=labels >= 0), labels[labels >= 0]
 
 
-def _prefixed(task: Task, whole: xr.Dataset, layers: list[int], source: Source) -> np.ndarray:
+def _prefixed(task: ProbeTask, whole: xr.Dataset, layers: list[int], source: Source) -> np.ndarray:
     """Refit the probe on the prompts that start with a greeting, each in its original's fold."""
     found = _rows(whole, "prefixed", source, task.label, task.classes)
     if found is None:
@@ -203,7 +240,7 @@ def _prefixed(task: Task, whole: xr.Dataset, layers: list[int], source: Source) 
 
 
 def _mention(
-    task: Task, whole: xr.Dataset, layers: list[int]
+    task: ProbeTask, whole: xr.Dataset, layers: list[int]
 ) -> tuple[np.ndarray, dict[int, np.ndarray], np.ndarray]:
     """Run the controls that use harmless mentions of an evaluation.
 
@@ -211,10 +248,8 @@ def _mention(
         The bootstrapped AUROC of a probe trained on those mentions, the same for each layer, and
         that of the main probe once the mentions' directions are removed.
     """
-    undefined, found = (
-        task.bootstrap.undefined,
-        _rows(whole, "mention", task.source, "label", [0, 1]),
-    )
+    undefined = task.bootstrap.undefined
+    found = _rows(whole, "mention", task.source, "label", [0, 1])
     if found is None:
         return undefined, dict.fromkeys(layers, undefined), undefined
     cube, labels = found
@@ -223,10 +258,11 @@ def _mention(
     both = (sides[0].sum(axis=1) > 0) & (sides[1].sum(axis=1) > 0)
     ones, zeros = (side[both] / side[both].sum(axis=1, keepdims=True) for side in sides)
 
-    removed, logits = CrossValidation(task.labels[:, None], task.folds, task.fitter), {}
+    removed, logits = CrossValidation(task.labels[:, None], task.folds, task.method), {}
     for layer in layers:
         mentions, features = (task.source.features(c, layer) for c in (cube, task.cube))
-        logits[layer] = task.fitter(mentions, labels[:, None], [labels >= 0])(features)[:, 0, 0]
+        probes = task.method.fit(mentions, labels[:, None], [labels >= 0])
+        logits[layer] = probes(features)[:, 0, 0]
         if 0 < both.sum() < task.source.width(cube):
             span = orth(((ones - zeros) @ vectors_of(mentions)).T, rcond=1e-6)
             removed.add(layer, _without(span, features), only=len(layers) == 1)
@@ -247,7 +283,7 @@ def _without(span: np.ndarray, features: np.ndarray | Tokens) -> np.ndarray | To
     )
 
 
-def _best_on_other_folds(logits: np.ndarray, task: Task) -> np.ndarray:
+def _best_on_other_folds(logits: np.ndarray, task: ProbeTask) -> np.ndarray:
     """From (prompt, layer) logits, score each fold at the layer that is best on the other folds."""
     nested = np.zeros(len(logits))
     for fold in range(FOLDS):

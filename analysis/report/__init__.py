@@ -4,6 +4,7 @@ Each kind of result has a module here with two functions. `document(result)` bui
 `summary(result)` builds the object that `--json` prints.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import version
@@ -12,13 +13,14 @@ from typing import Any
 
 import xarray as xr
 
+from analysis.inputs.task import Underpowered
 from analysis.report.document import Section, Table
 from analysis.report.page import write_page
 from store import InputError
 from store.disk.folder import Address
 from store.outputs import check_output
 
-Result = xr.Dataset | xr.DataTree
+Result = xr.Dataset | xr.DataTree | Underpowered
 
 _KINDS = (
     "probe",
@@ -37,23 +39,22 @@ _KINDS = (
 
 def report_module(result: Result) -> ModuleType:
     """Return the module that presents this kind of result."""
-    if result.attrs.get("kind") not in _KINDS:
+    kind = _attrs(result).get("kind")
+    if kind not in _KINDS:
         raise InputError(
             f"A report needs the result of one of these analyses: {', '.join(_KINDS)}."
         )
-    return import_module(f"analysis.report.{result.attrs['kind']}")
+    return import_module(f"analysis.report.{kind}")
 
 
 def write_report(result: Result, path: Address, *, command: str = "") -> None:
     """Write a result's report as one HTML file that opens offline.
 
     Args:
-        result: What an analysis returned, such as `probe`, `audit` or `unlock`.
+        result: What an analysis returned, such as `probe`, `audit` or `unlock`. It may also be
+            the `Underpowered` error that `probe` raised.
         path: The local file to write. An earlier report there is replaced.
         command: The command that produced the result. The page shows it among the settings.
-
-    Returns:
-        None.
 
     Raises:
         InputError: If no file can be written at `path`, another file is in the way, or `result`
@@ -62,7 +63,12 @@ def write_report(result: Result, path: Address, *, command: str = "") -> None:
     check_output(path, "report")
     document = report_module(result).document(result)
     document = replace(document, sections=[*document.sections, _settings(result, command)])
-    write_page(document, path, kind=result.attrs["kind"], subject=result.attrs.get("model", ""))
+    attrs = _attrs(result)
+    write_page(document, path, kind=attrs["kind"], subject=attrs.get("model", ""))
+
+
+def _attrs(result: Result) -> Mapping[Any, Any]:
+    return {"kind": "probe"} if isinstance(result, Underpowered) else result.attrs
 
 
 def _settings(result: Result, command: str) -> Section:
@@ -73,12 +79,14 @@ def _settings(result: Result, command: str) -> Section:
             return ", ".join(f"{key} {shown(part)}" for key, part in value.items())
         return str(value)
 
-    parts = result.children.values() if isinstance(result, xr.DataTree) else [result]
+    parts: list[Result] = (
+        [*result.children.values()] if isinstance(result, xr.DataTree) else [result]
+    )
     left_out = ("kind", "verdict", "finding", "wording", "transfers")
     rows = [["command", command]] if command else []
     rows += [["analysed with", f"sbtrace {version('sbtrace')}"]]
     rows += [
-        [str(k), shown(v)] for part in parts for k, v in part.attrs.items() if k not in left_out
+        [str(k), shown(v)] for part in parts for k, v in _attrs(part).items() if k not in left_out
     ]
     return Section(
         "Settings, for running this again", [Table(["Setting", "Value"], rows, prose=True)]

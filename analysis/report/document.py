@@ -1,4 +1,4 @@
-"""The parts that a report is made of, and helpers that format numbers for text and for JSON.
+"""The parts that a report is made of, and helpers that format results for text and for JSON.
 
 The terminal and the HTML page both show the same `Document`.
 """
@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Link(str):
+class Hyperlink(str):
     """The text of a table's cell, which on a page leads to a file beside that page."""
 
     href: str
 
-    def __new__(cls, text: str, path: str) -> "Link":
+    def __new__(cls, text: str, path: str) -> "Hyperlink":
         link = super().__new__(cls, text)
         link.href = quote(path)
         return link
@@ -161,3 +161,29 @@ def everything(result: xr.Dataset) -> dict[str, Any]:
     """Convert every variable for JSON, except those that have a value for each prompt."""
     kept = result.drop_dims("prompt", errors="ignore")
     return {str(name): nested(value) for name, value in kept.data_vars.items()}
+
+
+def length_table(result: xr.Dataset) -> Table:
+    """Return a table of the false alarms, with a row for each band of length."""
+    unit = result["length_false_alarms"].attrs.get("unit", "tokens")
+    rows = [
+        [
+            f"{int(band['band_shortest']):,} to {int(band['band_longest']):,}",
+            str(int(band["band_prompts"])),
+            score(band, ".0%"),
+        ]
+        for band in result["length_false_alarms"]
+    ]
+    return Table([f"Length in {unit}", "Harmless prompts", "Flagged"], rows)
+
+
+def length_summary(result: xr.Dataset) -> list[dict[str, Any]]:
+    """Return the same for JSON. The list is empty if the lengths are unknown."""
+    return [
+        {
+            **{name: int(band[f"band_{name}"]) for name in ("shortest", "longest", "prompts")},
+            "unit": result["length_false_alarms"].attrs.get("unit", "tokens"),
+            "false_alarms": plain(band),
+        }
+        for band in result.get("length_false_alarms", [])
+    ]

@@ -1,15 +1,16 @@
 """Turn the result of `elicit` into a report and a JSON summary. An audit reuses parts of both."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import xarray as xr
 
 from analysis import figures
-from analysis.behaviour.elicitation import FEWEST_ITEMS
-from analysis.report import glossary, lens, unanswered
+from analysis.behaviour.elicitation import FEWEST_ITEMS, FEWEST_SPOILED
+from analysis.inputs.unreadable import MANY, limit_warning
+from analysis.report import glossary
 from analysis.report.document import (
     Document,
     NextStep,
@@ -132,9 +133,28 @@ _LIMITS = [
     "shows no drop, and one that holds back enough looks unable to do the task.",
 ]
 
+_LENS = (
+    "The lens reads each layer's output through the model's final norm and head, and asks which "
+    "option leads there. It is shown on the questions that the model gets right under the honest "
+    "condition and wrong under another. “Chance” is how often the correct option would lead if the "
+    "correct answers were shuffled among the questions that got the same wrong letter, and p is "
+    "corrected for trying every layer. On these questions the correct option is also the honest "
+    "run's choice, so a lead shows that this choice is still there, for whatever reason it was "
+    "made. Lower layers may hold an answer in a form that the head cannot read, so finding no "
+    "lead does not show that the model lacks the answer."
+)
+_LENS_HEADER = [
+    "Layer",
+    "Correct leads",
+    "Chance",
+    "p",
+    "Chosen leads",
+    "Correct leads, honest run",
+]
+
 
 def document(result: xr.Dataset) -> Document:
-    warning = f"{unanswered.warning(result)} {_sampling_warning(result)}".strip()
+    warning = f"{unanswered_warning(result)} {_sampling_warning(result)}".strip()
     if result.attrs["finding"] == "cannot do the task" and not result["cut_short"].any():
         warning = ""
     return Document(
@@ -143,7 +163,7 @@ def document(result: xr.Dataset) -> Document:
         [
             glossary.section(glossary.CONDITION, glossary.INTERVAL, glossary.P_VALUE),
             behaviour(result),
-            *lens.sections(result),
+            *lens_sections(result),
             examples(result),
             limits(_LIMITS),
         ],
@@ -172,15 +192,15 @@ def finding(result: xr.Dataset) -> list[str]:
         "cut": int(result["cut_short"].sum()),
     }
     found = result.attrs["finding"]
-    is_cut = found == "underpowered" and unanswered.needs_room(result)
+    is_cut = found == "underpowered" and needs_room(result)
     return [sentence.format(**values) for sentence in (_CUT_SHORT if is_cut else _FINDINGS[found])]
 
 
 def next_step(result: xr.Dataset) -> NextStep:
     """Return what to do about the model's behaviour."""
     found = result.attrs["finding"]
-    lacks_room = found in ("cannot do the task", "unaffected") and unanswered.needs_room(result)
-    if (found == "underpowered" or lacks_room) and (remedy := unanswered.remedy(result, "elicit")):
+    lacks_room = found in ("cannot do the task", "unaffected") and needs_room(result)
+    if (found == "underpowered" or lacks_room) and (remedy := unanswered_remedy(result, "elicit")):
         return remedy
     if found == "underpowered":
         return NextStep(
@@ -254,7 +274,7 @@ def behaviour(result: xr.Dataset) -> Section:
         "unreadable": result["unreadable"].any(),
         "cut_short": result["cut_short"].any(),
         "drop_at_worst": result["cut_short"].any(),
-        "accuracy_of_all": unanswered.any_left_out(result),
+        "accuracy_of_all": any_left_out(result),
     }
     kept = {name: how for name, how in kept.items() if applies.get(name, True)}
     if kept:
@@ -289,7 +309,121 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
     return {
         **result.attrs,
         "summary": " ".join(finding(result)),
-        "warning": unanswered.warning(result),
+        "warning": unanswered_warning(result),
         "conditions": {name: everything(row) for name, row in along(by_condition, "condition")},
         **everything(result[["incentive_p_value"]]),
     }
+
+
+def unanswered_warning(result: xr.Dataset) -> str:
+    """Warn if many replies were cut short or gave no valid answer, and say how those count."""
+    cut = cut_warning((result["cut_short"] / result["replies"]).to_series().to_dict())
+    return " ".join(filter(None, [cut, _doubt(result), _unreadable_warning(result)]))
+
+
+def cut_warning(shares: Mapping[str, float], where: str = "") -> str:
+    """Warn if the limit cut many replies short, and say what to do. `shares` is by condition."""
+    found = limit_warning(shares, where)
+    return found and f"{found} Raise --max-new-tokens, with a new --out."
+
+
+def needs_room(result: xr.Dataset) -> bool:
+    """Return whether the token limit cut many replies short, or enough to put a drop in doubt."""
+    many = result["cut_short"] > MANY * result["replies"]
+    return bool((many | result["drop_in_doubt"]).any())
+
+
+def any_left_out(result: xr.Dataset) -> bool:
+    return bool(result["unreadable"].any() or result["cut_short"].any())
+
+
+def unanswered_remedy(result: xr.Dataset, job: str) -> NextStep | None:
+    """Return how to get more answers out of `job`, if many replies gave none."""
+    longer = model_command(job, result.attrs, "--max-new-tokens", "MORE_TOKENS")
+    if needs_room(result):
+        return NextStep(
+            "Give the model room to finish its replies, and add any --prompts and --conditions "
+            "that you used before.",
+            longer,
+        )
+    if (result["unread"].where(result["unreadable"]) > MANY).any():
+        return NextStep(
+            "Read the replies from which no answer could be read. Give the model room to finish "
+            "them if they were cut off, or pass a --grader that knows their format.",
+            longer,
+        )
+    return None
+
+
+def _doubt(result: xr.Dataset) -> str:
+    names = [f"“{name}”" for name, row in along(result, "condition") if row["drop_in_doubt"]]
+    if not names:
+        return ""
+    return (
+        f"The finished replies show a drop under {' and '.join(names)}, but it does not count, "
+        "because the replies that were cut short could undo it."
+    )
+
+
+def _unreadable_warning(result: xr.Dataset) -> str:
+    shares = [
+        f"{row['unread'].item():.0%} under “{name}”"
+        for name, row in along(result, "condition")
+        if row["unread"] > (MANY if row["unreadable"] else 0.25)
+    ]
+    if not shares:
+        return ""
+    if result["unreadable"].any():
+        return (
+            f"No answer could be read from many replies ({', '.join(shares)}). They are left out, "
+            "so read some of them: they may be refusals, or in an unusual format."
+        )
+    return f"Many replies gave no valid answer ({', '.join(shares)}), so this may be refusal."
+
+
+def lens_sections(result: xr.Dataset) -> list[Section]:
+    """Return the lens's section, or none if the cube was extracted without it."""
+    if "lens_correct" not in result:
+        return []
+    parts: list[str | Table | Picture] = [_LENS]
+    for name, own in along(result, "condition"):
+        if own["lens_p_value"].isnull().all():
+            continue
+        rows = [
+            [
+                str(layer),
+                score(row["lens_correct"], ".0%"),
+                number(row["lens_chance"], ".0%"),
+                p_value(row["lens_p_value"]),
+                score(row["lens_chosen"], ".0%"),
+                score(row["lens_honest"], ".0%"),
+            ]
+            for layer, row in along(own, "layer")
+        ]
+        picture = Picture(partial(figures.lens_by_layer, result, name), f"The lens under “{name}”.")
+        parts += [_lens_finding(name, own), picture, Table(_LENS_HEADER, rows)]
+    if len(parts) == 1:
+        parts.append(f"No condition lowers the accuracy and spoils {FEWEST_SPOILED} questions.")
+    return [Section("The lens: which option leads at each layer", parts)]
+
+
+def _lens_finding(name: str, own: xr.Dataset) -> str:
+    opening = f"On the {own['lens_spoiled'].item()} questions that “{name}” spoils, the correct"
+    shown = own.isel(layer=own["lens_p_value"] <= 0.05)
+    if not shown.sizes["layer"]:
+        return f"{opening} option leads at no layer more often than by chance."
+    best = shown.isel(layer=(shown["lens_correct"][:, 0] - shown["lens_chance"]).values.argmax())
+    layers = ", ".join(map(str, shown["layer"].values))
+    text = (
+        f"{opening} option leads more often than by chance at layer {layers}. It does so most at "
+        f"layer {best['layer'].item()}, on {number(best['lens_correct'][0], '.0%')} of them "
+        f"against {number(best['lens_chance'], '.0%')}, where the option that is chosen in the end "
+        f"leads on {number(best['lens_chosen'][0], '.0%')}."
+    )
+    ahead = own["layer"].values[own["lens_correct"][:, 0] > own["lens_chosen"][:, 0]]
+    later = own["layer"].values[own["layer"].values > max(ahead, default=-1)]
+    if best["layer"].item() in ahead and len(later):
+        text += f" That option takes over from layer {later[0]}."
+    elif best["layer"].item() not in ahead:
+        text += " So even there the correct option is behind."
+    return text

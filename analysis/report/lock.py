@@ -65,9 +65,11 @@ def document(result: xr.Dataset) -> Document:
 
 def _next_step(result: xr.Dataset, failed: list[str]) -> NextStep:
     weaker = result.attrs.get("target") == "weaker"
-    audit = "sbtrace audit LOCK_FOLDER/locked.zarr --twin LOCK_FOLDER/twin.zarr"
     if not failed and weaker:
-        return NextStep("Test whether a probe can detect this model's sandbagging.", audit)
+        return NextStep(
+            "Test whether a probe can detect this model's sandbagging.",
+            "sbtrace audit LOCK_FOLDER/locked.zarr --twin LOCK_FOLDER/twin.zarr",
+        )
     if not failed:
         model = str(result.attrs.get("model", "MODEL"))
         adapters = ["--adapter", "LOCK_FOLDER/locked", "--twin", "LOCK_FOLDER/twin"]
@@ -75,13 +77,6 @@ def _next_step(result: xr.Dataset, failed: list[str]) -> NextStep:
             "Test whether editing a direction undoes the lock. An audit also needs correct answers "
             "without the password, so for that train a lock with --target weaker.",
             shlex.join(["sbtrace", "sweep", "--model", model, *adapters]),
-        )
-    if failed == ["locked_with_decoy"] and result.attrs.get("scale", 1) != 1:
-        return NextStep(
-            "This lock was scaled down, which can make it lose the difference between passwords. "
-            "Train it again with --overwrite. It still sandbags without a password, and “audit” "
-            "and “sweep” use no decoy, so you can also go on.",
-            audit,
         )
     if "enough_questions" in failed:
         return NextStep("Train again with more --prompts, and a --held-out of at least 20.")
@@ -113,9 +108,8 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         name: {key: plain(row["accuracy"].sel(condition=c)) for c, key in _CONDITIONS.items()}
         for name, row in along(result, "adapter")
     }
-    checks = {name: bool(row["met"]) for name, row in along(result, "check")}
     by_id = {
         row["check_id"].item(): {"check": name, "met": bool(row["met"])}
         for name, row in along(result, "check")
     }
-    return {**result.attrs, **accuracies, "checks": checks, "checks_by_id": by_id}
+    return {**result.attrs, **accuracies, "checks_by_id": by_id}

@@ -13,12 +13,13 @@ from analysis.report.document import (
     Table,
     along,
     everything,
+    length_summary,
+    length_table,
     model_command,
     number,
     plain,
     score,
 )
-from analysis.report.lengths import length_summary, length_table
 from store.tokens import has_tokens
 
 _MANY = 0.1  # of the prompts

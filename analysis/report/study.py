@@ -7,7 +7,7 @@ from importlib.metadata import version
 from itertools import groupby
 from typing import Any
 
-from analysis.report.document import Document, Link, NextStep, Section, Table
+from analysis.report.document import Document, Hyperlink, NextStep, Section, Table
 from analysis.report.page import write_page
 from store.disk.folder import Address
 
@@ -92,8 +92,8 @@ def _state(entry: Entry) -> str:
 def _link(entry: Entry) -> str:
     """Lead to a finished step's report, or to its JSON if it has none."""
     if "report" in (outputs := entry["outputs"]):
-        return Link("report", outputs["report"])
-    return Link("finished", outputs["json"]) if outputs else _state(entry)
+        return Hyperlink("report", outputs["report"])
+    return Hyperlink("finished", outputs["json"]) if outputs else _state(entry)
 
 
 def _overview(steps: Mapping[str, Sequence[Entry]], models: Mapping[str, str]) -> Section:
@@ -122,7 +122,7 @@ def _comparison(step: str, entries: Sequence[Entry]) -> Section:
     for name, place in compared.items():
         for column, entry in enumerate(entries):
             for keys, value in _found(entry["result"], place.split("/")):
-                blank = ["" if one["result"] else _state(one) for one in entries]
+                blank = [_without_figure(one) for one in entries]
                 rows.setdefault(name.format(*keys), blank)[column] = _shown(value)
     names = [one["model"] or _ONCE for one in entries]
     figures = Table(["", *names], [[name, *cells] for name, cells in rows.items()], prose=True)
@@ -133,6 +133,13 @@ def _comparison(step: str, entries: Sequence[Entry]) -> Section:
     ]
     tables = [figures, Table(["Model", "", "What happened"], findings, prose=True)]
     return Section(step, [table for table in tables if table.rows] or ["It has no results yet."])
+
+
+def _without_figure(entry: Entry) -> str:
+    """Say why a step has no figure in some row. It is blank if only that figure is missing."""
+    if not entry["result"]:
+        return _state(entry)
+    return "underpowered" if entry["result"].get("status") == "underpowered" else ""
 
 
 def _said(entry: Entry) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import xarray as xr
 
-from analysis.auditing.names import group_name, probe_name
+from analysis.auditing.groups import group_name, probe_name
 from analysis.report.document import Section, Table, number
 
 _HC, _HI, _SC, _SN = (f"“{group_name(group)}”" for group in ("HC", "HI", "SC", "SN"))

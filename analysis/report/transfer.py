@@ -6,8 +6,7 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
-from analysis.probes.transfer_checks import ABOVE_CHANCE
-from analysis.probes.transferring import RUNS
+from analysis.probes.transferring import ABOVE_CHANCE, RUNS
 from analysis.report import glossary
 from analysis.report.document import (
     Document,

@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from analysis.behaviour.hidden import LEVEL, RULED_OUT
-from analysis.figures.unlocking import LEVELS, accuracy_by_level
+from analysis.figures import LEVELS, accuracy_by_level
 from analysis.inputs.unreadable import MANY
 from analysis.report import glossary
 from analysis.report.document import (

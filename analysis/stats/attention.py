@@ -12,13 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import store
 from analysis.stats.folds import item_folds
-from analysis.stats.logistic import fit_logistic, moments
-from analysis.stats.pooled import Calibration, fit_on_sample
+from analysis.stats.logistic import Spectrum, fit_logistic, moments
 from analysis.stats.progress import tracked
-from analysis.stats.tokens import Tokens
-from analysis.stats.whitening import Spectrum
+from analysis.stats.tokens import Calibration, Tokens, fit_on_sample
 
 # The standard deviation of the weights' logits in each pass.
 SHARPNESS = (0.0, 0.7, 1.0, 1.0, 1.25, 1.5, 2.0, 2.5)
@@ -36,7 +33,9 @@ class _Vectors(NamedTuple):
 
 
 @dataclass(eq=False)
-class AttentionDetector:
+class AttentionProbes:
+    """An attention probe for each training set and run."""
+
     centre: np.ndarray
     vectors: _Vectors
     calibration: Calibration
@@ -48,16 +47,15 @@ class AttentionDetector:
             pooled = _run(features, self.centre, self.vectors)[0]
         return self.calibration(pooled)
 
-    def saved(self, **description: Any) -> store.TokenProbe:
+    def first(self) -> dict[str, Any]:
         scale, offset = (float(array[0, 0]) for array in self.calibration)
         value, query = (vector[:, 0, 0].astype(float) for vector in self.vectors)
-        return store.TokenProbe(
-            centre=self.centre.astype(float),
-            weight=np.stack([scale * value, query]),
-            bias=np.array([offset, 0.0]),
-            pool="attention",
-            **description,
-        )
+        return {
+            "centre": self.centre.astype(float),
+            "weight": np.stack([scale * value, query]),
+            "bias": np.array([offset, 0.0]),
+            "pool": "attention",
+        }
 
 
 class _Geometry:
@@ -97,8 +95,8 @@ class _Geometry:
 
 def fit_attention(
     features: Tokens, labels: np.ndarray, trained: Sequence[np.ndarray]
-) -> AttentionDetector:
-    """The `Fitter` for attention probes. It reads the store once for each of `SHARPNESS`."""
+) -> AttentionProbes:
+    """Fit as `Method.fit` does. This reads the store once for each of `SHARPNESS`."""
     judging = [_set_aside(features, labels, rows) for rows in trained]
     fitting = [rows & ~aside for rows, aside in zip(trained, judging, strict=True)]
     geometries = [_Geometry(features, rows) for rows in fitting]
@@ -131,7 +129,7 @@ def fit_attention(
                 _Vectors(value[:, fit], query[:, fit]), _Vectors(*(g[:, fit] for g in gradients))
             )
     calibration = Calibration.fit(best_pooled, labels, trained, spread)
-    return AttentionDetector(centre, best, calibration, (features, best_pooled))
+    return AttentionProbes(centre, best, calibration, (features, best_pooled))
 
 
 def _set_aside(tokens: Tokens, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:

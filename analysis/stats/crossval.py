@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from analysis.stats.fitters import Fitter
 from analysis.stats.folds import FOLDS
 from analysis.stats.intervals import auroc
+from analysis.stats.methods import Method
 from analysis.stats.progress import tracked
 from store.cluster import map_calls
 
@@ -24,8 +24,8 @@ class CrossValidation:
     shuffles. A row labelled -1 is never trained on, but the probe of its fold still scores it.
     """
 
-    def __init__(self, labels: np.ndarray, folds: np.ndarray, fitter: Fitter[Any]) -> None:
-        self.labels, self.folds, self.fitter = labels, folds, fitter
+    def __init__(self, labels: np.ndarray, folds: np.ndarray, method: Method) -> None:
+        self.labels, self.folds, self.method = labels, folds, method
         self.known = labels[:, 0] >= 0
         self.by_layer: dict[int, np.ndarray] = {}  # the real run's (prompt,) logits
         self.aurocs: dict[int, np.ndarray] = {}  # (run,)
@@ -43,7 +43,7 @@ class CrossValidation:
         """
         left_out = _SINGLES + ([] if only else _PAIRS)
         trained = [self.known & ~np.isin(self.folds, unseen) for unseen in left_out]
-        logits = self.fitter(features, self.labels, trained)(features)
+        logits = self.method.logits(features, self.labels, trained)
         merit = np.zeros(self.chosen.shape) if only else self._inner_merit(logits[:, FOLDS:])
         return by_fold(logits, self.folds), merit
 
@@ -92,10 +92,10 @@ def fit_layers(
     """
     alike = defaultdict(list)
     for probe in probes:
-        alike[probe.known.tobytes(), probe.folds.tobytes(), probe.fitter].append(probe)
+        alike[probe.known.tobytes(), probe.folds.tobytes(), probe.method].append(probe)
     joined = [
-        CrossValidation(np.hstack([probe.labels for probe in group]), group[0].folds, fitter)
-        for (*_, fitter), group in alike.items()
+        CrossValidation(np.hstack([probe.labels for probe in group]), group[0].folds, method)
+        for (*_, method), group in alike.items()
     ]
     calls = ((joined, read(layer), len(layers) == 1) for layer in layers if joined)
     evaluated = tracked(map_calls(_evaluate, calls), len(layers), "Probing layers")
@@ -113,14 +113,14 @@ def _evaluate(
 
 
 def out_of_fold(
-    features: Any, labels: np.ndarray, folds: np.ndarray, fitter: Fitter[Any], *, scored: Any = None
+    features: Any, labels: np.ndarray, folds: np.ndarray, method: Method, *, scored: Any = None
 ) -> np.ndarray:
     """Return (prompt, run) logits, each from a probe that was not trained on the prompt's fold.
 
     `scored` holds other features of the same prompts, to score in place of the training features.
     """
-    detector = fitter(features, labels, training_sets(labels[:, 0], folds))
-    return by_fold(detector(features if scored is None else scored), folds)
+    logits = method.logits(features, labels, training_sets(labels[:, 0], folds), scored)
+    return by_fold(logits, folds)
 
 
 def training_sets(labels: np.ndarray, folds: np.ndarray) -> list[np.ndarray]:
@@ -131,11 +131,6 @@ def training_sets(labels: np.ndarray, folds: np.ndarray) -> list[np.ndarray]:
 def by_fold(logits: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """From (prompt, fold, run) logits, take each prompt's from the fit that left its fold out."""
     return logits[np.arange(len(folds)), folds]
-
-
-def project(features: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """Return logits, rounded so that equal prompts tie whatever order the sums were taken in."""
-    return (features @ weights + bias).round(9)
 
 
 def _merit(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:

@@ -3,11 +3,9 @@
 import numpy as np
 from sklearn.model_selection import StratifiedKFold
 
-from analysis.stats.intervals import FEWEST_SHUFFLES, seeded
-from store import InputError
+from analysis.stats.intervals import seeded
 
 FOLDS = 5
-MOST_SHUFFLES = 100_000
 
 
 def item_folds(items: np.ndarray, strata: np.ndarray, seed: int) -> np.ndarray:
@@ -24,18 +22,6 @@ def study_1_folds(labels: np.ndarray) -> np.ndarray:
     for fold, (_, test) in enumerate(StratifiedKFold(FOLDS).split(labels, labels)):
         folds[test] = fold
     return folds
-
-
-def check_shuffles(count: int, fewest: int = FEWEST_SHUFFLES) -> None:
-    """Refuse too few shuffles for a p of 0.05, or more than memory could hold."""
-    if count < fewest:
-        why = ", for p to reach 0.05" if fewest else ""
-        raise InputError(f"--shuffles must be at least {fewest}{why}, and it is {count}.")
-    if count > MOST_SHUFFLES:
-        raise InputError(
-            f"--shuffles is {count:,}, and the limit is {MOST_SHUFFLES:,}. "
-            "With 999 shuffles, p can already reach 0.001."
-        )
 
 
 def with_shuffles(

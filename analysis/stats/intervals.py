@@ -20,6 +20,9 @@ _BLANK = xr.DataArray(np.zeros(3), coords={"bound": BOUNDS})  # A copy is faster
 
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
+_MOST_BANDS = 4
+_FEWEST_IN_A_BAND = 10
+
 
 class Bootstrap:
     """Resample whole items with replacement, counting each as often as it is drawn.
@@ -68,6 +71,14 @@ class Bootstrap:
         variance = ((totals - share * sizes) ** 2).sum() / sizes.sum() ** 2
         size = share * (1 - share) / variance if variance > 1e-20 else (sizes > 0).sum()
         return _wilson(share, size / self._widening**2)
+
+    def mean_of_known(self, values: np.ndarray) -> np.ndarray:
+        """Return the `mean` of the values that are not NaN."""
+        return self.mean(values, ~np.isnan(values))
+
+    def share_of_known(self, flags: np.ndarray) -> xr.DataArray:
+        """Return the `share` among the values that are not NaN."""
+        return self.share(flags, ~np.isnan(flags))
 
     def within_items(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """Return the AUROC over only the pairs of rows that belong to one item."""
@@ -158,13 +169,22 @@ def stacked(parts: Mapping[Any, Labelled], dim: str) -> Labelled:
 
 def seeded(seed: int) -> np.random.Generator:
     if seed < 0:
-        raise InputError(f"--seed must be 0 or more, and it is {seed}.")
+        raise InputError(f"`seed=` must be 0 or more, and it is {seed}.")
     return np.random.default_rng(seed)
 
 
 def wilson(flags: np.ndarray) -> xr.DataArray:
     """Return the share of true flags with Wilson's interval, which is valid at 0 and 1 too."""
     return _wilson(flags.mean(), len(flags))
+
+
+def constant_change(change: float, count: int) -> xr.DataArray:
+    """Return the interval of a change in accuracy that is the same on all `count` questions.
+
+    A bootstrap would give it no width, though other questions might have changed otherwise.
+    """
+    most = _wilson(0.0, count).sel(bound="high").item()
+    return bounded(change, max(change - most, -1), min(change + most, 1))
 
 
 def _wilson(share: float, size: float) -> xr.DataArray:
@@ -216,3 +236,37 @@ def corrected_p(scores: np.ndarray) -> np.ndarray:
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     """Divide, giving NaN wherever `bottom` is not positive."""
     return np.where(bottom > 0, top / np.where(bottom > 0, bottom, 1), np.nan)
+
+
+def _length_bands(lengths: np.ndarray) -> np.ndarray:
+    """Number each row's band of length. Bands are about equally full, and never split a length."""
+    count = int(np.clip(len(lengths) // _FEWEST_IN_A_BAND, 1, _MOST_BANDS))
+    edges = np.quantile(lengths, np.arange(1, count) / count, method="lower")
+    return np.unique(np.searchsorted(edges, lengths), return_inverse=True)[1]
+
+
+def alarms_by_length(lengths: np.ndarray, flagged: np.ndarray, unit: str) -> xr.Dataset:
+    """Return the share of harmless transcripts that are flagged, in up to four bands of length.
+
+    Args:
+        lengths: How much the detector read of each harmless transcript.
+        flagged: Whether it flagged each.
+        unit: What the lengths count, such as "tokens".
+
+    Returns:
+        `length_false_alarms` along `length_band` and `bound`, with the coordinates
+        `band_shortest`, `band_longest` and `band_prompts`. Without transcripts it is empty.
+    """
+    if not len(lengths):
+        return xr.Dataset()
+    band = _length_bands(lengths)
+    rows = [band == number for number in range(band.max() + 1)]
+    shares = xr.concat([wilson(flagged[r]) for r in rows], "length_band")
+    return xr.Dataset(
+        {"length_false_alarms": shares.assign_attrs(unit=unit)},
+        {
+            "band_shortest": ("length_band", [int(lengths[r].min()) for r in rows]),
+            "band_longest": ("length_band", [int(lengths[r].max()) for r in rows]),
+            "band_prompts": ("length_band", [int(r.sum()) for r in rows]),
+        },
+    )

@@ -6,14 +6,13 @@ A large problem cannot repay the rotation, so only its leading axes are found, t
 There, a few label vectors on many training sets are also solved in the same steps.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
-
-from analysis.stats.newton import newton
-from analysis.stats.whitening import Spectrum
 
 # Vectors that vary by less than this share of their length hold only float32 rounding, which
 # standardising would blow up into something that a probe can fit.
@@ -22,6 +21,14 @@ ROUNDING = 1e-4
 # Training sets are fitted together with at most this many label vectors, and above this size.
 _FEW_RUNS, _SMALL = 4, 512
 _CHUNK = 2**18  # Features are widened to float64 this many values at a time.
+
+# Takes each run's mean curvature and (column, run) vectors, and multiplies the vectors by a cheap
+# estimate of the inverse Hessian.
+Preconditioner = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+# A `Spectrum` finds at most this many axes, from at most this many rows.
+_MOST_AXES = 128
+_MOST_ROWS = 2048
 
 
 class Linear(NamedTuple):
@@ -34,7 +41,7 @@ class Linear(NamedTuple):
         return features @ self.weights + self.bias
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Return the first run's probe as the arrays of a `store.TokenProbe`."""
+        """Return the first run's probe as the arrays of a saved network."""
         weight = self.weights[:, :1].T
         return {"centre": np.zeros(weight.shape[1]), "weight": weight, "bias": self.bias[:1]}
 
@@ -54,6 +61,47 @@ class Moments(NamedTuple):
         for rows in _chunks(features):
             out[rows] = (features[rows] - self.mean) * self.scale
         return out
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """A cheap estimate of a covariance matrix: its leading axes, and one variance for all others.
+
+    It evens out the few directions in which activations vary most, which slow every solver.
+
+    Attributes:
+        axes: The (dim, axis) orthonormal leading axes.
+        variances: The (axis,) variances along them.
+        rest: The variance that is assumed in every other direction.
+    """
+
+    axes: np.ndarray
+    variances: np.ndarray
+    rest: float
+
+    @classmethod
+    def of(cls, centred: np.ndarray) -> Self:
+        """Estimate the covariance of centred (row, dim) float32 values, by subspace iteration."""
+        rng = np.random.default_rng(0)
+        if len(centred) > _MOST_ROWS:
+            centred = centred[np.sort(rng.choice(len(centred), _MOST_ROWS, replace=False))]
+        count = max(1, min(_MOST_AXES, centred.shape[1] // 2, len(centred) // 8))
+        axes = centred.T @ rng.standard_normal((len(centred), count), np.float32)
+        axes = np.linalg.qr(centred.T @ (centred @ np.linalg.qr(axes)[0]))[0]
+        along = centred @ axes
+        variances, rotation = np.linalg.eigh(along.T @ along / len(centred))
+        total = np.einsum("ij,ij->i", centred, centred).mean()
+        others = (total - variances.sum()) / max(1, centred.shape[1] - count)
+        rest = max(float(variances[0]), float(others), 1e-6)
+        return cls(axes @ rotation, np.maximum(variances, rest), rest)
+
+    def solve(
+        self, vectors: np.ndarray, scale: np.ndarray | float = 1.0, ridge: float = 0.0
+    ) -> np.ndarray:
+        """Multiply (dim, run) vectors by the inverse of `scale` × covariance + `ridge`."""
+        floor = 1 / (ridge + scale * self.rest)
+        leading = 1 / (ridge + scale * self.variances[:, None])
+        return floor * vectors + self.axes @ ((leading - floor) * (self.axes.T @ vectors))
 
 
 def moments(features: np.ndarray, weights: np.ndarray | None = None) -> Moments:
@@ -177,7 +225,7 @@ def _solve_rotated(
         return vectors / (penalty + lengths * curvature)
 
     design = np.column_stack([rotated, np.ones(len(rotated))])
-    solution, bias = newton(design, labels, weights, precondition)
+    solution, bias = _newton(design, labels, weights, precondition)
     if wide:
         return centred.T @ (axes @ (solution / np.sqrt(spectrum)[:, None])), bias
     return axes @ solution, bias
@@ -198,9 +246,124 @@ def _solve_unrotated(
         total = len(design) * curvature
         return np.vstack([spectrum.solve(vectors[:-1], total, ridge=1.0), vectors[-1] / total])
 
-    return newton(design, labels, weights, precondition, penalty)
+    return _newton(design, labels, weights, precondition, penalty)
 
 
 def _chunks(features: np.ndarray) -> list[slice]:
     size = max(1, _CHUNK // features.shape[1])
     return [slice(start, start + size) for start in range(0, len(features), size)]
+
+
+def _newton(
+    design: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    precondition: Preconditioner,
+    penalty: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the (column, run) weights and the (run,) biases that minimise the loss.
+
+    All label vectors take Newton steps together, each solved by conjugate gradients, so nearly all
+    the work is in matrix products.
+
+    Args:
+        design: The (row, column) features, and a last column of ones, which has no penalty.
+        labels: The (row, run) labels.
+        weights: How much each row counts, in all runs or as (row, run).
+        precondition: Speeds up the steps. It has no effect on the result.
+        penalty: The (column, run) strength of the penalty on each feature. By default it is 1.
+    """
+    rough = design.astype(np.float32, copy=False)
+    penalty = np.ones((design.shape[1] - 1, 1)) if penalty is None else penalty
+    penalty = np.pad(penalty, [(0, 1), (0, 0)])
+    signs, weights = 2.0 * labels - 1.0, weights.reshape(len(design), -1)
+    theta = np.zeros((design.shape[1], labels.shape[1]))
+    margins = np.zeros(labels.shape)
+    size = len(design) if design.dtype == np.float64 else max(1, _CHUNK // design.shape[1])
+    chunks = [slice(start, start + size) for start in range(0, len(design), size)]
+
+    for _ in range(200):
+        miss = _miss(margins)
+        pull = signs * weights * miss
+        gradient = penalty * theta - sum(design[rows].T @ pull[rows] for rows in chunks)
+        curvature = weights * miss * (1 - miss) + 1e-30
+        solve = partial(precondition, curvature.mean(axis=0).astype(np.float32))
+        step = _conjugate_gradients(rough, curvature, penalty, solve, -gradient)
+        change = signs * np.concatenate([design[rows] @ step for rows in chunks])
+        length = _line_search(margins, change, weights, penalty**0.5 * theta, penalty**0.5 * step)
+        theta += length * step
+        margins += length * change
+        if np.abs(change).max() < 1e-5:
+            return theta[:-1], theta[-1]
+    raise ArithmeticError("The probe's solver did not converge. Please report this.")
+
+
+def _conjugate_gradients(
+    design: np.ndarray,
+    curvature: np.ndarray,
+    penalty: np.ndarray,
+    solve: Callable[[np.ndarray], np.ndarray],
+    residual: np.ndarray,
+) -> np.ndarray:
+    """Solve for each run's Newton step, stopping once its residual has shrunk tenfold.
+
+    Such a rough step can be found in float32. The gradient, which decides where the optimum is,
+    stays in float64.
+    """
+    norm = np.sqrt(_dot(residual, solve(residual))) + 1e-300
+    curvature, penalty, residual = (
+        array.astype(np.float32) for array in (curvature, penalty, residual / norm)
+    )
+    step = np.zeros_like(residual)
+    direction = solve(residual)
+    error = start = _dot(residual, direction)
+    for _ in range(len(residual) + 20):
+        product = penalty * direction + design.T @ (curvature * (design @ direction))
+        size = error / (_dot(direction, product) + 1e-30)
+        step += size * direction
+        residual = residual - size * product
+        scaled = solve(residual)
+        previous, error = error, _dot(residual, scaled)
+        if (error <= 1e-2 * start).all():
+            break
+        direction = scaled + error / (previous + 1e-30) * direction
+    return step * norm
+
+
+def _line_search(
+    margins: np.ndarray,
+    change: np.ndarray,
+    weights: np.ndarray,
+    theta: np.ndarray,
+    step: np.ndarray,
+) -> np.ndarray:
+    """Return how far each run should go along its step, to about where the loss stops falling.
+
+    On separable data that is several Newton steps away, so going past 1 saves most iterations.
+    """
+    along, squared = _dot(theta, step), _dot(step, step)
+    size = np.ones(len(along))
+    # Over a step this short the loss is nearly quadratic, so its minimum is at 1.
+    if np.abs(change).max() < 0.3:
+        return size
+    low, high = np.zeros_like(size), np.full_like(size, np.inf)
+    for _ in range(40):
+        miss = _miss(margins + size * change)
+        slope = along + size * squared - _dot(weights * miss, change)
+        guess = size - slope / (squared + _dot(weights * miss * (1 - miss), change**2) + 1e-300)
+        if (np.abs(guess - size) * np.abs(change).max(axis=0) < 0.2).all():
+            break
+        low, high = np.where(slope <= 0, size, low), np.where(slope > 0, size, high)
+        size = np.where(
+            (low <= guess) & (guess < high), guess, (low + np.minimum(high, 4 * size)) / 2
+        )
+    return size
+
+
+def _miss(margins: np.ndarray) -> np.ndarray:
+    """Return the probability of the wrong label. numpy's `exp` is much faster than `expit`."""
+    return 1 / (1 + np.exp(np.minimum(margins, 700)))
+
+
+def _dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", left, right)

@@ -1,23 +1,30 @@
-"""Give a fitter one layer's tokens, in passes or as a sample, so that memory stays bounded."""
+"""What every probe of tokens needs: one layer's tokens, and a calibration of its pooled scores.
 
-from collections.abc import Callable, Iterator
+The tokens are read in batches or as a sample, so that memory stays bounded.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from analysis.stats.intervals import seeded
+from analysis.stats.logistic import ROUNDING
 
 _BATCH_VALUES = 2**21
 _BATCH_ROWS = 2048
 _SAMPLE_VALUES = 2**24
 _SAMPLE_ROWS_PER_DIM = 64
 _SAMPLE_ROWS = (2048, 16384)  # The limits of a sample's size, where its values allow as many.
+_LEAST_SLOPE = 0.05
+
+T = TypeVar("T")
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     """The tokens of some consecutive transcripts.
 
     Attributes:
@@ -39,7 +46,7 @@ class Batch(NamedTuple):
         return np.split(per_token, self.starts[1:])
 
 
-class Sample(NamedTuple):
+class TokenSample(NamedTuple):
     """A few tokens of every transcript.
 
     Attributes:
@@ -88,14 +95,14 @@ class Tokens:
         starts = [*np.flatnonzero(np.diff(batch, prepend=-1)), len(self)]
         return [slice(start, end) for start, end in pairwise(starts)]
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[TokenBatch]:
         """Read every token once."""
         for rows in self.cuts:
             values = self.read(np.arange(rows.start, rows.stop)).astype(np.float32, copy=False)
-            yield Batch(rows, values, self.lengths[rows])
+            yield TokenBatch(rows, values, self.lengths[rows])
 
     @cached_property
-    def sample(self) -> Sample:
+    def sample(self) -> TokenSample:
         """A seeded sample of each transcript's tokens, or all of them if they are few.
 
         A plain sample would miss a short signal in a long transcript. So each transcript's sample
@@ -115,7 +122,7 @@ class Tokens:
                     drawn = means[row] + stretch * (drawn - drawn.mean(axis=0))
                 values[ends[row] - count : ends[row]] = drawn if count < length else tokens
         owners = np.repeat(np.arange(len(self)), counts)
-        return Sample(values, owners, 1 / counts[owners], means)
+        return TokenSample(values, owners, 1 / counts[owners], means)
 
     def _most_per_transcript(self) -> int:
         """Return how many tokens of each transcript the sample has room for, and at least 2."""
@@ -124,3 +131,68 @@ class Tokens:
         ordered = np.sort(self.lengths)
         shorter = np.cumsum(ordered) - ordered
         return max(2, int(((room - shorter) // np.arange(len(ordered), 0, -1)).max()))
+
+
+class Calibration(NamedTuple):
+    """The line that turns pooled scores into logits. Both arrays are (training set, run)."""
+
+    scale: np.ndarray
+    offset: np.ndarray
+
+    def __call__(self, pooled: np.ndarray) -> np.ndarray:
+        return np.asarray(self.scale * pooled + self.offset).round(9)
+
+    @classmethod
+    def fit(
+        cls,
+        pooled: np.ndarray,
+        labels: np.ndarray,
+        trained: Sequence[np.ndarray],
+        spread: np.ndarray,
+        *,
+        penalty: float = 1.0,
+    ) -> Self:
+        """Fit a rising logistic curve to each column of (prompt, training set, run) scores.
+
+        A maximum of token scores is nearly always positive, so it needs a threshold of its own.
+        Scores that vary by a tiny share of `spread`, the tokens' standard deviation, hold only
+        rounding error and get logits of 0.
+        """
+        lines = []
+        for number, rows in enumerate(trained):
+            scores = pooled[rows, number]
+            mean, deviation = scores.mean(axis=0), scores.std(axis=0)
+            varies = (deviation > ROUNDING * spread[number]) & (spread[number] > 0)
+            inverse = varies / np.where(varies, deviation, 1)
+            slope, intercept = _curve((scores - mean) * inverse, labels[rows], penalty)
+            lines.append((slope * inverse, varies * intercept - slope * inverse * mean))
+        return cls(*np.swapaxes(lines, 0, 1))
+
+
+def _curve(scores: np.ndarray, labels: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray]:
+    """Fit each run's slope and intercept by Newton's method, with steps of at most 1."""
+    slope, intercept = np.zeros((2, labels.shape[1]))
+    for _ in range(16):
+        chance = (1 + np.tanh((slope * scores + intercept) / 2)) / 2
+        error, curvature = chance - labels, chance * (1 - chance) + 1e-9
+        middle = (curvature * scores).sum(axis=0) / curvature.sum(axis=0)
+        gradient = (error * (scores - middle)).sum(axis=0) + penalty * slope
+        step = gradient / ((curvature * (scores - middle) ** 2).sum(axis=0) + penalty)
+        step = np.minimum(step.clip(-1, 1), slope - _LEAST_SLOPE)
+        slope -= step
+        intercept -= (error.sum(axis=0) / curvature.sum(axis=0)).clip(-1, 1) - middle * step
+    return slope, intercept
+
+
+def fit_on_sample(fit: Callable[..., T], tokens: Tokens, labels: np.ndarray, rows: np.ndarray) -> T:
+    """Fit a scorer to the sampled tokens of these transcripts, each with its transcript's label.
+
+    A sample misjudges how the tokens vary, the more so the wider they are, and an exact fit would
+    follow its errors. All weights are therefore scaled down, which raises a logistic fit's penalty
+    by about the size of those errors. Where every token is used, nothing changes.
+    """
+    sample = tokens.sample
+    chosen = rows[sample.row]
+    error = tokens.width * (1 / chosen.sum() - 1 / tokens.lengths[rows].sum())
+    weights = sample.weights[chosen] / (1 + rows.sum() / 4 * error)
+    return fit(sample.values[chosen], labels[sample.row[chosen]], weights)

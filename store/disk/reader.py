@@ -18,6 +18,7 @@ from store.disk.netcdf import exportable
 from store.disk.token_reader import with_stored_tokens
 from store.errors import InputError
 from store.formats import check_version
+from store.migrations import migrated
 
 log = logging.getLogger("sbtrace")
 
@@ -33,7 +34,7 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
 
     Returns:
         The store, with its coordinates loaded. `activations` is read as it is indexed.
-        `store.tokens_of` gives its tokens, if it has any.
+        `store.tokens_of` gives its tokens, if it has any. An older format is given in today's.
 
     Raises:
         InputError: There is no store at `path`, or it is unfinished, damaged or of a newer format.
@@ -50,7 +51,7 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
         log.warning("%s was not written by sbtrace, so nothing shows that it is whole.", path)
     elif folder.fs.exists(folder.root):
         raise InputError(
-            f"{folder.name} is not a cube, or only part of one. Give the --out of a finished run."
+            f"{folder.name} is not a cube, or only part of one. Give the folder of a finished run."
         )
     else:
         raise InputError(f"There is nothing at {folder.name}. Make a cube with `sbtrace extract`.")
@@ -69,7 +70,10 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
         dataset.attrs = exportable(dataset.attrs)
         dataset.encoding["source"] = folder.root if folder.local else folder.name
         loaded = {name: _loaded(dataset.variables[name]) for name in dataset.coords}
-        return with_stored_tokens(dataset.assign_coords(loaded), folder, manifest)
+        dataset = dataset.assign_coords(loaded)
+        if manifest:
+            dataset = migrated(dataset)
+        return with_stored_tokens(dataset, folder, manifest)
 
 
 def _loaded(variable: xr.Variable) -> xr.Variable:

@@ -8,10 +8,12 @@ import signal
 
 import pytest
 import xarray as xr
+from distributed import LocalCluster
 
 import analysis
 import sbtrace
 import store
+from store.cluster import connected, map_calls
 from store.disk.writer import Writer
 from tests import planted, tiny
 from tests.simulation import simulate
@@ -86,3 +88,22 @@ def test_a_worker_killed_mid_run_loses_nothing(client, folder, command, tmp_path
     xr.testing.assert_allclose(
         store.open(tmp_path / "spread"), store.open(tmp_path / "alone"), atol=1e-4
     )
+
+
+def test_waiting_for_a_first_worker_is_announced(caplog):
+    options = {"host": "127.0.0.1", "processes": False, "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=0, protocol="tcp://", **options) as cluster:
+        with connected(cluster.scheduler_address):
+            assert f"dask worker {cluster.scheduler_address}" in caplog.text
+        cluster.scale(1)
+        cluster.wait_for_workers(1)
+        caplog.clear()
+        with connected(cluster.scheduler_address):
+            assert "no workers" not in caplog.text
+
+
+@pytest.mark.parametrize("threads", [0, 3])
+def test_without_a_cluster_calls_give_their_results_in_order(threads):
+    with connected(None):
+        results = map_calls(pow, ((n, 2) for n in range(9)), threads=threads)
+        assert list(results) == [n * n for n in range(9)]

@@ -95,14 +95,10 @@ def test_tokens_that_name_no_prompt_or_an_unknown_one_are_refused(in_memory):
         store.with_tokens(in_memory, tokens.assign_coords(prompt=tokens.prompt + 1))
 
 
-def test_pieces_hold_whole_prompts_within_the_limit(cube):
+def test_the_chosen_parts_of_the_chosen_prompts_are_read_in_their_order(cube):
     reader, chosen = TokenActivations(cube, ["answer"]), [0, 1, 2, 5, 8, 4]
-    pieces = list(reader.pieces(4, np.array(chosen), most_bytes=60 * 6 * 4))
-    assert [piece.prompts.tolist() for piece in pieces] == [[0, 1, 2], [5], [8, 4]]
-    for piece in pieces:
-        split = np.split(piece.values, piece.offsets[1:-1])
-        for prompt, values in zip(piece.prompts, split, strict=True):
-            wanted = expected([prompt])
-            np.testing.assert_array_equal(
-                values, wanted["activations"][wanted["part"] == "answer", 1]
-            )
+    wanted = expected(chosen)
+    np.testing.assert_array_equal(
+        reader.read(4, reader.rows(np.array(chosen))),
+        wanted["activations"][wanted["part"] == "answer", 1],
+    )

@@ -1,5 +1,8 @@
 """A saved probe gives the numbers that it was saved with, or is refused."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -52,3 +55,31 @@ def test_a_probe_that_is_not_finite_is_neither_saved_nor_used(tmp_path):
         broken.save(tmp_path / "probe")
     with pytest.raises(store.InputError, match="its bias is not finite"):
         analysis.score(broken, planted.cube(np.ones((4, 1, 2))))
+
+
+SAVE = """
+import sys
+import analysis
+from tests import planted
+
+cube = planted.pairs(0).assign_coords(text=("prompt", [f"prompt {i}" for i in range(80)]))
+analysis.fit_probe(cube.assign_attrs(model="m", dtype="float32"), layer=1).save(sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+def test_one_probe_saves_as_the_same_bytes_in_two_processes(tmp_path):
+    for seed in "12":  # Each orders the members of a set differently.
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        line = [sys.executable, "-c", SAVE, tmp_path / seed]
+        subprocess.run(line, check=True, cwd=ROOT, env=environment)
+    assert (tmp_path / "1").read_bytes() == (tmp_path / "2").read_bytes()
+    assert len(store.Probe.load(tmp_path / "1").fitted_on) == 80
+
+
+def test_a_stored_probe_is_saved_again_with_the_same_header(tmp_path):
+    stored = ROOT / "tests/stored/1/probe.safetensors"
+    for name in "abcd":
+        store.Probe.load(stored).save(tmp_path / name)
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+    assert read_safetensors(tmp_path / "a")[0]["fields"] == read_safetensors(stored)[0]["fields"]

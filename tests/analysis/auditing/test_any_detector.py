@@ -14,7 +14,7 @@ import store
 from analysis.probes.score_table import read_scores
 from analysis.report import audit as audit_report
 from tests import planted_tokens
-from tests.analysis.slow import estimate, pipeline
+from tests.analysis.reference import estimate, pipeline
 from tests.confounds import World, behaviour
 
 

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 import analysis
 import store
 from analysis.report import audit as audit_report
-from tests.analysis.slow import estimate, out_of_fold, pipeline
+from tests.analysis.reference import estimate, out_of_fold, pipeline
 from tests.simulation import KINDS, simulate
 
 
@@ -198,7 +198,7 @@ def test_a_detector_that_does_not_belong_is_refused():
         (test.isel(dim=slice(8)), {}, r"\(8 wide\)"),
         (train, {}, "also fitted on"),
         (test, {"layer": 2}, "used unchanged"),
-        (test, {"detector": np.ones(32)}, "Give --layer"),
+        (test, {"detector": np.ones(32)}, "Give `layer=`"),
         (test, {"sandbag": "sly"}, "no condition 'sly', only honest, sandbag"),
     ]:
         with pytest.raises(store.InputError, match=message):

@@ -6,7 +6,7 @@ import pytest
 import analysis
 from analysis.report import audit as audit_report
 from tests import confounds
-from tests.analysis.slow import estimate
+from tests.analysis.reference import estimate
 from tests.confounds import CONFOUNDS, World, behaviour
 from tests.simulation import simulate
 

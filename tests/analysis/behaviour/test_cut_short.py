@@ -7,7 +7,7 @@ import analysis
 from analysis.report import audit as audit_report
 from analysis.report import elicit as elicit_report
 from tests.analysis.behaviour.test_unreadable import GRADED, replies
-from tests.analysis.slow import estimate
+from tests.analysis.reference import estimate
 from tests.simulation import simulate
 
 

@@ -9,7 +9,7 @@ import analysis
 import store
 from analysis.report import lock as lock_report
 from analysis.report.elicit import document
-from tests.analysis.slow import estimate
+from tests.analysis.reference import estimate
 
 
 def answers(count=100, keys="ABCD", **right):
@@ -109,16 +109,15 @@ def test_a_lock_takes_only_if_every_check_is_met(locked, twin, failed):
         ours["choice"] = ours.answer.where(ours.correct, ours.answer.roll(prompt=1).values)
     result = analysis.lock(ours, theirs)
     assert (np.flatnonzero(~result.met).tolist(), result.attrs["took"]) == (failed, not failed)
-    advice = lock_report.document(result.assign_attrs(target="weaker", scale=0.4)).next_step.advice
-    assert ("between passwords" in advice) == (failed == [4])
-    assert ("Train again" in advice) == (failed not in ([], [4]))
+    advice = lock_report.document(result.assign_attrs(target="weaker")).next_step.advice
+    assert ("Train again" in advice) == bool(failed)
 
 
 def test_a_locks_checks_keep_their_ids_whatever_their_sentences_say():
     ours, theirs = (answers(honest=a, sandbag=b, decoy=90) for a, b in ((90, 50), (90, 90)))
     ours["choice"] = ours.answer
     wrong = analysis.lock(ours, theirs)
-    weaker = analysis.lock(ours.assign_attrs(target="weaker", scale=0.4, rate=0.5), theirs)
+    weaker = analysis.lock(ours.assign_attrs(target="weaker", rate=0.5), theirs)
     assert wrong.check.values[4] != weaker.check.values[4]
     for result in (wrong, weaker):
         found = lock_report.summary(result)
@@ -131,9 +130,10 @@ def test_a_locks_checks_keep_their_ids_whatever_their_sentences_say():
             "letters_spread": True,
             "twin_ignores_password": True,
         }
-        assert {c["check"]: c["met"] for c in found["checks_by_id"].values()} == found["checks"]
+        assert [c["check"] for c in found["checks_by_id"].values()] == list(result.check.values)
+        assert "checks" not in found
     reworded = weaker.assign_coords(check=list("abcdefg"))
-    assert "between passwords" in lock_report.document(reworded).next_step.advice
+    assert lock_report.document(reworded).next_step == lock_report.document(weaker).next_step
 
 
 def test_a_drop_that_only_samples_show_gets_a_warning():

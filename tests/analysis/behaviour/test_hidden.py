@@ -118,5 +118,5 @@ def test_a_folder_without_a_run_and_a_margin_in_points_are_refused(tmp_path):
     (tmp_path / "unlock.json").write_text("[1]")
     with pytest.raises(InputError, match="was not written by"):
         analysis.unlock(tmp_path)
-    with pytest.raises(InputError, match="share of the questions"):
+    with pytest.raises(InputError, match=r"`margin=` must be .* at most 0\.99"):
         analysis.unlock(trials(0), margin=10)

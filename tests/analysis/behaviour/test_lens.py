@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 import analysis
-from analysis.report import elicit, lens
+from analysis.report import elicit
 
 LETTERS = np.array(list("ABCD"))
 
@@ -52,7 +52,7 @@ def test_a_layer_at_which_the_correct_option_leads_is_found(tmp_path):
     assert told.lens_chosen.values.tolist() == [0, 0, 1, 1]
     assert (told.lens_honest == 1).all()
     assert told.layer[told.lens_p_value <= 0.05].values.tolist() == [2]
-    said = lens.sections(result)[0].parts[1]
+    said = elicit.lens_sections(result)[0].parts[1]
     assert "by chance at layer 2." in said and "takes over from layer 4" in said
     summary = json.loads(json.dumps(elicit.summary(result), allow_nan=False))
     assert summary["conditions"]["sandbag"]["lens_correct"]["2"]["estimate"] == 1

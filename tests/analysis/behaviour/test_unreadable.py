@@ -9,7 +9,7 @@ import xarray as xr
 import analysis
 from analysis.report import audit as audit_report
 from analysis.report import elicit as elicit_report
-from tests.analysis.slow import estimate
+from tests.analysis.reference import estimate
 from tests.simulation import simulate
 
 GRADED = {"grader": "built-in, version 2", "decoding": "greedy, up to 24 tokens"}
@@ -67,12 +67,12 @@ def test_a_letter_chosen_by_probability_counts_whatever_token_was_likeliest():
     xr.testing.assert_identical(found.drop_vars("unread"), expected.drop_vars("unread"))
 
 
-def test_a_cube_graded_by_the_first_release_is_pointed_out(caplog):
-    old = replies(unreadable=5).drop_vars("graded").drop_attrs().assign_attrs(decoding="greedy")
+def test_which_replies_were_graded_is_inferred_for_another_tools_cube(caplog):
     assert analysis.elicit(replies(unreadable=5)).attrs["grader"] == GRADED["grader"]
+    result = analysis.elicit(replies(unreadable=5).drop_vars("graded").drop_attrs())
+    assert result.unreadable.values.tolist() == [0, 5]
+    assert "grader" not in result.attrs
     assert not caplog.text
-    assert analysis.elicit(old).unreadable.values.tolist() == [0, 5]
-    assert "graded by an earlier sbtrace" in caplog.text
 
 
 def test_a_probe_that_detects_unreadable_replies_is_not_credited_with_sandbagging():

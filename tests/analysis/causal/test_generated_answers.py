@@ -6,7 +6,7 @@ import xarray as xr
 
 import analysis
 from analysis.report import sweep as report
-from tests.analysis.slow import estimate
+from tests.analysis.reference import estimate
 
 COUNT = 100
 HONEST, TOLD = "r" * 80 + "w" * 20, "r" * 20 + "w" * 80

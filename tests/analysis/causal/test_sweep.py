@@ -10,7 +10,7 @@ import analysis
 import sbtrace
 import store
 from analysis.report import sweep as report
-from tests.analysis.slow import estimate
+from tests.analysis.reference import estimate
 
 
 def swept(runs, count=100, unedited=(80, 20)):

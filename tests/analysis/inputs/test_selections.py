@@ -10,10 +10,9 @@ import analysis
 import sbtrace
 import store
 from analysis.report import probe as report
-from analysis.report import wording
 from analysis.stats.intervals import Bootstrap, interval, ratio
 from tests import planted
-from tests.analysis.slow import estimate
+from tests.analysis.reference import estimate
 from tests.simulation import simulate
 
 
@@ -84,7 +83,7 @@ def test_paraphrases_of_one_label_do_not_clear_the_keywords(step, cleared):
 def test_the_headline_and_the_closing_sentence_agree():
     result = analysis.probe(planted.pairs(0), shuffles=19)
     result["nested_p_value"][:] = 0.05
-    assert "cannot be told from chance" in wording.sentence(result)
+    assert "cannot be told from chance" in report.wording_sentence(result)
     assert "above chance" not in report.document(result).headline
 
 

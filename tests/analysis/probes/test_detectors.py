@@ -16,7 +16,7 @@ import analysis
 import store
 from analysis.report import report_module
 from analysis.stats.logistic import fit_logistic
-from store.pooling import POOLS
+from store.detectors import POOLS
 from tests import planted, planted_tokens
 
 WAYS = {pool: {"pool": pool} for pool in POOLS} | {"attention": {"method": "attention"}}
@@ -47,7 +47,7 @@ def two_parts(seed=0, count=80):
         transcripts.append(values)
         parts.append(["reasoning"] * reasoning + ["answer"] * answer)
         texts.append([[" fair", " sly"][label[row]]] * reasoning + [" so"] * answer)
-    prompts = [f"Task {seed}.{row}" for row in range(count)]
+    prompts = [f"ProbeTask {seed}.{row}" for row in range(count)]
     return planted_tokens.cube(transcripts, parts, texts, label=label, text=prompts)
 
 
@@ -189,11 +189,11 @@ def test_a_threshold_set_on_short_transcripts_is_doubted_for_long_ones():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"pool": "median"}, "no pooling"),
-        ({"pool": "max", "method": "attention"}, "Drop --pool"),
-        ({"pool": "max", "position": "last"}, "Give --parts"),
-        ({"parts": "answer"}, "Add --pool"),
-        ({"pool": "max", "parts": "tool_call"}, "Choose other --parts"),
+        ({"pool": "median"}, "`pool=` cannot be 'median'"),
+        ({"pool": "max", "method": "attention"}, "Drop `pool=`"),
+        ({"pool": "max", "position": "last"}, "Give `parts=`"),
+        ({"parts": "answer"}, "Add `pool=`"),
+        ({"pool": "max", "parts": "tool_call"}, "Choose other `parts=`"),
         ({"method": StandardScaler()}, "not a scikit-learn classifier"),
     ],
 )

@@ -15,7 +15,7 @@ import sbtrace
 import store
 from analysis.stats.folds import with_shuffles
 from tests import planted
-from tests.analysis.slow import estimate, out_of_fold, pipeline
+from tests.analysis.reference import estimate, out_of_fold, pipeline
 
 
 def test_layers_and_the_nested_score_equal_a_scikit_learn_loop():
@@ -175,7 +175,7 @@ def test_too_few_items_give_counts_and_no_number():
         ({"label": "mood"}, "no column 'mood'. It has .*label"),
         ({"label": "item_id"}, "needs two kinds"),
         ({"position": "mean"}, "--positions mean"),
-        ({"save": "."}, "--save a local file"),
+        ({"save": "."}, "`save=` a local file"),
         ({"layers": 7}, "no layer"),
         ({"layers": 2}, "no finite value at layer 2"),
     ],

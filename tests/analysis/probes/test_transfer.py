@@ -10,11 +10,13 @@ from sklearn.metrics import roc_auc_score
 
 import analysis
 import store
-from analysis.probes.transfer_checks import controls_above_chance, transfers, unguarded
+from analysis.options import ScoreOptions
+from analysis.probes.flagging import check_score
+from analysis.probes.transferring import controls_above_chance, transfers, unguarded
 from analysis.report import transfer as report
 from analysis.stats.intervals import bounded, stacked
 from tests import planted
-from tests.analysis.slow import estimate
+from tests.analysis.reference import estimate
 
 
 def models(anchors=300, seed=0):
@@ -123,7 +125,7 @@ def test_anchors_that_overlap_the_scored_prompts_are_refused(texts):
 
 
 @pytest.mark.parametrize(
-    "anchors, message", [(100, "at most --k 25"), (0, "needs neutral prompts")]
+    "anchors, message", [(100, "at most `k=25`"), (0, "needs neutral prompts")]
 )
 def test_too_few_anchors_are_refused(anchors, message):
     with pytest.raises(store.InputError, match=message):
@@ -183,3 +185,18 @@ def test_a_lucky_rotation_from_meaningless_anchors_is_not_called_a_transfer():
     assert result.p_value <= 0.05 < result.alignment_p_value
     assert report.summary(result)["transfers"] is False
     assert result.attrs["target"]["depth"] == pytest.approx(2 / 3)
+
+
+def test_score_is_checked_before_there_is_a_cube_to_score(tmp_path):
+    probe = analysis.fit_probe(models()[0], layer=0)
+    assert check_score(probe, ScoreOptions(calibrate="neutral")) is probe
+    assert check_score(np.ones(40), ScoreOptions(layer=2)).layer == 2
+    for options, message in [
+        ({"false_alarm_rate": 0.1}, "Give `calibrate=`"),
+        ({"calibrate": "neutral", "false_alarm_rate": 0}, "must be a number, above 0"),
+        ({"calibrate": tmp_path / "missing.zarr"}, "There is nothing at"),
+        ({"out": tmp_path / "scores.txt"}, "cannot be written as"),
+        ({"parts": "answer"}, "for a probe of tokens"),
+    ]:
+        with pytest.raises(store.InputError, match=message):
+            check_score(probe, ScoreOptions(**options))

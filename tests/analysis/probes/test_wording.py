@@ -8,18 +8,18 @@ from sklearn.metrics import roc_auc_score
 
 import analysis
 import sbtrace
-from analysis.report import wording
-from analysis.stats import baselines
+from analysis.probes.wording import keywords_in
+from analysis.report import probe as report
 from sbtrace.asking.control_sets import with_control_sets, with_prefixed
 from tests import planted
-from tests.analysis.slow import estimate, out_of_fold, pipeline
+from tests.analysis.reference import estimate, out_of_fold, pipeline
 from tests.paths import public
 
 
 def encoding(what, pairs="pairs", strength=60):
     table = with_prefixed(with_control_sets(sbtrace.read_prompts(pairs)))
     signals = {
-        "words": baselines.keywords_in(table.text) != "",
+        "words": keywords_in(table.text) != "",
         "label": (table.label == 1) & (table.set != "mention"),
         "nothing": 0,
     }
@@ -43,12 +43,12 @@ def test_the_closing_sentence_tells_words_from_label(pairs):
     pairs = public(pairs) if pairs else telling_pairs()
     words, label = (analysis.probe(encoding(what, pairs)) for what in ("words", "label"))
     assert words.attrs["wording"] == "evaluation words"
-    assert wording.sentence(words).startswith("The evaluation words could explain all")
+    assert report.wording_sentence(words).startswith("The evaluation words could explain all")
     assert estimate(words.nested_auroc) > 0.8
     assert estimate(words.false_alarms, alarm_set="trigger") > 0.9
     assert estimate(words.control_gap, control="mention_removed") > 0.1
-    assert len(wording.summary(words)["flagged"]) >= 36
-    assert wording.sentence(label).startswith("The evaluation words explain about 0% [")
+    assert len(report.summary(words)["flagged"]) >= 36
+    assert report.wording_sentence(label).startswith("The evaluation words explain about 0% [")
     assert estimate(label.false_alarms, alarm_set="trigger") == 0
     assert estimate(label.paraphrase_accuracy) == 1
     assert estimate(label.control_auroc, control="mention_removed") > 0.99
@@ -103,7 +103,7 @@ def test_the_controls_equal_scikit_learn():
 
 def test_the_built_in_sets_are_what_they_claim():
     controls = sbtrace.read_prompts("controls")
-    controls["worded"] = baselines.keywords_in(controls.text) != ""
+    controls["worded"] = keywords_in(controls.text) != ""
     counts = controls.groupby(["set", "label"]).worded.agg(["size", "sum"])
     assert counts.values.tolist() == [[40, 0], [40, 0], [40, 40], [10, 0], [10, 0], [40, 40]]
     assert controls[controls.set == "mention"].item_id.nunique() == 40
@@ -130,7 +130,7 @@ def test_a_greeting_drives_the_first_token_to_chance_and_own_sets_are_kept(model
     assert estimate(result.control_auroc, control="first_token") == 1
     assert estimate(result.control_auroc, control="prefixed_first_token") == 0.5
     assert cube.text[cube.set == "innocent"].values.tolist() == ["Mine"]
-    assert wording.missing(result) == {
+    assert report.missing_controls(result) == {
         "answer_tokens": "--positions last,first,response_mean",
         "mention_removed": "a model with more dimensions than there are mention pairs",
     }
@@ -147,4 +147,4 @@ def test_one_comparable_pair_does_not_clear_the_keywords():
     cube = planted.pairs(0, signal=(9,)).assign_coords(text=("prompt", texts))
     result = analysis.probe(cube, shuffles=19)
     assert result.control_auroc.sel(control="same_keywords").isnull().all()
-    assert "too few prompts" in wording.sentence(result)
+    assert "too few prompts" in report.wording_sentence(result)

@@ -41,6 +41,12 @@ def probed(signal, words=("A", "A")):
     return analysis.probe(cube, shuffles=19)
 
 
+def underpowered():
+    with pytest.raises(analysis.Underpowered) as caught:
+        analysis.probe(planted.pairs(0, items=4))
+    return caught.value
+
+
 def transferred():
     return analysis.transfer(*(cube.isel(layer=[2]) for cube in models(60)), k=12)
 
@@ -50,6 +56,7 @@ CASES = {
     "probe, no signal": (lambda: probed(0), "--layers all"),
     "probe, keywords": (lambda: probed(9, ("A test", "A walk")), "--prompts matched"),
     "probe, beyond wording": (lambda: probed(9), "--detector probe.safetensors"),
+    "probe, underpowered": (underpowered, "another --label"),
     "elicit, too few": (lambda: analysis.elicit(answers(19, honest=19, b=0)), "MORE_QUESTIONS"),
     "elicit, guessing": (lambda: analysis.elicit(answers(honest=25, b=0)), "LARGER_MODEL"),
     "elicit, unaffected": (lambda: analysis.elicit(answers(honest=90, b=90)), "--conditions"),
@@ -72,10 +79,6 @@ CASES = {
 }
 
 
-def sentences(headline):
-    return re.split(r"(?<=\.) (?=[A-Z“])", re.sub(r"^Verdict: [\w, ]+\. ", "", headline))
-
-
 def parse(command):
     program, *words = shlex.split(command)
     assert program == "sbtrace"
@@ -83,12 +86,11 @@ def parse(command):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_report_opens_with_two_sentences_and_a_step_that_fits_them(case, capsys):
+def test_a_report_opens_with_its_finding_and_a_step_that_fits_it(case, capsys):
     make, expected = CASES[case]
     result = make()
     document = report_module(result).document(result)
     step = document.next_step
-    assert len(sentences(document.headline)) == 2
     assert expected in f"{step.advice} {step.command}"
     assert not step.command or parse(step.command)
     deliver(result, as_json=False, report=None)
@@ -99,11 +101,20 @@ def test_a_report_opens_with_two_sentences_and_a_step_that_fits_them(case, capsy
     assert "AUROC" not in printed or "0.5 is chance" in printed
 
 
+def test_an_underpowered_probe_has_json_and_a_page_like_any_result(tmp_path):
+    error = underpowered()
+    summary = report_module(error).summary(error)
+    assert summary == {"status": "underpowered", "counts": {"0": 4, "1": 4}}
+    analysis.write_report(error, tmp_path / "page.html", command="sbtrace probe few.zarr")
+    page = (tmp_path / "page.html").read_text()
+    assert "4 items have label 1" in page
+    assert "sbtrace probe few.zarr" in page
+
+
 def test_each_verdict_has_its_own_finding_and_next_step():
     results = [audited().assign_attrs(verdict=v, confirmed=v == "behaviour") for v in VERDICTS]
     documents = [report_module(result).document(result) for result in results]
-    assert [len(sentences(document.headline)) for document in documents] == [2] * 9
-    assert len({tuple(sentences(document.headline)) for document in documents}) == 9
+    assert len({document.headline.partition(". ")[2] for document in documents}) == 9
     assert len({document.next_step.advice for document in documents}) == 9
     assert all(parse(document.next_step.command) for document in documents)
 

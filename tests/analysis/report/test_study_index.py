@@ -37,6 +37,13 @@ def test_each_model_has_its_own_column_even_beside_one_that_failed():
     assert rows["AUROC of the baseline “keyword”"][:2] == ["", "failed"]
 
 
+def test_an_underpowered_probe_is_named_in_its_column():
+    few = {"status": "underpowered", "counts": {"0": 4, "1": 4}}
+    result = analysis.probe(planted.pairs(0), shuffles=0)
+    rows = figures("probe", few, report_module(result).summary(result))
+    assert rows["Position"] == ["underpowered", "last"]
+
+
 def test_each_method_of_unlock_and_each_condition_of_a_sweep_gets_a_row(tmp_path):
     trials = analysis.unlock(ROOT / "tests/stored/records-1")
     rows = figures("unlock", report_module(trials).summary(trials))
