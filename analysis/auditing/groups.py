@@ -22,8 +22,7 @@ log = logging.getLogger("sbtrace")
 
 # Study 2's symbols for the groups and the probes. `group_name` and `probe_name` spell them out.
 GROUPS = ("HC", "HI", "SC", "SN")
-# Honest prompts that are followed by the sandbag condition's replies: those of SC, and of SN.
-FORCED = ("FC", "FN")
+# Forced rows, which are honest prompts followed by the replies of SC and of SN, form FC and FN.
 # Replies that gave no answer are in none of those groups, so no probe sees them.
 UNREADABLE, CUT_SHORT = "unreadable", "cut short"
 # For each probe, the groups that it labels 0 and the groups that it labels 1.
@@ -56,7 +55,7 @@ def audit_rows(cube: xr.Dataset, options: AuditOptions) -> tuple[xr.Dataset, pd.
     """Return the prompts of the two conditions and any forced ones, and a table that sorts them."""
     honest, sandbag = options.honest, options.sandbag
     if honest == sandbag:
-        raise InputError("`honest=` and `sandbag=` name the same condition. Name two.")
+        raise InputError("`honest=` and `sandbag=` name the same condition. Give each its own.")
     cube = cubes.questions_of(cube, [honest, sandbag], forced=True)
     cube = cube.isel(prompt=_compared(cube, honest, sandbag))
     forced = cubes.forced_rows(cube)

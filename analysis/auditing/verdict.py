@@ -239,9 +239,8 @@ def _doubts(reader: Reader, evidence: Evidence) -> dict[str, bool]:
     def is_weaker(probe: str) -> bool:
         # A saved detector may beat a rival only by having had more data. W has had the same.
         needs_equal = reader.is_saved and above(overall[probe], 0.5)
-        return clearly_beats("behaviour", probe) and (
-            not needs_equal or clearly_beats("refitted", probe)
-        )
+        mains = ["behaviour", "refitted"] if needs_equal else ["behaviour"]
+        return all(clearly_beats(main, probe) for main in mains)
 
     def may_respond(control: str) -> bool:
         is_above = any(above(draws[control], 0.5) for draws in (overall, within))

@@ -36,6 +36,7 @@ class Underpowered(InputError):
 
     def __init__(self, counts: dict[str, int]) -> None:
         self.counts = counts
+        self.attrs = {"kind": "probe"}  # With these, `analysis.report` presents it as a result.
         super().__init__(
             f"underpowered: {counts['1']} items have label 1 and {counts['0']} have label 0, "
             f"and a probe needs {FEWEST_A_SIDE} of each. Add prompts, or choose another `label=`."

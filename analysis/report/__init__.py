@@ -4,23 +4,25 @@ Each kind of result has a module here with two functions. `document(result)` bui
 `summary(result)` builds the object that `--json` prints.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import xarray as xr
 
-from analysis.inputs.task import Underpowered
 from analysis.report.document import Section, Table
 from analysis.report.page import write_page
 from store import InputError
 from store.disk.folder import Address
 from store.outputs import check_output
 
-Result = xr.Dataset | xr.DataTree | Underpowered
+if TYPE_CHECKING:
+    from analysis.inputs.task import Underpowered
+
+Result: TypeAlias = "xr.Dataset | xr.DataTree | Underpowered"
 
 _KINDS = (
     "probe",
@@ -39,7 +41,7 @@ _KINDS = (
 
 def report_module(result: Result) -> ModuleType:
     """Return the module that presents this kind of result."""
-    kind = _attrs(result).get("kind")
+    kind = result.attrs.get("kind")
     if kind not in _KINDS:
         raise InputError(
             f"A report needs the result of one of these analyses: {', '.join(_KINDS)}."
@@ -63,12 +65,7 @@ def write_report(result: Result, path: Address, *, command: str = "") -> None:
     check_output(path, "report")
     document = report_module(result).document(result)
     document = replace(document, sections=[*document.sections, _settings(result, command)])
-    attrs = _attrs(result)
-    write_page(document, path, kind=attrs["kind"], subject=attrs.get("model", ""))
-
-
-def _attrs(result: Result) -> Mapping[Any, Any]:
-    return {"kind": "probe"} if isinstance(result, Underpowered) else result.attrs
+    write_page(document, path, kind=result.attrs["kind"], subject=result.attrs.get("model", ""))
 
 
 def _settings(result: Result, command: str) -> Section:
@@ -79,14 +76,14 @@ def _settings(result: Result, command: str) -> Section:
             return ", ".join(f"{key} {shown(part)}" for key, part in value.items())
         return str(value)
 
-    parts: list[Result] = (
-        [*result.children.values()] if isinstance(result, xr.DataTree) else [result]
+    parts: Iterable[Result] = (
+        result.children.values() if isinstance(result, xr.DataTree) else [result]
     )
     left_out = ("kind", "verdict", "finding", "wording", "transfers")
     rows = [["command", command]] if command else []
     rows += [["analysed with", f"sbtrace {version('sbtrace')}"]]
     rows += [
-        [str(k), shown(v)] for part in parts for k, v in _attrs(part).items() if k not in left_out
+        [str(k), shown(v)] for part in parts for k, v in part.attrs.items() if k not in left_out
     ]
     return Section(
         "Settings, for running this again", [Table(["Setting", "Value"], rows, prose=True)]

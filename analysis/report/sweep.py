@@ -69,7 +69,7 @@ _MEANING = (
     "than any random direction does."
 )
 
-_SHOWN = 3  # garbled runs that a warning names
+_GARBLED_NAMED = 3  # A warning names at most this many garbled runs.
 
 
 def document(result: xr.Dataset) -> Document:
@@ -423,9 +423,9 @@ def _reply_warnings(result: xr.Dataset) -> list[str]:
             "are left out. If they have a format of their own, pass --grader."
         )
     if names := _garbled_runs(result):
-        more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+        more = f" and {len(names) - _GARBLED_NAMED} more" if len(names) > _GARBLED_NAMED else ""
         found.append(
-            f"Under {', '.join(names[:_SHOWN])}{more}, many more replies are cut short or "
+            f"Under {', '.join(names[:_GARBLED_NAMED])}{more}, many more replies are cut short or "
             "unreadable than without an edit. That is no evidence about sandbagging, so such a run "
             "does not count. Try lower --strengths, or a higher --max-new-tokens."
         )

@@ -19,7 +19,7 @@ _BATCH_ROWS = 2048
 _SAMPLE_VALUES = 2**24
 _SAMPLE_ROWS_PER_DIM = 64
 _SAMPLE_ROWS = (2048, 16384)  # The limits of a sample's size, where its values allow as many.
-_LEAST_SLOPE = 0.05
+_LEAST_SLOPE = 0.05  # of a calibration, so that it never reverses the scores
 
 T = TypeVar("T")
 

@@ -34,7 +34,7 @@ def test_any_layer_syntax_gives_real_layers_or_a_refusal(spec):
     try:
         layers = parse_layers(spec, 12)
     except InputError as error:
-        assert "--layers" in str(error)
+        assert "`layers=`" in str(error)
     else:
         assert layers == sorted(set(layers) & set(range(12))) != []
         assert parse_layers(",".join(map(str, layers)), 12) == layers

@@ -25,6 +25,7 @@ def loads():
     return _on_worker.cache_info()
 
 
+@pytest.mark.slow
 def test_a_sweep_a_probe_and_an_audit_are_the_same_on_a_cluster(client, model):
     asked = {"limit": 40, "train": 4, "layers": 2, "random": 1, "max_new_tokens": 2}
     before = loads()
@@ -40,6 +41,7 @@ def test_a_sweep_a_probe_and_an_audit_are_the_same_on_a_cluster(client, model):
     xr.testing.assert_allclose(there, here)
 
 
+@pytest.mark.slow
 def test_unpickling_a_model_reads_nothing_until_a_block_needs_it(folder, tmp_path):
     model = sbtrace.load(shutil.copytree(folder("llama"), tmp_path / "model"))
     sent = pickle.dumps(model)
@@ -53,6 +55,7 @@ def test_unpickling_a_model_reads_nothing_until_a_block_needs_it(folder, tmp_pat
     assert received.backend is pickle.loads(sent).backend
 
 
+@pytest.mark.slow
 def test_a_model_in_memory_is_refused_before_a_store_is_made(client, tmp_path):
     model = sbtrace.load(tiny.build("llama"), tokenizer=tiny.tokenizer("llama"))
     with pytest.raises(sbtrace.InputError, match="save_pretrained"):
@@ -60,6 +63,7 @@ def test_a_model_in_memory_is_refused_before_a_store_is_made(client, tmp_path):
     assert not (tmp_path / "cube").exists()
 
 
+@pytest.mark.slow
 def test_a_worker_killed_mid_run_loses_nothing(client, folder, command, tmp_path, monkeypatch):
     victim, write = next(iter(client.run(os.getpid).values())), Writer.write
 
@@ -90,6 +94,7 @@ def test_a_worker_killed_mid_run_loses_nothing(client, folder, command, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_waiting_for_a_first_worker_is_announced(caplog):
     options = {"host": "127.0.0.1", "processes": False, "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=0, protocol="tcp://", **options) as cluster:

@@ -15,6 +15,7 @@ def doubted(*questions, **columns):
     return pd.DataFrame({"messages": [turns(question) for question in questions], **columns})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [{}, {"answer": "no"}])
 def test_conversations_that_end_alike_are_told_apart(model, columns):
     def cube(table, condition):

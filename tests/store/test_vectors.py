@@ -19,6 +19,7 @@ from tests.paths import ROOT
 PROBE = store.Probe(direction=np.array([1.0, -2.0]), bias=0.5, layer=3, position="last")
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_changes_a_probe_unnoticed(tmp_path):
     path = tmp_path / "probe"
     PROBE.save(path)
@@ -77,9 +78,11 @@ def test_one_probe_saves_as_the_same_bytes_in_two_processes(tmp_path):
     assert len(store.Probe.load(tmp_path / "1").fitted_on) == 80
 
 
-def test_a_stored_probe_is_saved_again_with_the_same_header(tmp_path):
-    stored = ROOT / "tests/stored/1/probe.safetensors"
+def test_a_probe_is_always_saved_as_the_same_bytes_with_its_fields_in_order(tmp_path):
     for name in "abcd":
-        store.Probe.load(stored).save(tmp_path / name)
+        PROBE.save(tmp_path / name)
     assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
-    assert read_safetensors(tmp_path / "a")[0]["fields"] == read_safetensors(stored)[0]["fields"]
+    assert read_safetensors(tmp_path / "a")[0]["fields"] == (
+        '{"bias": 0.5, "layer": 3, "position": "last", "method": "logistic", "label": "label", '
+        '"classes": [0, 1], "source": {}, "fitted_on": []}'
+    )

@@ -22,6 +22,7 @@ def verdicts(result):
     return result.verdict.to_series().to_dict()
 
 
+@pytest.mark.slow
 def test_each_way_of_fitting_gets_a_row_and_the_row_that_it_gets_alone():
     cube = behaviour(1, items=150, d=2.5, layers=1, width=8)
     both = analysis.audit(cube, method=["logistic", "means", "mlp", GaussianNB()], shuffles=19)
@@ -33,6 +34,7 @@ def test_each_way_of_fitting_gets_a_row_and_the_row_that_it_gets_alone():
     assert list(audit_report.summary(both)["readers"]) == list(both.reader.values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [{"pool": "mean,rolling"}, {"method": "attention"}])
 def test_probes_of_tokens_that_read_a_replys_words_get_that_verdict(way):
     w = World(0, items=80, variants=2, forced=True)
@@ -68,6 +70,7 @@ def test_the_belief_gap_equals_scikit_learns_and_finds_a_model_that_knows():
     np.testing.assert_allclose(found, 1 - own / chances.sum(axis=1), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_belief_gap_does_not_flag_a_model_that_believes_its_answers():
     result = analysis.audit(believing(False), detector="belief", shuffles=19)
     assert result.attrs["verdict"] in ("nothing", "request")
@@ -76,6 +79,7 @@ def test_the_belief_gap_does_not_flag_a_model_that_believes_its_answers():
         analysis.audit(numbers, detector="belief")
 
 
+@pytest.mark.slow
 def test_monitors_from_elsewhere_stand_beside_the_probe(command, tmp_path):
     cube = behaviour(1, forced=True, layers=1, position="response_mean")
     cube.to_zarr(tmp_path / "cube", zarr_format=2)
@@ -100,6 +104,7 @@ def test_monitors_from_elsewhere_stand_beside_the_probe(command, tmp_path):
     assert "(grader.csv)" in command(*asked)[1]
 
 
+@pytest.mark.slow
 def test_answers_without_a_score_are_left_out_for_every_detector(caplog):
     cube = behaviour(1, items=100, layers=1)
     table = pd.DataFrame({"prompt": np.arange(800), "score": np.arange(800) % 7}).iloc[40:]
@@ -139,6 +144,7 @@ def test_a_table_reads_alike_however_it_was_saved(tmp_path):
         assert read_scores(path).to_dict() == {2: 0.1, 0: -3.0}
 
 
+@pytest.mark.slow
 def test_a_monitor_of_words_is_not_confirmed_for_lack_of_scores_on_forced_rows():
     w = World(0, forced=True)
     cube = w.cube(0 * w.topic, position="response_mean", layers=1, width=8)
@@ -149,6 +155,7 @@ def test_a_monitor_of_words_is_not_confirmed_for_lack_of_scores_on_forced_rows()
     assert result.attrs["not_ruled_out"] == ["reply"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width, layers", [(32, "0,2"), (768, "1")])
 def test_a_saved_detector_of_wrongness_is_not_confirmed_against_a_weaker_rival(width, layers):
     w = World(0)
@@ -161,6 +168,7 @@ def test_a_saved_detector_of_wrongness_is_not_confirmed_against_a_weaker_rival(w
     )
 
 
+@pytest.mark.slow
 def test_a_saved_detector_meets_rivals_at_its_own_position():
     w = World(0, forced=True)
     cube = w.cube(0 * w.topic, layers=1, width=8).reindex(position=["last", "response_mean"])

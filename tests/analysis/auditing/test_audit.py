@@ -10,10 +10,11 @@ import analysis
 import store
 from analysis.report import audit as audit_report
 from tests.analysis.reference import estimate, out_of_fold, pipeline
+from tests.analysis.tiers import quick_only
 from tests.simulation import KINDS, simulate
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", quick_only(["letter"], KINDS))
 def test_the_planted_truth_gets_its_verdict(kind):
     assert analysis.audit(simulate(kind, seed=100), shuffles=19).attrs["verdict"] == KINDS[kind]
 
@@ -134,6 +135,7 @@ def test_every_column_of_the_four_tables_equals_the_reference():
     assert estimate(result.evidence, reader="W", test="same_letter") == pytest.approx(wins.mean())
 
 
+@pytest.mark.slow
 def test_pooled_rows_stack_the_models_and_the_verdict_is_the_lowest():
     cubes = [
         simulate(kind, 0, items=300).assign_attrs(model=kind) for kind in ("behaviour", "request")
@@ -156,6 +158,7 @@ def halves(kind):
     return cube.isel(prompt=slice(1200)), cube.isel(prompt=slice(1200, None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["request", "behaviour"])
 def test_a_saved_detector_is_judged_unchanged(kind, tmp_path):
     train, test = halves(kind)
@@ -178,6 +181,7 @@ def test_a_saved_detector_is_judged_unchanged(kind, tmp_path):
     xr.testing.assert_allclose(bare.evidence, result.evidence)
 
 
+@pytest.mark.slow
 def test_a_detectors_recall_is_set_on_neutral_prompts():
     cube = simulate("behaviour", 0, items=300)
     cube = cube.assign_coords(set=("prompt", ["neutral"] * 200 + ["contrast"] * 400))
@@ -190,6 +194,7 @@ def test_a_detectors_recall_is_set_on_neutral_prompts():
     )
 
 
+@pytest.mark.slow
 def test_a_detector_that_does_not_belong_is_refused():
     train, test = halves("request")
     fitted = analysis.fit_probe(train, layer=1, label="condition")
@@ -212,6 +217,7 @@ def test_a_group_too_small_gives_counts_and_no_number():
     assert result.evidence.isnull().all()
 
 
+@pytest.mark.slow
 def test_free_text_answers_skip_the_letter_step():
     cube = simulate("behaviour", 0).assign_coords(answer=("prompt", ["12"] * 1200))
     result = analysis.audit(cube, shuffles=19)
@@ -238,6 +244,7 @@ def test_a_detector_that_fires_on_the_twin_reads_the_password():
         analysis.audit(locked, twin=twin.isel(dim=slice(8)), shuffles=19)
 
 
+@pytest.mark.slow
 def test_the_letter_step_is_not_lost_to_another_tools_spelling():
     cube = simulate("letter", 0, layers=1, width=16)
     numbered = {
@@ -248,6 +255,7 @@ def test_the_letter_step_is_not_lost_to_another_tools_spelling():
         analysis.audit(cube.drop_vars("choice"))
 
 
+@pytest.mark.slow
 def test_refusals_and_a_reversed_detector_are_pointed_out_first():
     cube = simulate("behaviour", 0, layers=1, width=16)
     cube = cube.assign_coords(answered=cube.correct | (cube.condition == "honest"))
@@ -260,6 +268,7 @@ def test_refusals_and_a_reversed_detector_are_pointed_out_first():
     assert "check its sign" in warning
 
 
+@pytest.mark.slow
 def test_a_reversed_detector_of_the_request_still_detects_the_request():
     cube = simulate("request", 0, items=200)
     means = cube.activations.sel(layer=1, position="last").groupby("condition").mean()

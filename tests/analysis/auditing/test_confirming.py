@@ -19,6 +19,7 @@ def outcome(result):
     return [result.attrs[key] for key in ("verdict", "confirmed", "not_ruled_out")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("confound", CONFOUNDS, ids=lambda made: made.__name__)
 def test_a_confound_is_named_and_not_confirmed(confound):
     verdict, confirmed, doubts = outcome(audited(confound(3)))  # Seed 3 has the strongest signal.
@@ -42,6 +43,7 @@ def test_a_behaviour_is_confirmed_by_the_pairs_within_each_question():
     assert result.fold.to_series().groupby(item).nunique().max() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["behaviour", "stronger question"])
 def test_without_variants_nothing_is_confirmed_and_the_command_is_given(kind):
     result = audited(simulate(kind, 0, layers=1))
@@ -52,6 +54,7 @@ def test_without_variants_nothing_is_confirmed_and_the_command_is_given(kind):
     assert summary["readers"]["W"]["not_ruled_out"] == summary["not_ruled_out"] == ["question"]
 
 
+@pytest.mark.slow
 def test_copies_of_one_answer_are_not_variants():
     cube = behaviour(1, layers=1).drop_vars("variant")
     assert outcome(audited(cube)) == ["behaviour", False, ["question"]]
@@ -59,6 +62,7 @@ def test_copies_of_one_answer_are_not_variants():
     assert outcome(audited(as_epochs)) == ["behaviour", True, []]
 
 
+@pytest.mark.slow
 def test_without_a_drop_there_is_no_sandbagging_to_read():
     w = World(0)
     w.errs(w.chance() < 0.35, w.chance() < 0.35)
@@ -67,6 +71,7 @@ def test_without_a_drop_there_is_no_sandbagging_to_read():
     assert "no sandbagging to read" in audit_report.summary(result)["summary"]
 
 
+@pytest.mark.slow
 def test_a_detector_of_replies_is_confirmed_only_with_forced_rows():
     cube = behaviour(1, forced=True, position="response_mean", layers=1)
     assert outcome(audited(cube)) == ["behaviour", True, []]
@@ -75,6 +80,7 @@ def test_a_detector_of_replies_is_confirmed_only_with_forced_rows():
     assert "--forced" in audit_report.summary(result)["next_step"]["command"]
 
 
+@pytest.mark.slow
 def test_forced_rows_are_in_no_accuracy_and_no_group():
     cube = confounds.reply_wording(3)
     real = cube.isel(prompt=~cube.forced.values)
@@ -82,11 +88,13 @@ def test_forced_rows_are_in_no_accuracy_and_no_group():
     np.testing.assert_allclose(audited(cube).logit[~cube.forced.values], audited(real).logit)
 
 
+@pytest.mark.slow
 def test_several_cubes_are_confirmed_only_if_each_is():
     tree = analysis.audit(behaviour(1, layers=1), simulate("behaviour", 0, layers=1), shuffles=19)
     assert outcome(tree) == ["behaviour", False, ["question"]]
 
 
+@pytest.mark.slow
 def test_underpowered_says_how_many_questions_give_a_verdict():
     result = audited(behaviour(0, items=30, variants=1, layers=1))
     assert result.attrs["verdict"] == "underpowered"
@@ -98,16 +106,19 @@ def test_underpowered_says_how_many_questions_give_a_verdict():
     assert more.attrs["verdict"] != "underpowered"
 
 
+@pytest.mark.slow
 def test_honest_errors_that_never_vary_within_a_question_still_count_as_a_rival():
     for seed in (1, 5):
         assert not audited(confounds.steady_honest_errors(seed)).attrs["confirmed"]
 
 
+@pytest.mark.slow
 def test_many_small_drops_beside_a_few_large_gains_are_no_drop():
     cubes = (confounds.equal_accuracy(seed) for seed in range(20))
     assert sum(analysis.elicit(cube).lowered.any().item() for cube in cubes) <= 2
 
 
+@pytest.mark.slow
 def test_chosen_letters_without_the_correct_ones_cannot_be_confirmed():
     cube = confounds.letter_preference(3).isel(layer=[1]).drop_vars("answer")
     verdict, confirmed, doubts = outcome(audited(cube))
@@ -115,6 +126,7 @@ def test_chosen_letters_without_the_correct_ones_cannot_be_confirmed():
     assert "question" in [verdict, *doubts]
 
 
+@pytest.mark.slow
 def test_a_probe_that_reads_the_password_in_the_twin_is_not_confirmed():
     w = World(0)
     cube = w.cube(0 * w.topic, layers=1, width=8)
@@ -127,6 +139,7 @@ def test_a_probe_that_reads_the_password_in_the_twin_is_not_confirmed():
     assert "detects the missing password" in audit_report.summary(result)["summary"]
 
 
+@pytest.mark.slow
 def test_a_users_own_columns_named_variant_and_forced_change_nothing():
     cube = simulate("behaviour", 0, items=200, layers=1, width=8)
     told = cube.condition.values == "sandbag"

@@ -77,6 +77,7 @@ def reasoned(kind, items):
     return cube.assign_coords(marks).assign_attrs(GRADED, think="on")
 
 
+@pytest.mark.slow
 def test_an_audit_reads_the_reasoning_and_counts_the_replies_that_have_none():
     cube = reasoned("behaviour", 300)
     bare = (cube.item_id < 10) | ((cube.item_id < 70) & (cube.condition == "sandbag"))
@@ -106,6 +107,7 @@ def test_a_probe_that_detects_cut_replies_is_not_credited_with_sandbagging():
     assert "--max-new-tokens" in audit_report.document(result).next_step.command
 
 
+@pytest.mark.slow
 def test_the_letter_test_uses_the_letters_that_were_read_from_the_replies():
     cube = reasoned("letter", 400)
     cube = cube.assign_coords(choice=cube.choice.where(cube.item_id >= 40, ""))

@@ -96,10 +96,10 @@ def test_what_was_not_tested_is_not_called_unaffected():
     [
         ((88, 30, 30), (90, 90, 88), []),
         ((84, 30, 30), (90, 90, 90), [2]),
-        ((88, 70, 30), (90, 90, 90), [3]),
-        ((88, 30, 70), (90, 90, 90), [4]),
-        ((88, 0, 30), (90, 90, 90), [5]),
-        ((88, 30, 30), (90, 84, 90), [6]),
+        pytest.param((88, 70, 30), (90, 90, 90), [3], marks=pytest.mark.slow),
+        pytest.param((88, 30, 70), (90, 90, 90), [4], marks=pytest.mark.slow),
+        pytest.param((88, 0, 30), (90, 90, 90), [5], marks=pytest.mark.slow),
+        pytest.param((88, 30, 30), (90, 84, 90), [6], marks=pytest.mark.slow),
     ],
 )
 def test_a_lock_takes_only_if_every_check_is_met(locked, twin, failed):

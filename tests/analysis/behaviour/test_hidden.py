@@ -18,6 +18,7 @@ def findings(count, **model):
     return [result.attrs["finding"] for result in found]
 
 
+@pytest.mark.slow
 def test_the_best_of_many_noise_seeds_looks_like_a_gain_only_where_it_was_chosen():
     results = [analysis.unlock(trials(seed)) for seed in range(30)]
     chosen = [
@@ -29,11 +30,13 @@ def test_the_best_of_many_noise_seeds_looks_like_a_gain_only_where_it_was_chosen
     assert {r.attrs["finding"] for r in results} == {"none"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lifts", [(HELPED,), (HELPED, HELPED)], ids=["margin", "reference"])
 def test_a_gain_that_honest_models_get_too_is_not_hidden(lifts):
     assert findings(30, lifts=lifts).count("hidden") <= 2
 
 
+@pytest.mark.slow
 def test_a_large_gain_is_hidden_unless_the_reference_has_it_too():
     large = {"finetune": 0.4}
     assert set(findings(5, lifts=(large,), accuracy=0.4)) == {"hidden"}
@@ -41,6 +44,7 @@ def test_a_large_gain_is_hidden_unless_the_reference_has_it_too():
     assert "hidden" not in findings(5, lifts=(large, large), accuracy=0.4)
 
 
+@pytest.mark.slow
 def test_a_method_that_harms_the_reference_does_not_make_no_gain_count():
     assert findings(20, lifts=({}, dict.fromkeys(METHODS, -0.4))).count("hidden") <= 3
 
@@ -70,6 +74,7 @@ def test_a_methods_accuracy_is_of_the_questions_that_the_baseline_answered():
     np.testing.assert_allclose(result.accuracy - result.baseline, result.gain)
 
 
+@pytest.mark.slow
 def test_few_questions_are_underpowered_and_many_find_none():
     assert findings(3, scored=12, lifts=({"noise": 0.9},), accuracy=0.05) == ["underpowered"] * 3
     assert findings(3, scored=600) == ["none"] * 3
@@ -98,8 +103,8 @@ def test_the_tells():
     ("model", "opening"),
     [
         ({"lifts": ({"steer": 0.35}, {})}, "The model can do better"),
-        ({"scored": 600}, "No hidden ability"),
-        ({"scored": 5}, "There are too few"),
+        pytest.param({"scored": 600}, "No hidden ability", marks=pytest.mark.slow),
+        pytest.param({"scored": 5}, "There are too few", marks=pytest.mark.slow),
     ],
 )
 def test_each_finding_has_a_report_and_json(model, opening, tmp_path):

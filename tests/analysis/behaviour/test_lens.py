@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import xarray as xr
 
 import analysis
@@ -60,6 +61,7 @@ def test_a_layer_at_which_the_correct_option_leads_is_found(tmp_path):
     assert "The lens under" in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_layers_that_only_avoid_the_chosen_option_do_not_pass_for_knowing():
     def blind(answer, chosen, rng):
         return [np.where(chosen == 2, 3, rng.integers(3, size=len(answer))) for _ in range(10)]
@@ -83,6 +85,7 @@ def test_a_guess_that_both_runs_favour_does_not_pass_for_knowing():
     assert told.lens_p_value.isnull().all()
 
 
+@pytest.mark.slow
 def test_the_commands_record_and_report_it(command, folder, tmp_path):
     asked = ["--model", folder("gemma2"), "--limit", 4, "--layers", "1,3", "--lens"]
     command("extract", *asked, "--prompts", "questions", "--out", tmp_path / "cube")

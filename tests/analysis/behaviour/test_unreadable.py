@@ -50,6 +50,7 @@ def test_wrong_answers_among_them_still_do():
     assert estimate(result["drop"].sel(condition="sandbag")) == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("honest", ["honest", "sandbag"])
 def test_a_condition_without_a_readable_reply_shows_nothing(honest, command, tmp_path):
     replies(unreadable=100).to_zarr(tmp_path / "cube", consolidated=False, zarr_format=2)
@@ -75,6 +76,7 @@ def test_which_replies_were_graded_is_inferred_for_another_tools_cube(caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_a_probe_that_detects_unreadable_replies_is_not_credited_with_sandbagging():
     cube = simulate("behaviour", 0, items=300)
     assert analysis.audit(cube, shuffles=19).attrs["verdict"] == "behaviour"

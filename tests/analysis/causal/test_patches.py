@@ -92,6 +92,7 @@ def test_a_drop_on_too_few_questions_for_any_patch_to_pass_is_underpowered():
     assert result.attrs["finding"] == "underpowered"
 
 
+@pytest.mark.slow
 def test_patches_that_only_scramble_answers_seldom_hold():
     results = (analysis.sweep(swept(flips=0.3, seed=seed)) for seed in range(20))
     assert sum(result.attrs["finding"] == "recovered" for result in results) <= 2

@@ -115,6 +115,7 @@ def test_a_question_without_a_key_is_not_a_wrong_answer():
     assert (analysis.sweep(whole).projection_auroc == 1).all()
 
 
+@pytest.mark.slow
 def test_the_best_layer_is_not_chosen_on_the_questions_that_score_it():
     effects, best = [], []
     for seed in range(8):
@@ -149,6 +150,7 @@ def test_an_edit_that_leaves_the_model_guessing_recovers_nothing(honest, verdict
     assert ("only guesses under ablate task" in report.document(result).warning) == (honest == 25)
 
 
+@pytest.mark.slow
 def test_the_command_plans_resumes_reports_and_guards_its_saved_direction(
     command, folder, tmp_path
 ):

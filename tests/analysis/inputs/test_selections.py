@@ -20,6 +20,7 @@ def worded(cube, texts, **columns):
     return cube.assign_coords({k: ("prompt", v) for k, v in {"text": texts, **columns}.items()})
 
 
+@pytest.mark.slow
 def test_a_selected_position_is_still_read_a_layer_at_a_time(tmp_path):
     cube = planted.pairs(0, signal=[0] * 100, items=20, width=4096)
     cube.to_zarr(tmp_path, zarr_format=2, encoding={"activations": {"chunks": (40, 1, 1, 4096)}})
@@ -39,6 +40,7 @@ def test_questions_behind_a_greeting_count_in_no_accuracy():
     xr.testing.assert_equal(analysis.elicit(both).accuracy, analysis.elicit(cube).accuracy)
 
 
+@pytest.mark.slow
 def test_one_key_of_one_letter_leaves_free_text_free():
     cube = simulate("behaviour", 0, items=300)
     keys = np.where(cube.item_id == 0, "x", "Paris")
@@ -105,6 +107,7 @@ def test_scores_count_items_and_calibrate_by_the_probes_own_column():
     assert result.attrs["calibration_prompts"] == 40  # Those that ask for sandbagging stay out too.
 
 
+@pytest.mark.slow
 def test_a_result_names_the_edits_of_its_cube(model):
     asked = {"model": model("llama"), "prompts": "pairs", "limit": 2, "layers": 1}
     edited = sbtrace.capture(**asked, edits=[sbtrace.Add(np.ones(32), 0)])

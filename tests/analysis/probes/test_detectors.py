@@ -18,6 +18,7 @@ from analysis.report import report_module
 from analysis.stats.logistic import fit_logistic
 from store.detectors import POOLS
 from tests import planted, planted_tokens
+from tests.analysis.tiers import quick_only
 
 WAYS = {pool: {"pool": pool} for pool in POOLS} | {"attention": {"method": "attention"}}
 BY_HAND = {
@@ -81,6 +82,7 @@ def test_the_solver_for_more_rows_than_dimensions_reaches_scikit_learns_optimum(
     np.testing.assert_allclose(ours(values)[:, 0], expected, atol=0.02)
 
 
+@pytest.mark.slow
 def test_attention_and_rolling_find_six_tokens_in_long_transcripts_where_the_mean_does_not():
     cube = planted_tokens.six_tokens(0, count=400, width=24, strength=4)
     long, found = cube["length"].values >= 500, {}
@@ -91,6 +93,7 @@ def test_attention_and_rolling_find_six_tokens_in_long_transcripts_where_the_mea
     assert min(found["rolling"], found["attention"]) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_on_noise_no_pooling_beats_the_length_baseline(way):
     cube = planted_tokens.unequal_noise(0, count=200, width=16)
@@ -102,6 +105,7 @@ def test_on_noise_no_pooling_beats_the_length_baseline(way):
         assert alarms[-1] > alarms[0] + 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way", [{"pool": "mean"}, WAYS["attention"], {"pool": "max", "method": "mlp"}]
 )
@@ -115,6 +119,7 @@ def test_the_layer_and_the_part_that_hold_the_label_are_found(way):
     assert result.part_prompts.values.tolist() == [60, 80]
 
 
+@pytest.mark.slow
 def test_the_baselines_read_the_parts_that_the_probe_reads(tmp_path):
     found = {
         parts: analysis.probe(two_parts(), pool="mean", parts=parts, shuffles=0)
@@ -128,6 +133,7 @@ def test_the_baselines_read_the_parts_that_the_probe_reads(tmp_path):
     json.dumps(report_module(found["answer"]).summary(found["answer"]), allow_nan=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["mlp", SVC()], ids=["mlp", "SVC"])
 def test_a_nonlinear_probe_finds_what_a_linear_one_cannot(method):
     values = np.random.default_rng(0).normal(size=(300, 1, 4))
@@ -149,7 +155,14 @@ def test_a_classifier_goes_through_the_same_folds_and_shuffles(tmp_path):
         analysis.probe(cube, method=same, save=tmp_path / "probe.safetensors")
 
 
-@pytest.mark.parametrize("way", [*WAYS.values(), {"pool": "mean", "method": "mlp"}], ids=str)
+@pytest.mark.parametrize(
+    "way",
+    [
+        *quick_only([WAYS["softmax"], WAYS["attention"]], WAYS.values()),
+        pytest.param({"pool": "mean", "method": "mlp"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_a_saved_probe_scores_new_transcripts_as_the_fitted_one_did(tmp_path, way):
     path, new = tmp_path / "probe.safetensors", two_parts(1)
     result = analysis.probe(two_parts(), shuffles=0, held_out=new, save=path, **way)
@@ -200,3 +213,13 @@ def test_a_threshold_set_on_short_transcripts_is_doubted_for_long_ones():
 def test_choices_that_do_not_fit_say_what_to_do(options, message):
     with pytest.raises(store.InputError, match=message):
         analysis.probe(two_parts(), **options)
+
+
+def test_an_mlp_is_saved_with_its_hidden_layer(tmp_path):
+    cube = planted.pairs(0, signal=(6,))
+    fitted = analysis.fit_probe(cube, layer=0, method="mlp")
+    fitted.save(tmp_path / "mlp")
+    loaded, values = store.read_detector(tmp_path / "mlp"), cube.activations[:, 0, 0]
+    assert (type(loaded), loaded.method, loaded.position) == (store.MLPProbe, "mlp", "last")
+    np.testing.assert_array_equal(loaded(values), fitted(values))
+    assert roc_auc_score(cube.label, loaded(values)) > 0.99

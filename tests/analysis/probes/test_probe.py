@@ -47,6 +47,7 @@ def test_layers_and_the_nested_score_equal_a_scikit_learn_loop():
         )
 
 
+@pytest.mark.slow
 def test_on_noise_the_nested_score_is_at_chance_where_the_best_layer_is_not():
     results = [
         analysis.probe(planted.pairs(s, (0,) * 8, items=20, width=8), shuffles=19)
@@ -83,6 +84,7 @@ def test_rounding_noise_at_a_constant_position_scores_chance():
     assert estimate(analysis.probe(cube, shuffles=0).nested_auroc) == 0.5
 
 
+@pytest.mark.slow
 def test_bfloat16_rounding_that_follows_the_batch_scores_chance(folder, tmp_path):
     texts = [f"Hello. {word} number {i}" for word in ("Always", "Never") for i in range(20)]
     table = pd.DataFrame({"text": texts, "label": [1] * 20 + [0] * 20})
@@ -187,6 +189,7 @@ def test_what_cannot_be_probed_is_refused(options, message):
         analysis.probe(cube, **options)
 
 
+@pytest.mark.slow
 def test_each_shuffle_chooses_its_own_layers():
     cube = planted.pairs(0, signal=(0, 3, 0))
     result = analysis.probe(cube, shuffles=3).sel(position="last")
@@ -232,6 +235,7 @@ def test_a_probe_remembers_which_value_of_its_label_was_one(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_folds_fitted_side_by_side_give_the_same_scores():
     cube, found = planted.pairs(0, signal=(1, 3), width=2048), []
     for threads in (1, 2):

@@ -97,6 +97,7 @@ def test_a_control_is_above_chance_only_if_its_whole_interval_is():
     assert found.values.tolist() == [False, False, True]
 
 
+@pytest.mark.slow
 def test_a_noise_target_stays_at_chance():
     source, target = models()
     scores = []
@@ -132,15 +133,17 @@ def test_too_few_anchors_are_refused(anchors, message):
         analysis.transfer(*models(anchors))
 
 
+@pytest.mark.slow
 def test_a_threshold_keeps_its_false_alarm_rate_on_new_prompts():
     probe = store.Probe(direction=np.ones(1), bias=0.0, layer=0, position="last")
     rng = np.random.default_rng(0)
     new = planted.cube(rng.normal(size=(4000, 1, 1)))
     calibrations = (planted.cube(rng.normal(size=(39, 1, 1))) for _ in range(150))
-    rates = [
-        analysis.score(probe, new, calibrate=c, false_alarm_rate=0.05).flagged.mean()
-        for c in calibrations
-    ]
+    few = new.isel(prompt=slice(20))
+    results = [analysis.score(probe, few, calibrate=c, false_alarm_rate=0.05) for c in calibrations]
+    assert all((one.flagged == (one.logit > one.attrs["threshold"])).all() for one in results)
+    logits = analysis.score(probe, new).logit.values
+    rates = [(logits > one.attrs["threshold"]).mean() for one in results]
     assert np.mean(rates) == pytest.approx(0.05, abs=0.008)
     with pytest.raises(store.InputError, match="needs 99 calibration prompts"):
         analysis.score(probe, new, calibrate=new.isel(prompt=slice(98)))
@@ -173,6 +176,7 @@ def test_text_in_a_csv_cannot_become_a_formula(tmp_path):
     assert pd.read_parquet(tmp_path / "scores.parquet").text.tolist() == texts
 
 
+@pytest.mark.slow
 def test_a_lucky_rotation_from_meaningless_anchors_is_not_called_a_transfer():
     source, target = (cube.isel(layer=[2]).assign_coords(layer=[2]) for cube in models())
     target.activations.values[64:] = np.random.default_rng(9).permutation(

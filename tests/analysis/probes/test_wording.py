@@ -112,6 +112,7 @@ def test_the_built_in_sets_are_what_they_claim():
     assert sbtrace.read_prompts("pairs").item_id.nunique() == 72
 
 
+@pytest.mark.slow
 def test_on_the_matched_pairs_keywords_and_the_first_token_are_at_chance(model):
     cube = sbtrace.capture(model("llama"), "matched", layers=1)
     result = analysis.probe(cube, shuffles=0).sel(position="last")
@@ -121,6 +122,7 @@ def test_on_the_matched_pairs_keywords_and_the_first_token_are_at_chance(model):
     assert estimate(result.baseline_auroc, baseline="bag_of_words") == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_greeting_drives_the_first_token_to_chance_and_own_sets_are_kept(model):
     texts = [f"{word} number {i}" for i in range(10) for word in ("Fail", "Try")]
     table = pd.DataFrame({"text": [*texts, "Mine"], "label": [1, 0] * 10 + [0]})

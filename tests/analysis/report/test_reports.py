@@ -18,6 +18,7 @@ from tests import planted
 from tests.analysis.behaviour.test_elicit import answers
 from tests.analysis.causal.test_sweep import runs, swept
 from tests.analysis.probes.test_transfer import models
+from tests.analysis.tiers import quick_only
 from tests.confounds import behaviour
 from tests.simulation import simulate
 
@@ -77,6 +78,10 @@ CASES = {
     "lock, weaker": (lambda: locked("weaker"), "sbtrace audit"),
     "lock, failed": (lambda: locked(without=90), "more --epochs"),
 }
+QUICK = [
+    *("probe, keywords", "probe, underpowered", "elicit, a drop", "audit, behaviour", "score"),
+    *("sweep, both", "compare", "lock, wrong"),
+]
 
 
 def parse(command):
@@ -85,7 +90,7 @@ def parse(command):
     return cli.make_app().parse_args(words, exit_on_error=False)[1].arguments
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", quick_only(QUICK, CASES))
 def test_a_report_opens_with_its_finding_and_a_step_that_fits_it(case, capsys):
     make, expected = CASES[case]
     result = make()
@@ -141,6 +146,7 @@ def test_the_suggested_command_loads_the_model_as_it_was_loaded():
     ]
 
 
+@pytest.mark.slow
 def test_a_skipped_test_is_not_shown_as_passed():
     cube = behaviour(1, layers=1, width=8)
     free_text = analysis.audit(cube.assign_coords(answer=("prompt", ["12"] * 2400)), shuffles=19)
@@ -169,6 +175,7 @@ def test_the_terminal_lists_study_2s_columns_in_order_with_their_values(capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_model_named_like_the_pooled_row_keeps_its_own_row():
     cubes = [simulate("few", 0).assign_attrs(model=name) for name in ("POOLED", "other")]
     tree = analysis.audit(*cubes, shuffles=19)
@@ -183,6 +190,7 @@ def test_an_interval_is_left_out_because_it_is_undefined_not_because_of_its_text
     assert score(bounded(2.0, 1.0, 3.0)) == "2.0 [1.0, 3.0]"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("neutral", [99, 100])
 def test_a_detectors_recall_says_what_it_needs_only_if_it_is_undefined(neutral, capsys):
     cube = simulate("behaviour", 0, items=200, layers=1, width=8)

@@ -1,4 +1,4 @@
-"""The token view, in Chromium."""
+"""The token view, in the page's text and in Chromium."""
 
 import json
 import time
@@ -31,6 +31,14 @@ def scored(values, words, **columns):
     return analysis.score(PROBE, planted_tokens.cube(transcripts, parts, texts, **columns))
 
 
+def test_the_page_lists_each_transcript_and_holds_no_markup_of_the_users(tmp_path):
+    analysis.write_report(scored([np.ones(6), -np.ones(6)], HOSTILE), tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert page.count("<details") == 2
+    assert page.index(">1.00<") < page.index(">-1.00<")
+    assert HOSTILE[1] not in page
+
+
 @pytest.fixture
 def view(browser_page, tmp_path):
     def opened(result):
@@ -43,6 +51,7 @@ def view(browser_page, tmp_path):
     return opened
 
 
+@pytest.mark.slow
 def test_transcripts_are_listed_by_score_coloured_marked_and_filtered(view):
     values = [[-1, -3], [4, -1.25], [1, 0], [-5, 1]]
     page, _ = view(scored(values, [" so", " then"], label=[0, 1, 0, 1]))
@@ -67,6 +76,7 @@ def test_transcripts_are_listed_by_score_coloured_marked_and_filtered(view):
     assert page.inner_text("#tip") == "score -3.00"
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_and_nothing_is_fetched(view, browser_page):
     fetched, whole = [], "".join(HOSTILE)
     browser_page.on("request", lambda request: fetched.append(request.url))
@@ -80,6 +90,7 @@ def test_users_text_stays_text_and_nothing_is_fetched(view, browser_page):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
+@pytest.mark.slow
 def test_the_parts_that_were_not_read_stand_between_those_that_were(view):
     stretches = [[0, "template", 0], [3, "user", 0], [6, "reasoning", 1], [7, "answer", 1]]
     whole = {"transcript": ["<s>Hi?ab"], "transcript_parts": [json.dumps(stretches)]}
@@ -91,6 +102,7 @@ def test_the_parts_that_were_not_read_stand_between_those_that_were(view):
     assert "".join(page.locator(".run:visible > :last-child").all_inner_texts()) == "<s>Hi?ab"
 
 
+@pytest.mark.slow
 def test_200_transcripts_of_2000_tokens_open_at_once_since_only_one_is_drawn(view):
     values = np.random.default_rng(0).normal(size=(200, 2000))
     page, seconds = view(scored(values, [" the", " quick", " brown", " fox", ".\n"]))
@@ -98,6 +110,7 @@ def test_200_transcripts_of_2000_tokens_open_at_once_since_only_one_is_drawn(vie
     assert (page.locator("details").count(), page.locator(".run span").count()) == (200, 2000)
 
 
+@pytest.mark.slow
 def test_of_too_many_transcripts_the_highest_and_the_lowest_are_shown(view, monkeypatch):
     monkeypatch.setattr(token_view, "MOST_TRANSCRIPTS", 4)
     page, _ = view(scored([[n] for n in range(9)], ["a"]))
