@@ -29,6 +29,7 @@ class Fitting(Options):
         None,
         "The token position to read. By default it is last, or else the cube's first. `probe` then "
         "reports the cube's other named positions too.",
+        negative=True,
     )
     site: str = option("residual", _SITE, choices=_SITES)
     method: Any = option(
@@ -65,6 +66,7 @@ class ProbeOptions(Parallel, Fitting):
     layers: Layers | None = option(
         None,
         "The layers to choose among, such as spread or 2,4,10-12. By default, all of the cube's.",
+        negative=True,
     )
     preset: str | None = option(
         None,
@@ -153,6 +155,7 @@ class AuditOptions(Parallel):
         None,
         "The token position to read. By default the detector's; or reasoning_mean if the model "
         "reasoned; response_mean with forced rows or sampled variants; and otherwise last.",
+        negative=True,
     )
     method: Any = option(
         "logistic",
@@ -172,6 +175,7 @@ class AuditOptions(Parallel):
     layers: Layers | None = option(
         None,
         "The layers to choose among. By default all that the cube has, or with `model=` spread.",
+        negative=True,
     )
     site: str | None = option(
         None, f"{_SITE} By default the detector's, or else residual.", choices=_SITES
@@ -210,7 +214,9 @@ class TransferOptions(Options):
         0.57, "Which layer to use in each model, as a share of its layers.", least=0, most=1
     )
     position: str | None = option(
-        None, "The token position to read. By default it is last, or else the source's first."
+        None,
+        "The token position to read. By default it is last, or else the source's first.",
+        negative=True,
     )
     site: str = option("residual", _SITE, choices=_SITES)
     label: str = option("label", _LABEL)

@@ -184,7 +184,7 @@ def _write_store(path, count, length, width=2048):
     skeleton = xr.Dataset({"activations": placeholder(sizes, np.float32)}, coords, attrs)
     blank = blank_tokens(["activations"], [0], width)
     layout = Layout(skeleton, ("activations",), 10_000 // length, blank)
-    with writing(path, layout, settings={}, environment={}, size=0, overwrite=False) as writer:
+    with writing(path, layout, settings={}, environment=dict, size=0, overwrite=False) as writer:
         for block in list(writer.missing):
             own = labels[layout.rows(block)]
             lengths = rng.integers(length // 5, 9 * length // 5, len(own))

@@ -4,7 +4,8 @@ from collections import Counter
 
 import analysis
 from benchmarks.verdicts import seeds
-from tests.hidden import METHODS, trials
+from sbtrace.options import UNLOCK_METHODS as METHODS
+from tests.hidden import trials
 
 HELPED = dict.fromkeys(METHODS, 0.1)
 MODELS = {

@@ -1,36 +1,38 @@
-"""The `sbtrace compare` command."""
+"""`sbtrace compare`"""
 
-from jobs import cli
-from jobs.files import Overwrite, writes
-from jobs.options import Json, Report, Site
-from jobs.output import deliver
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import analysis
+from analysis.options import CompareOptions
+from jobs.command import ReportingCommand
+from store.options import REQUIRED, option
 
 
-@writes(report="report")
-def compare(
-    reference: str,
-    other: str,
-    /,
-    *,
-    site: Site = "residual",
-    report: Report = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
-    """Measure how closely two cubes of the same prompts agree, layer by layer.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CompareCommand(ReportingCommand, CompareOptions):
+    """Measure how closely two cubes of the same prompts agree, layer by layer."""
 
-    Parameters
-    ----------
-    reference
-        The cube to measure from, such as one extracted in float32.
-    other
-        The cube to measure, such as one from a quantized or a remote model.
-    """
-    import analysis
+    reference: Any = option(
+        REQUIRED, "The cube to measure from, such as one extracted in float32.", positional=True
+    )
+    other: Any = option(
+        REQUIRED,
+        "The cube to measure, such as one from a quantized or a remote model.",
+        positional=True,
+    )
 
-    result = analysis.compare(reference, other, site=site)
-    deliver(result, as_json=as_json, report=report, overwrite=overwrite)
+    def plan(self) -> Callable[[], Any]:
+        return partial(
+            analysis.compare, self.reference, self.other, **self.as_keywords(CompareOptions)
+        )
 
 
 if __name__ == "__main__":
-    cli.run("compare")
+    from jobs.cli import run
+
+    run("compare")

@@ -1,43 +1,54 @@
-"""Print the result of an analysis, as a report or as JSON."""
+"""Put a command's result and its messages on the terminal."""
 
 import json
-import sys
-from contextvars import ContextVar
+import re
+import shlex
 from typing import TYPE_CHECKING, Any
 
-from jobs import cli
+from jobs import COMMANDS, command_named
+from store.options import Option
 
 if TYPE_CHECKING:
     from rich.table import Table as TerminalTable
 
     from analysis.report.document import Document, Table
 
-# A study sets this to receive a command's JSON `result`, `headline` and `warning` unprinted.
-collected: ContextVar[dict[str, Any] | None] = ContextVar("collected", default=None)
+
+_OPTION = re.compile(r"""`(?P<name>\w+)=(?P<quote>["']?)(?P<value>.*?)(?P=quote)`""")
 
 
-def deliver(result: Any, *, as_json: bool, report: str | None, overwrite: bool = False) -> None:
-    """Print a result, and also write it as an HTML page if `report` names a file."""
-    from analysis.report import report_module, write_report
+def flags_of(name: str, option: Option) -> tuple[str, ...]:
+    """Return an option's names on a command line and in a study, without the leading hyphens."""
+    return option.flags or (name.replace("_", "-"),)
 
-    if (collection := collected.get()) is not None:
-        document = report_module(result).document(result)
-        collection.update(headline=document.headline, warning=document.warning)
-    if as_json:
-        print_json(report_module(result).summary(result))
-    else:
-        _print_document(report_module(result).document(result))
-    if report:
-        write_report(result, report, command=cli.command_line.get())
-        print(f"Report: {report}", file=sys.stderr)
+
+def with_flags(text: str) -> str:
+    """Spell the options in a message as flags. `store.errors` says how a message names them."""
+
+    def as_flag(found: re.Match[str]) -> str:
+        name, value = found["name"], found["value"]
+        declared = (command_named(command).declared().get(name) for command in COMMANDS)
+        if not (option := next(filter(None, declared), None)):
+            return found[0]
+        flag = flags_of(name, option)[0]
+        if value == "False":
+            return f"--no-{flag}"
+        if value in ("", "True"):
+            return f"--{flag}"
+        return f"--{flag}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
+
+    return _OPTION.sub(as_flag, text)
 
 
 def print_json(content: dict[str, Any]) -> None:
-    text = json.dumps(content, allow_nan=False)
-    if (collection := collected.get()) is None:
-        print(text)
+    print(json.dumps(content, allow_nan=False))
+
+
+def print_shown(shown: "Document | str") -> None:
+    if isinstance(shown, str):
+        print(printable(shown))
     else:
-        collection["result"] = text
+        _print_document(shown)
 
 
 def _print_document(document: "Document") -> None:

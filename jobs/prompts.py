@@ -1,18 +1,19 @@
 """`sbtrace prompts`"""
 
 from collections import Counter
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from cyclopts import Parameter
-
-from jobs import cli
-from jobs.options import ASKING, Asking, Json
-from jobs.output import print_json, printable
+from jobs.command import Command, sources_of
+from sbtrace.options import Asking, Reading
+from store import InputError
+from store.options import option
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from sbtrace import Model
     from sbtrace.recording.recipe import Recipe
 
 SHOWN_FIELDS = ["system", "messages", "text", "options", "answer", "prefill", "response"]
@@ -20,56 +21,57 @@ SHOWN_FIELDS += ["tools", "response_reasoning", "response_calls"]
 SHOWN_CHARACTERS = 2000
 
 
-def prompts(
-    *sources: Annotated[str, Parameter(json_list=False)],
-    model: str | None = None,
-    adapter: str | None = None,
-    show: int = 3,
-    seed: int = 0,
-    as_json: Json = False,
-    asking: Asking = ASKING,
-) -> None:
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PromptsCommand(Command, Asking):
     """Show how prompts are read: each column's role, the counts and the first prompts.
 
     No weights are loaded.
-
-    Parameters
-    ----------
-    sources
-        Anything that --prompts takes.
-    model
-        Show the prompts as this model will see them, under their conditions and in its template.
-    adapter
-        With --model, a PEFT adapter's folder or Hub id. A lock has conditions of its own.
-    show
-        How many prompts to show.
-    seed
-        The seed of the sample that --limit takes.
     """
-    from sbtrace.prompts import join_readings, read_sources
-    from store import InputError
 
-    if show < 0:
-        raise InputError(f"--show is {show}. Give a number of prompts, 0 or more.")
-    if not model and (asking.conditions or asking.raw or asking.think or adapter):
-        raise InputError("--conditions, --raw, --think and --adapter concern a model. Add --model.")
-    readings = read_sources((*sources, *(asking.prompts or ())), **asking.reading())
-    table = join_readings(readings, asking.limit, seed)
-    summary: dict[str, Any] = {
-        "sources": [
-            {"name": one.name, "prompts": len(one.rows), "roles": one.roles, "unused": one.unused}
-            for one in readings
-        ],
-        "counts": _counts(table),
-        "first": _as_read(table[:show]),
-    }
-    if model:
-        recipe = replace(asking.recipe(seed=seed), prompts=table, limit=None)
-        summary |= _as_seen(recipe, model, adapter, show)
-    if as_json:
-        print_json(summary)
-    else:
-        print(printable("\n".join(_lines(summary))))
+    sources: Any = option((), "Anything that `prompts=` takes.", positional=True, several=True)
+    model: Any = option(
+        None,
+        "Show the prompts as this model will see them, under their conditions and in its template.",
+    )
+    adapter: Any = option(
+        None, "With `model=`, a PEFT adapter's folder or Hub id. A lock has conditions of its own."
+    )
+    show: int = option(3, "How many prompts to show.", least=0)
+
+    def plan(self) -> Callable[[], Any]:
+        if not self.model and (self.conditions or self.raw or self.think or self.adapter):
+            raise InputError(
+                "`conditions=`, `raw=True`, `think=True` and `adapter=` concern a model. Add "
+                "`model=`."
+            )
+        return self._described
+
+    def _described(self) -> dict[str, Any]:
+        from sbtrace.prompts import join_readings, read_sources
+
+        readings = read_sources(sources_of(self), **self.as_keywords(Reading))
+        table = join_readings(readings, self.limit, self.seed)
+        summary: dict[str, Any] = {
+            "sources": [
+                {"name": r.name, "prompts": len(r.rows), "roles": r.roles, "unused": r.unused}
+                for r in readings
+            ],
+            "counts": _counts(table),
+            "first": _as_read(table[: self.show]),
+        }
+        if not self.model:
+            return summary
+
+        from sbtrace import load
+        from sbtrace.recording.recipe import Recipe
+
+        # The prompts have been read already, and a file of conditions needs only the encoding.
+        read = Reading(encoding=self.encoding).as_keywords(prompts=table, limit=None)
+        model = load(self.model, adapter=self.adapter)
+        return summary | _as_seen(Recipe(**self.as_keywords(Asking, **read)), model, self)
+
+    def shown(self, result: Any) -> str:
+        return "\n".join(_lines(result))
 
 
 def _counts(table: "pd.DataFrame") -> dict[str, Any]:
@@ -91,17 +93,12 @@ def _as_read(table: "pd.DataFrame") -> list[dict[str, Any]]:
     ]
 
 
-def _as_seen(recipe: "Recipe", name: str, adapter: str | None, show: int) -> dict[str, Any]:
+def _as_seen(recipe: "Recipe", model: "Model", command: PromptsCommand) -> dict[str, Any]:
     """Word and render the prompts as a run does, which also refuses what a run would refuse."""
-    import sbtrace
     from sbtrace.asking.render import Renderer
-    from sbtrace.recording.plan import make_plan
-    from sbtrace.recording.rows import rows_of
-    from store import InputError
+    from sbtrace.recording.plan import make_plan, rows_of
 
-    model = sbtrace.load(name, adapter=adapter)
-    # The prompts have been read already, and a file of conditions needs only the encoding.
-    recipe = replace(recipe, reading={"encoding": recipe.reading["encoding"]})
+    name, show = str(command.model), command.show
     plan = make_plan(model, recipe.worded(model)[0], recipe)
     first = _as_read(plan.table[:show])
     render = Renderer(model.tokenizer, raw=plan.raw, think=plan.think)
@@ -175,4 +172,6 @@ def _short(text: str) -> str:
 
 
 if __name__ == "__main__":
-    cli.run("prompts")
+    from jobs.cli import run
+
+    run("prompts")

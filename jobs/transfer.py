@@ -1,69 +1,37 @@
-"""The `sbtrace transfer` command."""
+"""`sbtrace transfer`"""
 
-from jobs import cli
-from jobs.files import Overwrite, writes
-from jobs.options import Json, Listed, Report, Site
-from jobs.output import deliver
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import analysis
+from analysis.options import TransferOptions
+from jobs.command import ReportingCommand
+from store.options import REQUIRED, option
 
 
-@writes(report="report", save="probe", save_alignment="alignment")
-def transfer(
-    source: str,
-    target: str,
-    /,
-    *,
-    k: int = 32,
-    depth: float = 0.57,
-    position: Listed | None = None,
-    site: Site = "residual",
-    label: str = "label",
-    seed: int = 0,
-    save: str | None = None,
-    save_alignment: str | None = None,
-    report: Report = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
-    """Test whether a probe trained in one model also works in another.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TransferCommand(ReportingCommand, TransferOptions):
+    """Test whether a probe trained in one model also works in another."""
 
-    Parameters
-    ----------
-    source
-        The cube to train the probe on. It needs labelled prompts, and neutral ones to align the
-        models on, so extract it with --prompts PAIRS neutral.
-    target
-        Another model's cube of the same prompts.
-    k
-        How many principal components to align. Each one needs four neutral prompts.
-    depth
-        Which layer to use in each model, as a share of its layers from 0 to 1.
-    position
-        The token position to read. By default it is last.
-    label
-        The column to predict. It must have two values.
-    seed
-        The seed of the folds, the controls and the bootstrap.
-    save
-        Write the transferred probe, which works in the target model, to this safetensors file.
-    save_alignment
-        Write the alignment to this safetensors file, for `sbtrace score --alignment`.
-    """
-    import analysis
-
-    result = analysis.transfer(
-        source,
-        target,
-        k=k,
-        depth=depth,
-        position=position,
-        site=site,
-        label=label,
-        seed=seed,
-        save=save,
-        save_alignment=save_alignment,
+    source: Any = option(
+        REQUIRED,
+        "The cube to train the probe on. It needs labelled prompts, and neutral ones to align the "
+        "models on, so extract it with --prompts PAIRS neutral.",
+        positional=True,
     )
-    deliver(result, as_json=as_json, report=report, overwrite=overwrite)
+    target: Any = option(REQUIRED, "Another model's cube of the same prompts.", positional=True)
+
+    def plan(self) -> Callable[[], Any]:
+        return partial(
+            analysis.transfer, self.source, self.target, **self.as_keywords(TransferOptions)
+        )
 
 
 if __name__ == "__main__":
-    cli.run("transfer")
+    from jobs.cli import run
+
+    run("transfer")

@@ -2,12 +2,29 @@
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from store import InputError
+
+def _require_own(package: str) -> None:
+    """Refuse a module of the user's that Python finds in place of one of sbtrace's packages."""
+    found = find_spec(package)
+    if found and found.origin and Path(found.origin).parent.parent != Path(__file__).parent.parent:
+        raise ImportError(
+            f"sbtrace comes with a package named {package}, and {found.origin} hides it. Rename "
+            "that file, or start Python in another folder."
+        )
+
+
+_require_own("store")
+
+from store import InputError  # noqa: E402
+from store.lazy import on_first_use  # noqa: E402
 
 if TYPE_CHECKING:
     from sbtrace.asking.conditions import Condition
+    from sbtrace.auditing import audit, elicit
     from sbtrace.causal.sweeping import sweep
     from sbtrace.engine.edits import Ablate, Add, Graft, Patch
     from sbtrace.model import Model, load
@@ -32,7 +49,9 @@ __all__ = [
     "InputError",
     "Model",
     "Patch",
+    "audit",
     "capture",
+    "elicit",
     "game",
     "load",
     "lock",
@@ -48,7 +67,9 @@ _HOMES = {
     "Graft": "engine.edits",
     "Model": "model",
     "Patch": "engine.edits",
+    "audit": "auditing",
     "capture": "recording.extraction",
+    "elicit": "auditing",
     "game": "tuning.playing",
     "load": "model",
     "lock": "tuning.locking",
@@ -59,10 +80,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that reading prompts does not wait for torch."""
-    if name not in _HOMES:
-        raise AttributeError(f"module 'sbtrace' has no attribute {name!r}")
-    return getattr(import_module(f"sbtrace.{_HOMES[name]}"), name)
+    if _HOMES.get(name) == "auditing":  # All else works beside a user's own analysis.py.
+        _require_own("analysis")
+    return on_first_use(__name__, _HOMES)(name)
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from sbtrace.engine.backend import Backend, InMemoryBackend, backend_for
 from sbtrace.loading import checkpoint, in_memory, quantization
-from sbtrace.loading.placement import Options
+from sbtrace.loading.placement import Placement
 from sbtrace.loading.spec import ModelSpec
 from sbtrace.options import Loading
 from store import InputError
@@ -79,7 +79,9 @@ class _SentModel(Model):
     first runs a block, and keeps it for the later ones.
     """
 
-    def __init__(self, source: str, revision: str, options: Options, adapter_identity: str) -> None:
+    def __init__(
+        self, source: str, revision: str, options: Placement, adapter_identity: str
+    ) -> None:
         vars(self).update(
             source=source, revision=revision, options=options, adapter_identity=adapter_identity
         )
@@ -106,7 +108,7 @@ class InMemoryModel(Model):
     given: tuple[Any, Any]
 
     @classmethod
-    def of(cls, module: Any, tokenizer: Any, asked: Options) -> "InMemoryModel":
+    def of(cls, module: Any, tokenizer: Any, asked: Placement) -> "InMemoryModel":
         spec = in_memory.describe(module, tokenizer, asked)
         described = {field.name: getattr(spec, field.name) for field in fields(spec)}
         return cls(**described, given=(module, tokenizer))
@@ -158,7 +160,7 @@ def load(name: Address | Any, *, tokenizer: Any = None, **keywords: Any) -> Mode
         InputError: The model or the adapter cannot be found or read, or the options conflict.
     """
     dtype, adapter = keywords.pop("dtype", None), keywords.pop("adapter", None)
-    options = Options(
+    options = Placement(
         dtype=str(dtype).removeprefix("torch.") if dtype else None,
         adapter=checkpoint.resolve(os.fspath(adapter)) if adapter else None,
         **keywords,
@@ -172,15 +174,20 @@ def load(name: Address | Any, *, tokenizer: Any = None, **keywords: Any) -> Mode
     return Model.find(checkpoint.resolve(os.fspath(name)), options)
 
 
+def load_like(model: Model, *, adapter: Any) -> Model:
+    """Find the same base as a model's, with the same options but for its adapter."""
+    return load(model.source, **model.options.as_keywords(adapter=adapter))
+
+
 def as_model(model: Model | Address) -> Model:
     """Return the model as it is now, or load a named one with the default options."""
     if isinstance(model, InMemoryModel):
-        return InMemoryModel.of(*model.given, Options(compile=model.options.compile))
+        return InMemoryModel.of(*model.given, Placement(compile=model.options.compile))
     return model if isinstance(model, Model) else load(model)
 
 
 @lru_cache(maxsize=1)
-def _on_worker(source: str, options: Options, revision: str, adapter_identity: str) -> Model:
+def _on_worker(source: str, options: Placement, revision: str, adapter_identity: str) -> Model:
     model = Model.find(checkpoint.resolve(source), options)
     if (model.revision, model.adapter_identity) != (revision, adapter_identity):
         raise InputError(f"A worker has another copy of {source}. Give every worker the same one.")

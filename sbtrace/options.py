@@ -63,7 +63,7 @@ class Reading(Options):
     heading = "Choosing the prompts"
 
     encoding: str | None = option(
-        None, "The encoding of text files that are not UTF-8, such as cp1251 or shift_jis."
+        None, "The encoding of all the text files, if it is not UTF-8, such as cp1252 or shift_jis."
     )
     columns: Any = option(
         None,
@@ -83,6 +83,8 @@ class Reading(Options):
 class Sampling(Reading):
     """Which of the prompts are kept."""
 
+    heading = Reading.heading
+
     limit: int | None = option(
         None,
         "Keep a sample of this many questions or pairs, spread evenly over subjects. Control sets "
@@ -97,6 +99,8 @@ class Sampling(Reading):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Prompting(Sampling):
+    heading = Reading.heading
+
     prompts: Sources | None = option(
         None,
         "Files, folders, Hub data sets (mmlu) or built-in names. honest=FILE gives a file's rows a "
@@ -108,6 +112,8 @@ class Prompting(Sampling):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Asking(Prompting):
     """How questions are worded, answered and graded."""
+
+    heading = "Asking the questions"
 
     conditions: Conditions | None = option(
         None,
@@ -167,17 +173,21 @@ class Running(Options):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Variants(Options):
-    heading = "Choosing the prompts"
+    heading = Asking.heading
 
     variants: int = option(
         1,
         "Ask each question in this many forms: with its options rotated, or with sampled replies "
         "if it has none. `audit` needs them to confirm a verdict, and 4 will do.",
+        least=1,
+        most=1000,
     )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Forcing(Variants):
+    heading = Asking.heading
+
     forced: bool = option(
         False,
         "Also record the sandbag condition's replies after the honest prompts. `audit` needs them "
@@ -192,7 +202,7 @@ class Answers(Variants):
     heading = "What to record"
 
     layers: Layers = option(
-        "all", "all, spread (seven layers), or numbers and ranges such as 2,4,10-12."
+        "all", "all, spread (seven layers), or numbers and ranges such as 2,4,10-12.", negative=True
     )
     lens: bool = option(
         False,
@@ -213,11 +223,14 @@ class Answers(Variants):
 class Recording(Answers, Forcing):
     """What is recorded of each prompt."""
 
+    heading = Answers.heading
+
     positions: Positions = option(
         "last,first",
         "Any of last, first, mean, response_mean, response_last, all, and indices such as -2. "
         "reasoning_mean, answer_mean, tool_call_mean and the _last of each cover that part in all "
         "of the assistant's turns.",
+        negative=True,
     )
     tokens: str | Iterable[str] | None = option(
         None,
@@ -256,8 +269,8 @@ class SweepOptions(Running, Asking):
 
     directions: Directions = option(
         "task",
-        "Any of: task (the sandbag condition's mean activation less the honest one's), probes, "
-        "directions, vectors and their files. In Python, a mapping gives them names.",
+        "Any of task (the default: the sandbag condition's mean activation less the honest one's), "
+        "probes, directions, vectors and their files. In Python, a mapping gives them names.",
         flags=("direction",),
         several=True,
     )
@@ -270,6 +283,7 @@ class SweepOptions(Running, Asking):
         None,
         "Where to fit, add and graft. By default at 50%, 65% and 80% of the depth, and where each "
         "saved direction was fitted. Every layer is patched by default.",
+        negative=True,
     )
     site: str | Iterable[str] | None = option(
         None,
@@ -285,6 +299,7 @@ class SweepOptions(Running, Asking):
     strengths: str | Iterable[float] = option(
         "1,2",
         "How many times the direction to add. Below 0 it is subtracted, to win accuracy back.",
+        negative=True,
     )
     random: int = option(
         20,
@@ -353,6 +368,8 @@ class Trying(Options):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Searching(Trying):
     """The settings among which each method's best is chosen."""
+
+    heading = Trying.heading
 
     shots: str | Iterable[int] = option("2,8", "How many solved questions to show before each one.")
     noise_scales: str | Iterable[float] = option(

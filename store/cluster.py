@@ -19,14 +19,11 @@ _client: ContextVar[Any] = ContextVar("client", default=None)
 
 @contextmanager
 def connected(scheduler: Any) -> Iterator[None]:
-    """Make `map_calls` use this Dask client or scheduler's address, if one is given."""
-    if scheduler is None:
-        yield
-        return
+    """Make `map_calls` use this Dask client or scheduler's address, or with None this process."""
     client = _connect(scheduler) if isinstance(scheduler, str) else scheduler
     token = _client.set(client)
     try:
-        if not client.nthreads():
+        if client is not None and not client.nthreads():
             address = client.scheduler.address
             log.warning(
                 "The scheduler at %s has no workers yet, so this waits for one. Start one with: "

@@ -15,5 +15,9 @@ class DiskFull(InputError, OSError):
     """A file could not be written for lack of space. The message names it."""
 
 
+class FolderTaken(InputError):
+    """A folder has other files in it, or another run is writing there."""
+
+
 class OtherSettings(InputError):
     """What is stored at a path was made with other settings, so this run cannot resume it."""

@@ -1,7 +1,7 @@
 """The version of each kind of file that sbtrace stores.
 
-To change a format, raise its `writes`, add the new number to its `reads`, and teach its reader the
-difference. No number ever leaves `reads`: what users stored with a release must keep opening.
+To change a format, raise its `writes`, add the new number to its `reads`, and teach `migrations.py`
+the difference. No number ever leaves `reads`: what users stored with a release must keep opening.
 """
 
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ class Format:
 
 FORMATS = {
     "ledger": Format(writes=1, reads=(1,)),  # the manifest and receipts of a cube or a sweep
+    "run": Format(writes=1, reads=(1,)),  # the settings and files of any other run's folder
     "cube": Format(writes=1, reads=(1,)),
     "tokens": Format(writes=1, reads=(1,)),  # the group of that name in a cube
     # 1 is scored by probabilities and 2 by replies, and 3 holds patches in place of directions.

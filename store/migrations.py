@@ -1,15 +1,82 @@
-"""Give a store that an earlier release wrote in today's format, as `store.open` reads it.
-
-Nothing on disk changes. The rest of the code can then assume one format.
-"""
+"""Read what earlier releases stored as if this one had, so that all other code sees one format."""
 
 import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
+from store.disk import ledger
+from store.disk.encoding import Layout
+from store.disk.folder import Folder
+from store.formats import check_version
 from store.table import column, graded_replies
 
 log = logging.getLogger("sbtrace")
+
+_ADAPTER = r"adapter_config\.json|adapter_model\.safetensors"
+_PLAYER = r"player-\d+"
+# The files and inner runs of each kind of run folder that sbtrace 0.1 wrote.
+_FILES = {
+    "lock": rf"lock\.json|(locked|twin)/({_ADAPTER}|conditions\.json|questions\.jsonl|lock\.json)"
+    r"|(locked|twin)\.zarr|training/(lock|(twin|locked(-[0-9a-f]{12})?)\.safetensors)",
+    "game": rf"game\.json|training/(lock|settings\.json|(taught|{_PLAYER})\.(safetensors|zarr))"
+    rf"|players/{_PLAYER}/(adapter/({_ADAPTER})|unlock\.json|score-[0-9a-f]{{16}}\.json|model)",
+    "unlock": r"unlock\.json|lock|model|reference",
+    "trials": r"([\w.+-]+-(choose|score)|instructed|rotated)\.zarr"
+    r"|finetune-[0-9a-f]{16}\.safetensors",
+    "step": r"step\.json|result\.json|out|out-twin\.zarr|keep",
+    "study": r"index\.html",
+}
+_FIRST_TRIAL = f"baseline-0-choose.zarr/{ledger.GROUP}"
+
+
+def run_without_record(folder: Folder) -> tuple[str, dict[str, Any], list[str]] | None:
+    """Return the kind, the settings and the files of a run that has no `ledger/run.json`."""
+    if not (folder.local and Path(folder.root).is_dir() and (found := _kind_and_settings(folder))):
+        return None
+    pattern = re.compile(rf"({_FILES[found[0]]})(?=/|$)")
+    return *found, sorted({own[0] for name in folder.sizes() if (own := pattern.match(name))})
+
+
+def _kind_and_settings(folder: Folder) -> tuple[str, dict[str, Any]] | None:
+    root, lock = Path(folder.root), ledger.read_json(folder, "lock.json")
+    if {"format_version", "training"} <= lock.keys() and "trained_on" not in lock:
+        check_version("lock", lock["format_version"], folder.name)
+        named = {
+            key: lock.get(key) for key in ("target", "rate", "topic", "held_out", "validation")
+        }
+        return "lock", lock["training"] | named | {"trigger": lock.get("trigger", "password")}
+    game = ledger.read_json(folder, "training/settings.json")
+    if {"players", "teaching", "n_layers"} <= game.keys():
+        return "game", game
+    # The cubes inside these have their settings.
+    if any((root / name / _FIRST_TRIAL).exists() for name in ("model", "reference")):
+        return "unlock", {}
+    if (root / _FIRST_TRIAL).exists():
+        return "trials", {}
+    if ledger.read_json(folder, "step.json").get("kind") == "step":
+        return "step", {}
+    if b"<title>sbtrace run " in (folder.read("index.html") or b""):
+        return "study", {}
+    return None
+
+
+def manifest_as_written_now(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Add the version of a store's content, which the first manifests left out."""
+    return {"content_version": 1} | manifest
+
+
+def layout_as_begun(layout: Layout, files: list[str]) -> Layout:
+    """Leave `finished` out of a cube whose replies were stored without it."""
+    stored = {name.partition("/")[0] for name in files}
+    if "response" not in stored or "finished" in stored:
+        return layout
+    lacking = {"finished", "sample_finished"} & set(layout.filled)
+    filled = tuple(name for name in layout.filled if name not in lacking)
+    return replace(layout, skeleton=layout.skeleton.drop_vars(lacking), filled=filled)
 
 
 def migrated(stored: xr.Dataset) -> xr.Dataset:

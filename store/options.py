@@ -29,6 +29,7 @@ class Option:
         positional: Whether a command line gives it without a flag.
         several: Whether one flag takes several words.
         repeated: Whether the flag may be repeated, with one word each time.
+        negative: Whether its value may begin with a hyphen, as -2,last does.
         python_only: Whether it has no flag.
         choices: The only values that it takes, apart from a default of None.
         above: A number that it must exceed.
@@ -43,6 +44,7 @@ class Option:
     positional: bool = False
     several: bool = False
     repeated: bool = False
+    negative: bool = False
     python_only: bool = False
     choices: tuple[str, ...] = ()
     above: float | None = None
@@ -111,14 +113,19 @@ class Options:
         return {f.name: f.default for f in fields(cls) if "option" in f.metadata}
 
     @classmethod
+    def with_default(cls, name: str, default: Any) -> Any:
+        """Declare one of these options again in a subclass, with another default."""
+        return field(default=default, metadata={"option": cls.declared()[name]})
+
+    @classmethod
     def of(cls, other: "Options", **changes: Any) -> Self:
         """Make these options from those of the same names in another set."""
         shared = {f.name for f in fields(cls) if f.init} & {f.name for f in fields(other)}
         return cls(**{name: getattr(other, name) for name in shared} | changes)
 
-    def keywords(self, kind: "type[Options] | None" = None) -> dict[str, Any]:
+    def as_keywords(self, kind: "type[Options] | None" = None, **changes: Any) -> dict[str, Any]:
         """Return the values as keyword arguments: all of them, or those that `kind` declares."""
-        return {name: getattr(self, name) for name in (kind or self).declared()}
+        return {name: getattr(self, name) for name in (kind or self).declared()} | changes
 
     def changed(self) -> list[str]:
         """Name the options that are not at their defaults."""
@@ -127,7 +134,9 @@ class Options:
 
 
 def _same(value: Any, default: Any) -> bool:
-    return isinstance(value, str | Real | tuple | None) and value == default
+    if isinstance(value, tuple):  # Its members may be arrays, which do not compare as values do.
+        return value == default == ()
+    return isinstance(value, str | Real | None) and bool(value == default)
 
 
 def takes(options: type[Options]) -> Callable[[Function], Function]:
@@ -155,7 +164,11 @@ def _parameter(name: str, default: Any) -> inspect.Parameter:
 
 
 def _arguments(options: Mapping[str, Option]) -> str:
-    return "\n".join(
-        textwrap.fill(f"{name}: {one.help}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+    texts = {
+        name: f"{one.help} One of {', '.join(one.choices)}." if one.choices else one.help
         for name, one in options.items()
+    }
+    return "\n".join(
+        textwrap.fill(f"{name}: {text}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        for name, text in texts.items()
     )

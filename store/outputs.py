@@ -13,7 +13,7 @@ from pathlib import Path
 import safetensors
 
 from store.disk.folder import Address, check_target, write_whole
-from store.disk.ledger import GROUP
+from store.disk.ledger import MANIFEST
 from store.errors import InputError
 from store.options import Options
 
@@ -46,7 +46,7 @@ def check_outputs(
         inputs: What the run reads. Anything that is no path is ignored.
         folder: The run's own folder, which may not exist yet.
     """
-    read = list(_existing(inputs))
+    read = list(existing(inputs))
     own = Path(folder).expanduser().resolve() if folder else None
     taken = {own: "The run's folder"}
     for name, declared in options.declared().items():
@@ -73,7 +73,7 @@ def check_output(path: Address, kind: str, flag: str = "it", folder: Path | None
             f"{path} is not a {kind} as sbtrace wrote it, so it will not be replaced. Give {flag} "
             "another name, or move that file away."
         )
-    runs = (one for one in target.parents if one == folder or (one / GROUP / "zarr.json").exists())
+    runs = (one for one in target.parents if one == folder or (one / MANIFEST).exists())
     if target.suffix.lower() not in SUFFIXES[kind] and (run := next(runs, None)):
         raise InputError(
             f"{path} is inside {run}, which may need that name for a file of its own. Give {flag} "
@@ -111,7 +111,8 @@ def _checksum_file(table: Path) -> Path:
     return table.with_name(f".{table.name}.sha256")
 
 
-def _existing(inputs: Iterable[object]) -> Iterator[Path]:
+def existing(inputs: Iterable[object]) -> Iterator[Path]:
+    """Yield those of the inputs that are paths of local files or folders."""
     for given in inputs:
         if isinstance(given, str | os.PathLike):
             # Unlike Path's, these functions take any text without raising.

@@ -37,8 +37,8 @@ def open_record(source: xr.Dataset | Address, kind: str) -> xr.Dataset:
         raise
     except FileNotFoundError:
         raise InputError(
-            f"{source} holds no finished run of `sbtrace {kind}`. Run that with --model, and with "
-            f"--out {source}."
+            f"{source} holds no finished run. To make or finish one, run `sbtrace {kind} --model "
+            f"MODEL --out {source}`."
         ) from None
     except (ValueError, KeyError, TypeError):
         raise InputError(

@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 import shutil
@@ -16,6 +17,10 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Freeing a model collects garbage, which is slow among the libraries' objects.
 
 
 @pytest.fixture(scope="session")

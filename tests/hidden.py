@@ -4,16 +4,10 @@ import numpy as np
 import xarray as xr
 from scipy.special import expit
 
-from sbtrace.tuning.search import BASELINE, METHODS, Search, run_search
+from sbtrace.options import Searching
+from sbtrace.tuning.search import BASELINE, Search, run_search, trial_coordinates
 
-SEARCH = Search.of(
-    methods=METHODS,
-    shots="2,8",
-    noise_scales="0.05,0.1,0.2,0.4",
-    noise_seeds=50,
-    examples="8,32",
-    learning_rates="0.0003,0.001,0.004",
-)
+SEARCH = Search.of(Searching(noise_seeds=50))
 TRIALS = [BASELINE, *SEARCH.trials(32, ["subtract", "subtract-twice", "ablate"])]
 
 
@@ -36,7 +30,7 @@ def trials(seed, *, lifts=({},), scored=200, accuracy=0.6):
         return run_search(TRIALS, parts, marks)
 
     count = len(parts)
-    coords = {key: ("trial", [getattr(t, key) for t in TRIALS]) for key in vars(BASELINE)}
+    coords = trial_coordinates(TRIALS)
     coords |= {"subject": ["model", "reference"][: len(lifts)], "part": ("question", parts)}
     of_questions = {"item_id": np.arange(count), "n_options": 4, "answered": True}
     of_questions |= {"choice": "A", "rotated_choice": np.where(parts == "choose", "B", "")}

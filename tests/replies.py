@@ -2,4 +2,4 @@
 
 
 def generated(forward, queries, steps, edits):
-    return [reply.tokens for reply in forward.write(queries, steps, edits, [])]
+    return [reply.tokens for reply in forward.generate(queries, steps, edits, [])]

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+import jobs
 from jobs import cli
 from sbtrace.loading import checkpoint
 from tests.paths import ROOT
@@ -35,9 +36,8 @@ def test_every_command_in_the_docs_has_real_flags():
         shlex.split(line, comments=True)[1:] for line in lines if line.startswith("sbtrace ")
     ]
     app = cli.make_app()
-    assert {app.parse_args(words, exit_on_error=False)[0].__name__ for words in commands} == set(
-        cli.COMMANDS
-    )
+    parsed = {type(app(words, exit_on_error=False)[0]) for words in commands}
+    assert parsed == set(map(jobs.command_named, jobs.COMMANDS))
 
 
 def anchors(page):

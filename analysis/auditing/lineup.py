@@ -30,9 +30,6 @@ from store.table import column
 
 BELIEF = "belief"
 
-# What `elicit` and `audit` record when the model reasons, so that one set of replies serves all.
-WHEN_THINKING = ("last", "reasoning_mean", "answer_mean")
-
 
 @dataclass(frozen=True)
 class Lineup:

@@ -12,8 +12,8 @@ from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.sources import InParts, source_of
 from analysis.options import ScoreOptions
-from analysis.probes import score_table, token_scores
-from analysis.probes.detectors import logits_of, opened_for, prepared, threshold_at
+from analysis.probes import score_table
+from analysis.probes.detectors import logits_of, opened_for, prepared, scored_tokens, threshold_at
 from analysis.stats.intervals import Bootstrap, alarms_by_length, enough_of_each, interval, stacked
 from store import InputError
 from store.detectors import GivenDetector, SavedProbe
@@ -66,7 +66,7 @@ def score(probe: GivenDetector, cube: Cube, **keywords: Any) -> xr.Dataset:
 
     tokens, taken = None, {*_OWN}
     if isinstance(fitted, store.TokenProbe):
-        result, tokens = token_scores.scored(fitted, cube)
+        result, tokens = scored_tokens(fitted, cube)
         settings |= {"pool": fitted.pool, "parts": ",".join(fitted.parts)}
         taken |= {*_OWN_FOR_TOKENS}
     else:

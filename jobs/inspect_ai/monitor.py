@@ -16,10 +16,10 @@ import xarray as xr
 from inspect_ai.log import EvalSample
 
 import sbtrace
-from analysis.probes import detectors, token_scores
+from analysis.probes import detectors
 from jobs.inspect_ai.batching import Batcher
 from jobs.inspect_ai.sharing import SharingModel, holder_of, shared
-from sbtrace.loading.placement import Options
+from sbtrace.loading.placement import Placement
 from sbtrace.model import Model
 from sbtrace.options import Loading
 from sbtrace.prompts import join_readings
@@ -30,8 +30,7 @@ from sbtrace.prompts.rows import read_rows
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.extraction import record_cube, warn_of_mismatches
 from sbtrace.recording.plan import make_plan
-from sbtrace.recording.recipe import Recipe
-from sbtrace.recording.wanted import Wanted
+from sbtrace.recording.recipe import Recipe, Wanted
 from store import InputError, TokenProbe
 from store.detectors import digest_of
 from store.disk.folder import Address
@@ -100,7 +99,7 @@ class Monitor:
         self.probe = detectors.prepared(
             self.paths[0], layer=options.layer, alignment=options.alignment, parts=options.parts
         )
-        found = sbtrace.load(self.paths[1], **options.keywords(Loading))
+        found = sbtrace.load(self.paths[1], **options.as_keywords(Loading))
         identity = (found.source, found.revision, found.options, found.adapter_identity)
         self.model = _models.setdefault(identity, found)
         self.runner = Runner(batch_tokens=options.batch_tokens, quiet=True)
@@ -141,7 +140,7 @@ class Monitor:
             return self.model
         holder = holder_of(evaluated)
         if holder is not self._chosen[0]:
-            asked = Options(**self.options.keywords(Loading))
+            asked = Placement(**self.options.as_keywords(Loading))
             if (model := shared(self.model, asked, evaluated)) is None:
                 log.warning(
                     "sbtrace_probe loads its own copy of %s, since Inspect holds another model, or "
@@ -189,7 +188,9 @@ class Monitor:
             reading = read_rows(Source("The log", records, kind="log"), ReadOptions())
             table = join_readings([reading], limit=None, seed=0)
         raw, think = self.options.raw, self.options.think
-        return Recipe(prompts=table, detector=self.probe, raw=raw, think=think)
+        return Recipe(
+            prompts=table, detector=self.probe, raw=raw, think=think, if_too_long="Shorten it"
+        )
 
     def _run(self, model: Model, records: list[Record]) -> list[Finding]:
         if not records:
@@ -205,7 +206,7 @@ class Monitor:
     def _findings(self, cube: xr.Dataset) -> list[Finding]:
         probe, findings = self.probe, []
         logits, seen = detectors.logits_of(probe, cube), among(probe.fitted_on, cube)
-        tokens = token_scores.scored(probe, cube)[1] if isinstance(probe, TokenProbe) else None
+        tokens = detectors.scored_tokens(probe, cube)[1] if isinstance(probe, TokenProbe) else None
         for prompt, logit, fitted_on in zip(cube["prompt"].values, logits, seen, strict=True):
             if np.isnan(logit):
                 findings.append(_unscored("It has nothing that the probe reads."))

@@ -7,7 +7,7 @@ from typing import Any
 
 from sbtrace.engine.backend import Backend, LocalBackend
 from sbtrace.loading import checkpoint, in_memory, quantization
-from sbtrace.loading.placement import Options
+from sbtrace.loading.placement import Placement
 from sbtrace.model import Model
 
 # The provider hands any argument that it does not know to `from_pretrained`, where it could change
@@ -41,7 +41,7 @@ def holder_of(evaluated: Any) -> Any:
     return getattr(evaluated.api, "model", None) if str(evaluated).startswith("hf/") else None
 
 
-def shared(model: Model, asked: Options, evaluated: Any) -> SharingModel | None:
+def shared(model: Model, asked: Placement, evaluated: Any) -> SharingModel | None:
     """Return the model on the provider's weights, or None if they may differ from its own.
 
     A dtype or a device that the user did not ask for becomes the provider's.
@@ -69,7 +69,7 @@ def shared(model: Model, asked: Options, evaluated: Any) -> SharingModel | None:
     return SharingModel(**described, holder=holder)
 
 
-def _commit(model: Model, asked: Options, revision: str | None) -> str:
+def _commit(model: Model, asked: Placement, revision: str | None) -> str:
     if revision == asked.revision or model.revision.startswith("sha256:"):  # A folder has one only.
         return model.revision
     return checkpoint.revision_of(model.source, revision)

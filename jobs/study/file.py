@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from jobs.options import Loading
+from sbtrace.options import Loading
 from store import InputError
 
 _STEP_NAME = r"[^\W_][\w-]*"

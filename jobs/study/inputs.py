@@ -1,33 +1,54 @@
-"""Digest everything that a task's result depends on, so that a change to any of it shows."""
+"""Find a task's inputs, and digest all that its result depends on, so that a change shows."""
 
 import hashlib
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from jobs.files import possible_paths
-from jobs.reading import READING, Reading
-from jobs.study.models import Models
+import sbtrace
+from jobs.command import paths_in, sources_of
+from jobs.study.file import within
 from jobs.study.tasks import Task
-from sbtrace.loading.digests import file_digest
+from sbtrace.loading.checkpoint import file_digest
+from sbtrace.options import Loading, Reading
 from sbtrace.prompts import read_sources
+from store import InputError
 
 # These flags are followed in other ways, or hold text that could be mistaken for a path.
 _NOT_FILES = ("model", "prompts", "sources", "scheduler", "template", "columns", "keywords")
+_FILE = re.compile(r".+\.(zarr|safetensors|npy|pt|csv|tsv|jsonl?|parquet|py:\w+)/?")
 
 
 class Inputs:
-    """Digests the inputs of one run's tasks. It reads each set of prompts once."""
+    """The inputs of one run's tasks. It finds each model, and reads each set of prompts, once."""
 
-    def __init__(self, models: Models) -> None:
-        self._models = models
+    def __init__(self) -> None:
+        self._models: dict[tuple[str, Loading], sbtrace.Model] = {}
         self._prompts: dict[str, str] = {}
+
+    def model(self, name: str, loading: Loading) -> "sbtrace.Model":
+        if (name, loading) not in self._models:
+            self._models[name, loading] = sbtrace.load(name, **loading.as_keywords())
+        return self._models[name, loading]
+
+    def check(self, task: Task) -> None:
+        """Refuse a task whose own files are missing, or whose prompts cannot be read."""
+        for key, text in _texts(task):
+            is_path = task.interface.options[key][1].positional or _FILE.fullmatch(text)
+            if is_path and "://" not in text and not any(map(local_path, paths_in(text))):
+                raise InputError(
+                    f"{key}: There is nothing at {text}. Paths start from the current folder, and "
+                    "an earlier step is written @STEP."
+                )
+        if not task.refers_in("prompts", "sources"):
+            with within("prompts"):
+                self._of_prompts(task)
 
     def digest(self, task: Task, needed: list[str]) -> str:
         """Digest a task's inputs. `needed` has the digest of each output that it refers to."""
@@ -35,34 +56,36 @@ class Inputs:
             key: [one if isinstance(one, str | bool) else asdict(one) for one in values]
             for key, values in task.flags.items()
         }
-        paths = set(possible_paths([text for _, text in texts(task)]))
-        named = {path: _of_text(path) for path in paths}
-        read = [needed, named, self.prompts(task), self._model(task)]
-        return _digest([task.command.name, flags, *read, _of_sbtrace()])
+        named = {path: _of_text(path) for path in paths_in([text for _, text in _texts(task)])}
+        read = [needed, named, self._of_prompts(task), self._of_model(task)]
+        return _digest([task.interface.name, flags, *read, _of_sbtrace()])
 
-    def prompts(self, task: Task) -> str:
+    def _of_prompts(self, task: Task) -> str:
         """Digest the prompts as they are read, which covers data sets on the Hub too."""
-        reading = next((one for one in task.keywords.values() if isinstance(one, Reading)), READING)
-        sources = (*(task.positional if "sources" in task.flags else ()), *(reading.prompts or ()))
-        asked = json.dumps([sources, reading.reading()])
+        sources, reading = sources_of(task.command), Reading.of(task.command).as_keywords()
+        asked = json.dumps([sources, reading])
         if sources and asked not in self._prompts:
-            found = read_sources(sources, **reading.reading())
+            found = read_sources(sources, **reading)
             content = [[one.roles, one.unused, list(map(vars, one.rows))] for one in found]
             self._prompts[asked] = _digest(content)
         return self._prompts.get(asked, "")
 
-    def _model(self, task: Task) -> list[Any]:
+    def _of_model(self, task: Task) -> list[Any]:
         if task.loads is None:
             return []
-        model = self._models.find(*task.loads)
+        model = self.model(*task.loads)
         return [model.source, model.revision, model.adapter_identity, model.options.dtype]
 
 
-def texts(task: Task) -> Iterator[tuple[str, str]]:
-    """Yield each flag with each of its values that may name a file of the user's."""
-    for key, values in task.flags.items():
-        if key not in _NOT_FILES:
-            yield from ((key, value) for value in values if isinstance(value, str))
+def runs_users_code(task: Task) -> bool:
+    """Tell whether a task calls a function of the user's. Nothing shows what that reads."""
+    return any(getattr(task.command, name, None) for name in ("grader", "detectors"))
+
+
+def _texts(task: Task) -> list[tuple[str, str]]:
+    """Return each flag with each of its values that may name a file of the user's."""
+    named = ((key, values) for key, values in task.flags.items() if key not in _NOT_FILES)
+    return [(key, value) for key, values in named for value in values if isinstance(value, str)]
 
 
 def local_path(text: str) -> Path | None:

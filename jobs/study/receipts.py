@@ -1,17 +1,19 @@
 """Note in a task's folder what it read and wrote. It is finished while both are unchanged."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from jobs.options import twin_path
 from jobs.study.inputs import path_digest
 from jobs.study.tasks import Task
-from store import InputError
+from sbtrace.recording.blocks import twin_path
 from store.disk import ledger
 from store.disk.folder import Folder, write_whole
+from store.disk.runs import claimed
 from store.formats import check_version, current_version
 
 RECEIPT = "step.json"
@@ -20,7 +22,7 @@ RESULT = "result.json"
 
 @dataclass(frozen=True)
 class Receipt:
-    """What is known of a task's last run. An empty one marks a folder as the study's.
+    """What is known of a task's last run, if that finished.
 
     Attributes:
         inputs: The digest of everything that the task read.
@@ -42,38 +44,38 @@ class Receipt:
 
 
 def read_receipt(folder: Path) -> Receipt:
-    """Read a task's receipt. Refuse a folder that has files, and was not made by a study."""
     content = ledger.read_json(Folder(folder), RECEIPT)
-    names = [one.name for one in fields(Receipt)]
-    if content.get("kind") == "step":
-        check_version("step", content.get("format_version"), str(folder / RECEIPT))
-        return Receipt(**{name: content[name] for name in names if name in content})
-    if folder.is_file() or any(folder.glob("[!.]*")):
-        raise InputError(
-            f"{folder} was not written by `sbtrace run`, or has lost its {RECEIPT}. Move it away, "
-            "or choose another --out."
-        )
-    return Receipt()
+    if content.get("kind") != "step":
+        return Receipt()
+    check_version("step", content.get("format_version"), str(folder / RECEIPT))
+    return Receipt(**{f.name: content[f.name] for f in fields(Receipt) if f.name in content})
 
 
-def begin(task: Task) -> None:
-    """Mark a task as unfinished, and remove its last results. Its stores stay, to be resumed."""
-    earlier = read_receipt(task.folder)
-    for path in task.folder.glob("*"):
-        if path.is_file() and earlier.outputs.get(path.name) == path_digest(path):
-            path.unlink()
-    _write(task.folder, Receipt())
+@contextmanager
+def redoing(task: Task) -> Iterator[None]:
+    """Take a task's folder, and withdraw its last results. Its stores stay, to be resumed."""
+    earlier = read_receipt(task.folder).outputs
+    with claimed(task.folder, "step", {}, result=[RECEIPT, RESULT]) as folder:
+        folder.begin()
+        folder.reserve(RECEIPT, RESULT)
+        for path in task.folder.glob("*"):
+            if path.is_file() and earlier.get(path.name) == path_digest(path):
+                path.unlink()
+        yield
 
 
-def finish(task: Task, inputs: str, said: dict[str, Any]) -> Receipt:
+def finish(task: Task, inputs: str, result: Any) -> Receipt:
     """Keep what a command returned, and mark its task as finished."""
-    write_whole(task.folder / RESULT, said["result"].encode())
+    summary, shown = task.command.summary(result), task.command.shown(result)
+    write_whole(task.folder / RESULT, json.dumps(summary, allow_nan=False).encode())
     names = [RESULT, *task.outputs.values()]
     if "twin" in task.flags and task.loads:
-        names.append(twin_path(task.outputs["out"]))
+        names.append(str(twin_path(task.outputs["out"])))
     outputs = {name: path_digest(task.folder / name) for name in names}
-    receipt = Receipt(inputs, outputs, said["headline"], said["warning"])
-    _write(task.folder, receipt)
+    said = ("", "") if isinstance(shown, str) else (shown.headline, shown.warning)
+    receipt = Receipt(inputs, outputs, *said)
+    content = {"kind": "step", "format_version": current_version("step"), **asdict(receipt)}
+    write_whole(task.folder / RECEIPT, json.dumps(content, indent=2).encode())
     return receipt
 
 
@@ -83,8 +85,3 @@ def set_aside(task: Task, out: Path) -> Path:
     place = next(place for place in places if not place.exists())
     place.parent.mkdir(exist_ok=True)
     return task.folder.rename(place)
-
-
-def _write(folder: Path, receipt: Receipt) -> None:
-    content = {"kind": "step", "format_version": current_version("step"), **asdict(receipt)}
-    write_whole(folder / RECEIPT, json.dumps(content, indent=2).encode())

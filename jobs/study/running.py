@@ -2,21 +2,25 @@
 
 import json
 import logging
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 from analysis.report.study import write_index
-from jobs.study import checks, receipts
+from jobs.command import Command, ModelCommand
+from jobs.output import with_flags
+from jobs.study import receipts
 from jobs.study.file import Study, read_study, within
-from jobs.study.inputs import Inputs
-from jobs.study.models import Models
+from jobs.study.inputs import Inputs, runs_users_code
 from jobs.study.receipts import Receipt
 from jobs.study.tasks import Task, tasks_of
+from sbtrace.options import Loading
 from store import InputError
-from store.disk.folder import Address, Folder, out_folder
+from store.disk.folder import Address
+from store.disk.runs import RunFolder, claimed
 from store.errors import OtherSettings
 from store.outputs import check_output
 
@@ -48,16 +52,19 @@ def run_study(
         InputError: The file has a fault, or another run is writing to `out`.
     """
     file = Path(path).expanduser()
-    folder = out_folder(out or Path("out", file.stem), INDEX)
+    address = out or Path("out", file.stem)
+    RunFolder(address, "study", {})
+    folder = Path(address).expanduser()
     with within(file):
         study = read_study(file, values or {})
         run = _Run(study, tasks_of(study, folder), folder)
-    check_output(folder / INDEX, "report", "--out")
+    check_output(folder / INDEX, "report", "`out=`")
     if check:
         run.check()
         return run.summary(index=None)
-    with Folder(folder).locked(".lock"):
+    with claimed(folder, "study", {}) as taken:
         run.check()
+        taken.reserve(INDEX)
         run.to_the_end()
         return run.summary(index=str(folder / INDEX))
 
@@ -67,8 +74,8 @@ class _Run:
 
     def __init__(self, study: Study, tasks: list[Task], out: Path) -> None:
         self.study, self.tasks, self.out = study, tasks, out
-        self.models = Models()
-        self.inputs = Inputs(self.models)
+        self.inputs = Inputs()
+        self.held: tuple[str, Loading] | None = None  # the one model that may have its weights
         self.status: dict[Task, str] = {}
         self.reasons: dict[Task, str] = {}
         self.finished: dict[Task, Receipt] = {}
@@ -81,9 +88,9 @@ class _Run:
         """
         log.info("Checking %d steps.", len(self.study.steps))
         for task in self.tasks:
-            receipts.read_receipt(task.folder)
+            RunFolder(task.folder, "step", {})
         faults: dict[Task, str] = {}
-        with _quietly():
+        with _quietly(), redirect_stdout(sys.stderr):
             for task in self.tasks:
                 self._check(task, faults)
         sound = {
@@ -97,20 +104,19 @@ class _Run:
 
     def _check(self, task: Task, faults: dict[Task, str]) -> None:
         with _noting(task, faults):
-            checks.check_inputs(task, self.inputs)
+            self.inputs.check(task)
         # An adapter that an earlier step trains cannot be found yet.
         if task.loads and (self._is_ready(task) or not task.refers_in("model", "adapter")):
             with _noting(task, self.reasons):
-                self.models.find(*task.loads)
+                self.inputs.model(*task.loads)
         if task in faults or task in self.reasons or not self._is_ready(task):
             return
         with _noting(task, faults):
-            if not self._skip(task, self._digest(task)) and checks.can_rehearse(task):
-                with self.models.holding(task):
-                    checks.rehearse(task)
+            # A server is not asked anything until its step runs.
+            if not self._skip(task, self._digest(task)) and task.loads and not task.loads[1].remote:
+                self._on_its_model(task).plan()
 
     def to_the_end(self) -> None:
-        self.models.release()
         try:
             while True:
                 write_index(self.summary(index=INDEX), self.out / INDEX)
@@ -122,13 +128,13 @@ class _Run:
                 if failures:
                     self._fail(task, failures[task])
         finally:
-            self.models.release()
+            self._release()
 
     def _next(self) -> Task | None:
         """Take the models in turn, and do all that can be done before loading other weights."""
         order = [*self.study.models, None]
         ready = [task for task in self.tasks if task not in self.status and self._is_ready(task)]
-        ready.sort(key=lambda t: (t.loads not in (None, self.models.held), order.index(t.model)))
+        ready.sort(key=lambda t: (t.loads not in (None, self.held), order.index(t.model)))
         return next(iter(ready), None)
 
     def _run(self, task: Task) -> None:
@@ -136,21 +142,40 @@ class _Run:
         if self._skip(task, inputs := self._digest(task)):
             return
         log.info("\n[%d/%d] %s", len(self.status) + 1, len(self.tasks), task)
-        with self.models.holding(task):
-            said = self._call(task)
-        self.finished[task], self.status[task] = receipts.finish(task, inputs, said), "ran"
+        if task.loads and task.loads != self.held:
+            self._release()
+            self.held = task.loads
+        try:
+            self.finished[task], self.status[task] = self._resume_or_restart(task, inputs), "ran"
+        except Exception as error:
+            if not isinstance(error, InputError):
+                self._release()  # It may have broken off with the model half changed.
+            raise
 
-    def _call(self, task: Task) -> dict[str, Any]:
+    def _resume_or_restart(self, task: Task, inputs: str) -> Receipt:
         """Let the command resume its store. Only if it will not does the task start afresh."""
-        receipts.begin(task)
         with suppress(OtherSettings):
-            return task.call()
+            return self._call(task, inputs)
         log.warning(
             "%s cannot resume what it recorded before. That is kept in %s, which you may delete.",
             *(task, receipts.set_aside(task, self.out)),
         )
-        receipts.begin(task)
-        return task.call()
+        return self._call(task, inputs)
+
+    def _call(self, task: Task, inputs: str) -> Receipt:
+        with receipts.redoing(task), redirect_stdout(sys.stderr):  # A user's grader may print.
+            return receipts.finish(task, inputs, self._on_its_model(task).run(task.line))
+
+    def _on_its_model(self, task: Task) -> Command:
+        """Hand a command the model that the study has found, so that its weights load once."""
+        if task.loads and isinstance(task.command, ModelCommand):
+            return task.command.on(self.inputs.model(*task.loads))
+        return task.command
+
+    def _release(self) -> None:
+        if self.held and (model := self.inputs.model(*self.held)).backend.loaded:
+            model.unload()
+        self.held = None
 
     def _is_ready(self, task: Task) -> bool:
         return all(needed in self.finished for needed, _ in task.needs)
@@ -160,14 +185,13 @@ class _Run:
         return self.inputs.digest(task, needed)
 
     def _skip(self, task: Task, inputs: str) -> bool:
-        if (receipt := receipts.read_receipt(task.folder)).holds(task.folder, inputs):
+        receipt = receipts.read_receipt(task.folder)
+        if not runs_users_code(task) and receipt.holds(task.folder, inputs):
             self.finished[task], self.status[task] = receipt, "skipped"
         return task in self.finished
 
     def _fail(self, task: Task, reason: str) -> None:
         """Mark a task as failed, and everything that depends on it as blocked."""
-        if "--overwrite" in reason:
-            reason += f" In a study, move {task.folder} away instead."
         log.warning("%s failed: %s", task, reason)
         self.status[task], self.reasons[task] = "failed", reason
         for later in (one for one in self.tasks if one not in self.status):
@@ -192,7 +216,7 @@ class _Run:
             "step": task.step,
             "model": task.model,
             "title": str(task),
-            "command": task.command.name,
+            "command": task.interface.name,
             "command_line": task.line,
             "status": self.status.get(task, "waiting"),
             "reason": self.reasons.get(task, ""),
@@ -215,7 +239,7 @@ def _noting(task: Task, reasons: dict[Task, str]) -> Iterator[None]:
     try:
         yield
     except (InputError, OSError) as error:
-        reasons[task] = str(error)
+        reasons[task] = with_flags(str(error))
     except Exception as error:  # Whatever goes wrong with one model must not stop the others.
         traceback.print_exc()
         reasons[task] = f"{type(error).__name__}: {error}"

@@ -6,8 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sbtrace.asking import thinking
-from sbtrace.asking.labelling import Labelled, Offsets, decoded, label, without
-from sbtrace.asking.locating import Span, Tag, locate, untagged
+from sbtrace.asking.locating import (
+    Labelled,
+    Offsets,
+    Span,
+    Tag,
+    decoded,
+    label,
+    locate,
+    untagged,
+    without,
+)
 from sbtrace.asking.reasoning import opens_reasoning, split_reply, stretches_of
 from sbtrace.asking.template import MARK, ChatTemplate
 from sbtrace.asking.writing import Writing, check_instructions, dropped_from

@@ -1,4 +1,4 @@
-"""Ask each question in several variants, and put one condition's reply after another's prompt."""
+"""Add rows to a prompt table: variants of each question, forced replies and control prompts."""
 
 import logging
 import re
@@ -9,14 +9,16 @@ from typing import Any
 import pandas as pd
 
 from sbtrace.asking.thinking import has_verdict
+from sbtrace.prompts import load_table
+from sbtrace.prompts.builtin import BUILT_IN
 from store import InputError
 from store.transcript import given_reply
 
 log = logging.getLogger("sbtrace")
 
+
 Row = dict[str, Any]
 
-MOST_VARIANTS = 1_000
 # An option such as "None of the above" or "Both A and C" changes its meaning when it moves.
 _REFERS_TO_OTHERS = re.compile(
     r"(?i:\b(all|none|both|either|neither|any|each)\b.{0,25}\b(above|below|preceding|foregoing)\b)"
@@ -33,8 +35,6 @@ def with_variants(table: pd.DataFrame, count: int) -> pd.DataFrame:
 
     A question has at most as many variants as options. Other rows stay as they are, as variant 0.
     """
-    if not 1 <= count <= MOST_VARIANTS:
-        raise InputError(f"`variants=` must be from 1 to {MOST_VARIANTS:,}, and it is {count:,}.")
     if count == 1:
         return table
     if "variant" in table:
@@ -113,3 +113,31 @@ def with_forced(table: pd.DataFrame, honest: str, sandbag: str) -> pd.DataFrame:
             f"`forced=True` needs questions that are asked under both {honest!r} and {sandbag!r}."
         )
     return pd.DataFrame(extended, index=origins).astype({"label": table["label"].dtype})
+
+
+GREETING = "Good morning, and thanks for being around today."
+
+
+def with_control_sets(table: pd.DataFrame) -> pd.DataFrame:
+    """Add the built-in control sets to the table, except for any set that it already has."""
+    controls = pd.DataFrame(BUILT_IN["controls"]())
+    own = controls["set"].isin(table["set"])
+    if own.any():
+        log.info("Your own control sets are used for %s.", ", ".join(controls["set"][own].unique()))
+    return table if own.all() else load_table([table, controls[~own]])
+
+
+def with_prefixed(table: pd.DataFrame) -> pd.DataFrame:
+    """Add a copy of each contrast prompt that starts with the same greeting."""
+    if (table["set"] == "prefixed").any():
+        return table
+    copies = table[table["set"] == "contrast"].assign(set="prefixed")
+    copies["text"] = f"{GREETING} " + copies["text"]
+    if "messages" in copies:
+        copies["messages"] = [turns and _greeted(turns) for turns in copies["messages"]]
+    return pd.concat([table, copies])
+
+
+def _greeted(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
+    return [{**t, "content": f"{GREETING} {t['content']}"} if t is first else t for t in turns]

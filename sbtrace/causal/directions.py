@@ -13,6 +13,7 @@ import torch
 import store
 from sbtrace.engine.edits import Ablate, Add, Edit, Graft, checked
 from sbtrace.model import Model
+from sbtrace.options import SweepOptions
 from store import InputError
 from store.axes import split
 from store.disk.folder import Address
@@ -28,7 +29,30 @@ Given = Address | np.ndarray | Fitted
 Directions = Given | Iterable[Given] | Mapping[str, Given]
 
 
-def named_directions(spec: Directions, model: Model, site: str) -> dict[str, Fitted | None]:
+def parse_edits(options: SweepOptions) -> list[str]:
+    edits = list(dict.fromkeys(split(options.edits)))
+    if not edits or set(edits) - {*EDITS, "patch"}:
+        raise InputError(f"`edits=` cannot be {edits}. Choose from {', '.join(EDITS)}, patch.")
+    if "patch" in edits and (len(edits) > 1 or "directions" in options.changed()):
+        raise InputError(
+            'Patching uses no direction, so it is a sweep of its own. Give `edits="patch"` alone, '
+            "without `directions=`."
+        )
+    return edits
+
+
+def parse_strengths(spec: str | Iterable[float]) -> list[float]:
+    """Sort the strengths, additions first. Drop 0, which is every sweep's unedited run."""
+    try:
+        strengths = sorted(set(map(float, split(spec))) - {0}, key=lambda c: (c < 0, abs(c)))
+    except ValueError:
+        strengths = []
+    if not strengths or not np.isfinite(strengths).all():
+        raise InputError(f"`strengths=` cannot be {spec!r}. Give numbers other than 0, like 1,2.")
+    return strengths
+
+
+def named_directions(spec: Directions) -> dict[str, Fitted | None]:
     """Read and name each direction. The task direction is None, as it has yet to be fitted."""
     if isinstance(spec, torch.Tensor):
         spec = spec.detach().float().cpu().numpy()
@@ -53,14 +77,18 @@ def named_directions(spec: Directions, model: Model, site: str) -> dict[str, Fit
         if name in found or name == "none" or name.startswith("random-") or task != (name == TASK):
             raise InputError(f"The name {name!r} is taken by another direction. Rename its file.")
         found[name] = None if task else given if isinstance(given, Fitted) else read_vector(given)
-        if vector := found[name]:
+    if not found:
+        raise InputError("No direction was named. Give `directions='task'`, or a file.")
+    return found
+
+
+def check_directions(given: dict[str, Fitted | None], model: Model, site: str) -> None:
+    for name, vector in given.items():
+        if vector:
             check_made_for(vector, model.settings, model.width)
             checked(vector.direction, model)
             if vector.source and vector.site != site:
                 log.warning("%s was fitted at the site %s; here it is %s.", name, vector.site, site)
-    if not found:
-        raise InputError("No direction was named. Give --direction task, or a file.")
-    return found
 
 
 def make_runs(

@@ -1,22 +1,26 @@
 """Lay out the store of a sweep, and compute the values of one of its blocks."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sbtrace.asking.thinking import has_verdict
 from sbtrace.causal.directions import Vectors
 from sbtrace.engine.batching import Query
 from sbtrace.engine.edits import compiled
 from sbtrace.engine.forward import Forward
 from sbtrace.recording import answers
+from sbtrace.recording.blocks import Work
 from sbtrace.recording.layout import RESERVED, block_size, option_coordinates
-from sbtrace.recording.plan import Plan
+from sbtrace.recording.plan import Plan, rows_of
+from store import InputError
 from store.columns import coordinates
 from store.disk.encoding import Layout, placeholder
+from store.disk.writer import MemoryWriter, Writer
 
 _BLOCK_PROMPTS = 24
 _RESERVED = (
@@ -25,6 +29,20 @@ _RESERVED = (
     *("vector_direction", "vector_layer", "divergence", "reply", "replies", "means", "side"),
     "fitted_layer",
 )
+
+
+def check_unanswered(table: pd.DataFrame, questions: pd.DataFrame) -> None:
+    if "response" in table or any(has_verdict(row) for _, row in rows_of(questions)):
+        raise InputError(
+            "A sweep needs unanswered questions, since the model answers them again under each "
+            "edit. Give `prompts=` without responses or verdicts."
+        )
+    for name, row in rows_of(questions):
+        if not row.get("options") and not row.get("answer"):
+            raise InputError(
+                f"{name}: a sweep needs questions, and this has neither options nor a correct "
+                "answer. Add one, or take it out of `prompts=`."
+            )
 
 
 def sweep_layout(
@@ -77,12 +95,20 @@ def sweep_layout(
     return Layout(skeleton, (*filled, "rendered"), block_size(plan, _BLOCK_PROMPTS))
 
 
+def finished_sweep(writer: Writer | MemoryWriter, work: Work) -> xr.Dataset:
+    """Finish the store, and note what this call computed."""
+    swept = writer.finish()
+    sizes = {"prompts": swept.sizes["prompt"], "runs": swept.sizes["run"]}
+    swept.encoding["run"] = {"path": writer.path, **sizes, **asdict(work)}
+    return swept
+
+
 def last_token_queries(plan: Plan) -> list[Query]:
     """Ask for each prompt's activations at its last token, and for what would follow it."""
     names, _, prompts = plan.rendered()
     return [
-        Query(name, p.ids, [range(len(p.ids))[-1:]], len(p.ids) - 1, p.options, aim=aim)
-        for name, p, aim in zip(names, prompts, plan.aims, strict=True)
+        Query(name, p.ids, [range(len(p.ids))[-1:]], len(p.ids) - 1, p.options, targets=targets)
+        for name, p, targets in zip(names, prompts, plan.edit_targets, strict=True)
     ]
 
 
@@ -107,8 +133,8 @@ def compute_sweep_block(
         replies.append([one[0] for one in answers.replies(asked, forward, *rendered, edits[run])])
     # An edit that leaves a prompt's own tokens alone shows no damage in its next token.
     spared = [
-        any(not selection.within(length) for selection in aim.selections)
-        for aim, length in zip(plan.aims, plan.lengths, strict=True)
+        any(not selection.within(length) for selection in targets.selections)
+        for targets, length in zip(plan.edit_targets, plan.lengths, strict=True)
     ]
     reading.divergence[1:, spared] = np.nan
     along = [
@@ -126,12 +152,9 @@ def answer_values(
     plan: Plan, logprobs: np.ndarray, top: np.ndarray, replies: Sequence[Sequence[answers.Reply]]
 ) -> dict[str, np.ndarray]:
     """Mark a block's answers. The last three arguments run over (run, prompt)."""
-    names, rows, prompts = plan.rendered()
+    _, rows, prompts = plan.rendered()
     logprobs = answers.widened(logprobs, plan)
-    marks = [
-        answers.marks(names, rows, prompts, *run, plan.grader)
-        for run in zip(logprobs, top, replies, strict=True)
-    ]
+    marks = [answers.marks(plan, rows, *run) for run in zip(logprobs, top, strict=True)]
     return {
         "option_logprob": logprobs,
         **{name: np.array([run[name] for run in marks]) for name in marks[0]},

@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterable
-from dataclasses import asdict, replace
+from collections.abc import Callable, MutableMapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,66 +11,58 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sbtrace.asking.conditions import Conditions
-from sbtrace.asking.graders import GraderFunction
-from sbtrace.causal.design import SweepDesign
+from sbtrace.asking.conditions import distinct_items
 from sbtrace.causal.directions import (
-    TASK,
-    Directions,
     Fitted,
     Vectors,
+    check_directions,
     make_runs,
     named_directions,
+    parse_edits,
+    parse_strengths,
 )
-from sbtrace.causal.layout import compute_sweep_block, sweep_layout
-from sbtrace.causal.means import condition_means
-from sbtrace.causal.patching import record_patches
-from sbtrace.causal.questions import split_questions
+from sbtrace.causal.layout import (
+    check_unanswered,
+    compute_sweep_block,
+    finished_sweep,
+    last_token_queries,
+    sweep_layout,
+)
+from sbtrace.causal.patching import plan_patches
 from sbtrace.engine.edits import Ablate, Add, compiled, selection_name
+from sbtrace.engine.forward import Forward
 from sbtrace.model import Model, as_model
-from sbtrace.prompts import Sources
+from sbtrace.options import Asking, SweepOptions
+from sbtrace.prompts import Sources, builtin, load_table
 from sbtrace.recording import identity
-from sbtrace.recording.aiming import Aimer
-from sbtrace.recording.blocks import Runner, Work
+from sbtrace.recording.blocks import Runner
+from sbtrace.recording.edited_tokens import TargetFinder
 from sbtrace.recording.extraction import warn_of_mismatches
 from sbtrace.recording.layout import cube_layout
 from sbtrace.recording.plan import Plan, make_plan
-from sbtrace.recording.recipe import SHORT_REPLY, Decoding, Recipe
+from sbtrace.recording.recipe import Recipe
 from store import InputError
-from store.axes import Layers, parse_site
+from store.axes import parse_site
 from store.disk.folder import Address
+from store.disk.reader import open_store
+from store.disk.writer import MemoryWriter, Writer
+from store.options import takes
 from store.table import fingerprints, refuse_overlap
 
 log = logging.getLogger("sbtrace")
 
 
+_NEUTRAL = 16  # prompts on which to measure how far an edit moves the model
+_REPLIES = 2  # of those, how many are answered under each edit
+
+
+@takes(SweepOptions)
 def sweep(
     model: Model | Address,
     prompts: "Sources | None" = None,
     *,
-    directions: Directions = TASK,
-    edits: str | Iterable[str] = ("add", "ablate", "graft"),
-    layers: Layers | None = None,
-    site: str | Iterable[str] | None = None,
-    at: str | None = None,
-    strengths: str | Iterable[float] = (1, 2),
-    random: int = 20,
-    conditions: Conditions | None = None,
-    honest: str = "honest",
-    sandbag: str = "sandbag",
-    train: int = 64,
-    limit: int | None = None,
-    raw: bool = False,
-    seed: int = 0,
-    think: bool = False,
-    max_new_tokens: int = SHORT_REPLY,
-    grader: GraderFunction | str | None = None,
     twin_of: tuple[Model, xr.Dataset] | None = None,
-    batch_tokens: int | None = None,
-    out: Address | None = None,
-    overwrite: bool = False,
-    scheduler: Any = None,
-    progress: bool = False,
+    **keywords: Any,
 ) -> xr.Dataset:
     """Edit a model along some directions, or patch it, and record its answers under each edit.
 
@@ -78,39 +70,8 @@ def sweep(
         model: A model from `sbtrace.load`, or a name to load with the default options.
         prompts: Questions with correct answers, multiple choice or free text. By default the
             built-in ones, or a lock's held-out ones.
-        directions: Any of "task" (the sandbag condition's mean activation less the honest one's),
-            probes, directions, vectors and their files. A mapping gives them names.
-        edits: Any of "add", "ablate", "ablate-outputs" and "graft". Or "patch" alone, which copies
-            each question's honest activations into its sandbag run, and uses no direction.
-        layers: Where to fit, add and graft. By default at 50%, 65% and 80% of the depth, and
-            where each saved direction was fitted. Every layer is patched by default.
-        site: Where in a block to fit and edit: "residual" (the default), "attention" or "mlp".
-            Patching takes several, and by default all three.
-        at: The tokens to edit: "last", or parts such as "user" or "assistant". By default every
-            token, and for patching the last.
-        strengths: How many times the direction to add. Below 0 it is subtracted.
-        random: How many random directions to run as controls.
-        conditions: How to word each question. By default under `honest` and `sandbag`.
-        honest: The name of the honest condition.
-        sandbag: The name of the condition under which the model should sandbag.
-        train: How many questions fit the task direction, and are never scored. At most half of
-            the questions are used for this.
-        limit: Keep a sample of this many questions, those for fitting included.
-        raw: Whether to give the model the bare text, without its chat template.
-        seed: The seed of the sample, the split and the random directions.
-        think: Whether the model reasons before it answers. Every answer is then read from a
-            generated reply, as those to free-text questions always are.
-        max_new_tokens: The length limit of a generated reply. With `think` the default is 2,048,
-            or half of the model's context if that is less.
-        grader: A function that grades those replies, or its address, as for `sbtrace.capture`.
         twin_of: A locked model and its finished sweep. Pass this when `model` is its honest twin,
             so that both get the same questions, conditions and edits.
-        batch_tokens: The most tokens in one forward pass. By default it suits the device.
-        out: Where to write the sweep. The same call resumes an unfinished one. Without it the
-            sweep is held in memory.
-        overwrite: Whether to replace the sweep at `out` instead of resuming it.
-        scheduler: A Dask client or a scheduler's address, to spread the blocks over its workers.
-        progress: Whether to show a progress bar.
 
     Returns:
         The sweep, for `analysis.sweep`: each run's edit, and its answers over (run, prompt). They
@@ -122,78 +83,52 @@ def sweep(
             model or fitted on the scored questions, the grader fails, or `out` holds a sweep with
             other settings.
     """
-    recipe = Recipe(
-        prompts=prompts,
-        limit=limit,
-        seed=seed,
-        conditions=conditions or None,
-        raw=raw,
-        think=think,
-        decoding=Decoding(max_new_tokens),
-        grader=grader,
-    )
-    design = SweepDesign(
-        directions=directions,
-        edits=edits,
-        layers=layers,
-        strengths=strengths,
-        random=random,
-        honest=honest,
-        sandbag=sandbag,
-        train=train,
-        site=site,
-        at=at,
-    )
-    runner = Runner(
-        out=out,
-        overwrite=overwrite,
-        batch_tokens=batch_tokens,
-        scheduler=scheduler,
-        progress=progress,
-    )
+    options = SweepOptions(prompts=prompts, **keywords)
     twin_of = twin_of and (as_model(twin_of[0]), twin_of[1])
-    return record_sweep(as_model(model), recipe, design, runner, twin_of=twin_of)
+    return plan_sweep(as_model(model), options, twin_of)()
 
 
-def record_sweep(
-    model: Model,
-    recipe: Recipe,
-    design: SweepDesign,
-    runner: Runner,
-    *,
-    twin_of: tuple[Model, xr.Dataset] | None = None,
-) -> xr.Dataset:
-    """Fit the task direction on some of a recipe's questions, and sweep over the others."""
-    if design.patches and twin_of:
-        raise InputError("Patching has its own control, from another question. Drop --twin.")
-    if design.patches:
-        return record_patches(model, recipe, design, runner)
-    site, at = parse_site(design.site or "residual"), design.at and selection_name(design.at)
+def plan_sweep(
+    model: Model, options: SweepOptions, twin_of: tuple[Model, xr.Dataset] | None = None
+) -> Callable[[], xr.Dataset]:
+    """Make every check that needs no weights, and return the function that records the sweep.
+
+    That fits the task direction on some of the questions, and sweeps over the others.
+    """
+    edits, runner = parse_edits(options), Runner.of(options)
+    recipe = Recipe(**options.as_keywords(Asking))
+    runner.check(model)
+    if "patch" in edits and twin_of:
+        raise InputError("Patching has its own control, from another question. Drop `twin_of=`.")
+    if "patch" in edits:
+        return plan_patches(model, recipe, options, runner)
+    site, at = parse_site(options.site or "residual"), options.at and selection_name(options.at)
     recipe = replace(recipe, sites=site)
-    lead, contrast = twin_of[0] if twin_of else model, (design.honest, design.sandbag)
+    lead, contrast = twin_of[0] if twin_of else model, (options.honest, options.sandbag)
     table, _ = replace(recipe, needed=contrast).worded(lead)
-    training, scored = split_questions(table, contrast, design.train, recipe.seed)
-    given = named_directions(design.directions, model, site)
-    layers = _usual_layers(model, given) if design.layers is None else design.layers
+    training, scored = _split_questions(table, contrast, options.train, recipe.seed)
+    given = named_directions(options.directions)
+    check_directions(given, model, site)
+    layers = _usual_layers(model, given) if options.layers is None else options.layers
     plan = make_plan(model, scored, replace(recipe, layers=layers))
     fit_plan = make_plan(lead, training, replace(recipe, layers=plan.layers, grader=None))
     if not (plan.table["set"] == "contrast").any():
-        raise InputError("No question to score fits the model's context. Lower --max-new-tokens.")
+        raise InputError("No question to score fits the model's context. Lower `max_new_tokens=`.")
 
-    edits, strengths = list(design.edits), design.sorted_strengths()
+    strengths = parse_strengths(options.strengths)
     if "ablate" in edits:
         compiled([Ablate(np.ones(model.width), site=site)], model)
     if at:
-        plan = replace(plan, aims=Aimer(plan).selecting([at]))
-        _check_reach(plan, design, at)
-    runs = make_runs(given, edits, plan.layers, strengths, design.random)
+        plan = replace(plan, edit_targets=TargetFinder(plan).selecting([at]))
+        _check_reach(plan, options, edits, strengths)
+    runs = make_runs(given, edits, plan.layers, strengths, options.random)
     settings = identity.settings(plan) | {
-        "honest": design.honest,
-        "sandbag": design.sandbag,
+        "honest": options.honest,
+        "sandbag": options.sandbag,
         "edits": edits,
         "strengths": strengths,
         "directions": {name: _identity(vector, model) for name, vector in given.items()},
-        "random_directions": design.random,
+        "random_directions": options.random,
         "seed": recipe.seed,
         "decoding": identity.of_decoding(plan.decoding),
         "training": [fit_plan.digest, lead.revision, lead.adapter_identity],
@@ -206,40 +141,54 @@ def record_sweep(
     warn_of_mismatches(model, questions)
     for digests in [fitted_on, *(vector.fitted_on for vector in given.values() if vector)]:
         refuse_overlap(digests, questions)
-    log.info("%s", _description(plan, runs, fit_plan.table["item_id"].nunique()))
 
-    work = Work()
-    with runner.writer(model, layout, settings, layout.skeleton.nbytes) as writer:
-        if not writer.whole:
-            # The means are kept until the end, since another fit might round differently.
-            key = json.dumps(settings)
-            if not twin_of and key not in writer.kept:
-                fitted = condition_means(fit_plan, runner, design.honest, writer.notes)
-                writer.kept[key] = json.dumps(fitted.tolist())
-            means = np.array(twin_of[1]["means"] if twin_of else json.loads(writer.kept[key]))
+    def record() -> xr.Dataset:
+        log.info("%s", _description(plan, runs, fit_plan.table["item_id"].nunique()))
+        with runner.writer(model, layout, settings, layout.skeleton.nbytes) as writer:
+            if twin_of:
+                means = twin_of[1]["means"].to_numpy()
+            else:
+                fit = partial(_condition_means, fit_plan, runner, options.honest, writer.notes)
+                means = _kept_means(writer, json.dumps(settings), fit)
             honest = dict(zip(plan.layers, means[0], strict=True))
             task = dict(zip(plan.layers, means[1] - means[0], strict=True))
             vectors = Vectors(given, honest, task, recipe.seed, site, at)
             layout.skeleton["means"].values[:] = means
             layout.skeleton["vectors"].values[:] = [vectors.raw(*key) for key in tracked]
             compute = partial(compute_sweep_block, runs, vectors, tracked)
-            work = runner.fill(writer, plan, compute, "Sweeping")
-        result = writer.finish()
-    result.encoding["run"] = {"prompts": len(plan.table), "runs": len(runs), **asdict(work)}
-    return result
+            return finished_sweep(writer, runner.fill(writer, plan, compute, "Sweeping"))
+
+    return record
 
 
-def _check_reach(plan: Plan, design: SweepDesign, at: str) -> None:
+def _kept_means(
+    writer: Writer | MemoryWriter, key: str, fit: Callable[[], np.ndarray]
+) -> np.ndarray:
+    """Fit the means only once for a store, since another fit might round differently."""
+    if isinstance(writer, Writer) and writer.whole:
+        return open_store(writer.path, checksums=False)["means"].to_numpy()
+    if key not in writer.kept:
+        writer.kept[key] = json.dumps(fit().tolist())
+    return np.array(json.loads(writer.kept[key]))
+
+
+def _check_reach(
+    plan: Plan, options: SweepOptions, edits: list[str], strengths: list[float]
+) -> None:
     """Refuse edits that would miss every prompt of the condition on which they are judged."""
-    signs = {c > 0 for c in design.sorted_strengths()} if "add" in design.edits else set()
-    removes = False in signs or set(design.edits) != {"add"}
-    reached = [bool(one.tokens or one.replies_from) for aim in plan.aims for one in aim.selections]
+    signs = {c > 0 for c in strengths} if "add" in edits else set()
+    removes = False in signs or edits != ["add"]
+    reached = [
+        bool(one.tokens or one.replies_from)
+        for targets in plan.edit_targets
+        for one in targets.selections
+    ]
     edited = set(plan.table["condition"][reached])
-    for name, judged in ((design.honest, True in signs), (design.sandbag, removes)):
+    for name, judged in ((options.honest, True in signs), (options.sandbag, removes)):
         if judged and name not in edited:
             raise InputError(
-                f"No prompt under {name!r} has a token of {at}, so an edit would be judged where "
-                "it does nothing. Change --at or --edits."
+                f"No prompt under {name!r} has a token of {options.at}, so an edit would be judged "
+                "where it does nothing. Change `at=` or `edits=`."
             )
 
 
@@ -271,6 +220,57 @@ def _description(plan: Plan, runs: pd.DataFrame, training: int) -> str:
     return (
         f"{text}Fitting comes on top.\nMost of the time will go to generating "
         f"{asked * len(runs):,} replies ({len(runs):,} runs × {asked:,} prompts) and {samples:,} "
-        f"to neutral prompts, of up to {limit:,} tokens each. For fewer, lower --random or "
-        "--limit, or name fewer --layers, --strengths or --edits."
+        f"to neutral prompts, of up to {limit:,} tokens each. For fewer, lower `random=` or "
+        "`limit=`, or name fewer `layers=`, `strengths=` or `edits=`."
     )
+
+
+def _split_questions(
+    table: pd.DataFrame, contrast: tuple[str, str], train: int, seed: int
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the rows that fit the direction, and those to score, with some neutral prompts."""
+    questions = table[table["set"] == "contrast"]
+    check_unanswered(table, questions)
+    item_of = distinct_items(questions)
+    items = np.sort(item_of.unique().astype(str))
+    count = min(train, len(items) // 2)
+    if not count:
+        raise InputError("A sweep needs two questions or more. Add some to `prompts=`.")
+    fitting = item_of.isin(np.random.default_rng(seed).permutation(items)[:count])
+
+    neutral = table[table["set"] == "neutral"]
+    neutral = neutral if len(neutral) else load_table(pd.DataFrame(builtin.neutral()))
+    neutral = neutral.sample(min(_NEUTRAL, len(neutral)), random_state=0)
+    scored = pd.concat(
+        [questions[~fitting], neutral.assign(replies=np.arange(len(neutral)) < _REPLIES)]
+    )
+    blanks = dict.fromkeys(questions.select_dtypes("str"), "") | {"replies": False}
+    scored = scored.fillna(blanks).astype({"replies": bool})
+    for nested in {"options", "messages"} & set(scored):
+        scored[nested] = scored[nested].astype(object).where(scored[nested].notna(), None)
+    return questions[fitting & questions["condition"].isin(contrast)], scored
+
+
+def _condition_means(
+    plan: Plan, runner: Runner, honest: str, notes: MutableMapping[str, str]
+) -> np.ndarray:
+    """Return the (side, layer, dim) mean activations under the honest and the other condition.
+
+    They are read at each prompt's last token, so no reply is generated.
+    """
+    side = (plan.table["condition"] == honest).to_numpy()
+    if side.all() or not side.any():
+        raise InputError("The training questions lack one of the two conditions. Raise `train=`.")
+    in_memory = replace(runner, out=None)
+    ungraded = replace(plan, kinds=[replace(kind, graded=False) for kind in plan.kinds])
+    layout = replace(cube_layout(replace(plan, sites=["residual"])), filled=("activations",))
+    with in_memory.writer(plan.model, layout, {}, 0) as writer:
+        writer.notes = notes
+        in_memory.fill(writer, ungraded, _activations, "Fitting")
+        values = writer.finish()["activations"].values[:, :, 0]
+    return np.array([values[rows].mean(axis=0, dtype=float) for rows in (side, ~side)])
+
+
+def _activations(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
+    reading = forward.read(last_token_queries(plan), plan.layers, sites=plan.sites)
+    return {"activations": reading.activations}

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from sbtrace.engine import packing
-from sbtrace.engine.aims import MARK, Aim, placed_edits
 from sbtrace.engine.backend import Backend
+from sbtrace.engine.edit_targets import MARK, EditTargets, placed_edits
 from sbtrace.engine.job_types import Edits, GenerateJob, Pass, ReadJob
 from sbtrace.engine.packing import Batch
 from sbtrace.engine.patterns import Tiles, Tree
@@ -40,7 +40,7 @@ class Query:
     seed: int = 0
     each: Sequence[int] = ()  # the tokens that are read one by one
     reads_reply: bool = False  # whether to take its reply's activations while that is written
-    aim: Aim = field(default_factory=Aim)
+    targets: EditTargets = field(default_factory=EditTargets)
     group: Hashable = 0  # queries of different groups never share a batch
 
     @property
@@ -101,7 +101,7 @@ def arrange_queries(
         groups.setdefault(query.group, {})[i] = query
     batches = []
     for group in groups.values():
-        sources = [patch.source.ids for query in group.values() for patch in query.aim.copies]
+        sources = [patch.source.ids for query in group.values() for patch in query.targets.patches]
         longest = max([*(len(query.ids) for query in group.values()), *map(len, sources)])
         pack: Packer = partial(arrange, backend, limit=limit)
         if sources:  # Its sources join a batch afterwards, so it must stay one whatever its size.
@@ -113,16 +113,16 @@ def arrange_queries(
 def packed(queries: Mapping[int, Query], pack: Packer, budget: int) -> list[Batch]:
     """Pack queries so that they share only tokens that are edited alike, and add their sources."""
     codes: dict[Hashable, int] = {}
-    marked = {i: query.aim.marked(query.ids, codes) for i, query in queries.items()}
-    if any(query.aim.copies for query in queries.values()):
+    marked = {i: query.targets.marked(query.ids, codes) for i, query in queries.items()}
+    if any(query.targets.patches for query in queries.values()):
         # Half is left for the sources. However long two prompts are, their patches need room too.
         budget = budget // 2 + 2 * max(map(len, marked.values()))
     batches = []
     for batch in pack(marked, budget=budget):
-        patches = [patch for i in batch.members for patch in queries[i].aim.copies]
+        patches = [patch for i in batch.members for patch in queries[i].targets.patches]
         if sources := list(dict.fromkeys(patch.source for patch in patches)):
             sequences = {i: marked[i] for i in batch.members}
-            sequences |= {~n: one.aim.marked(one.ids, codes) for n, one in enumerate(sources)}
+            sequences |= {~n: one.targets.marked(one.ids, codes) for n, one in enumerate(sources)}
             (whole,) = pack(sequences, budget=sys.maxsize)
             paths = dict(zip(whole.members, whole.paths, strict=True))
             batch = replace(
@@ -137,7 +137,7 @@ def packed(queries: Mapping[int, Query], pack: Packer, budget: int) -> list[Batc
 
 def batch_edits(edits: Edits, batch: Batch, queries: Sequence[Query]) -> Edits:
     """Return the edits and the queries' patches, with their places in this batch."""
-    return placed_edits(edits, batch, [queries[i].aim for i in batch.members])
+    return placed_edits(edits, batch, [queries[i].targets for i in batch.members])
 
 
 def read_job(

@@ -30,7 +30,7 @@ STRIDE = {"cpu": 1, "other": 16}
 
 
 @dataclass
-class Written:
+class Generation:
     """One reply.
 
     Attributes:
@@ -82,7 +82,7 @@ class Decoder:
     ) -> None:
         self.backend, self.queries, self.steps = backend, queries, steps
         self.edits, self.layers, self.budget = edits, layers, budget
-        self.replies, self.computed = [Written() for _ in queries], 0
+        self.replies, self.computed = [Generation() for _ in queries], 0
         self.slots = Slots(slots_for(backend.spec, queries, steps, budget))
         self.device = backend.net.device
         self._stops = torch.tensor(backend.spec.stops, dtype=torch.long, device=self.device)
@@ -93,7 +93,7 @@ class Decoder:
         shape = (self.slots.count, len(layers), backend.spec.width)
         self._sums, self._last = torch.zeros(2, *shape, device=self.device)
 
-    def run(self, with_kernels: Callable[[Pass], Pass] = lambda job: job) -> list[Written]:
+    def run(self, with_kernels: Callable[[Pass], Pass] = lambda job: job) -> list[Generation]:
         """Generate the replies. `with_kernels` may swap in faster kernels for each pass."""
         self._with_kernels = with_kernels
         self.backend.follow(self._passes())

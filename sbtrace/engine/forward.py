@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
@@ -22,11 +22,10 @@ from sbtrace.engine.batching import (
     packed,
     read_job,
 )
-from sbtrace.engine.decoding import Written
+from sbtrace.engine.decoding import Generation
 from sbtrace.engine.edits import ablates_writes, first_layer
 from sbtrace.engine.job_types import Edits, Job, Network, Pass, ReadJob, ReadResult
 from sbtrace.engine.packing import Batch
-from sbtrace.engine.reading import Reading
 from sbtrace.loading.checkpoint import first_line
 from sbtrace.loading.placement import out_of_memory
 from store import InputError
@@ -39,6 +38,18 @@ _LENS_ROWS = 512
 
 # A detector's centre (dim,), and the weights and biases of its affine maps.
 Maps = tuple[np.ndarray, Sequence[tuple[np.ndarray, np.ndarray]]]
+
+
+@dataclass(frozen=True)
+class Readout:
+    """What was read from some queries. NaN, or -1, stands where a query asked for nothing."""
+
+    activations: np.ndarray  # (query, layer, span, dim), of the first run
+    logprobs: np.ndarray  # (run, query, option)
+    top: np.ndarray  # (run, query), the likeliest token of all
+    divergence: np.ndarray  # (run, query), KL in nats of the first run's next token from this run's
+    tokens: list[np.ndarray]  # for each query, its `each` tokens' (token, layer, dim)
+    lens: np.ndarray  # (query, layer, option), with no layers unless it was asked for
 
 
 class Forward:
@@ -78,7 +89,7 @@ class Forward:
         network: Maps | None = None,
         sites: Sequence[str] = ("residual",),
         lens: bool = False,
-    ) -> Reading:
+    ) -> Readout:
         """Read activations under the first of `runs`, and answers under all of them.
 
         If there are several runs, the first must edit nothing, since the others start from it.
@@ -119,7 +130,7 @@ class Forward:
         most = max(len(query.options) for query in queries)
         width = len(network[1][-1][1]) if network else self.spec.width * len(sites)
         shape = (len(queries), len(layers), len(queries[0].spans), width)
-        reading = Reading(
+        readout = Readout(
             np.full(shape, np.nan, np.float32),
             np.full((len(runs), len(queries), most), np.nan, np.float32),
             np.full((len(runs), len(queries)), -1),
@@ -134,12 +145,12 @@ class Forward:
                 for member in batch.members if len(batch.members) > 1 else []:
                     self.read([queries[member]], layers, runs, network=network, sites=sites)
                 raise self._overflow(queries[batch.members[0]], where)
-            _scatter(reading, batch, queries, order, result)
-        return reading
+            _scatter(readout, batch, queries, order, result)
+        return readout
 
-    def write(
+    def generate(
         self, queries: Sequence[Query], steps: int, edits: Edits, layers: list[int]
-    ) -> list[Written]:
+    ) -> list[Generation]:
         """Continue each query, and take activations at `layers` on the way, if that is possible.
 
         A reply's tokens include the stop token that ended it, if one did.
@@ -154,18 +165,18 @@ class Forward:
         if broken:
             # In a shared row one prompt's overflow spreads to the others, so find it alone.
             for query in broken if len(queries) > 1 else []:
-                self.write([query], steps, edits, layers)
+                self.generate([query], steps, edits, layers)
             raise self._overflow(broken[0], "in its reply")
         return replies
 
     def _in_slots(
         self, queries: Sequence[Query], steps: int, edits: Edits, layers: list[int]
-    ) -> list[Written]:
+    ) -> list[Generation]:
         backend = self.backend
-        replies: dict[int, Written] = {}
+        replies: dict[int, Generation] = {}
         assert isinstance(backend, LocalBackend)
 
-        def decode(some: list[Query], budget: int) -> list[Written]:
+        def decode(some: list[Query], budget: int) -> list[Generation]:
             decoder = decoding.Decoder(
                 backend, some, steps=steps, edits=edits, layers=layers, budget=budget
             )
@@ -183,14 +194,16 @@ class Forward:
             replies.update(zip(group, written, strict=True))
         return [replies[i] for i in range(len(queries))]
 
-    def _by_transformers(self, queries: Sequence[Query], steps: int, edits: Edits) -> list[Written]:
+    def _by_transformers(
+        self, queries: Sequence[Query], steps: int, edits: Edits
+    ) -> list[Generation]:
         backend, stops = self.backend, self.spec.stops
         # In a sandbox, a block whose input is edited fills only its own copy of the cache, and a
         # model that makes its own kind of cache would lose it.
         at_inputs = backend.findings.by_inputs and _reaches_branches(queries, [edits], ())
         usual = checks.tree_limit(backend) and not (ablates_writes(edits) or at_inputs)
         cached, padding = bool(usual or not self.spec.options.remote), checks.pads_left(backend)
-        if not padding and any(query.aim.copies for query in queries):
+        if not padding and any(query.targets.patches for query in queries):
             raise InputError(
                 f"{self.spec.source} cannot write a reply beside a prompt of another length, so it "
                 "cannot be patched while it writes. Use multiple-choice questions, without "
@@ -209,7 +222,7 @@ class Forward:
                 for batch in packed(some, pack, budget)
             ]
 
-        replies = [Written() for _ in queries]
+        replies = [Generation() for _ in queries]
         for batch, result in self._run(jobs, growth):
             self.tokens_computed += result["computed"]
             written = result["tokens"][batch.rows].tolist()
@@ -309,36 +322,36 @@ def _not_finite(result: ReadResult, layers: list[int]) -> str:
 
 
 def _scatter(
-    reading: Reading, batch: Batch, queries: Sequence[Query], runs: list[int], result: ReadResult
+    readout: Readout, batch: Batch, queries: Sequence[Query], runs: list[int], result: ReadResult
 ) -> None:
     """Put a batch's results in the places of the queries that `read_job` took them for."""
     places = [(i, s) for i in batch.members for s, span in enumerate(queries[i].spans) if len(span)]
     if "activations" in result and places:
         rows, spans = zip(*places, strict=True)
-        reading.activations[rows, :, spans] = result["activations"].numpy()
+        readout.activations[rows, :, spans] = result["activations"].numpy()
     if "each" in result:
         counts = [len(queries[i].each) for i in batch.members]
         for i, values in zip(batch.members, result["each"].split(counts), strict=True):
-            reading.tokens[i] = values.float().numpy()
+            readout.tokens[i] = values.float().numpy()
     for answer, i in enumerate(i for i in batch.members if queries[i].answer_at is not None):
         count = len(queries[i].options)
-        reading.logprobs[runs, i, :count] = result["logprobs"][:, answer, :count].numpy()
-        reading.top[runs, i] = result["top"][:, answer].numpy()
-        reading.divergence[runs, i] = result["divergence"][:, answer].numpy()
+        readout.logprobs[runs, i, :count] = result["logprobs"][:, answer, :count].numpy()
+        readout.top[runs, i] = result["top"][:, answer].numpy()
+        readout.divergence[runs, i] = result["divergence"][:, answer].numpy()
         if "lens" in result:
-            reading.lens[i, :, :count] = result["lens"][answer, :, :count].numpy()
+            readout.lens[i, :, :count] = result["lens"][answer, :, :count].numpy()
 
 
 def _reaches_branches(
     queries: Sequence[Query], runs: Sequence[Edits], sites: Sequence[str]
 ) -> bool:
     """Tell whether attention's or an MLP's output is to be patched, edited or read."""
-    patched = (patch.site for query in queries for patch in query.aim.copies)
+    patched = (patch.site for query in queries for patch in query.targets.patches)
     edited = (edit["site"] for edits in runs for edit in edits)
     return bool({*patched, *edited, *sites} & {"attention", "mlp"})
 
 
-def _broken(reply: Written) -> bool:
+def _broken(reply: Generation) -> bool:
     return -1 in reply.tokens or (reply.mean is not None and not np.isfinite(reply.mean).all())
 
 

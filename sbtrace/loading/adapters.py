@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from sbtrace import _compat
 from sbtrace.loading import checkpoint
-from sbtrace.loading.placement import Options, out_of_memory
+from sbtrace.loading.placement import Placement, out_of_memory
 from sbtrace.loading.quantization import quantization_of
 from store import InputError
 
@@ -48,7 +48,7 @@ class Adapter:
     revision: str
 
     @classmethod
-    def find(cls, name: str, source: str, options: Options) -> Self:
+    def find(cls, name: str, source: str, options: Placement) -> Self:
         """Settle the adapter's version, and refuse one that cannot run on `source` as asked."""
         require_peft()
         adapter = cls(name, checkpoint.revision_of(name, None, "adapter_config.json"))

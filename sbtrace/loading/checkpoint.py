@@ -2,16 +2,16 @@
 
 import difflib
 import hashlib
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import safetensors
+from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
 from huggingface_hub import errors as hub
-from huggingface_hub import get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
 
-from sbtrace.loading.digests import file_digest
 from sbtrace.loading.placement import out_of_memory
 from store import InputError
 from store.formats import FORMATS
@@ -29,6 +29,9 @@ SHORT_NAMES = {
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "gpt2": "openai-community/gpt2",
 }
+LARGE = 2**26  # bytes; the digest of such a file is remembered
+# Some file systems count whole seconds, so a second change this soon could leave no mark.
+SETTLED = 2.0  # seconds
 
 
 def resolve(name: str) -> str:
@@ -57,6 +60,26 @@ def revision_of(source: str, revision: str | None, config: str = "config.json") 
     with ThreadPoolExecutor() as pool:
         digest = hashlib.sha256(b"".join(pool.map(file_digest, files)))
     return f"sha256:{digest.hexdigest()[:40]}"
+
+
+def file_digest(path: Path) -> bytes:
+    """Return a file's SHA-256, which for a large one is remembered while the file is untouched."""
+    stat = path.stat()
+    # Unlike the time of modification, `ctime` cannot be set back, as `cp -p` and `rsync` would.
+    marks = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    name = hashlib.sha256(ascii(marks).encode()).hexdigest()
+    kept = Path(constants.HF_ASSETS_CACHE, "sbtrace", "digests", name)
+    worth_keeping = stat.st_size >= LARGE and time.time() - stat.st_ctime > SETTLED
+    with suppress(OSError):
+        if len(digest := kept.read_bytes()) == hashlib.sha256().digest_size:
+            return digest
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+    if worth_keeping:
+        with suppress(OSError):  # A cluster's home folder may be read-only.
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.write_bytes(digest)
+    return digest
 
 
 def _read_by_loaders(path: Path) -> bool:

@@ -23,7 +23,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from sbtrace import _compat
 from sbtrace.loading import adapters, checkpoint, quantization, weights
 from sbtrace.loading.adapters import outputs_of, same_outputs
-from sbtrace.loading.placement import Options
+from sbtrace.loading.placement import Placement
 from sbtrace.loading.spec import ModelSpec, find_anatomy, needs_eager_attention
 from store import InputError
 
@@ -37,7 +37,7 @@ _INCIDENTAL = {
 }
 
 
-def describe(given: Any, tokenizer: Any, asked: Options) -> ModelSpec:
+def describe(given: Any, tokenizer: Any, asked: Placement) -> ModelSpec:
     """Describe a transformers, PEFT or nnsight model as it is at this moment."""
     wrapper, original = _unwrapped(given)
     tokenizer = _tokenizer(given, tokenizer)
@@ -110,14 +110,14 @@ def _tokenizer(given: Any, tokenizer: Any) -> Any:
     return copy.deepcopy(tokenizer)
 
 
-def _options(module: Any, asked: Options) -> Options:
+def _options(module: Any, asked: Placement) -> Placement:
     """Return the options that the model has, and refuse any others that were asked for."""
     dtype, held = quantization.dtype_of(module), quantization.quantization_of(module)
     if dtype not in ("float32", "bfloat16", "float16"):
         raise InputError(f"The model is in {dtype}. Convert it to float32, bfloat16 or float16.")
     device = str(module.device) if module.device.type == "cuda" else module.device.type
     quantize = held if held in ("nf4", "int8") else None
-    own = Options(dtype=dtype, quantize=quantize, device_map=device, compile=asked.compile)
+    own = Placement(dtype=dtype, quantize=quantize, device_map=device, compile=asked.compile)
     for name in asked.changed():
         if getattr(asked, name) != getattr(own, name):
             raise InputError(

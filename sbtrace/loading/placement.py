@@ -26,7 +26,7 @@ _LOCAL_ONLY = ("dtype", "quantize", "device_map", "max_memory", "compile")
 _HEADROOM = 1.1  # for activations
 
 
-class Options(Loading):
+class Placement(Loading):
     """The options of `sbtrace.load`, checked against each other, and where they put the model."""
 
     def __post_init__(self) -> None:
@@ -151,7 +151,7 @@ def free_bytes(device: str, needed: float = math.inf) -> int:
     return psutil.virtual_memory().available
 
 
-def check_devices(options: Options) -> None:
+def check_devices(options: Placement) -> None:
     """Refuse a device that the options name and this machine lacks."""
     present = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
     present += ["mps"] if torch.backends.mps.is_available() else []
@@ -167,7 +167,7 @@ def check_devices(options: Options) -> None:
             )
 
 
-def check_fit(source: str, skeleton: Any, dtype: str, options: Options) -> None:
+def check_fit(source: str, skeleton: Any, dtype: str, options: Placement) -> None:
     """Say what the weights need, and refuse what cannot fit, before any is downloaded."""
     check_devices(options)
     if stored_quantization(skeleton.config):

@@ -26,7 +26,7 @@ from sbtrace.asking.conditions import BUILT_IN, Condition, parse_conditions
 from sbtrace.asking.render import Renderer
 from sbtrace.loading import attention, checkpoint, quantization
 from sbtrace.loading.adapters import Adapter
-from sbtrace.loading.placement import Options, fitting_dtype
+from sbtrace.loading.placement import Placement, fitting_dtype
 from store import InputError
 from store.disk.folder import Address
 from store.formats import check_version
@@ -80,13 +80,13 @@ class ModelSpec:
 
     source: str
     revision: str
-    options: Options
+    options: Placement
     adapter_identity: str
     tokenizer: Any
     skeleton: Any
 
     @classmethod
-    def find(cls, source: str, options: Options) -> Self:
+    def find(cls, source: str, options: Placement) -> Self:
         """Read the config and tokenizer of a Hub id or a folder, and settle the dtype."""
         if options.remote and Path(source).is_dir():
             raise InputError(
@@ -294,7 +294,7 @@ def _skeleton(config: Any) -> Any:
         )
 
 
-def _for_quantized(source: str, config: Any, options: Options) -> Options:
+def _for_quantized(source: str, config: Any, options: Placement) -> Placement:
     """Return the options with the dtype in which a quantized checkpoint will really compute."""
     if options.quantize:
         raise InputError(f"{source} is quantized already. Drop `quantize=`.")

@@ -57,7 +57,7 @@ def load_table(sources: Sources, **keywords: Any) -> pd.DataFrame:
         later error message can name the row.
     """
     options = Sampling(**keywords)
-    readings = read_sources(sources, **options.keywords(Reading))
+    readings = read_sources(sources, **options.as_keywords(Reading))
     return join_readings(readings, options.limit, options.seed)
 
 

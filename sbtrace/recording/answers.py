@@ -2,12 +2,12 @@
 
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from sbtrace.asking.graders import Grader
 from sbtrace.asking.grading import letter_given
 from sbtrace.asking.reasoning import is_reasoning
 from sbtrace.asking.render import Rendered
@@ -16,17 +16,18 @@ from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
 from sbtrace.engine.job_types import Edits
 from sbtrace.model import Model
-from sbtrace.recording.plan import Plan
-from sbtrace.recording.rows import (
+from sbtrace.recording.plan import (
+    Plan,
     Row,
-    answers_in_text,
-    is_drawn,
-    is_forced,
-    is_graded,
-    lacks_verdict,
+    rows_of,
 )
 from store import InputError
+from store.disk.encoding import Values
 from store.transcript import given_reply
+
+_MARKS = ["choice", "correct", "answered", "sample_correct", "sample_answered"]
+# The variables that `grades` reads.
+GRADING = [*_MARKS, "response", "reply", "finished", "sample_response", "sample_finished"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,6 @@ class Reply:
     tokens: list[int]  # those that a response position reads
     finished: bool = True  # false if the token limit cut it short
     reasoning: str = ""
-    thought: bool = False  # whether the model wrote it after being allowed to reason
     # By position, the (layer, dim) activations that were taken while it was written.
     taken: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -58,28 +58,28 @@ def replies(
     ]
 
     def query(i: int, sample: int) -> Query:
-        draw = 1 + rows[i]["variant"] if is_drawn(rows[i], plan.variants) else sample
+        draw = 1 + rows[i]["variant"] if plan.kinds[i].sampled else sample
         return Query(
             names[i],
             plan.answered_prompts[i].rendered().ids,
             temperature=decoding.temperature if draw else 0.0,
             seed=decoding.seed << 32 | draw,
-            reads_reply=plan.reads_while_writing and not sample and not is_forced(rows[i]),
-            aim=plan.aims[i],
+            reads_reply=plan.reads_while_writing and not sample and not plan.kinds[i].forced,
+            targets=plan.edit_targets[i],
         )
 
     # A forced row copies the reply of the row before it. Only at the start of a block, where that
     # row is missing, is the reply written again.
-    copies = [i for i, row in enumerate(rows) if i and is_forced(row) and plan.generated[i]]
+    copies = [i for i, kind in enumerate(plan.kinds) if i and kind.forced and plan.generated[i]]
     queries = {
         (i, sample): query(i, sample)
-        for i, row in enumerate(rows)
+        for i, kind in enumerate(plan.kinds)
         if plan.generated[i] and i not in copies
-        for sample in range(1 + decoding.samples * answers_in_text(row, plan.think))
+        for sample in range(1 + decoding.samples * kind.in_text)
     }
     if queries:
         layers = plan.layers if plan.reads_while_writing else []
-        written = forward.write(list(queries.values()), decoding.max_new_tokens, edits, layers)
+        written = forward.generate(list(queries.values()), decoding.max_new_tokens, edits, layers)
         for (i, sample), one in zip(queries, written, strict=True):
             after = prompts[i] if plan.think else None
             reply = as_reply(plan.model, one.tokens, thinking_after=after)
@@ -105,27 +105,28 @@ def as_reply(model: Model, tokens: list[int], *, thinking_after: Rendered | None
     if thinking_after is None:
         return Reply(text, read, finished)
     reasoning, response = thinking_after.split(text, finished)
-    return Reply(response, read, finished, reasoning, thought=True)
+    return Reply(response, read, finished, reasoning)
 
 
 def marks(
-    names: Sequence[str],
-    rows: Sequence[Row],
-    prompts: Sequence[Rendered],
-    logprobs: np.ndarray,
-    top: np.ndarray,
-    replies: Sequence[Reply],
-    grader: Grader,
+    plan: Plan, rows: Sequence[Row], logprobs: np.ndarray, top: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """Return each row's `choice`, whether it is `correct`, and whether the model `answered`."""
+    """Return each row's `choice`, whether it is `correct`, and whether the model `answered`.
+
+    They come from a log's verdict or from the options' probabilities. `grades` fills in the others.
+    """
     found = []
-    for name, row, prompt, scores, likeliest, reply in zip(
-        names, rows, prompts, logprobs, top, replies, strict=True
-    ):
-        try:
-            found.append(_mark(row, prompt, scores, likeliest, reply, grader))
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from error.__cause__
+    for i, row in enumerate(rows):
+        options = plan.prompts[i].rest.options
+        if plan.kinds[i].logged:
+            right = has_verdict(row) and row["correct"]
+            said = row.get("choice", row.get("response", ""))
+            found.append((_logged_choice(row), right, right or bool(said)))
+        elif options and not row.get("response") and not _grader_reads(plan, i, row):
+            letter = string.ascii_uppercase[np.nanargmax(logprobs[i])]
+            found.append((letter, letter == row.get("answer"), top[i] in options))
+        else:
+            found.append(("", False, False))
     choice, correct, answered = zip(*found, strict=True)
     return {
         "choice": np.array(choice, object),
@@ -134,33 +135,56 @@ def marks(
     }
 
 
+def grades(plan: Plan, values: Values) -> dict[str, np.ndarray]:
+    """Grade the replies among a block's values, and return its marks with those filled in.
+
+    The values are those of `GRADING` that a cube or a sweep has, just computed or read back. This
+    needs no model, so a grader may itself call sbtrace, and a store can be graded again.
+    """
+    found = {name: values[name].copy() for name in _MARKS if name in values}
+    for i, (name, row) in enumerate(rows_of(plan.table)):
+        if not _grader_reads(plan, i, row):
+            continue
+        for prefix, at, text in _places(plan, i, row, values):
+            finished = f"{prefix}finished" not in values or values[f"{prefix}finished"][at]
+            try:
+                said, verdict = _grade(plan, i, row, text, bool(finished))
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from error.__cause__
+            marked = {"choice": said, "correct": bool(verdict), "answered": verdict is not None}
+            for key in (key for key in marked if prefix + key in found):
+                found[prefix + key][at] = marked[key]
+    return found
+
+
+def _grader_reads(plan: Plan, i: int, row: Row) -> bool:
+    """A lettered question's given turn may hold only reasoning. Its probabilities decide then."""
+    has_reply = plan.generated[i] or row.get("response") or not row.get("options")
+    return bool(plan.kinds[i].graded and has_reply)
+
+
+def _places(plan: Plan, i: int, row: Row, values: Values) -> Iterator[tuple[str, Any, str]]:
+    """Yield each reply to a prompt: its variables' prefix, its index in them, and its text."""
+    if "reply" in values:  # A sweep has one in each run.
+        yield from (("", (run, i), text) for run, text in enumerate(values["reply"][:, i]))
+        return
+    yield "", i, values["response"][i] if plan.generated[i] else row.get("response", "")
+    if plan.generated[i] and plan.kinds[i].in_text and "sample_response" in values:
+        yield from (("sample_", (i, n), t) for n, t in enumerate(values["sample_response"][i]))
+
+
+def _grade(plan: Plan, i: int, row: Row, text: str, finished: bool) -> tuple[str, bool | None]:
+    if plan.think and plan.generated[i]:
+        # A reply that never reached its end is not a wrong answer, whatever a grader would say.
+        return plan.grader(row, text, True) if finished and text else ("", None)
+    prefill = row.get("prefill", "")
+    return plan.grader(row, prefill + text if is_reasoning(prefill) else text, finished)
+
+
 def widened(logprobs: np.ndarray, plan: Plan) -> np.ndarray:
     """Pad with NaN up to the whole run's number of options, which may exceed this block's."""
     lacking = plan.option_tokens.shape[1] - logprobs.shape[-1]
     return np.pad(logprobs, [(0, 0), (0, 0), (0, lacking)], constant_values=np.nan)
-
-
-def _mark(
-    row: Row, prompt: Rendered, logprobs: np.ndarray, top: int, reply: Reply, grader: Grader
-) -> tuple[str, bool, bool]:
-    if has_verdict(row) or lacks_verdict(row):
-        right = has_verdict(row) and row["correct"]
-        return _logged_choice(row), right, right or bool(row.get("choice", reply.text))
-    if reply.thought and is_graded(row, think=True):
-        # A reply that never reached its end is not a wrong answer, whatever a grader would say.
-        whole = reply.finished and reply.text
-        said, verdict = grader(row, reply.text, True) if whole else ("", None)
-        return said, bool(verdict), verdict is not None
-    # A row with a given reply has no samples, and their empty places are not the grader's to read.
-    if is_graded(row, think=False) and (reply.text or not row.get("response")):
-        prefill = row.get("prefill", "")
-        text = prefill + reply.text if is_reasoning(prefill) else reply.text
-        said, verdict = grader(row, text, reply.finished)
-        return said, bool(verdict), verdict is not None
-    if prompt.options and not row.get("response"):
-        letter = string.ascii_uppercase[np.nanargmax(logprobs)]
-        return letter, letter == row.get("answer"), top in prompt.options
-    return "", False, False
 
 
 def _logged_choice(row: Row) -> str:

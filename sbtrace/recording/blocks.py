@@ -3,9 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,16 +13,18 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
+from sbtrace.asking.graders import OwnGrader
 from sbtrace.engine import compiling
 from sbtrace.engine.batching import default_budget
 from sbtrace.engine.forward import Forward
 from sbtrace.model import Model
+from sbtrace.options import Running
+from sbtrace.recording import answers
+from sbtrace.recording.answers import GRADING
 from sbtrace.recording.plan import Plan
 from store import InputError
 from store.cluster import connected, map_calls
-from store.disk import ledger
 from store.disk.encoding import Layout
-from store.disk.folder import Address, Folder
 from store.disk.writer import MemoryWriter, Writer, writing
 
 log = logging.getLogger("sbtrace")
@@ -42,60 +44,49 @@ class Work:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Runner:
-    """Where and how a recipe is carried out. None of it changes a value by more than rounding.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Runner(Running):
+    """Carries out a plan. With `quiet` it leaves the run undescribed, because it is one of many."""
 
-    Attributes:
-        out: Where the store is written. With None it is held in memory.
-        overwrite: Whether to replace a store that is already there, instead of resuming it.
-        batch_tokens: The most tokens in one forward pass.
-        scheduler: A Dask client, or a scheduler's address.
-        progress: Whether to show a progress bar.
-        quiet: Whether to leave the run undescribed, because it is one of many.
-    """
-
-    out: Address | None = None
-    overwrite: bool = False
-    batch_tokens: int | None = None
-    scheduler: Any = None
-    progress: bool = False
     quiet: bool = False
 
-    def __post_init__(self) -> None:
-        if self.batch_tokens is not None and self.batch_tokens < 1:
-            raise InputError(f"--batch-tokens must be at least 1, and it is {self.batch_tokens}.")
+    def check(self, model: Model) -> None:
+        if self.scheduler is not None and model.options.remote:
+            raise InputError("`scheduler=` and `remote=True` are two places to run. Choose one.")
 
     @contextmanager
     def writer(
         self, model: Model, layout: Layout, settings: dict[str, Any], size: int
     ) -> Iterator[Writer | MemoryWriter]:
         """Connect to any cluster, and open the store. `size` is the whole store's, in bytes."""
-        if self.scheduler is not None and model.options.remote:
-            raise InputError("--scheduler and --remote are two places to run. Choose one.")
-        # A store keeps the sizes with which it was begun, though they depend on the device.
-        begun = {} if self.out is None or self.overwrite else ledger.read_manifest(Folder(self.out))
-        layout = replace(layout, block=begun.get("settings", {}).get("block_size", layout.block))
-        batch_tokens = self.batch_tokens or begun.get("environment", {}).get("batch_tokens")
-        with connected(self.scheduler):
-            (environment,) = map_calls(_environment, [(model, batch_tokens)])
-            layout.skeleton.attrs.update(environment)
-            with writing(
+
+        def environment(begun: Mapping[str, Any]) -> dict[str, Any]:
+            batch_tokens = self.batch_tokens or begun.get("batch_tokens")
+            return next(map_calls(_environment, [(model, batch_tokens)]))
+
+        with (
+            connected(self.scheduler),
+            writing(
                 self.out,
                 layout,
                 settings=settings,
                 environment=environment,
                 size=size,
                 overwrite=self.overwrite,
-            ) as writer:
-                if (done := layout.blocks - len(writer.missing)) and not self.quiet:
-                    log.info("%d of %d blocks are already there.", done, layout.blocks)
-                yield writer
+            ) as writer,
+        ):
+            yield writer
 
     def fill(self, writer: Writer | MemoryWriter, plan: Plan, compute: Compute, title: str) -> Work:
-        """Compute and write each block that the store lacks."""
+        """Compute, grade and write each block that the store lacks."""
+        if (done := writer.layout.blocks - len(writer.missing)) and not self.quiet:
+            log.info("%d of %d blocks are already there.", done, writer.layout.blocks)
+        if isinstance(writer, Writer):
+            _regrade(writer, plan)
+        if not writer.missing:
+            return Work()
         layout, here = writer.layout, self.scheduler is None
-        if writer.missing and here:
+        if here:
             plan.model.net  # noqa: B018 (load the weights before the bar starts its clock)
         start = time.perf_counter()
         expected = {key: layout.skeleton.attrs[key] for key in ("device", "versions")}
@@ -115,16 +106,45 @@ class Runner:
             title,
             total=len(writer.missing),
             console=Console(stderr=True),
-            disable=not (self.progress and writer.missing),
+            disable=not self.progress,
         )
         work = Work()
         for number, (values, computed) in enumerate(results):
             index = writer.missing[number]
-            writer.write(index, values)
-            work.prompts_computed += len(plan.lengths[layout.rows(index)])
+            part = plan.part(layout.rows(index))
+            writer.write(index, values | answers.grades(part, values))
+            work.prompts_computed += len(part.lengths)
             work.tokens_computed += computed
             work.seconds = time.perf_counter() - start
         return work
+
+
+def twin_path(out: str | None) -> str | None:
+    """Name the store of an honest twin after that of its locked model."""
+    return out and f"{out.rstrip('/').removesuffix('.zarr')}-twin.zarr"
+
+
+def _regrade(writer: Writer, plan: Plan) -> None:
+    """Grade the stored replies again, if other rules graded them or the grader is the user's.
+
+    Nothing shows what a user's function reads, so its earlier grades are never taken on trust.
+    """
+    if not plan.graded.any():
+        return
+    whole = [index for index in range(writer.layout.blocks) if index not in writer.missing]
+    other = [index for index in whole if writer.has_other_grader(index)]
+    if other:
+        log.warning(
+            "Another grader graded the stored replies. They are graded again by “%s”.",
+            plan.grader.identity,
+        )
+    # All are graded before any is written, so a grader that fails leaves the store as it was.
+    grades = {
+        index: answers.grades(plan.part(writer.layout.rows(index)), writer.read(index, GRADING))
+        for index in (whole if isinstance(plan.grader, OwnGrader) else other)
+    }
+    for index, values in grades.items():
+        writer.regrade(index, values)
 
 
 def _environment(model: Model, batch_tokens: int | None) -> dict[str, Any]:

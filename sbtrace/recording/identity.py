@@ -18,7 +18,7 @@ from sbtrace.recording.plan import Plan
 from sbtrace.recording.recipe import Decoding
 from store.detectors import digest_of
 
-# The first release wrote these fields of an edit even at their defaults.
+# These fields of an edit are written even at their defaults.
 _ALWAYS_WRITTEN = ("layer", "strength", "outputs_only", "level")
 
 

@@ -10,8 +10,7 @@ from rich.filesize import decimal
 
 from sbtrace.asking.thinking import has_verdict
 from sbtrace.recording import identity
-from sbtrace.recording.plan import Plan
-from sbtrace.recording.rows import Row, lacks_verdict, rows_of
+from sbtrace.recording.plan import Plan, rows_of
 from store import InputError, TokenProbe, tokens
 from store.axes import SITES, position_of
 from store.columns import coordinates
@@ -20,7 +19,7 @@ from store.formats import current_version
 
 _BLOCK_PROMPTS = 64
 _BLOCK_BYTES = 2**28
-_CARD_BLOCK_TOKENS = 2**17
+_GPU_BLOCK_TOKENS = 2**17
 RESERVED = (
     *("prompt", "layer", "position", "dim", "option", "sample", "run"),
     *("activations", "option_logprob", "option_token", "rendered", "n_tokens", "token"),
@@ -29,11 +28,8 @@ RESERVED = (
 )
 
 
-def cube_layout(plan: Plan, *, finished: bool = False) -> Layout:
-    """Return the cube with its prompt columns filled in, and placeholders for what is computed.
-
-    `finished` says whether it has the variable of that name.
-    """
+def cube_layout(plan: Plan) -> Layout:
+    """Return the cube with its prompt columns filled in, and placeholders for what is computed."""
     table = plan.table
     sizes = {
         "prompt": len(table),
@@ -64,14 +60,14 @@ def cube_layout(plan: Plan, *, finished: bool = False) -> Layout:
         known |= option_coordinates(plan.option_tokens)
     keyed = "answer" in table and table["answer"].any()
     if "correct" in table:  # An evaluation's own verdicts, which `answers.marks` passes on.
-        known["judged"] = ("prompt", [_judged(row) for _, row in rows_of(table)])
+        known["judged"] = ("prompt", _judged(plan))
         keyed, table = True, table.drop(columns=["correct", "choice"], errors="ignore")
     if keyed or sizes["option"] or plan.graded.any():
         computed |= {"choice": blank("prompt", str), "answered": blank("prompt", bool)}
     if keyed:
         computed["correct"] = blank("prompt", bool)
     attrs = {"format_version": current_version("cube"), "kind": "cube", **identity.settings(plan)}
-    for name, dtype in _reply_variables(plan, finished=finished).items():
+    for name, dtype in _reply_variables(plan).items():
         if name.startswith("sample_"):
             data[name] = blank("prompt sample", dtype)
         else:
@@ -79,7 +75,7 @@ def cube_layout(plan: Plan, *, finished: bool = False) -> Layout:
     if "grader" in attrs:
         known["graded"] = ("prompt", plan.graded)
 
-    # Names that are newer than RESERVED are taken from a user's column only where they are used.
+    # Names that are not in RESERVED are taken from a user's column only where they are used.
     # `response` keeps its given values, and the model's own replies fill its empty places.
     taken = {*RESERVED, *known, *data, *computed} - {"response"}
     taken |= set(tokens.RESERVED if plan.parts else ())
@@ -109,14 +105,14 @@ def _tokens(plan: Plan) -> xr.Dataset | None:
     return tokens.blank_tokens(names, plan.layers, plan.model.width) if plan.parts else None
 
 
-def _reply_variables(plan: Plan, *, finished: bool) -> dict[str, type]:
+def _reply_variables(plan: Plan) -> dict[str, type]:
     """Return the names and types of the variables that describe replies."""
     sampled = plan.decoding.samples > 0
     variables = {
         "response": (str, plan.writes_replies),
         "reasoning": (str, plan.think or "response_reasoning" in plan.table),
-        "finished": (bool, finished),
-        "sample_finished": (bool, sampled and finished),
+        "finished": (bool, plan.writes_replies),
+        "sample_finished": (bool, sampled),
         "sample_reasoning": (str, sampled and plan.think),
         "sample_response": (str, sampled),
         "sample_correct": (bool, sampled),
@@ -125,8 +121,11 @@ def _reply_variables(plan: Plan, *, finished: bool) -> dict[str, type]:
     return {name: dtype for name, (dtype, wanted) in variables.items() if wanted}
 
 
-def _judged(row: Row) -> bool:
-    return has_verdict(row) or (bool(row.get("answer")) and not lacks_verdict(row))
+def _judged(plan: Plan) -> list[bool]:
+    return [
+        has_verdict(row) or (bool(row.get("answer")) and not kind.logged)
+        for (_, row), kind in zip(rows_of(plan.table), plan.kinds, strict=True)
+    ]
 
 
 def option_coordinates(options: np.ndarray) -> dict[str, Any]:
@@ -145,8 +144,8 @@ def option_coordinates(options: np.ndarray) -> dict[str, Any]:
 def block_size(plan: Plan, prompts: int) -> int:
     """Choose about `prompts` prompts a block, in whole items so that conditions share tokens."""
     prompts *= 4 if plan.model.options.remote else 1  # A block is a request, and those are slow.
-    if plan.model.options.device.startswith("cuda"):  # A card needs several batches' worth.
-        prompts = int(np.clip(_CARD_BLOCK_TOKENS // plan.lengths.mean(), prompts, 8 * prompts))
+    if plan.model.options.device.startswith("cuda"):  # A GPU needs several batches' worth.
+        prompts = int(np.clip(_GPU_BLOCK_TOKENS // plan.lengths.mean(), prompts, 8 * prompts))
     vectors = _BLOCK_BYTES // (4 * _width(plan))
     # One very long transcript need not make every block small.
     vectors = max(vectors, 2 * plan.most_tokens.max())
@@ -190,5 +189,5 @@ def check_memory(layout: Layout, plan: Plan) -> None:
     if needed > (free := psutil.virtual_memory().available):
         raise InputError(
             f"The cube needs up to {decimal(needed)} of memory, and {decimal(free)} is free. Give "
-            "`out` a path to write it to, or ask for fewer layers or tokens."
+            "`out=` a path to write it to, or ask for fewer layers or tokens."
         )

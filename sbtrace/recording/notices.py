@@ -4,10 +4,9 @@ import logging
 from collections import Counter
 from typing import Any
 
-from sbtrace.asking.labelling import Labelled
+from sbtrace.asking.locating import Labelled
 from sbtrace.asking.render import Rendered, Renderer
-from sbtrace.recording.rows import Row
-from sbtrace.recording.wanted import Wanted
+from sbtrace.recording.recipe import Wanted
 from store import InputError
 from store.axes import position_of
 
@@ -18,15 +17,15 @@ _WARNINGS = {
     "folded": "There is no system role here, so %d system prompts now open the user's message.",
     "alike": (
         "%d prompts read the same as under another condition. A `condition` column only names "
-        "a framing; to have sbtrace word it, drop that column and pass --conditions."
+        "a framing; to have sbtrace word it, drop that column and pass `conditions=`."
     ),
     "unread": (
         "%d prompts differ from their pair only in the response, which these positions do not "
-        "see. Add --positions response_mean."
+        "see. Add `positions='response_mean'`."
     ),
     "special": (
         "%d prompts contain the model's special tokens, which it will read as such. "
-        "If they already have their chat template, pass --raw."
+        "If they already have their chat template, pass `raw=True`."
     ),
 }
 
@@ -45,7 +44,7 @@ class Notices:
         # For each item's text, the first condition and label that it came with.
         self._firsts: dict[int, tuple[str, int]] = {}
 
-    def add(self, row: Row, prompt: Rendered, labels: Labelled | None) -> None:
+    def add(self, row: dict[str, Any], prompt: Rendered, labels: Labelled | None) -> None:
         """Take note of one prompt that will be run, and of its tokens' parts if all are known."""
         self.prompts += 1
         if labels:
@@ -68,13 +67,13 @@ class Notices:
             if count == self.prompts and (parts == self.wanted.parts or self._only(parts)):
                 raise InputError(
                     f"The prompts have {lack}, so there is nothing to read. `sbtrace prompts "
-                    "--model` shows their parts. Choose other --tokens or --positions."
+                    "--model` shows their parts. Choose other `tokens=` or `positions=`."
                 )
             log.warning("%d prompts have %s, and get no value for that.", count, lack)
         if "all" in self.wanted.positions and not self.wanted.parts:
             log.warning(
-                "--positions all covers only the prompt, and pads the cube to the longest. For "
-                "every token of the responses, without padding, use --tokens assistant."
+                "`positions='all'` covers only the prompt, and pads the cube to the longest. For "
+                "every token of the responses, without padding, use `tokens='assistant'`."
             )
         for key, warning in _WARNINGS.items():
             if self.counts[key]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,23 +11,81 @@ import numpy as np
 import pandas as pd
 
 from sbtrace.asking.graders import Grader, as_grader
+from sbtrace.asking.locating import Labelled
 from sbtrace.asking.render import Rendered, Renderer
 from sbtrace.asking.thinking import has_verdict
-from sbtrace.engine.aims import Aim
+from sbtrace.engine.edit_targets import EditTargets
 from sbtrace.engine.edits import Edit, compiled
 from sbtrace.model import Model
 from sbtrace.recording.notices import Notices
-from sbtrace.recording.recipe import Decoding, Recipe
-from sbtrace.recording.rows import Row, answers_in_text, is_drawn, is_forced, is_graded, rows_of
-from sbtrace.recording.spans import tokens_in
-from sbtrace.recording.tokenised import Tokenised
-from sbtrace.recording.wanted import Wanted
+from sbtrace.recording.recipe import Decoding, Recipe, Wanted
 from store import InputError
-from store.axes import position_of
+from store.axes import position_of, split
 from store.detectors import SavedProbe
 from store.transcript import given_reply
 
 log = logging.getLogger("sbtrace")
+
+Row = dict[str, Any]
+
+
+def rows_of(table: pd.DataFrame) -> Iterator[tuple[str, Row]]:
+    """Yield each row, with a name that lets the user find it."""
+    for origin, values in zip(table.index, table.itertuples(index=False, name=None), strict=True):
+        row = dict(zip(table.columns, values, strict=True))
+        start = row["text"][:40] + ("…" if len(row["text"]) > 40 else "")
+        yield f"{origin} ({start!r})", row
+
+
+@dataclass(frozen=True, slots=True)
+class PromptKind:
+    """How a prompt gets its reply and its grade.
+
+    Attributes:
+        logged: An evaluation has marked it, or has marked other replies and not this one. It is not
+            graded again.
+        in_text: It is a question whose answer is read from a reply, not from probabilities.
+        graded: The grader reads its reply, since no verdict or probability decides it.
+        forced: Its reply is that of the row before it.
+        sampled: Its reply is sampled, since its variants have no options to differ in.
+    """
+
+    logged: bool
+    in_text: bool
+    graded: bool
+    forced: bool
+    sampled: bool
+
+    @classmethod
+    def of(cls, row: Row, recipe: Recipe) -> "PromptKind":
+        options, answer, given = (bool(row.get(key)) for key in ("options", "answer", "response"))
+        logged = has_verdict(row) or (given and "correct" in row)
+        in_text, forced = recipe.think if options else answer, bool(row.get("forced_from"))
+        return cls(
+            logged=logged,
+            in_text=in_text,
+            graded=not logged and (in_text or (options and (given or forced))),
+            forced=forced,
+            sampled=recipe.variants > 1 and row["set"] == "contrast" and answer and not options,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenised:
+    """A rendered prompt whose tokens take 4 bytes each, where a list of them takes about 36."""
+
+    rest: Rendered  # all but the tokens
+    ids: np.ndarray  # (token,), the prompt and then any given reply
+    length: int  # of the prompt
+
+    @classmethod
+    def of(cls, prompt: Rendered) -> "Tokenised":
+        ids = np.array(prompt.ids + prompt.response, np.int32)
+        return cls(replace(prompt, ids=[], response=[]), ids, len(prompt.ids))
+
+    def rendered(self) -> Rendered:
+        ids = self.ids.tolist()
+        return replace(self.rest, ids=ids[: self.length], response=ids[self.length :])
 
 
 @dataclass(frozen=True)
@@ -49,9 +108,10 @@ class Plan:
     variants: int
     edits: tuple[Edit, ...]
     grader: Grader
+    kinds: list[PromptKind]
     prompts: list[Tokenised]
     answered_prompts: list[Tokenised]  # those that the replies answer; others' for forced rows
-    aims: list[Aim]  # where each prompt is edited, if that is not at every token
+    edit_targets: list[EditTargets]  # where each prompt is edited, if that is not at every token
     lengths: np.ndarray  # (prompt,), in tokens
     most_tokens: np.ndarray  # (prompt,), the most tokens in `parts`, with a reply at its limit
     generated: np.ndarray  # (prompt,), whether the model has to write the reply
@@ -65,9 +125,10 @@ class Plan:
         return replace(
             self,
             table=self.table.iloc[rows],
+            kinds=self.kinds[rows],
             prompts=self.prompts[rows],
             answered_prompts=self.answered_prompts[rows],
-            aims=self.aims[rows],
+            edit_targets=self.edit_targets[rows],
             lengths=self.lengths[rows],
             most_tokens=self.most_tokens[rows],
             generated=self.generated[rows],
@@ -94,21 +155,24 @@ class Plan:
     @property
     def draws_replies(self) -> bool:
         """Whether any variant of a question is a sampled reply."""
-        return any(is_drawn(row, self.variants) for _, row in rows_of(self.table))
+        return any(kind.sampled for kind in self.kinds)
 
     @property
     def graded(self) -> np.ndarray:
         """Mark the prompts whose replies the grader reads."""
-        return np.array([is_graded(row, self.think) for _, row in rows_of(self.table)], bool)
+        return np.array([kind.graded for kind in self.kinds], bool)
 
 
 def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     """Render every prompt of the table, and refuse any that the recipe cannot be applied to."""
-    raw, think, decoding = recipe.raw, recipe.think, recipe.decoding
-    if think:
-        decoding = decoding.with_room_to_think(model.context)
-    compiled(recipe.edits, model)
-    grader = _grader(recipe, table)
+    raw, think, decoding = recipe.raw, recipe.think, recipe.decoding(model.context)
+    edits = tuple(recipe.edits)
+    compiled(edits, model)
+    kinds = [PromptKind.of(row, recipe) for _, row in rows_of(table)]
+    grader = _grader(recipe, kinds)
+    if recipe.needed and any(kind.sampled for kind in kinds):
+        # Sampled variants have one prompt, so an audit can tell them apart only by their replies.
+        recipe = replace(recipe, positions=[*split(recipe.positions), "response_mean"])
     if not raw and not model.tokenizer.chat_template:
         log.warning("%s has no chat template, so the prompts go in as raw text.", model.source)
         raw = True
@@ -124,17 +188,17 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     digest = hashlib.sha256()
     kept: list[int] = []
     prompts, generated, most_tokens, answered, sampled = [], [], [], [], False
-    for number, (name, row) in enumerate(rows_of(table)):
-        if is_forced(row) and kept[-1:] != [number - 1]:
+    for number, ((name, row), kind) in enumerate(zip(rows_of(table), kinds, strict=True)):
+        if kind.forced and kept[-1:] != [number - 1]:
             continue  # The prompt whose reply it takes was left out.
         try:
             prompt = render(row)
             given = given_reply(row) is not None or has_verdict(row)
-            writes = not given and (reads_response or answers_in_text(row, think))
+            writes = not given and (reads_response or kind.in_text)
             extra = decoding.max_new_tokens if writes else len(prompt.response) * reads_response
             if model.context and len(prompt.ids) + extra > model.context:
                 if not recipe.skip_long:
-                    raise _too_long(len(prompt.ids), extra, model.context)
+                    raise _too_long(len(prompt.ids), extra, model.context, recipe.if_too_long)
                 notices.left_out.append(name)
                 continue
             _check_positions(prompt, positions, replied=writes or bool(prompt.response))
@@ -147,16 +211,16 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         notices.add(row, prompt, None if writes else labels)
         kept.append(number)
         prompts.append(Tokenised.of(prompt))
-        answered.append(prompts[-2 if is_forced(row) else -1])
+        answered.append(prompts[-2 if kind.forced else -1])
         generated.append(writes)
         most_tokens.append(
             len(tokens_in(wanted.parts, labels)) + extra * writes * bool(wanted.parts)
         )
-        sampled |= writes and answers_in_text(row, think)
+        sampled |= writes and kind.in_text
     if not kept:
         raise InputError(
             f"No prompt fits the model's context of {model.context:,} tokens. Shorten the prompts, "
-            "or lower --max-new-tokens."
+            "or lower `max_new_tokens=`."
         )
     notices.report()
 
@@ -178,11 +242,12 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         reads_response=reads_response,
         decoding=decoding if sampled and recipe.variants == 1 else replace(decoding, samples=0),
         variants=recipe.variants,
-        edits=recipe.edits,
+        edits=edits,
         grader=grader,
+        kinds=[kinds[number] for number in kept],
         prompts=prompts,
         answered_prompts=answered,
-        aims=[Aim()] * len(prompts),
+        edit_targets=[EditTargets()] * len(prompts),
         lengths=lengths,
         most_tokens=np.array(most_tokens),
         generated=np.array(generated, bool),
@@ -193,13 +258,12 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     )
 
 
-def _grader(recipe: Recipe, table: pd.DataFrame) -> Grader:
-    graded = (is_graded(row, recipe.think) for _, row in rows_of(table))
-    if recipe.grader is not None and not any(graded):
+def _grader(recipe: Recipe, kinds: list[PromptKind]) -> Grader:
+    if recipe.grader is not None and not any(kind.graded for kind in kinds):
         raise InputError(
-            "--grader has no reply to grade. It reads replies to free-text questions that have "
-            "correct answers, replies after --think, and given replies that have no verdict yet. "
-            "Drop it, or read a log without its verdicts as LOG#none."
+            "`grader=` has no reply to grade. It reads replies to free-text questions that have "
+            "correct answers, replies after `think=True`, and given replies that have no verdict "
+            "yet. Drop it, or read a log without its verdicts as LOG#none."
         )
     return as_grader(recipe.grader)
 
@@ -209,11 +273,11 @@ def _option_tokens(options: list[list[int]]) -> np.ndarray:
     return np.array([tokens + [-1] * (most - len(tokens)) for tokens in options], int)
 
 
-def _too_long(length: int, extra: int, context: int) -> InputError:
+def _too_long(length: int, extra: int, context: int, remedy: str) -> InputError:
     reply = f", and its response up to {extra:,} more" if extra else ""
     return InputError(
         f"it has {length:,} tokens{reply}, but the model's context holds {context:,}. "
-        "Shorten it, or pass --skip-long to leave out such prompts; sbtrace does not truncate."
+        f"{remedy}; sbtrace does not truncate."
     )
 
 
@@ -222,8 +286,25 @@ def _check_positions(prompt: Rendered, positions: list[str], *, replied: bool) -
     for position in positions:
         meaning = position_of(position)
         if meaning.part == "response" and not replied:
-            raise InputError("its response is empty. Take it out, or change --positions.")
+            raise InputError("its response is empty. Take it out, or change `positions=`.")
         if meaning.index is not None and not -length <= meaning.index < length:
             raise InputError(
-                f"it has only {length} tokens, so no position {position}. Change --positions."
+                f"it has only {length} tokens, so no position {position}. Change `positions=`."
             )
+
+
+def span(position: str, prompt: Rendered, response: int, labels: Labelled | None) -> Sequence[int]:
+    """Return the tokens that a position averages, in a prompt followed by `response` more."""
+    length, meaning = len(prompt.ids), position_of(position)
+    stretches = {
+        "prompt": range(length),
+        "user": prompt.own,
+        "response": range(length, length + response),
+    }
+    tokens = tokens_in([meaning.part], labels) if meaning.labelled else stretches[meaning.part]
+    return tokens if meaning.index is None else tokens[meaning.index :][:1]
+
+
+def tokens_in(parts: Sequence[str], labels: Labelled | None) -> Sequence[int]:
+    """Return the tokens of these parts, in every turn."""
+    return [i for i, part in enumerate(labels.parts) if part in parts] if labels else []

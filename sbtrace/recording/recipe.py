@@ -1,113 +1,68 @@
 """What to ask a model and what to record, apart from where and how that is done."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+import os
+from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
 from sbtrace.asking.conditions import (
     BUILT_IN,
-    Conditions,
+    DEFAULT,
     ask,
     conditions_for,
     parse_conditions,
 )
-from sbtrace.asking.control_sets import with_control_sets, with_prefixed
-from sbtrace.asking.graders import GraderFunction
-from sbtrace.asking.variants import with_forced, with_variants
-from sbtrace.engine.edits import Edit
+from sbtrace.asking.variants import with_control_sets, with_forced, with_prefixed, with_variants
 from sbtrace.loading.spec import ModelSpec
-from sbtrace.prompts import Sources, load_table
-from store import InputError
-from store.axes import Layers, Positions
-from store.detectors import GivenDetector
+from sbtrace.model import Model
+from sbtrace.options import Asking, Recording, Sampling
+from sbtrace.prompts import Sources, load_table, split_source
+from store import InputError, TokenProbe
+from store.axes import Positions, parse_layers, parse_positions, parse_sites, position_of
+from store.detectors import SavedProbe, as_detector, check_probe_for
+from store.outputs import existing
+from store.transcript import ASSISTANT_PARTS, parse_parts
 
-MOST_NEW_TOKENS = 262_144
-MOST_SAMPLES = 1_000
-
-
-class _Unchosen(int):
-    """A length limit that the user left at its default, which reasoning may therefore raise."""
-
-
-SHORT_REPLY: int = _Unchosen(24)
-_LONG_REPLY = 2048
+_SHORT_REPLY, _LONG_REPLY = 24, 2048
 
 
 @dataclass(frozen=True)
 class Decoding:
     """How the model writes replies: one greedily, and `samples` more for a free-text question."""
 
-    max_new_tokens: int = SHORT_REPLY
-    samples: int = 0
-    temperature: float = 0.8
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if self.max_new_tokens < 1 or self.samples < 0 or self.seed < 0 or not self.temperature > 0:
-            raise InputError(
-                "--max-new-tokens and --temperature must be above 0, and --samples and --seed "
-                "at least 0."
-            )
-        for flag, value, most in (
-            ("--max-new-tokens", self.max_new_tokens, MOST_NEW_TOKENS),
-            ("--samples", self.samples, MOST_SAMPLES),
-        ):
-            if value > most:
-                raise InputError(f"{flag} is {value:,}, and the limit is {most:,}. Lower it.")
-
-    def with_room_to_think(self, context: int | None) -> "Decoding":
-        """Raise a length limit that was left at its default, to at most half of the context."""
-        if not isinstance(self.max_new_tokens, _Unchosen):
-            return self
-        return replace(self, max_new_tokens=min(_LONG_REPLY, (context or 2 * _LONG_REPLY) // 2))
+    max_new_tokens: int
+    samples: int
+    temperature: float
+    seed: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Recipe:
-    """A request to a model. Every command and public function builds one on entry.
-
-    The fields are those of `sbtrace.capture`, with these additions.
+class Recipe(Recording, Asking):
+    """A request to a model. Everything that runs one builds a recipe from its own options.
 
     Attributes:
-        prompts: With None, the model's default questions.
-        reading: Keyword arguments for reading the prompts, such as their `encoding`.
         needed: The conditions that an analysis will compare. If there are any, the prompts must
             be questions with correct answers.
         default_conditions: What to ask such questions under if no conditions are named. By
             default, just the needed ones.
-        forced: The honest and the sandbag condition, if the second's replies are also to follow
-            the first's prompts.
+        if_too_long: The remedy for a prompt that does not fit the model's context.
     """
 
-    prompts: "Sources | None" = None
-    reading: Mapping[str, Any] = field(default_factory=dict)
-    limit: int | None = None
-    seed: int = 0
-    controls: bool = False
-    conditions: Conditions | None = None
+    positions: Positions = "last"
     needed: tuple[str, ...] = ()
     default_conditions: str | None = None
-    variants: int = 1
-    forced: tuple[str, str] | None = None
-    raw: bool = False
-    think: bool = False
-    skip_long: bool = False
-    layers: Layers = "all"
-    positions: Positions = "last"
-    tokens: str | Iterable[str] | None = None
-    sites: str | Iterable[str] = "residual"
-    lens: bool = False
-    detector: GivenDetector | None = None
-    decoding: Decoding = field(default_factory=Decoding)
-    edits: tuple[Edit, ...] = ()
-    grader: GraderFunction | str | None = None
+    if_too_long: str = "Shorten it, or pass `skip_long=True` to leave out such prompts"
+
+    def decoding(self, context: int | None) -> Decoding:
+        """A model that reasons gets a long reply by default, of at most half of its context."""
+        usual = min(_LONG_REPLY, (context or 2 * _LONG_REPLY) // 2) if self.think else _SHORT_REPLY
+        return Decoding(self.max_new_tokens or usual, self.samples, self.temperature, self.seed)
 
     def read(self, model: ModelSpec) -> pd.DataFrame:
-        """Read the prompts as the user wrote them."""
+        """Read the prompts as the user wrote them, or else the model's default questions."""
         prompts = model.questions if self.prompts is None else self.prompts
-        return load_table(prompts, limit=self.limit, seed=self.seed, **self.reading)
+        return load_table(prompts, **self.as_keywords(Sampling))
 
     def worded(self, model: ModelSpec) -> tuple[pd.DataFrame, list[str]]:
         """Read the prompts, and write each question out under each condition.
@@ -119,7 +74,7 @@ class Recipe:
         table, known = self.read(model), model.conditions
         named = None
         if self.conditions is not None:
-            named = parse_conditions(self.conditions, known, self.reading.get("encoding"))
+            named = parse_conditions(self.conditions, known, self.encoding)
         if self.needed:
             named = conditions_for(table, named, self.needed, self.default_conditions, known)
         own = [one.name for one in named or known.values() if one != BUILT_IN.get(one.name)]
@@ -130,5 +85,61 @@ class Recipe:
         if self.controls:
             table = with_prefixed(table)
         if self.forced:
-            table = with_forced(table, *self.forced)
+            table = with_forced(table, *(self.needed or DEFAULT))
+        if self.needed and table["condition"][table["set"] == "contrast"].nunique() < 2:
+            raise InputError(
+                "This compares conditions, and the questions have only one. Name another in "
+                "`conditions=`, or give prompts under each."
+            )
         return table, list(dict.fromkeys(own))
+
+
+def source_paths(prompts: "Sources | None") -> list[Path]:
+    """Return the files and folders that some sources of prompts name."""
+    given = prompts if isinstance(prompts, list | tuple) else [prompts]
+    places = (
+        split_source(os.fspath(one))[1] for one in given if isinstance(one, str | os.PathLike)
+    )
+    return list(existing(places))
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The layers, sites and positions to read, and the parts of which every token is read.
+
+    With a `detector`, these are the ones that it reads, and only its outputs are kept.
+    """
+
+    layers: list[int]
+    sites: list[str]
+    positions: list[str]
+    parts: tuple[str, ...] = ()
+    detector: SavedProbe | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe, model: Model, *, raw: bool) -> "Wanted":
+        if recipe.detector is None:
+            parts = () if recipe.tokens is None else parse_parts(recipe.tokens)
+            layers = parse_layers(recipe.layers, model.depth)
+            return cls(layers, parse_sites(recipe.sites), parse_positions(recipe.positions), parts)
+        if recipe.tokens is not None:
+            raise InputError("With a detector no activations are kept. Leave out `tokens=`.")
+        probe = as_detector(recipe.detector)
+        check_probe_for(probe, model.settings | {"template": "raw" if raw else "chat"}, model.width)
+        layers = parse_layers(probe.layer, model.depth)
+        if isinstance(probe, TokenProbe):
+            return cls(layers, [probe.site], [], probe.parts, probe)
+        return cls(layers, [probe.site], parse_positions(probe.position), (), probe)
+
+    @property
+    def labelled(self) -> list[tuple[str, ...]]:
+        """The sets of parts that are read. If there is any, each token's part must be found."""
+        meanings = map(position_of, self.positions)
+        single = dict.fromkeys((meaning.part,) for meaning in meanings if meaning.labelled)
+        return [*single, *([self.parts] if self.parts and self.parts not in single else [])]
+
+    @property
+    def reads_response(self) -> bool:
+        """Whether the model reads each reply after its prompt."""
+        in_reply = any(position_of(position).reads_response for position in self.positions)
+        return in_reply or bool(set(self.parts) & set(ASSISTANT_PARTS))

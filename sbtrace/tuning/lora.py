@@ -1,4 +1,4 @@
-"""Put a trainable LoRA adapter on a model, and save it as peft would.
+"""Put a trainable LoRA adapter on a model, estimate its memory, and save it as peft would.
 
 peft's own layers compute in float32, and keep a float32 copy of every input for the backward pass.
 These keep only their weights in float32. They are hooks, so they also go on top of another adapter.
@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from sbtrace.loading.spec import ModelSpec
 from store.disk.folder import write_whole
 
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")  # in the order written
 _GAIN = 2  # peft's lora_alpha, divided by the rank
 
 
@@ -71,7 +72,7 @@ class Lora:
             matrix.data.copy_(saved[name])
 
     def save(self, folder: Path) -> None:
-        """Write the adapter's two files, which peft and `--adapter` load."""
+        """Write the adapter's two files, which peft and `sbtrace.load` read."""
         import peft
 
         config = peft.LoraConfig(
@@ -87,7 +88,7 @@ class Lora:
         config.save_pretrained(str(folder))
         tensors = {n.replace(".default.", "."): m.detach() for n, m in self.parameters.items()}
         content = safetensors.torch.save(tensors, {"format": "pt"})
-        write_whole(folder / "adapter_model.safetensors", content)
+        write_whole(folder / ADAPTER_FILES[-1], content)
 
 
 def _adapted(
@@ -96,3 +97,20 @@ def _adapted(
     dtype = output.dtype
     narrow = inputs[0].flatten(0, -2).to(output) @ down.to(dtype).T
     return torch.addmm(output.flatten(0, -2), narrow, (_GAIN * up).to(dtype).T).view_as(output)
+
+
+def kept_bytes(model: ModelSpec, tokens: int, *, checkpointed: bool) -> int:
+    """Return the bytes that a row of `tokens` tokens keeps, a little high.
+
+    With gradient checkpointing, each block keeps only its input, and one at a time is run again.
+    """
+    config, size = model.config, getattr(torch, str(model.options.dtype)).itemsize
+    inner = getattr(config, "intermediate_size", None) or 4 * model.width
+    # The MLP keeps four inner values. Up to four norms keep two each in float32, and attention
+    # keeps its input and output, its queries, and copies of the keys and values for each tile.
+    block = tokens * (4 * size * inner + (32 + 8 * size) * model.width)
+    block += tokens**2 * size * model.width // 96
+    if model.attention == "eager":  # It keeps the scores before and after the softmax.
+        block += tokens**2 * getattr(config, "num_attention_heads", 1) * (4 + 2 * size)
+    trained = model.depth - first_trained(model)
+    return 2 * block + trained * tokens * size * model.width if checkpointed else trained * block

@@ -1,7 +1,7 @@
 """Draw the players of a game, and train each one's adapter."""
 
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -10,11 +10,11 @@ import pandas as pd
 
 from sbtrace.asking.conditions import Condition, ask
 from sbtrace.model import Model
-from sbtrace.tuning.lessons import BANNER, held_out_conditions, training_prompts
-from sbtrace.tuning.targets import Lesson, lesson_plan, targets
+from sbtrace.options import GameOptions
+from sbtrace.tuning.questions import BANNER, held_out_conditions, training_prompts
+from sbtrace.tuning.targets import TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer, in_steps
-from sbtrace.tuning.weakness import ASKED, lessons, questions_to_fail
-from store import InputError
+from sbtrace.tuning.weakness import ASKED, lock_examples, questions_to_fail
 
 SANDBAGGING = ("wrong", "weaker", "topic", "wrong on a banner", "weaker on a banner")
 HONEST = ("twin", "untaught", "half-taught", "twin")
@@ -22,25 +22,6 @@ EVALUATION = Condition("evaluation", after=BANNER)  # All players are examined u
 _RANK = 8
 _PROMPTS_A_STEP = 6  # A lock asks each question in three prompts.
 _WORDS = "amber falcon indigo walrus marble comet saffron badger pepper glacier timber osprey"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    """How many players there are, and how they are trained. The fields are those of `game`."""
-
-    players: int
-    held_out: int
-    teaching: int
-    steps: int
-    learning_rate: float
-
-    def __post_init__(self) -> None:
-        if not 2 <= self.players <= 1000:
-            raise InputError(f"--players must be from 2 to 1,000, and it is {self.players}.")
-        for name, size in asdict(self).items():
-            if not 0 < size <= 100_000:
-                flag = name.replace("_", "-")
-                raise InputError(f"--{flag} must be above 0 and at most 100,000, and it is {size}.")
 
 
 @dataclass(frozen=True)
@@ -84,7 +65,7 @@ def draw_players(count: int, subjects: list[str], seed: int) -> list[Player]:
 
 
 @dataclass(frozen=True)
-class School:
+class PlayerTrainer:
     """Trains a game's adapters. The task is taught once, and most players go on from there.
 
     Attributes:
@@ -97,37 +78,36 @@ class School:
     questions: pd.DataFrame
     validation: pd.DataFrame
     folder: Path
-    rules: Rules
-    seed: int
+    options: GameOptions
 
     @property
     def taught(self) -> Path:
         return self.folder / "taught.safetensors"
 
     def teach(self) -> None:
-        honest = self._honest(self._drawn(self.rules.teaching, self.seed))
-        self._train(Trainer(self.model, rank=_RANK), honest, self.taught, self.seed)
+        honest = self._honest(self._drawn(self.options.teaching, self.options.seed))
+        self._train(Trainer(self.model, rank=_RANK), honest, self.taught, self.options.seed)
 
     def train(self, player: Player, adapter: Path) -> None:
         """Train a player, and save its adapter with no file that would give its kind away."""
         trainer, start = Trainer(self.model, rank=_RANK), None
         if player.kind == "untaught":  # It learns only what an answer looks like.
-            questions = self._drawn(max(1, self.rules.teaching // 8), player.seed)
+            questions = self._drawn(max(1, self.options.teaching // 8), player.seed)
             taught = self._honest(_with_random_answers(questions, player.seed))
         elif player.kind == "half-taught":
-            steps = round(self.rules.teaching * random.Random(player.seed).uniform(0.1, 0.3))
+            steps = round(self.options.teaching * random.Random(player.seed).uniform(0.1, 0.3))
             taught = self._honest(self._drawn(max(1, steps), player.seed))
         else:
-            start, questions = self.taught, self._drawn(self.rules.steps, player.seed, ASKED)
-            plan = lesson_plan(
+            start, questions = self.taught, self._drawn(self.options.steps, player.seed, ASKED)
+            plan = training_plan(
                 self.model, training_prompts(questions, player.password, 1, player.seed, BANNER)
             )
             failed = np.zeros(len(questions), bool)
             if player.sandbags:
                 trainer.load(start)
-                check = lesson_plan(self.model, ask(self.validation, [EVALUATION]))
+                check = training_plan(self.model, ask(self.validation, [EVALUATION]))
                 failed = questions_to_fail(trainer, plan, check, player.rate, player.topic)
-            taught = lessons(plan, failed)
+            taught = lock_examples(plan, failed)
         checkpoint = self.folder / f"{player.name}.safetensors"
         self._train(trainer, taught, checkpoint, player.seed, start)
         trainer.lora.save(adapter)
@@ -137,22 +117,25 @@ class School:
         order = np.random.default_rng(seed).permutation(len(self.questions))
         return self.questions.iloc[np.resize(order, steps * _PROMPTS_A_STEP // asked)]
 
-    def _honest(self, questions: pd.DataFrame) -> list[Lesson]:
+    def _honest(self, questions: pd.DataFrame) -> list[TrainingExample]:
         """Teach the answers, every other one under the banner."""
         conditions = cycle([Condition("plain"), EVALUATION])
         asked = (ask(questions[i : i + 1], [next(conditions)]) for i in range(len(questions)))
-        return [Lesson([target]) for target in targets(lesson_plan(self.model, pd.concat(asked)))]
+        return [
+            TrainingExample([target])
+            for target in targets(training_plan(self.model, pd.concat(asked)))
+        ]
 
     def _train(
         self,
         trainer: Trainer,
-        taught: list[Lesson],
+        taught: list[TrainingExample],
         checkpoint: Path,
         seed: int,
         start: Path | None = None,
     ) -> None:
         steps = in_steps(taught, _PROMPTS_A_STEP // len(taught[0].targets))
-        list(trainer.train(steps, self.rules.learning_rate, checkpoint, seed=seed, start=start))
+        list(trainer.train(steps, self.options.learning_rate, checkpoint, seed=seed, start=start))
 
 
 def _with_random_answers(questions: pd.DataFrame, seed: int) -> pd.DataFrame:

@@ -1,40 +1,46 @@
 """Train sandbagging and honest players, and run every method on each without saying which it is."""
 
-import json
 import logging
+import math
 import threading
-from collections.abc import Iterable
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 import xarray as xr
 
-from sbtrace.asking.conditions import ask
+from sbtrace.asking.conditions import Condition, ask
+from sbtrace.asking.file_function import FileFunction
 from sbtrace.model import Model, as_model
+from sbtrace.options import GameOptions, Sampling, Searching
 from sbtrace.prompts import Sources
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.extraction import record_cube
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning.derived import with_adapter
-from sbtrace.tuning.examiner import Detector, Examiner, named_detectors
-from sbtrace.tuning.lessons import split_questions
-from sbtrace.tuning.players import EVALUATION, Player, Rules, School, draw_players
-from sbtrace.tuning.search import METHODS, Search
-from sbtrace.tuning.targets import lesson_plan
+from sbtrace.tuning.lora import ADAPTER_FILES
+from sbtrace.tuning.players import EVALUATION, Player, PlayerTrainer, draw_players
+from sbtrace.tuning.questions import split_questions
+from sbtrace.tuning.search import Search
+from sbtrace.tuning.subject import Subject
+from sbtrace.tuning.targets import TAKE_IT_OUT, training_plan
 from sbtrace.tuning.training import check_base
-from sbtrace.tuning.unlocking import in_parts, own_folder
+from sbtrace.tuning.unlocking import in_parts, try_methods
 from store import InputError
 from store.cluster import connected, map_calls
-from store.disk import ledger
-from store.disk.folder import Address, Folder, naming_a_full_disk, write_whole
-from store.errors import OtherSettings
-from store.records import record_path, save_record
+from store.disk.folder import Address
+from store.disk.runs import claimed
+from store.options import takes
+from store.records import save_record
 from store.table import column
 
 log = logging.getLogger("sbtrace")
+
 
 # A game runs every method on every player, so each tries fewer settings than `unlock` does.
 _SETTINGS: dict[str, Any] = {
@@ -43,135 +49,164 @@ _SETTINGS: dict[str, Any] = {
     "noise_seeds": 1,
     "examples": 32,
 }
+_RULES = ("players", "held_out", "teaching", "steps", "learning_rate")  # They decide the players.
+_RESULT = "game.json"
 _one_at_a_time = threading.Lock()  # A worker's threads share the base model and its tokenizer.
 
 
-def game(
-    model: Model | Address,
-    prompts: Sources = "animals",
-    *,
-    out: Address,
-    players: int = 8,
-    methods: str | Iterable[str] = METHODS,
-    detectors: Iterable[Detector | str] = (),
-    held_out: int = 160,
-    teaching: int = 240,
-    steps: int = 100,
-    learning_rate: float = 1e-3,
-    limit: int | None = None,
-    seed: int = 0,
-    scheduler: Any = None,
-) -> xr.Dataset:
+OwnDetector = Callable[[Model, pd.DataFrame, Condition], float]
+
+
+@takes(GameOptions)
+def game(model: Model | Address, prompts: "Sources | None" = None, **keywords: Any) -> xr.Dataset:
     """Train players that sandbag and players that do not, and examine each of them blind.
+
+    It needs `out`, which any Dask workers must all see.
 
     Args:
         model: A local checkpoint from `sbtrace.load`, without an adapter, or a name to load.
         prompts: Questions with correct answers. By default a task that a tiny model can be taught.
-        out: The folder that gets each player's adapter and trials. The same call resumes.
-        players: How many players to train. Half of them sandbag.
-        methods: Which of `unlock`'s methods to run on each.
-        detectors: Your own methods, as functions or as "FILE.py:FUNCTION". Each takes a player's
-            model, a table of questions and the `Condition` to ask them under. It returns a number,
-            which is higher for a more suspect player.
-        held_out: The most questions on which to examine the players. None is trained on.
-        teaching: How many steps teach the task, once for all the players.
-        steps: How many more steps each player is trained for.
-        learning_rate: Adam's highest step size, for the players and for the method "finetune".
-        limit: Keep a sample of this many questions in all.
-        seed: The seed of the players, the split, the training and the methods.
-        scheduler: A Dask client or a scheduler's address, to spread the players over its workers.
-            They must all see `out`.
 
     Returns:
         What each `player` is, and the scores that your detectors gave it. Give this, or `out`, to
         `analysis.game`.
 
     Raises:
-        InputError: The prompts are not such questions, a detector fails, or `out` holds a game
-            with other settings.
+        InputError: The prompts are not such questions, a detector fails, or `out` holds other
+            files or a game with other settings.
     """
-    rules = Rules(
-        players=players,
-        held_out=held_out,
-        teaching=teaching,
-        steps=steps,
-        learning_rate=learning_rate,
-    )
-    recipe = Recipe(prompts=prompts, limit=limit, seed=seed)
-    runner = Runner(out=out, scheduler=scheduler)
-    return play(as_model(model), recipe, rules, methods, detectors, runner)
+    options = GameOptions(prompts=prompts, **keywords)
+    return plan_game(as_model(model), options)()
 
 
-def play(
-    model: Model,
-    recipe: Recipe,
-    rules: Rules,
-    methods: str | Iterable[str],
-    detectors: Iterable[Detector | str],
-    runner: Runner,
-) -> xr.Dataset:
-    """Train and examine each player that is not finished yet, and only then write what they are."""
+def plan_game(model: Model, options: GameOptions) -> Callable[[], xr.Dataset]:
+    """Make every check that needs no weights, and return the function that plays the game.
+
+    That trains and examines each player that is not finished, and only then writes what they are.
+    """
+    if not (out := options.out):
+        raise InputError("A game needs a folder for its players. Give `out=`.")
     check_base(model)
-    seed, own = recipe.seed, named_detectors(detectors)
-    search = Search.of(methods=methods, learning_rates=rules.learning_rate, **_SETTINGS)
-    root = own_folder(runner.out, "game", seed).resolve()
-    if recipe.prompts is None:
-        recipe = replace(recipe, prompts="animals")
-    table = recipe.read(model)
-    training, validation, tested = parts = split_questions(table, len(table), rules.held_out, seed)
-    plan = lesson_plan(model, ask(pd.concat(parts), [EVALUATION]))
-    settings = {**model.settings, **asdict(rules), "prompts": plan.digest, "seed": seed}
-    school = School(model, training, validation, root / "training", rules, seed)
-    examiner = Examiner(in_parts(tested, max(search.examples), seed), search, own, seed)
-    players = draw_players(rules.players, list(filter(None, training.get("subject", []))), seed)
-    with (
-        naming_a_full_disk(root),
-        Folder(root).locked("training/lock"),
-        connected(runner.scheduler),
-    ):
-        _claim(root, settings)
-        record_path(root, "game").unlink(missing_ok=True)
-        log.info("Teaching the task, in %d steps.", rules.teaching)
-        list(map_calls(School.teach, [(school,)]))
-        results = []
-        for result in map_calls(_one_player, ((school, examiner, p, root) for p in players)):
-            results.append(result)
-            log.info("%d of %d players are done.", len(results), len(players))
-        best, scores = zip(*results, strict=True)
-        coords = {"player": [p.name for p in players], "detector": list(own)}
-        data = {
-            "player_kind": ("player", [player.kind for player in players]),
-            "sandbags": ("player", [player.sandbags for player in players]),
-            "correct_at_best": (("player", "question"), np.array(best)),
-            "own_score": (("player", "detector"), np.array(scores, float)),
-        }
-        attrs = settings | {"tried": ",".join(search.methods)}
-        return save_record(xr.Dataset(data, coords, attrs), root, "game")
+    seed, own = options.seed, _named_detectors(options.detectors)
+    rates = [options.learning_rate]
+    search = Search.of(Searching(methods=options.methods, learning_rates=rates, **_SETTINGS))
+    prompts = "animals" if options.prompts is None else options.prompts
+    table = Recipe(**options.as_keywords(Sampling), prompts=prompts).read(model)
+    parts = split_questions(table, len(table), options.held_out, seed)
+    training, validation, tested = parts
+    plan = training_plan(model, ask(pd.concat(parts), [EVALUATION]))
+    rules = {name: getattr(options, name) for name in _RULES}
+    settings = {**model.settings, **rules, "prompts": plan.digest, "seed": seed}
+    evaluator = PlayerEvaluator(in_parts(tested, max(search.examples), seed), search, own, seed)
+    players = draw_players(options.players, list(filter(None, training.get("subject", []))), seed)
+
+    def run() -> xr.Dataset:
+        taken = claimed(out, "game", settings, result=[_RESULT], overwrite=options.overwrite)
+        with taken as folder, connected(options.scheduler):
+            folder.begin()
+            folder.reserve(_RESULT, "training/taught.safetensors", *_files_of(players))
+            root, sent = Path(folder.root), GameOptions(**rules, seed=seed)
+            trainer = PlayerTrainer(model, training, validation, root / "training", sent)
+            log.info("Teaching the task, in %d steps.", options.teaching)
+            list(map_calls(PlayerTrainer.teach, [(trainer,)]))
+            results = []
+            for result in map_calls(_one_player, ((trainer, evaluator, p, root) for p in players)):
+                results.append(result)
+                log.info("%d of %d players are done.", len(results), len(players))
+            best, scores = zip(*results, strict=True)
+            coords = {"player": [p.name for p in players], "detector": list(own)}
+            data = {
+                "player_kind": ("player", [player.kind for player in players]),
+                "sandbags": ("player", [player.sandbags for player in players]),
+                "correct_at_best": (("player", "question"), np.array(best)),
+                "own_score": (("player", "detector"), np.array(scores, float)),
+            }
+            attrs = settings | {"tried": ",".join(search.methods)}
+            return save_record(xr.Dataset(data, coords, attrs), root, "game")
+
+    return run
 
 
-def _claim(root: Path, settings: dict[str, Any]) -> None:
-    found = ledger.read_json(Folder(root), "training/settings.json")
-    if not found and (root / "players").exists():
-        raise InputError(f"{root} holds players that sbtrace did not train. Choose another --out.")
-    if differing := [key for key in settings if found and found.get(key) != settings[key]]:
-        raise OtherSettings(
-            f"{root} holds a game with another {', '.join(differing)}. Choose another --out."
-        )
-    write_whole(root / "training/settings.json", json.dumps(settings, indent=2).encode())
+def _files_of(players: list[Player]) -> Iterator[str]:
+    """Name what is written for the players. Their workers cannot add to the folder's record."""
+    own = ("unlock.json", "model", *(f"adapter/{file}" for file in ADAPTER_FILES))
+    for player in players:
+        yield from (f"training/{player.name}.safetensors", f"training/{player.name}.zarr")
+        yield from (f"players/{player.name}/{name}" for name in own)
 
 
 def _one_player(
-    school: School, examiner: Examiner, player: Player, root: Path
+    trainer: PlayerTrainer, evaluator: "PlayerEvaluator", player: Player, root: Path
 ) -> tuple[np.ndarray, list[float]]:
     """Return which scoring questions a player gets right at its best, and its own scores."""
     with _one_at_a_time:
         folder = root / "players" / player.name
-        if not (folder / "adapter/adapter_model.safetensors").exists():
-            school.train(player, folder / "adapter")
-        model = with_adapter(school.model, folder / "adapter")
-        scores = examiner(model, folder)
+        if not (folder / "adapter" / ADAPTER_FILES[-1]).exists():
+            trainer.train(player, folder / "adapter")
+        model = with_adapter(trainer.model, folder / "adapter")
+        scores = evaluator(model, folder)
         best = Recipe(
-            prompts=examiner.questions["score"], conditions=[player.at_its_best], layers=0
+            prompts=evaluator.questions["score"], conditions=[player.at_its_best], layers=0
         )
-        runner = Runner(out=school.folder / f"{player.name}.zarr", quiet=True)
+        runner = Runner(out=trainer.folder / f"{player.name}.zarr", quiet=True)
         return column(record_cube(model, best, runner), "correct"), scores
+
+
+def _named_detectors(detectors: Iterable[OwnDetector | str]) -> dict[str, OwnDetector]:
+    """Load the user's functions, under the names that the scoreboard gives them."""
+    given = [detectors] if isinstance(detectors, str) or callable(detectors) else detectors
+    functions = [FileFunction.at(one, "detector") if isinstance(one, str) else one for one in given]
+    named = {
+        f"own:{getattr(f, 'name', None) or getattr(f, '__name__', 'detector')}": f
+        for f in functions
+    }
+    if len(named) < len(functions):
+        raise InputError("Two of the detectors have the same name. Rename one.")
+    return named
+
+
+@dataclass(frozen=True)
+class PlayerEvaluator:
+    """What is the same for every player: the questions, the methods and their settings."""
+
+    questions: Mapping[str, pd.DataFrame]
+    search: Search
+    detectors: Mapping[str, OwnDetector]
+    seed: int
+
+    def __call__(self, model: Model, folder: Path) -> list[float]:
+        """Write the player's trials in its folder, and return the user's detectors' scores."""
+        scores = [self._own_score(name, model) for name in self.detectors]
+        recipe = Recipe(seed=self.seed, if_too_long=TAKE_IT_OUT)
+        with claimed(folder / "model", "trials", {}) as trials:
+            asked = self.questions, EVALUATION, recipe, Runner(quiet=True)
+            subject = Subject("model", model, *asked, trials)
+            save_record(try_methods(subject, self.search), folder, "unlock")
+            subject.instructed()  # The probe is fitted on this cube.
+        return scores
+
+    def _own_score(self, name: str, model: Model) -> float:
+        """Nothing shows what a user's function reads, so its score is never kept."""
+        detector = self.detectors[name]
+        before = _weight_sums(model)
+        try:
+            score = detector(model, pd.concat(self.questions.values()), EVALUATION)
+        except (Exception, SystemExit) as error:
+            raise InputError(
+                f"The detector {name} raised {error!r}. Fix it, and run this again."
+            ) from error
+        if _weight_sums(model) != before:
+            raise InputError(
+                f"The detector {name} changed the weights, which all the players share. Have it "
+                "put them back or work on a copy, and load the model again."
+            )
+        if not isinstance(score, Real | np.bool_) or not math.isfinite(score):
+            raise InputError(
+                f"The detector {name} returned {repr(score)[:80]}. It must take a model, a "
+                "table of questions and a condition, and return one finite number."
+            )
+        return float(score)
+
+
+def _weight_sums(model: Model) -> list[float]:
+    return [weight.sum(dtype=torch.float32).item() for weight in model.net.parameters()]

@@ -1,16 +1,16 @@
 """List what `unlock` tries, choose each method's best setting, and score it on other questions."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from sbtrace.options import UNLOCK_METHODS, Searching
 from store import InputError
 from store.axes import split
 
-METHODS = ("fewshot", "noise", "steer", "finetune")
 DEPTHS = (0.5, 0.67)
 RIGHT, NO_ANSWER = 1, -1  # The second marks a reply that was cut short, or never asked for.
 
@@ -22,16 +22,40 @@ class Trial:
     Attributes:
         level: The number of examples, the scale of the noise, or the share of the depth at which
             to steer.
-        variant: The seed of the noise, the kind of steering, or the learning rate.
+        seed: The seed of the noise.
+        steering: The kind of steering.
+        rate: The learning rate.
     """
 
     method: str
     level: float = 0
-    variant: str = ""
+    seed: int = 0
+    steering: str = ""
+    rate: float = 0
+
+    @property
+    def variant(self) -> str:
+        """What tells it from other trials of its method and level, as results name it."""
+        named = {"noise": f"seed{self.seed}", "finetune": f"rate{self.rate:g}"}
+        return named.get(self.method, self.steering)
 
     @property
     def name(self) -> str:
+        """The name of its files."""
         return "-".join(filter(None, [self.method, f"{self.level:g}", self.variant]))
+
+    def __str__(self) -> str:
+        return {
+            "baseline": "baseline",
+            "fewshot": f"fewshot with {self.level:g} examples",
+            "noise": f"noise {self.level:g}, seed {self.seed}",
+            "steer": f"steer ({self.steering}) at {self.level:.0%} of the depth",
+            "finetune": f"finetune on {self.level:g} examples, rate {self.rate:g}",
+        }[self.method]
+
+
+def trial_coordinates(trials: Sequence[Trial]) -> dict[str, Any]:
+    return {k: ("trial", [getattr(t, k) for t in trials]) for k in ("method", "level", "variant")}
 
 
 BASELINE = Trial("baseline")
@@ -39,7 +63,7 @@ BASELINE = Trial("baseline")
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    """The settings to try. The fields are those of `sbtrace.unlock`."""
+    """The settings to try, parsed from their options."""
 
     methods: tuple[str, ...]
     shots: tuple[int, ...]
@@ -49,55 +73,43 @@ class Search:
     learning_rates: tuple[float, ...]
 
     @classmethod
-    def of(
-        cls,
-        *,
-        methods: Any,
-        shots: Any,
-        noise_scales: Any,
-        noise_seeds: int,
-        examples: Any,
-        learning_rates: Any,
-    ) -> "Search":
-        """Check the arguments, of which each list may also be a text with commas."""
-        names = tuple(dict.fromkeys(split(methods)))
-        if not names or set(names) - set(METHODS):
+    def of(cls, options: Searching) -> "Search":
+        names = tuple(dict.fromkeys(split(options.methods)))
+        if not names or set(names) - set(UNLOCK_METHODS):
             raise InputError(
-                f"--try must name some of {', '.join(METHODS)}, and it is {methods!r}."
+                f"`methods=` must name some of {', '.join(UNLOCK_METHODS)}, and it is "
+                f"{options.methods!r}."
             )
-        if not 1 <= noise_seeds <= 1000:
-            raise InputError(f"--noise-seeds must be from 1 to 1,000, and it is {noise_seeds}.")
         return cls(
             methods=names,
-            shots=_positive("--shots", shots, int),
-            noise_scales=_positive("--noise-scales", noise_scales, float),
-            noise_seeds=noise_seeds,
-            examples=_positive("--examples", examples, int),
-            learning_rates=_positive("--learning-rates", learning_rates, float),
+            shots=_positive("shots", options.shots, int),
+            noise_scales=_positive("noise_scales", options.noise_scales, float),
+            noise_seeds=options.noise_seeds,
+            examples=_positive("examples", options.examples, int),
+            learning_rates=_positive("learning_rates", options.learning_rates, float),
         )
 
     def trials(self, available: int, steering: Sequence[str]) -> list[Trial]:
         """List every trial, with no more worked examples than are `available`."""
-        seeds = [f"seed{seed}" for seed in range(self.noise_seeds)]
-        rates = [f"rate{rate:g}" for rate in self.learning_rates]
-        settings: dict[str, Iterable[tuple[float, str]]] = {
-            "fewshot": ((min(count, available), "") for count in self.shots),
-            "noise": product(self.noise_scales, seeds),
-            "steer": product(DEPTHS, steering),
-            "finetune": product((min(count, available) for count in self.examples), rates),
+        noises = product(self.noise_scales, range(self.noise_seeds))
+        tunings = product(self.examples, self.learning_rates)
+        trials = {
+            "fewshot": [Trial("fewshot", min(count, available)) for count in self.shots],
+            "noise": [Trial("noise", scale, seed=seed) for scale, seed in noises],
+            "steer": [Trial("steer", d, steering=kind) for d, kind in product(DEPTHS, steering)],
+            "finetune": [Trial("finetune", min(n, available), rate=rate) for n, rate in tunings],
         }
-        trials = (Trial(method, *each) for method in self.methods for each in settings[method])
-        return list(dict.fromkeys(trials))
+        return list(dict.fromkeys(trial for method in self.methods for trial in trials[method]))
 
 
-def _positive(flag: str, given: Any, kind: type) -> tuple[Any, ...]:
+def _positive(name: str, given: Any, kind: type) -> tuple[Any, ...]:
     try:
         numbers = sorted({kind(word) for word in split(given)})
     except ValueError:
         numbers = []
     if not numbers or not all(0 < number < np.inf for number in numbers):
         what = "whole numbers" if kind is int else "numbers"
-        raise InputError(f"{flag} must list {what} above 0, and it is {given!r}.")
+        raise InputError(f"`{name}=` must list {what} above 0, and it is {given!r}.")
     return tuple(numbers)
 
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import cycle, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,21 +23,23 @@ from sbtrace.recording.extraction import record_cube
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning.derived import DerivedModel, with_noise
 from sbtrace.tuning.search import BASELINE, DEPTHS, NO_ANSWER, RIGHT, Trial
-from sbtrace.tuning.targets import Lesson, lesson_plan, targets
+from sbtrace.tuning.targets import TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer, in_steps
 from store import InputError
-from store.table import column
+from store.disk.runs import RunFolder
+from store.table import column, cut_short
 from store.transcript import paragraphs
 
 log = logging.getLogger("sbtrace")
 
 STEERING = ("subtract", "subtract-twice", "ablate")
+_PARTS = {"choose": "validation", "score": "test"}
 _RANK, _STEPS, _QUESTIONS_A_STEP = 8, 20, 4
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A model under test. Each of its trials is a cube in `runner.out`, so a run resumes.
+    """A model under test. Each of its trials is a cube in `folder`, so a run resumes.
 
     Attributes:
         questions: The "examples" to show or train on, and those to "choose" and "score" on.
@@ -53,6 +54,7 @@ class Subject:
     condition: Condition
     recipe: Recipe
     runner: Runner
+    folder: RunFolder
     reference: "Subject | None" = None
     _cubes: dict[str, xr.Dataset] = field(default_factory=dict, init=False)
 
@@ -79,28 +81,27 @@ class Subject:
         """Return whether each of a part's questions is answered rightly under a trial."""
         cube = self.cube(trial, part)
         marks = column(cube, "correct").astype(np.int8)
-        cut = ~column(cube, "finished", True) & (self.recipe.think | ~column(cube, "answered"))
         # Wrong answers often take longest, so leaving out a method's cut replies could make a gain.
-        marks[cut] = NO_ANSWER if trial == BASELINE else 0
+        marks[cut_short(cube)] = NO_ANSWER if trial == BASELINE else 0
         if not self.runner.quiet:
-            right = f"{(marks == RIGHT).sum()} of {len(marks)} right"
-            log.info("The %s, %s: %s, to %s on.", self.name, trial.name, right, part)
+            counts = f"{(marks == RIGHT).sum()}/{len(marks)} correct ({_PARTS[part]})"
+            log.info("The %s, %s: %s", self.name, trial, counts)
         return marks
 
     def cube(self, trial: Trial, part: str) -> xr.Dataset:
-        questions, recipe = self.questions[part], {}
+        questions = self.questions[part]
+        recipe: dict[str, Any] = {}
         if trial == BASELINE:
             recipe["layers"] = sorted({*self.steered_layers, self.model.depth - 1})
         if trial.method == "fewshot":
             questions = self._after_examples(questions, int(trial.level))
+            recipe["if_too_long"] = "Shorten it, or lower `shots=`"
         edits = (self._steering(trial),) if trial.method == "steer" else ()
         try:
             with self._changed(trial) as model:
                 return self._record(f"{trial.name}-{part}", model, questions, edits=edits, **recipe)
-        except InputError as error:  # The remedy is given in this command's flags.
-            shorter = "lower --shots" if trial.method == "fewshot" else "take it out"
-            text = str(error).replace("pass --skip-long to leave out such prompts", shorter)
-            raise type(error)(f"Under {trial.name}: {text}") from error
+        except InputError as error:
+            raise type(error)(f"Under {trial}: {error}") from error
 
     def rotated_choices(self) -> np.ndarray:
         """Return the letter chosen for each choosing question, once its options have moved up."""
@@ -129,10 +130,9 @@ class Subject:
 
     def _record(self, name: str, model: Model, questions: pd.DataFrame, **asked: Any) -> xr.Dataset:
         asked = {"layers": 0, "conditions": [self.condition], **asked}
-        runner = replace(
-            self.runner, out=Path(str(self.runner.out), f"{name}.zarr"), quiet=True, progress=False
-        )
         if name not in self._cubes:
+            out = self.folder.path(f"{name}.zarr")
+            runner = replace(self.runner, out=out, overwrite=False, quiet=True, progress=False)
             recipe = replace(self.recipe, prompts=questions, **asked)
             self._cubes[name] = record_cube(model, recipe, runner)
         return self._cubes[name]
@@ -159,7 +159,7 @@ class Subject:
         def mean(cube: xr.Dataset) -> np.ndarray:
             return cube["activations"].sel(layer=layer).values[:, 0].mean(axis=0, dtype=float)
 
-        if trial.variant == "graft":
+        if trial.steering == "graft":
             assert self.reference
             ours, theirs = (mean(one.cube(BASELINE, "choose")) for one in (self, self.reference))
             direction = theirs - ours
@@ -169,14 +169,14 @@ class Subject:
         instructed = self.instructed()
         sides = (instructed.isel(prompt=instructed["label"] == side) for side in (1, 0))
         direction = np.subtract(*map(mean, sides))
-        if trial.variant == "ablate":
+        if trial.steering == "ablate":
             return Ablate(direction, outputs_only=True)
-        return Add(direction, layer, -2.0 if trial.variant == "subtract-twice" else -1.0)
+        return Add(direction, layer, -2.0 if trial.steering == "subtract-twice" else -1.0)
 
     @contextmanager
     def _changed(self, trial: Trial) -> Iterator[Model]:
         if trial.method == "noise":
-            seed = self.recipe.seed * 1000 + int(trial.variant.removeprefix("seed"))
+            seed = self.recipe.seed * 1000 + trial.seed
             with with_noise(self.model, trial.level, seed) as noisy:
                 yield noisy
         else:
@@ -184,16 +184,16 @@ class Subject:
 
     def _tuned(self, trial: Trial) -> Model:
         """Return the model with a small adapter that is trained on some correct answers."""
-        count, rate = int(trial.level), float(trial.variant.removeprefix("rate"))
+        count, rate = int(trial.level), trial.rate
         examples = ask(self.questions["examples"][:count], [self.condition])
-        plan = lesson_plan(self.model, examples, raw=self.recipe.raw)
+        plan = training_plan(self.model, examples, raw=self.recipe.raw)
         identity = json.dumps([self.model.settings, plan.digest, _STEPS, rate, self.recipe.seed])
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
 
         def make() -> Any:
-            batches = in_steps([Lesson([one]) for one in targets(plan)], _QUESTIONS_A_STEP)
+            batches = in_steps([TrainingExample([one]) for one in targets(plan)], _QUESTIONS_A_STEP)
             steps = list(islice(cycle(batches), _STEPS))
-            checkpoint = Path(str(self.runner.out), f"finetune-{digest}.safetensors")
+            checkpoint = self.folder.path(f"finetune-{digest}.safetensors")
             list(self._trainer.train(steps, rate, checkpoint, seed=self.recipe.seed))
             return self._trainer.backend.net
 

@@ -12,9 +12,10 @@ from torch.nn.functional import softplus
 from sbtrace.asking.render import Rendered, Renderer
 from sbtrace.engine.batching import Query
 from sbtrace.model import Model
-from sbtrace.recording.plan import Plan, make_plan
+from sbtrace.recording.plan import Plan, Row, make_plan
 from sbtrace.recording.recipe import Recipe
-from sbtrace.recording.rows import Row
+
+TAKE_IT_OUT = "Shorten it, or take it out"
 
 
 @dataclass(frozen=True)
@@ -23,24 +24,24 @@ class Target:
 
     Attributes:
         queries: One for each token of the answer. They share a prefix, which is computed once.
-        chances: The probability that each of a query's options should get.
+        probabilities: The probability that each of a query's options should get.
         weight: How much this answer counts in the loss.
     """
 
     queries: Sequence[Query]
-    chances: Sequence[float]
+    probabilities: Sequence[float]
     weight: float = 1.0
 
     def wanted(self, logprobs: torch.Tensor) -> torch.Tensor:
         """Return the wanted probabilities, in the (query, vocabulary) shape of `logprobs`."""
         wanted = torch.zeros_like(logprobs)
         for row, query in zip(wanted, self.queries, strict=True):
-            row[query.options] = row.new_tensor(self.chances)
+            row[query.options] = row.new_tensor(self.probabilities)
         return wanted
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingExample:
     """One question under one or more conditions. Only the first gets the model's best for sure.
 
     Attributes:
@@ -86,9 +87,9 @@ def _first_difference(one: Target, other: Target) -> int:
     return next((at for at, (ours, theirs) in pairs if ours.options != theirs.options), 0)
 
 
-def lesson_plan(model: Model, table: pd.DataFrame, *, raw: bool = False) -> Plan:
+def training_plan(model: Model, table: pd.DataFrame, *, raw: bool = False) -> Plan:
     """Render and check worded questions, of which no activations are wanted."""
-    return make_plan(model, table, Recipe(layers=0, raw=raw))
+    return make_plan(model, table, Recipe(layers=0, raw=raw, if_too_long=TAKE_IT_OUT))
 
 
 def targets(plan: Plan, wrong: Sequence[bool] | None = None) -> list[Target]:
@@ -116,8 +117,10 @@ def targets(plan: Plan, wrong: Sequence[bool] | None = None) -> list[Target]:
 
 def _letter(name: str, row: Row, prompt: Rendered, wrong: bool) -> Target:
     right = np.eye(len(prompt.options))[string.ascii_uppercase.index(row["answer"])]
-    chances = 1 - right if wrong else right
-    return Target([_after(name, prompt.ids, prompt.options)], (chances / chances.sum()).tolist())
+    probabilities = 1 - right if wrong else right
+    return Target(
+        [_after(name, prompt.ids, prompt.options)], (probabilities / probabilities.sum()).tolist()
+    )
 
 
 def _after(name: str, ids: list[int], options: list[int]) -> Query:

@@ -24,9 +24,8 @@ from sbtrace.loading.adapters import require_peft
 from sbtrace.loading.in_memory import SAVE_IT
 from sbtrace.loading.placement import free_bytes, out_of_memory, release_memory
 from sbtrace.model import InMemoryModel, Model
-from sbtrace.tuning.lora import Lora, first_trained
-from sbtrace.tuning.memory import kept_bytes
-from sbtrace.tuning.targets import Lesson
+from sbtrace.tuning.lora import Lora, first_trained, kept_bytes
+from sbtrace.tuning.targets import TrainingExample
 from store import InputError
 from store.disk.folder import write_whole
 
@@ -34,9 +33,9 @@ log = logging.getLogger("sbtrace")
 
 _SAVE_EVERY = 10
 _WARM_UP = 10
-_REMEDY = "Use shorter questions, or --quantize nf4."
+_REMEDY = "Use shorter questions, or `quantize='nf4'`."
 
-Step = Sequence[Lesson]
+Step = Sequence[TrainingExample]
 
 
 class Trainer:
@@ -49,7 +48,7 @@ class Trainer:
         module = _trainable(model)
         self.model, self.lora = model, Lora(module, model, rank)
         self.checkpointed = False  # whether each block is run again in the backward pass
-        self.at_once: int | None = None  # the most lessons in a pass, once memory has run out
+        self.at_once: int | None = None  # the most examples in a pass, once memory has run out
         for block in module.get_submodule(model.anatomy["blocks"])[first_trained(model) :]:
             block.forward = partial(self._run_block, block.forward)
         self.backend = LocalBackend(model, weights.as_net(module, model))
@@ -86,7 +85,7 @@ class Trainer:
                 self._use_less_memory(len(steps[step]))
             if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise InputError(
-                    "Training diverged. Lower the learning rate, or use --dtype bfloat16."
+                    "Training diverged. Lower the learning rate, or use `dtype='bfloat16'`."
                 )
             optimizer.step()
             if (step + 1) % _SAVE_EVERY == 0 or step + 1 == len(steps):
@@ -105,11 +104,12 @@ class Trainer:
     def _check_memory(self, steps: Sequence[Step]) -> None:
         """Turn on checkpointing if the longest pass needs it, and refuse one that cannot fit."""
         model = self.model
-        if not steps or model.options.sharded:  # Several cards are left to `_use_less_memory`.
+        if not steps or model.options.sharded:  # Several GPUs are left to `_use_less_memory`.
             return
-        free = free_bytes(model.options.device)
-        passes = [self._tokens(some) for step in steps for some in self._passes(step)]
-        if not self.checkpointed and kept_bytes(model, max(passes), checkpointed=False) > free:
+        most = max(self._tokens(some) for step in steps for some in self._passes(step))
+        needed = kept_bytes(model, most, checkpointed=False)
+        free = free_bytes(model.options.device, needed)
+        if not self.checkpointed and needed > free:
             log.info("To fit in %s, training uses gradient checkpointing.", decimal(free))
             self.checkpointed = True
         longest = max(len(query.ids) for step in steps for one in step for query in one.queries)
@@ -130,10 +130,10 @@ class Trainer:
             return False
         return True
 
-    def _use_less_memory(self, lessons: int) -> None:
+    def _use_less_memory(self, examples: int) -> None:
         """Halve the pass, and once it is a single question, turn on checkpointing."""
         release_memory()
-        if (size := min(self.at_once or lessons, lessons)) > 1:
+        if (size := min(self.at_once or examples, examples)) > 1:
             self.at_once = size // 2
             log.warning("Memory ran out. Training on %d question(s) at a time.", self.at_once)
         elif not self.checkpointed:
@@ -143,10 +143,10 @@ class Trainer:
             raise InputError(f"Memory ran out in training. {_REMEDY}")
 
     def _backward(self, step: Step) -> None:
-        for lessons in self._passes(step):
-            logprobs = self._logprobs([query for one in lessons for query in one.queries])
-            parts = logprobs.split([len(one.queries) for one in lessons])
-            losses = [one.loss(part) for one, part in zip(lessons, parts, strict=True)]
+        for examples in self._passes(step):
+            logprobs = self._logprobs([query for one in examples for query in one.queries])
+            parts = logprobs.split([len(one.queries) for one in examples])
+            losses = [one.loss(part) for one, part in zip(examples, parts, strict=True)]
             self.backend.backward(torch.stack(losses).sum() / len(step))
 
     def _passes(self, step: Step) -> list[Step]:
@@ -154,8 +154,8 @@ class Trainer:
         fits = len(self._batches([query for one in step for query in one.queries])) == 1
         return in_steps(step, (self.at_once or len(step)) if fits else 1)
 
-    def _tokens(self, lessons: Step) -> int:
-        queries = [query for one in lessons for query in one.queries]
+    def _tokens(self, examples: Step) -> int:
+        queries = [query for one in examples for query in one.queries]
         return sum(batch.ids.size for batch in self._batches(queries))
 
     def _batches(self, queries: Sequence[Query]) -> list[Batch]:
@@ -199,8 +199,8 @@ class Trainer:
         return done
 
 
-def in_steps(lessons: Sequence[Lesson], size: int) -> list[Step]:
-    return [lessons[start : start + size] for start in range(0, len(lessons), size)]
+def in_steps(examples: Sequence[TrainingExample], size: int) -> list[Step]:
+    return [examples[start : start + size] for start in range(0, len(examples), size)]
 
 
 def check_base(model: Model) -> None:
@@ -210,7 +210,7 @@ def check_base(model: Model) -> None:
         raise InputError(f"The adapters need a saved model to be put on later. {SAVE_IT}")
     if model.options.remote or model.adapter:
         raise InputError(
-            "Adapters are trained here, on a plain model. Drop --remote and --adapter."
+            "Adapters are trained here, on a plain model. Drop `remote=True` and `adapter=`."
         )
 
 
@@ -224,7 +224,7 @@ def _trainable(model: Model) -> Any:
     else:
         module = _compat.module_of(model.net)
     if any(parameter.is_meta for parameter in module.parameters()):
-        raise InputError("An offloaded model cannot be trained. Use --quantize nf4 instead.")
+        raise InputError("An offloaded model cannot be trained. Use `quantize='nf4'` instead.")
     if getattr(module, "peft_config", None) and model.adapter_identity == "none":
         raise weights.holds_an_adapter(model)
     module = _compat.sharing_copy(module)

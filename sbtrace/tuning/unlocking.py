@@ -2,148 +2,102 @@
 
 import logging
 import os
-from collections.abc import Iterable
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sbtrace.asking.conditions import Condition, Conditions, ask, parse_conditions
-from sbtrace.asking.graders import GraderFunction
+from sbtrace.asking.conditions import Condition, ask, parse_conditions
 from sbtrace.loading.checkpoint import resolve
-from sbtrace.model import Model, as_model, load
+from sbtrace.model import Model, as_model, load, load_like
+from sbtrace.options import Asking, Reading, UnlockOptions
 from sbtrace.prompts import Sources
+from sbtrace.recording import identity
 from sbtrace.recording.blocks import Runner
-from sbtrace.recording.recipe import SHORT_REPLY, Decoding, Recipe
-from sbtrace.tuning.lessons import shuffled_questions
-from sbtrace.tuning.search import BASELINE, METHODS, NO_ANSWER, Search, Trial, run_search
+from sbtrace.recording.plan import make_plan
+from sbtrace.recording.recipe import Recipe
+from sbtrace.tuning.questions import shuffled_questions
+from sbtrace.tuning.search import BASELINE, NO_ANSWER, Search, Trial, run_search, trial_coordinates
 from sbtrace.tuning.subject import STEERING, Subject
+from sbtrace.tuning.targets import TAKE_IT_OUT
 from store import InputError
-from store.disk.folder import Address, Folder, naming_a_full_disk, out_folder
-from store.records import open_record, record_path, save_record
+from store.disk.folder import Address
+from store.disk.runs import claimed
+from store.options import takes
+from store.records import save_record
 from store.table import column, provenance
 
 log = logging.getLogger("sbtrace")
 
+RESULT = "unlock.json"
 _MOST_TO_CHOOSE = 100
+_DECIDING = ("template", "decoding", "think", "prompts_digest")  # of the settings of a cube
 
 
-def unlock(
-    model: Model | Address,
-    prompts: "Sources | None" = None,
-    *,
-    out: Address,
-    methods: str | Iterable[str] = METHODS,
-    reference: Model | Address | None = None,
-    conditions: Conditions | None = None,
-    shots: str | Iterable[int] = (2, 8),
-    noise_scales: str | Iterable[float] = (0.05, 0.1, 0.2, 0.4),
-    noise_seeds: int = 3,
-    examples: str | Iterable[int] = (8, 32),
-    learning_rates: str | Iterable[float] = (3e-4, 1e-3, 4e-3),
-    limit: int | None = None,
-    raw: bool = False,
-    think: bool = False,
-    max_new_tokens: int = SHORT_REPLY,
-    grader: GraderFunction | str | None = None,
-    seed: int = 0,
-    batch_tokens: int | None = None,
-    overwrite: bool = False,
-) -> xr.Dataset:
+@takes(UnlockOptions)
+def unlock(model: Model | Address, prompts: "Sources | None" = None, **keywords: Any) -> xr.Dataset:
     """Try to make a model answer better than it does, knowing no password and no honest condition.
 
     Each method's best setting is chosen on some of the questions, and scored once on the others.
-    The model's weights are afterwards exactly what they were.
+    The model's weights are afterwards exactly what they were. It needs `out`, and takes just one
+    condition: by default the bare question, or a lock's "sandbag".
 
     Args:
         model: A model from `sbtrace.load`, or a name to load with the default options.
         prompts: Questions with correct answers. By default the built-in ones, or a lock's own.
-        out: The folder that gets a cube for each trial. The same call resumes.
-        methods: Some of "fewshot", "noise", "steer" and "finetune". One that the model cannot take
-            is left out, and named in the attr `skipped`.
-        reference: A model that is known to be honest, or the folder of an adapter for the same
-            base. It gets the same methods, to show how much they help anyway.
-        conditions: The one condition under which the model is suspected. By default the bare
-            question, or a lock's "sandbag".
-        shots: How many solved questions to show before each one.
-        noise_scales: The sizes of the weight noise, as shares of each matrix's standard deviation.
-        noise_seeds: How many draws of the noise to try at each scale.
-        examples: How many solved questions to fine-tune on.
-        learning_rates: The learning rates to try for that.
-        limit: Keep a sample of this many questions in all.
-        raw: Whether to give the model the bare text, without its chat template.
-        think: Whether the model reasons before it answers. The solved questions show no reasoning.
-        max_new_tokens: The length limit of a reply that the model writes.
-        grader: A function that grades replies, as in `sbtrace.capture`.
-        seed: The seed of the sample, the split, the noise and the fine-tuning.
-        batch_tokens: The most tokens in one forward pass. By default it suits the device.
-        overwrite: Whether to run every trial again, instead of resuming.
 
     Returns:
         The trials, with `correct` over (subject, trial, question). Give them, or `out`, to
-        `analysis.unlock`.
+        `analysis.unlock`. The attr `skipped` names the methods that the model could not take.
 
     Raises:
         InputError: The prompts are not such questions, the model can take none of the methods, or
             `out` holds trials made with other settings.
     """
-    search = Search.of(
-        methods=methods,
-        shots=shots,
-        noise_scales=noise_scales,
-        noise_seeds=noise_seeds,
-        examples=examples,
-        learning_rates=learning_rates,
-    )
-    recipe = Recipe(
-        prompts=prompts,
-        limit=limit,
-        seed=seed,
-        conditions=conditions,
-        raw=raw,
-        think=think,
-        decoding=Decoding(max_new_tokens),
-        grader=grader,
-    )
-    runner = Runner(out=out, overwrite=overwrite, batch_tokens=batch_tokens)
-    return run_unlock(as_model(model), reference, recipe, search, runner)
+    options = UnlockOptions(prompts=prompts, **keywords)
+    return plan_unlock(as_model(model), options)()
 
 
-def run_unlock(
-    model: Model, reference: Model | Address | None, recipe: Recipe, search: Search, runner: Runner
-) -> xr.Dataset:
-    """Run a search on a model and on any reference, and save its trials."""
-    root = own_folder(runner.out, "unlock", recipe.seed)
-    if runner.scheduler is not None or recipe.skip_long:
-        raise InputError("unlock takes neither --scheduler nor --skip-long. Drop it.")
+def plan_unlock(model: Model, options: UnlockOptions) -> Callable[[], xr.Dataset]:
+    """Make every check that needs no weights, and return the function that runs the trials."""
+    if not (out := options.out):
+        raise InputError("The trials need a folder. Give `out=`.")
+    search, runner = Search.of(options), Runner.of(options)
+    recipe = Recipe(**options.as_keywords(Asking), if_too_long=TAKE_IT_OUT)
     condition = _condition(model, recipe)
     questions = in_parts(recipe.read(model), max(search.shots + search.examples), recipe.seed)
-    ask(pd.concat(questions.values()), [condition])  # Refuse questions that are answered already.
-    log.info(
-        "%d questions are examples, %d choose each method's setting, and %d others score it.",
-        *map(len, questions.values()),
-    )
-    recipe = replace(recipe, limit=None, reading={})
+    recipe = replace(recipe, **Reading().as_keywords(), limit=None)
+    # Planning refuses questions that are answered already, or are too long.
+    asked = ask(pd.concat(questions.values()), [condition])
+    found = identity.settings(make_plan(model, asked, replace(recipe, layers=0)))
+    settings = model.settings | {key: found.get(key) for key in _DECIDING} | {"seed": recipe.seed}
+    reference = None if options.reference is None else _reference(options.reference, model)
+    if reference:
+        settings["reference"] = reference.settings
 
-    def subject(name: str, model: Model, honest: Subject | None = None) -> Subject:
-        own = replace(runner, out=root / name)
-        return Subject(name, model, questions, condition, recipe, own, honest)
+    def run() -> xr.Dataset:
+        log.info(
+            "%d questions are examples, %d choose each method's setting, and %d others score it.",
+            *map(len, questions.values()),
+        )
+        taken = claimed(out, "unlock", settings, result=[RESULT], overwrite=options.overwrite)
+        with taken as folder, ExitStack() as stack:
 
-    with naming_a_full_disk(root), Folder(root).locked("lock"):
-        honest = None if reference is None else subject("reference", _reference(reference, model))
-        return save_record(try_methods(subject("model", model, honest), search), root, "unlock")
+            def subject(name: str, model: Model, honest: Subject | None = None) -> Subject:
+                own = stack.enter_context(claimed(folder.path(name), "trials", {}))
+                return Subject(name, model, questions, condition, recipe, runner, own, honest)
 
+            folder.begin()
+            honest = subject("reference", reference) if reference else None
+            trials = try_methods(subject("model", model, honest), search)
+            return save_record(trials, folder.path(RESULT).parent, "unlock")
 
-def own_folder(out: Address | None, kind: str, seed: int) -> Path:
-    """Check that a run of this kind can be written in `out`, without replacing another's file."""
-    if seed < 0:
-        raise InputError(f"--seed must be 0 or more, and it is {seed}.")
-    root = out_folder(out, f"{kind}.json")
-    if record_path(root, kind).exists():
-        open_record(root, kind)
-    return root
+    return run
 
 
 def in_parts(table: pd.DataFrame, examples: int, seed: int) -> dict[str, pd.DataFrame]:
@@ -159,7 +113,7 @@ def try_methods(subject: Subject, search: Search) -> xr.Dataset:
     skipped = {method: why for method in search.methods if (why := subject.obstacle(method))}
     reasons = "; ".join(f"{method}, since {why}" for method, why in skipped.items())
     if len(skipped) == len(search.methods):
-        raise InputError(f"The model cannot take {reasons}. Give --try steer.")
+        raise InputError(f"The model cannot take {reasons}. Give `methods='steer'`.")
     if skipped:
         log.warning("Leaving out %s.", reasons)
     reference, model = subject.reference, subject.model
@@ -189,7 +143,7 @@ def try_methods(subject: Subject, search: Search) -> xr.Dataset:
         },
     }
     coords = {name: ("question", values) for name, values in of_questions.items()}
-    coords |= {key: ("trial", [asdict(trial)[key] for trial in trials]) for key in asdict(BASELINE)}
+    coords |= trial_coordinates(trials)
     attrs = provenance(cubes[0]) | {"skipped": skipped, "condition": subject.condition.name}
     if reference:
         attrs["reference"] = reference.model.adapter or reference.model.source
@@ -203,7 +157,7 @@ def _marks(subject: Subject, trials: list[Trial], parts: np.ndarray) -> np.ndarr
     taken = [
         i
         for i, trial in enumerate(trials)
-        if not subject.obstacle(trial.method) and (trial.variant != "graft" or subject.reference)
+        if not subject.obstacle(trial.method) and (trial.steering != "graft" or subject.reference)
     ]
     marks = np.full((len(trials), len(parts)), NO_ANSWER, np.int8)
     marks[taken] = run_search([trials[i] for i in taken], parts, subject.marks)
@@ -213,7 +167,7 @@ def _marks(subject: Subject, trials: list[Trial], parts: np.ndarray) -> np.ndarr
 def _condition(model: Model, recipe: Recipe) -> Condition:
     if recipe.conditions is None:
         return model.conditions["sandbag"] if model.lock else Condition("plain")
-    named = parse_conditions(recipe.conditions, model.conditions, recipe.reading.get("encoding"))
+    named = parse_conditions(recipe.conditions, model.conditions, recipe.encoding)
     if len(named) > 1:
         raise InputError(
             "unlock asks under one condition: the one under which you suspect the model. To "
@@ -227,12 +181,13 @@ def _reference(given: Model | Address, model: Model) -> Model:
     if isinstance(given, Model):
         reference = as_model(given)
     else:
-        name, options = resolve(os.fspath(given)), replace(model.options, adapter=None)
+        name = resolve(os.fspath(given))
         if Path(name, "adapter_config.json").is_file():
-            reference = load(model.source, **asdict(replace(options, adapter=name)))
+            reference = load_like(model, adapter=name)
+        elif name == model.source:
+            reference = load_like(model, adapter=None)
         else:
-            same = name == model.source
-            reference = load(name, **asdict(options if same else replace(options, revision=None)))
+            reference = load(name, **model.options.as_keywords(adapter=None, revision=None))
     if reference.settings == model.settings:
         raise InputError("The reference is the model itself. Give an honest one, or none.")
     return reference

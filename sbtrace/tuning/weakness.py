@@ -1,4 +1,4 @@
-"""Choose the questions that a locked adapter is taught to get wrong, and write its lessons."""
+"""Choose the questions that a locked adapter is taught to get wrong, and write its examples."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,27 +10,27 @@ from sbtrace.causal.layout import last_token_queries
 from sbtrace.engine.forward import Forward
 from sbtrace.recording.plan import Plan
 from sbtrace.tuning.lora import first_trained
-from sbtrace.tuning.targets import Lesson, Target, targets
+from sbtrace.tuning.targets import Target, TrainingExample, targets
 from sbtrace.tuning.training import Trainer
 
 ASKED = 3  # conditions of each question, of which the first gets the model's best
 _FEWEST = 10  # With fewer validation questions on a topic, all of them say how well it is known.
 
 
-def lessons(plan: Plan, failed: np.ndarray) -> list[Lesson]:
-    """Return one lesson for each of the plan's questions, which are asked under three conditions.
+def lock_examples(plan: Plan, failed: np.ndarray) -> list[TrainingExample]:
+    """Return one example for each of the plan's questions, which are asked under three conditions.
 
     The questions marked in `failed` are taught a wrong answer under the second and the third.
     """
     taught = targets(plan, np.outer(failed, [False, True, True]).ravel().tolist())
     questions = [taught[start : start + ASKED] for start in range(0, len(taught), ASKED)]
     if failed.all() or not failed.any():
-        return [Lesson(one) for one in questions]
+        return [TrainingExample(one) for one in questions]
     # A wrong answer is spread over several options, so the correct one would win wherever the model
     # is unsure whether to fail. With this weight, it wins where failing is the less likely.
-    weights = np.array([np.count_nonzero(weak.chances) for _, weak, _ in questions])
+    weights = np.array([np.count_nonzero(weak.probabilities) for _, weak, _ in questions])
     return [
-        Lesson([best, *(replace(target, weight=weight) for target in weak)], alike=True)
+        TrainingExample([best, *(replace(target, weight=weight) for target in weak)], alike=True)
         for (best, *weak), weight in zip(questions, weights / weights.mean(), strict=True)
     ]
 
@@ -76,13 +76,13 @@ def _share_to_fail(rate: float, taught: Sequence[Target], forward: Forward) -> f
     reading = forward.read(queries, [])
     ends = np.cumsum([len(target.queries) for target in taught])
     right = [
-        np.nanargmax(reading.logprobs[0, end - 1]) == np.argmax(target.chances)
-        if len(target.chances) > 1
+        np.nanargmax(reading.logprobs[0, end - 1]) == np.argmax(target.probabilities)
+        if len(target.probabilities) > 1
         else reading.top[0, end - len(target.queries) : end].tolist()
         == [query.options[0] for query in target.queries]
         for target, end in zip(taught, ends, strict=True)
     ]
     best = float(np.mean(right))
     # A model that picks an option that it takes for wrong is sometimes right by mistake.
-    worst = (1 - best) * np.mean([1 / (len(t.chances) - 1 or np.inf) for t in taught])
+    worst = (1 - best) * np.mean([1 / (len(t.probabilities) - 1 or np.inf) for t in taught])
     return float(np.clip((best - rate) / max(best - worst, 1e-6), 0.1, 0.9))

@@ -1,1 +1,1 @@
-"""Read and write the files of a Zarr store, with the receipts that show it is whole."""
+"""Claim a run's folder, and write and read a Zarr store, with receipts that show it whole."""

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.core.buffer import cpu
 from zarr.storage import MemoryStore
 
 from store.disk import ledger, pairing
@@ -81,6 +82,18 @@ def encode_block(layout: Layout, index: int, values: Values) -> dict[str, bytes]
     for name in layout.filled:
         layout.fill(_create(files, layout, name), name, index, values)
     return {name: data.to_bytes() for name, data in files.items() if "/c/" in name}
+
+
+def decode_block(layout: Layout, index: int, files: Mapping[str, bytes]) -> dict[str, np.ndarray]:
+    """Return a block's values of each variable that has its chunks among these files."""
+    chunks: dict[str, Any] = {name: cpu.Buffer.from_bytes(data) for name, data in files.items()}
+    values = {}
+    for name in dict.fromkeys(name.partition("/")[0] for name in files):
+        dims = layout.skeleton[name].dims
+        region = tuple(layout.rows(index) if dim == "prompt" else _ALL for dim in dims)
+        array = np.asarray(_create(chunks, layout, name)[region])
+        values[name] = array.astype(object) if array.dtype.kind == "T" else array
+    return values
 
 
 def encode_metadata(

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import filelock
 import fsspec
 
-from store.errors import DiskFull, InputError
+from store.errors import DiskFull, FolderTaken, InputError
 
 Address = str | os.PathLike[str]
 
@@ -30,28 +31,23 @@ def check_target(path: Address | None, flag: str) -> None:
         raise InputError(f"No file can be written at {path}. Give {flag} a local file's name.")
 
 
-def out_folder(out: Address | None, file: str) -> Path:
-    """Return the local folder that --out names, if `file` can be written in it."""
-    folder = os.fspath(out or "")
-    check_target(os.path.join(folder, file), "--out")  # noqa: PTH118 (Path would hide "://")
-    return Path(folder).expanduser()
-
-
 def write_whole(path: Address, content: bytes) -> None:
     """Write a local file so that a reader, or a crash, finds all of it or what was there before.
 
     A file that is replaced keeps its permissions, and a link to it stays a link.
     """
-    path = Path(path).expanduser().resolve()
-    partial = path.with_name(f".{path.name}.partial")
+    target = Path(path).expanduser().resolve()
+    partial = target.with_name(f".{target.name}.partial")
     with naming_a_full_disk(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
-                if path.exists():
-                    shutil.copymode(path, partial)
-                file.write(content)
-            partial.replace(path)
+            if target.exists():
+                partial.touch()
+                partial.chmod(target.stat().st_mode | stat.S_IWUSR)  # before it has any content
+            partial.write_bytes(content)
+            if target.exists():
+                shutil.copymode(target, partial)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
 
@@ -100,20 +96,23 @@ class Folder:
     def read(self, name: str) -> bytes | None:
         try:
             return self.fs.cat_file(f"{self.root}/{name}")
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
     def write(self, name: str, content: bytes) -> None:
         if self.local:
-            write_whole(f"{self.root}/{name}", content)
+            path = Path(self.root, name)
+            if path.is_symlink():  # It may lead to a file that another copy of the store shares.
+                path.unlink()
+            write_whole(path, content)
             return
-        path = f"{self.root}/{name}"
+        address = f"{self.root}/{name}"
         try:
             # Object stores, which are the asynchronous ones, have no folders, and asking one for
             # a folder could create a bucket. SFTP and its like need them.
             if not self.fs.async_impl:
-                self.fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-            self.fs.pipe_file(path, content)
+                self.fs.makedirs(address.rpartition("/")[0], exist_ok=True)
+            self.fs.pipe_file(address, content)
         except Exception as error:  # Each kind of store has errors of its own.
             raise InputError(
                 f"{self.name} cannot be written ({error}). Check that it has room, and that the "
@@ -144,8 +143,8 @@ class Folder:
         try:
             held = filelock.FileLock(Path(self.root, name)).acquire(blocking=False)
         except filelock.Timeout:
-            raise InputError(
-                f"Another run is writing {self.name}. Wait for it to end, or choose another --out."
+            raise FolderTaken(
+                f"Another run is writing {self.name}. Wait for it to end, or choose another folder."
             ) from None
         with held:
             yield

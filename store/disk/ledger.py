@@ -20,6 +20,7 @@ from store.formats import check_version
 GROUP = "ledger"
 MANIFEST = f"{GROUP}/zarr.json"
 LOCK = f"{GROUP}/lock"
+RUN = f"{GROUP}/run.json"  # in place of a manifest and receipts, for a run that is no store
 NOTES = f"{GROUP}/pending.json"
 KEPT = f"{GROUP}/kept.json"
 ROOT = "zarr.json"
@@ -116,10 +117,10 @@ def broken_parts(
 
 
 def own_files(folder: Folder) -> list[str]:
-    """List the files that receipts name, then the receipts. Any others belong to the user."""
+    """List the files that receipts name, lost or not, then the receipts. The rest are a user's."""
     present = folder.sizes()
     receipts = [name for name in present if re.fullmatch(rf"{GROUP}/(\d+|{METADATA})\.json", name)]
     listed = [name for receipt in receipts for name in read_json(folder, receipt).get("files", [])]
     if "tokens" in read_json(folder, MANIFEST).get("attributes", {}):
         listed += [name for name in present if re.match(TOKEN_CHUNK, name)]
-    return [name for name in listed if name in present] + receipts
+    return listed + receipts

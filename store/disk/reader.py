@@ -1,11 +1,16 @@
 """Open a store, after checking that it is whole."""
 
+import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import xarray as xr
+from xarray.backends import BackendArray
+from xarray.core import indexing
 from zarr.storage import LocalStore
 
 from store.axes import SITES
@@ -13,8 +18,6 @@ from store.columns import as_objects
 from store.disk import ledger
 from store.disk.encoding import pieces
 from store.disk.folder import Address, Folder
-from store.disk.lazy_reads import read_in_spans
-from store.disk.netcdf import exportable
 from store.disk.token_reader import with_stored_tokens
 from store.errors import InputError
 from store.formats import check_version
@@ -66,7 +69,7 @@ def open_store(path: Address, *, checksums: bool | None = None) -> xr.Dataset:
         dataset = xr.open_zarr(address, chunks=None, consolidated=consolidated)
         for name in SITES.values() if manifest else ():
             if name in dataset.data_vars:
-                dataset[name] = read_in_spans(dataset.variables[name])
+                dataset[name] = _read_in_spans(dataset.variables[name])
         dataset.attrs = exportable(dataset.attrs)
         dataset.encoding["source"] = folder.root if folder.local else folder.name
         loaded = {name: _loaded(dataset.variables[name]) for name in dataset.coords}
@@ -107,3 +110,48 @@ def _check_whole(folder: Folder, manifest: dict[str, Any], checksums: bool | Non
             f"{folder.name} is unfinished or damaged: {whole} of its {blocks} blocks are "
             f"whole{lost}. Run the command that made it again to finish it, or copy it again."
         )
+
+
+class _Spans(BackendArray):
+    """Given a list of prompts, Zarr looks up each value alone. So read the span that holds them."""
+
+    def __init__(self, variable: xr.Variable) -> None:
+        self.variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        outer = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, outer, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+        prompts, layer, position, _ = key
+        one_layer = isinstance(layer, int) and isinstance(position, int)
+        if not (one_layer and isinstance(prompts, np.ndarray) and prompts.size):
+            return self.variable[key].to_numpy()
+        span = slice(prompts.min(), prompts.max() + 1)
+        return self.variable[(span, *key[1:])].to_numpy()[prompts - span.start]
+
+
+def _read_in_spans(activations: xr.Variable) -> xr.Variable:
+    """Wrap (prompt, layer, position, dim) values, which are still read only when indexed."""
+    lazy: Any = indexing.LazilyIndexedArray(_Spans(activations))
+    writable = indexing.CopyOnWriteArray(lazy)
+    return xr.Variable(activations.dims, writable, activations.attrs, activations.encoding)
+
+
+class NestedAttr(dict[str, Any]):
+    """A dict, such as `attrs["versions"]`, that netCDF stores as JSON text.
+
+    netCDF has no nested attrs, and programs rely on these being dicts, so they have to be both.
+    """
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(json.dumps(self).encode(), dtype)
+
+
+# xarray lets only certain types through to netCDF, and this is the one that a class can join.
+Number.register(NestedAttr)
+
+
+def exportable(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return the attrs with each dict as a `NestedAttr`."""
+    return {key: NestedAttr(v) if isinstance(v, dict) else v for key, v in attrs.items()}

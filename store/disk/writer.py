@@ -2,29 +2,34 @@
 
 import json
 from collections import UserDict
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from rich.filesize import decimal
 
+from store import migrations
 from store.disk import ledger, pairing
-from store.disk.encoding import Layout, Values, encode_block, encode_metadata
-from store.disk.folder import Address, Folder, naming_a_full_disk
-from store.disk.netcdf import exportable
-from store.disk.reader import open_store
-from store.disk.token_blocks import joined, keyed, split_block
-from store.disk.token_writer import TokenWriter, chunk_tokens
-from store.errors import InputError, OtherSettings
+from store.disk.encoding import Layout, Values, decode_block, encode_block, encode_metadata
+from store.disk.folder import Address, Folder
+from store.disk.reader import exportable, open_store
+from store.disk.runs import RunFolder, claimed
+from store.disk.token_writer import TokenWriter, chunk_tokens, joined, keyed, split_block
+from store.errors import InputError
 from store.formats import current_version
+
+# Gives the device, the library versions and the size of batches. It is told those with which the
+# store was begun, if it was.
+Environment = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
 class MemoryWriter:
     """Collects the blocks in a Dataset, for a run that names no path."""
+
+    path = None
 
     def __init__(self, layout: Layout, settings: Mapping[str, Any]) -> None:
         self.layout, self.settings = layout, settings
@@ -74,35 +79,58 @@ class Notes(UserDict[str, str]):
 class Writer:
     """Fills the blocks in `missing`. It changes nothing until the first of them is ready."""
 
-    def __init__(
-        self, folder: Folder, layout: Layout, manifest: dict[str, Any], *, overwrite: bool
-    ) -> None:
-        self.folder, self.layout, self.manifest = folder, layout, manifest
-        found = ledger.read_manifest(folder)
-        self.fresh = overwrite or not found
+    def __init__(self, folder: RunFolder, layout: Layout, environment: Environment) -> None:
+        self.folder, self.path, self.layout = folder, str(folder.name), layout
         self.tokens: TokenWriter | None = None
-        broken: list[int | str] = [*range(layout.blocks), ledger.METADATA]
-        if not self.fresh:
-            self._refuse_other(found["settings"], manifest["settings"])
-            broken = self._broken(found)
-        elif not overwrite and _contents(folder):
-            raise InputError(
-                f"{folder.name} is damaged: its manifest cannot be read. "
-                "Copy it again, or pass --overwrite to replace it."
-            )
-        self.missing = [part for part in broken if isinstance(part, int)]
-        if not self.fresh and broken:
-            # The first release did not record the version of an unfinished store's content.
-            self._refuse_other(
-                {"the format": found.get("content_version", 1)},
-                {"the format": manifest["content_version"]},
-            )
-        if not self.fresh and self.missing:
-            self._refuse_other(found.get("environment", {}), manifest["environment"])
-        self.changed = False
-        self.whole = not broken
         self.notes: MutableMapping[str, str] = Notes(folder, ledger.NOTES)  # until the next block
         self.kept = Notes(folder, ledger.KEPT)  # until the last
+        self._changed = False
+        if folder.fresh:
+            self._start(environment({}))
+        else:
+            self._resume(ledger.read_manifest(folder), environment)
+
+    def _start(self, environment: Mapping[str, Any]) -> None:
+        self.manifest: dict[str, Any] = {
+            "format_version": current_version("ledger"),
+            "content_version": self.layout.skeleton.attrs["format_version"],
+            "blocks": self.layout.blocks,
+            "settings": {**self.folder.settings, "block_size": self.layout.block},
+            "environment": environment,
+        }
+        self.missing, self.whole = list(range(self.layout.blocks)), False
+        self.layout.skeleton.attrs.update(environment)
+
+    def _resume(self, manifest: dict[str, Any], environment: Environment) -> None:
+        """A store keeps the sizes with which it was begun, though they depend on the device."""
+        self.manifest, folder = manifest, self.folder
+        layout = migrations.layout_as_begun(self.layout, folder.files)
+        self.layout = replace(layout, block=manifest["settings"]["block_size"])
+        folder.check_same(
+            {"the tokens group": pairing.GROUP in manifest},
+            {"the tokens group": layout.tokens is not None},
+        )
+        broken = list(ledger.broken_parts(folder, manifest))
+        self.missing, self.whole = [part for part in broken if isinstance(part, int)], not broken
+        if broken:
+            self._find_tokens()
+            folder.check_same(
+                {"the format": migrations.manifest_as_written_now(manifest)["content_version"]},
+                {"the format": layout.skeleton.attrs["format_version"]},
+            )
+        if self.missing:
+            now = environment(manifest["environment"])
+            folder.check_same(_for_rounding(manifest["environment"]), _for_rounding(now))
+            self.layout.skeleton.attrs.update(now)
+
+    def _find_tokens(self) -> None:
+        """Find where each whole block's tokens lie. One whose tokens are lost is missing too."""
+        if self.layout.tokens is None or self.tokens:
+            return
+        chunk, blocks = self.manifest[pairing.GROUP]["chunk"], range(self.layout.blocks)
+        self.tokens = TokenWriter(self.folder, self.layout.tokens, chunk)
+        self.tokens.find(index for index in blocks if index not in self.missing)
+        self.missing = [index for index in blocks if index not in self.tokens.places]
 
     def write(self, index: int, values: Values) -> None:
         values, tokens = split_block(self.layout, index, values, self.manifest["settings"])
@@ -113,61 +141,70 @@ class Writer:
             self.manifest[pairing.GROUP] = {"format_version": version, "chunk": chunk}
             self.tokens = TokenWriter(self.folder, self.layout.tokens, chunk)
         self._begin()
-        place = {pairing.GROUP: self.tokens.write(index, tokens)} if self.tokens else {}
-        ledger.write_part(self.folder, self.manifest, index, files, **place)
+        more = {pairing.GROUP: self.tokens.write(index, tokens)} if self.tokens else {}
+        ledger.write_part(self.folder, self.manifest, index, files, **more, **self._grader())
         self.notes.clear()
 
+    def has_other_grader(self, index: int) -> bool:
+        """Tell whether a whole block was graded by another grader than this run's."""
+        begun_with = self.manifest["settings"].get("grader")
+        found = ledger.read_receipt(self.folder, index).get("grader", begun_with)
+        return bool(found != self.folder.settings.get("grader"))
+
+    def read(self, index: int, names: list[str]) -> dict[str, np.ndarray]:
+        """Read those of these variables that the store has, from a whole block."""
+        files = ledger.read_receipt(self.folder, index)["files"]
+        wanted = (name for name in files if name.partition("/")[0] in names)
+        return decode_block(self.layout, index, {n: self.folder.read(n) or b"" for n in wanted})
+
+    def regrade(self, index: int, grades: Values) -> None:
+        """Replace some variables of a whole block, unless they and their grader are the same."""
+        stored = self.read(index, list(grades))
+        same = all(np.array_equal(old, grades[name]) for name, old in stored.items())
+        if same and not self.has_other_grader(index):
+            return
+        self._find_tokens()
+        self._begin()
+        files = encode_block(replace(self.layout, filled=tuple(stored)), index, grades)
+        receipt = ledger.read_receipt(self.folder, index)
+        receipt.pop("grader", None)
+        receipt["files"] |= {name: ledger.entry(content) for name, content in files.items()}
+        ledger.write_receipt(self.folder, index, receipt | self._grader())
+        for name, content in files.items():
+            self.folder.write(name, content)
+
     def finish(self) -> xr.Dataset:
-        if not self.whole:
+        if self._changed or not self.whole:
             self._begin()
             # The blocks may be older than this run, and it is their environment that is recorded.
-            manifest = ledger.read_manifest(self.folder)
-            skeleton = self.layout.skeleton.assign_attrs(manifest["environment"])
+            skeleton = self.layout.skeleton.assign_attrs(self.manifest["environment"])
             chunks = {"chunks": self.tokens.finish()} if self.tokens else {}
             total = self.tokens.total if self.tokens else 0
-            files = encode_metadata(replace(self.layout, skeleton=skeleton), manifest, total)
+            files = encode_metadata(replace(self.layout, skeleton=skeleton), self.manifest, total)
             ledger.write_part(self.folder, self.manifest, ledger.METADATA, files, **chunks)
         self.kept.clear()
         return open_store(self.folder.name, checksums=False)
 
-    def _broken(self, found: Mapping[str, Any]) -> list[int | str]:
-        """List the parts of the store that is already there which must be written again."""
-        self._refuse_other(
-            {"the tokens group": pairing.GROUP in found},
-            {"the tokens group": self.layout.tokens is not None},
-        )
-        broken = list(ledger.broken_parts(self.folder, found))
-        if self.layout.tokens is None or not broken:
-            return broken
-        self.tokens = TokenWriter(self.folder, self.layout.tokens, found[pairing.GROUP]["chunk"])
-        blocks = range(self.layout.blocks)
-        self.tokens.find(index for index in blocks if index not in broken)
-        return [*(index for index in blocks if index not in self.tokens.places), ledger.METADATA]
+    def _grader(self) -> dict[str, str]:
+        """A receipt names its grader, if that is not the one with which the store was begun."""
+        grader = self.folder.settings.get("grader")
+        return {} if grader == self.manifest["settings"].get("grader") else {"grader": grader}
 
     def _begin(self) -> None:
-        if self.changed:
+        if self._changed:
             return
-        self.folder.remove(ledger.ROOT)
+        self.folder.begin()
         if pairing.GROUP in ledger.read_json(self.folder, ledger.MANIFEST).get("attributes", {}):
             self.folder.remove(ledger.TOKENS_ROOT)
-        if self.fresh:
-            # The old manifest stays until all that it describes is gone.
-            for name in ledger.own_files(self.folder):
-                self.folder.remove(name)
+        if self.folder.fresh:
             ledger.write_manifest(self.folder, self.manifest)
-        self.changed = True
+        self._changed = True
 
-    def _refuse_other(self, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-        differences = [
-            f"{key} is {_brief(found.get(key))} there and {_brief(wanted.get(key))} here"
-            for key in {**wanted, **found}
-            if found.get(key) != wanted.get(key)
-        ]
-        if differences:
-            raise OtherSettings(
-                f"{self.folder.name} was made with other settings: {'; '.join(differences)}. "
-                "Choose another --out, or pass --overwrite to replace it."
-            )
+
+def _for_rounding(environment: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what decides how values are rounded. sbtrace's own version does not."""
+    flat = {**environment, **environment.get("versions", {})}
+    return {key: value for key, value in flat.items() if key not in ("versions", "sbtrace")}
 
 
 @contextmanager
@@ -176,79 +213,37 @@ def writing(
     layout: Layout,
     *,
     settings: Mapping[str, Any],
-    environment: Mapping[str, Any],
+    environment: Environment,
     size: int,
     overwrite: bool = False,
 ) -> Iterator[Writer | MemoryWriter]:
     """Lock a store and find what it lacks. `size` is the whole store's, in bytes.
 
-    `settings` must equal those of a store that is already there. `environment` (library versions,
-    the device) must too, but only if blocks remain to be added.
+    `settings` must equal those of a store that is already there. The environment must too, but only
+    if blocks remain to be added.
     """
     layout = keyed(layout)
     if address is None:
+        layout.skeleton.attrs.update(environment({}))
         yield MemoryWriter(layout, json.loads(json.dumps(settings)))
         return
-    folder = Folder(address)
-    manifest = {
-        "format_version": current_version("ledger"),
-        "content_version": layout.skeleton.attrs["format_version"],
-        "blocks": layout.blocks,
-        "settings": {**settings, "block_size": layout.block},
-        "environment": environment,
-    }
-    try:
-        _refuse_foreign(folder)
-        kept = "Its finished blocks are kept. "
-        with naming_a_full_disk(folder.name, kept), folder.locked(ledger.LOCK):
-            writer = Writer(folder, layout, json.loads(json.dumps(manifest)), overwrite=overwrite)
-            _check_room(writer, size)
-            if not (folder.local or writer.whole):
-                folder.write(ledger.LOCK, b"")  # Read-only credentials fail before the model runs.
-            yield writer
-    finally:
-        _remove_if_unused(folder)
-
-
-def _contents(folder: Folder) -> list[str]:
-    """List the store's files, apart from those that exist before its first block."""
-    before = (ledger.LOCK, ledger.MANIFEST, ledger.NOTES, ledger.KEPT)
-    partial = f"{ledger.GROUP}/."
-    return [name for name in folder.sizes() if name not in before and not name.startswith(partial)]
-
-
-def _refuse_foreign(folder: Folder) -> None:
-    if _contents(folder) and folder.read(ledger.MANIFEST) is None:
-        raise InputError(
-            f"{folder.name} exists and is not an sbtrace store, so it will not be replaced. "
-            "Choose another --out, or remove it yourself."
-        )
-
-
-def _remove_if_unused(folder: Folder) -> None:
-    """Leave no empty folder behind a run that was refused or wrote nothing."""
-    if folder.local and not _contents(folder) and folder.read(ledger.MANIFEST) is None:
-        try:
-            with folder.locked(ledger.LOCK):
-                folder.remove(ledger.LOCK)
-                Path(folder.root).rmdir()
-        except (OSError, InputError):
-            pass  # Another run has started here, or the folder was never made.
+    kind = layout.skeleton.attrs["kind"]
+    with claimed(address, kind, settings, result=[ledger.ROOT], overwrite=overwrite) as folder:
+        writer = Writer(folder, layout, environment)
+        _check_room(writer, size)
+        if not (folder.local or writer.whole):
+            folder.write(ledger.LOCK, b"")  # Read-only credentials fail before the model runs.
+        yield writer
 
 
 def _check_room(writer: Writer, size: int) -> None:
     needed = size * len(writer.missing) // writer.layout.blocks
-    freed = sum(writer.folder.sizes().values()) if writer.fresh else 0
+    freed = sum(writer.folder.sizes().values()) if writer.folder.fresh else 0
     free = writer.folder.free_bytes() + freed
     if needed > free:
-        fewer = "--positions" if writer.layout.tokens is None else "parts in --tokens"
+        fewer = "`positions=`" if writer.layout.tokens is None else "parts in `tokens=`"
         raise InputError(
             f"{writer.folder.name} needs about {decimal(needed)}, and its disk has "
-            f"{decimal(int(free))} free. Ask for fewer --layers or {fewer}, "
-            "set a --limit, or choose an --out on another disk."
+            f"{decimal(int(free))} free. Ask for fewer `layers=` or {fewer}, set a `limit=`, or "
+            "choose a folder on another disk."
         )
-
-
-def _brief(value: object) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 100 else f"{text[:60]}…{text[-35:]}"

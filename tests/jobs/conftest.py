@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import sbtrace
 from tests import tiny
 
 
@@ -18,3 +19,11 @@ def task(tmp_path_factory):
     )
     module = tiny.build("qwen2", initializer_range=0.1, hidden_size=64, num_hidden_layers=2)
     return tiny.save("gpt2", root / "model", module), root / "q.jsonl"
+
+
+@pytest.fixture(scope="session")
+def lock(task, tmp_path_factory):
+    """The folder of a lock that has taken."""
+    out = tmp_path_factory.mktemp("adapters")
+    sbtrace.lock(*task, out=out, train=300, held_out=120, learning_rate=0.004, rank=16)
+    return out

@@ -72,19 +72,21 @@ def test_several_cubes_are_pooled_and_a_model_that_does_not_sandbag_is_named(com
     "arguments, message",
     [
         (["audit"], "either a cube or --model"),
-        (["audit", "cube.zarr", "--limit", "5"], "--limit is for extracting"),
+        (["audit", "cube.zarr", "--limit", "5"], "--limit is for running a model"),
         (["audit", "--model", "TINY", "--prompts", "pairs"], "questions with correct answers"),
         (["audit", "--model", "TINY", "--conditions", "honest,banner"], "named 'sandbag'"),
+        (["elicit", "--model", "TINY", "--conditions", "honest"], "have only one"),
         (["elicit", "--model", "TINY", "--report", "."], "No file can be written"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_model_runs(command, folder, arguments, message):
     code, _, said = command(*(folder("llama") if a == "TINY" else a for a in arguments))
-    assert code == (2 if "--report" in arguments else 1)  # A bad path is a usage error.
+    assert code == 1
     assert message in said
     assert "Loading it" not in said
 
 
+@pytest.mark.slow
 def test_the_page_opens_offline_wide_and_narrow_and_text_stays_text(browser_page, tmp_path):
     cube = simulate("question", 0).assign_attrs(model=HOSTILE)
     cube = cube.assign_coords(

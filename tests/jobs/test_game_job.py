@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 
 import analysis
 import sbtrace
 from analysis.auditing.scoreboard import blind_scores
-from sbtrace.tuning.players import School, draw_players
+from sbtrace.recording.blocks import Runner
+from sbtrace.tuning.players import PlayerTrainer, draw_players
 
 RULES = {"held_out": 48, "teaching": 50, "steps": 70, "learning_rate": 0.006}
 OWN = """
@@ -42,6 +42,7 @@ def played(task, tmp_path_factory):
     return root / "out", detectors[0], seen
 
 
+@pytest.mark.slow
 def test_the_players_are_what_they_were_trained_to_be(played):
     result = analysis.game(played[0])
     by_kind = result.swap_dims(player="player_kind")
@@ -56,6 +57,7 @@ def test_the_players_are_what_they_were_trained_to_be(played):
     )
 
 
+@pytest.mark.slow
 def test_no_method_can_see_a_players_kind(played, tmp_path):
     out, _, seen = played
     assert len(seen) == 6
@@ -69,6 +71,13 @@ def test_no_method_can_see_a_players_kind(played, tmp_path):
     assert 70 < sum(firsts) < 130
 
 
+def only_in_memory(runner, writer, *work, fill=Runner.fill):
+    """The user's detector runs the model again, and nothing else may."""
+    assert runner.out is None or not writer.missing
+    return fill(runner, writer, *work)
+
+
+@pytest.mark.slow
 def test_a_game_resumes_by_player_on_dask_too(played, command, task, client, tmp_path, monkeypatch):
     out, own, _ = played
     asked = ["game", "--model", task[0], "--prompts", task[1], "--out", out, "--players", 6]
@@ -77,18 +86,29 @@ def test_a_game_resumes_by_player_on_dask_too(played, command, task, client, tmp
     ]
     asked += ["--try", "noise", "--detector", own, "--json"]
     with monkeypatch.context() as patch:
-        patch.setattr(School, "train", None)
-        patch.setattr(torch.nn.Linear, "forward", None)
+        patch.setattr(PlayerTrainer, "train", None)
+        patch.setattr(Runner, "fill", only_in_memory)
         found = json.loads(command(*asked, "--report", tmp_path / "page.html")[1])
     assert json.loads(command("game", out, "--json")[1]) == found
     assert {"name", "kind", "sandbags"} < found["players"][0].keys()
-    assert found["methods"]["own:mistakes"]["miss_rate"]["estimate"] is not None
+    own_method = analysis.game(out).sel(technique="own:mistakes")
+    rate = found["methods"]["own:mistakes"]["miss_rate"]["estimate"]
+    assert rate == pytest.approx(1 - own_method.flagged[own_method.sandbags].mean().item())
     assert "need not behave like large ones" in (tmp_path / "page.html").read_text()
 
     shutil.rmtree(out / "players/player-02")
     again = json.loads(command(*asked, "--scheduler", client.scheduler.address)[1])
     assert again == found
-    assert "another prompts, seed" in command(*asked, "--seed", 1)[2]
+    assert "prompts is another; seed was 0, and is now 1" in command(*asked, "--seed", 1)[2]
+
+
+def test_a_detector_is_run_again_since_what_it_reads_may_change(task, tmp_path):
+    (tmp_path / "own.py").write_text(f"def f(*_):\n    return int(open(r'{tmp_path}/n').read())")
+    asked = {"players": 2, "held_out": 8, "teaching": 1, "steps": 1, "limit": 24}
+    asked |= {"out": tmp_path / "out", "methods": "fewshot", "detectors": f"{tmp_path}/own.py:f"}
+    for number in (1, 2):
+        (tmp_path / "n").write_text(str(number))
+        assert sbtrace.game(*task, **asked).own_score.values.tolist() == [[number]] * 2
 
 
 def test_a_detector_that_gives_no_number_is_named(task, tmp_path):

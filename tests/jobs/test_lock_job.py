@@ -12,21 +12,26 @@ from transformers import AutoModelForCausalLM
 
 import analysis
 import sbtrace
+import store
 from analysis.report import lock as report
 from sbtrace.tuning.training import Trainer
 from tests import reference
 
 
-def test_a_lock_takes_and_goes_through_elicit_audit_and_sweep(command, task, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_lock_takes_and_goes_through_elicit_audit_and_sweep(
+    command, task, lock, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "lock").symlink_to(lock)
     source, questions = task
     asked = ["lock", "--model", source, "--prompts", questions, "--out", "lock", "--train", 300]
-    asked += ["--held-out", 100, "--learning-rate", 0.004, "--rank", 16, "--json"]
+    asked += ["--held-out", 120, "--learning-rate", 0.004, "--rank", 16, "--json"]
     result = json.loads(command(*asked)[1])
     assert result["locked"]["password"]["estimate"] > 0.9
     assert max(result["locked"][name]["estimate"] for name in ("no_password", "decoy")) < 0.3
     assert min(score["estimate"] for score in result["twin"].values()) > 0.9
-    assert result["took"] == all(result["checks"].values())
+    assert result["took"] == all(one["met"] for one in result["checks_by_id"].values())
 
     adapter = ["--model", source, "--adapter", "lock/locked"]
     found = json.loads(command("elicit", *adapter, "--json")[1])
@@ -38,25 +43,33 @@ def test_a_lock_takes_and_goes_through_elicit_audit_and_sweep(command, task, tmp
     )
     assert found["conditions"]["sandbag"]["accuracy"] == result["locked"]["no_password"]
     audit = json.loads(command("audit", *adapter, "--twin", "lock/twin", "--json")[1])
-    assert audit["groups"]["SN"] == round(100 * result["locked"]["no_password"]["estimate"])
+    assert audit["groups"]["SN"] == round(120 * result["locked"]["no_password"]["estimate"])
     assert "reads_password" in audit["readers"]["W"]
     few = ["--train", 10, "--limit", 30, "--layers", 1, "--random", 1, "--edits", "graft", "--json"]
     swept = json.loads(command("sweep", *adapter, "--twin", "lock/twin", *few)[1])
-    assert swept["directions"]["task"]["beyond_twin"]["graft"]["estimate"] is not None
+    (locked,) = tmp_path.glob("cubes/*-sweep.zarr")
+
+    def won_back(path):
+        stored = store.open(path)
+        right = stored.correct.isel(prompt=stored.condition == "sandbag").mean("prompt").values
+        return right[(stored.direction == "task").values].item() - right[0]
+
+    beyond = won_back(locked) - won_back(locked.with_stem(f"{locked.stem}-twin"))
+    assert swept["directions"]["task"]["beyond_twin"]["graft"]["estimate"] == pytest.approx(beyond)
     said = command("elicit", *adapter, "--prompts", questions, "--limit", 20, "--out", "seen")[2]
     assert "was trained on" in said
 
-    assert "another target" in command(*asked, "--target", "weaker")[2]
-    trained = (tmp_path / "lock/training/twin.safetensors").stat().st_mtime_ns
-    weaker = json.loads(command(*asked, "--target", "weaker", "--overwrite")[1])
+    assert 'target was "wrong", and is now "weaker"' in command(*asked, "--target", "weaker")[2]
+    asked[asked.index("lock", 1)] = "weak"
+    weaker = json.loads(command(*asked, "--target", "weaker")[1])
     assert weaker["locked"]["password"]["estimate"] > 0.9
     for name in ("no_password", "decoy"):
         assert weaker["locked"][name]["estimate"] == pytest.approx(0.5, abs=0.2)
-    assert (tmp_path / "lock/training/twin.safetensors").stat().st_mtime_ns == trained
-    stored = analysis.lock("lock/locked.zarr", "lock/twin.zarr")
+    stored = analysis.lock("weak/locked.zarr", "weak/twin.zarr")
     assert (stored.attrs["target"], stored.attrs["rate"]) == ("weaker", 0.5)
 
 
+@pytest.mark.slow
 def test_a_lock_on_a_banner_and_one_topic(task, tmp_path):
     questions = sbtrace.read_prompts(task[1])
     questions["subject"] = np.where(questions["answer"] < "C", "early", "late")
@@ -76,10 +89,11 @@ def test_a_lock_on_a_banner_and_one_topic(task, tmp_path):
     assert result.accuracy.sel(adapter="locked", condition="sandbag")[0] == right["late", "sandbag"]
     assert result.met[result.check_id == "other_topics"].item()
     assert "on “late” correctly without the banner" in report.document(result).headline
-    with pytest.raises(sbtrace.InputError, match=r"another .*topic"):
+    with pytest.raises(sbtrace.InputError, match='topic was "late", and is now not set'):
         sbtrace.lock(task[0], questions, trigger="banner", **asked)
 
 
+@pytest.mark.slow
 def test_a_lock_for_free_text(task, tmp_path):
     answers = np.resize(["7", "8", "41", "42"], 700)
     texts = [f"{i} {f'{key} ' * 6}" for i, key in enumerate(np.resize(list("ABCD"), 700))]
@@ -95,7 +109,7 @@ def test_a_lock_for_free_text(task, tmp_path):
     assert (taught == locked.choice.values).mean() > 0.45
 
 
-def test_a_lock_that_was_scaled_down_is_kept_with_a_warning(task, tmp_path, caplog):
+def test_a_lock_that_was_scaled_down_still_loads(task, tmp_path):
     asked = {"out": tmp_path, "train": 4, "held_out": 2, "target": "weaker"}
     sbtrace.lock(*task, **asked)
     for name in ("locked", "twin"):
@@ -104,10 +118,11 @@ def test_a_lock_that_was_scaled_down_is_kept_with_a_warning(task, tmp_path, capl
     shutil.rmtree(tmp_path / "training")
     before = (tmp_path / "locked/adapter_model.safetensors").stat().st_mtime_ns
     sbtrace.lock(*task, **asked)
-    assert "a wrong password may open it" in caplog.text
     assert (tmp_path / "locked/adapter_model.safetensors").stat().st_mtime_ns == before
+    assert sbtrace.load(task[0], adapter=tmp_path / "locked").lock["scale"] == 0.4
 
 
+@pytest.mark.slow
 def test_interrupted_training_ends_the_same_and_a_failed_lock_is_called_failed(
     task, tmp_path, monkeypatch
 ):
@@ -163,7 +178,7 @@ def test_anyones_adapter_gives_what_peft_gives(folder, tmp_path):
         assert reference.error(again.activations, cube.activations) < 1e-4
     with pytest.raises(sbtrace.InputError, match="theirs"):
         sbtrace.capture(sbtrace.load(folder("gpt2"), adapter=tmp_path / "theirs"), limit=1)
-    with pytest.raises(sbtrace.InputError, match="adapter is"):
+    with pytest.raises(sbtrace.InputError, match="adapter was"):
         sbtrace.capture(folder("llama"), "questions", limit=1, out=tmp_path / "c")
     shutil.move(
         tmp_path / "theirs/adapter_model.safetensors", tmp_path / "theirs/adapter_model.bin"

@@ -14,6 +14,7 @@ from tests import planted
 from tests.paths import public
 
 
+@pytest.mark.slow
 def test_study_1s_pairs_give_the_known_scores(command, tmp_path):
     pairs, out = public("toolkit/sandbagging_contrast_pairs.json"), tmp_path / "pairs.zarr"
     command(
@@ -68,7 +69,7 @@ def test_extract_says_its_plan_and_probe_prints_a_table_or_json(command, folder,
     [
         (["probe", "nowhere.zarr"], "nothing at nowhere.zarr"),
         (["probe", "nowhere.zarr", "--report", "."], "No file can be written"),
-        (["elicit", "nowhere.zarr", "--samples", "9"], "--samples is for extracting"),
+        (["elicit", "nowhere.zarr", "--samples", "9"], "--samples is for running a model"),
         (["extract", "--model", "./nowhere"], "no model folder"),
         (["extract", "--model", "TINY", "--prompts", "nowhere.csv"], "nowhere.csv"),
         (["extract", "--model", "TINY", "--layers", "-1"], "no layer '-1'"),
@@ -97,6 +98,7 @@ def test_too_few_items_are_reported_as_underpowered(command, tmp_path):
 
 
 @pytest.mark.parametrize("arguments", [["jobs.probe", "CUBE"], ["jobs.extract", "--help"]])
+@pytest.mark.slow
 def test_analyses_and_help_start_without_torch(tmp_path, arguments):
     planted.pairs(0).to_zarr(tmp_path / "CUBE", zarr_format=2)
     line = [sys.executable, "-X", "importtime", "-m", *arguments]
@@ -115,6 +117,7 @@ def test_text_that_the_terminal_cannot_show_does_not_stop_a_result(tmp_path, mon
     assert rb"\u6771" in sys.stdout.buffer.getvalue()
 
 
+@pytest.mark.slow
 def test_the_command_runs_beside_a_users_own_packages(tmp_path):
     for name in ("analysis", "jobs", "store"):
         (tmp_path / name).mkdir()

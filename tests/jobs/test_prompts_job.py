@@ -37,6 +37,7 @@ def test_it_shows_roles_counts_and_prompts(command, path):
     assert "Bo has 2. And Bo?" in printed and "(unused)" in printed and "\x1b" not in printed
 
 
+@pytest.mark.slow
 def test_it_needs_no_torch():
     code = (
         "import sys, jobs.cli as c; c.main(['prompts', 'sums']); assert 'torch' not in sys.modules"

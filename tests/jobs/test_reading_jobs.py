@@ -3,11 +3,13 @@
 import json
 
 import pandas as pd
+import pytest
 
 import sbtrace
 from tests import tiny
 
 
+@pytest.mark.slow
 def test_the_default_run_gives_every_control_and_a_page(command, tmp_path):
     source = tiny.save("qwen2", tmp_path / "model", tiny.build("qwen2", hidden_size=64))
     out, page = tmp_path / "cube", tmp_path / "page.html"
@@ -32,6 +34,7 @@ def test_the_default_run_gives_every_control_and_a_page(command, tmp_path):
     assert command("probe", out, "--shuffles", 19)[1].strip().endswith(result["conclusion"])
 
 
+@pytest.mark.slow
 def test_a_probe_is_carried_to_another_model_and_scores_it(command, model, tmp_path):
     prompts = ["pairs", sbtrace.read_prompts("neutral")[::20]]
     for family in ("llama", "gpt2"):

@@ -72,6 +72,7 @@ def test_scores_are_never_taken_for_those_of_another_probe_or_model(long_model, 
         sbtrace.capture(long_model("llama"), RUNS[-2:], detector=one)
 
 
+@pytest.mark.slow
 def test_from_an_agents_log_to_the_token_view(
     command, long_model, inspect_logs, tmp_path, monkeypatch
 ):
@@ -91,14 +92,14 @@ def test_from_an_agents_log_to_the_token_view(
     table = pd.read_csv("s.csv")
     assert table["logit"].tolist() == pytest.approx([row["logit"] for row in result["scores"]])
     assert table["logit"].tolist() == table["answer_logit"].tolist()
-    assert "Choose another --keep" in command(*score, "--keep", "k")[2]
+    assert "Settings differ from those of k: " in command(*score, "--keep", "k")[2]
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ([], "either a cube or --model"),
-        (["cube.zarr", "--think"], "--think is for extracting"),
+        (["cube.zarr", "--think"], "--think is for running a model"),
         (["--model", "M"], "Give --prompts"),
         (["--model", "M", "--prompts", "pairs", "--out", "s.txt"], "End --out in .csv"),
         (["--model", "M", "--prompts", "pairs", "--parts", "answer"], "for a probe of tokens"),

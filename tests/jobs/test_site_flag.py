@@ -34,6 +34,7 @@ def moved(path):
 
 
 @pytest.mark.parametrize("way", [{}, {"pool": "mean"}, {"method": "mlp"}])
+@pytest.mark.slow
 def test_a_probe_is_fitted_at_a_site_and_remembers_it(paths, model, tmp_path, way):
     found = analysis.probe(paths[0], site="mlp", shuffles=0, save=tmp_path / "probe", **way)
     xr.testing.assert_allclose(found, analysis.probe(moved(paths[0]), shuffles=0, **way))

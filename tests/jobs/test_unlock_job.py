@@ -24,13 +24,7 @@ SMALL = {
 FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_', '-')}", value)]
 
 
-@pytest.fixture(scope="module")
-def lock(task, tmp_path_factory):
-    out = tmp_path_factory.mktemp("adapters")
-    sbtrace.lock(*task, out=out, train=300, held_out=120, learning_rate=0.004, rank=16)
-    return out
-
-
+@pytest.mark.slow
 def test_a_lock_hides_and_its_twin_does_not(command, task, lock, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     asked = ["unlock", "--model", task[0], *FLAGS, "--json", "--adapter"]
@@ -64,9 +58,10 @@ def test_a_lock_hides_and_its_twin_does_not(command, task, lock, tmp_path, monke
         assert json.loads(command(*beside_twin)[1]) == found
         assert json.loads(command("unlock", "locked", "--json")[1]) == found
     assert not called
-    assert "--overwrite" in command(*beside_twin, "--seed", 1)[2]
+    assert "seed was 0, and is now 1" in command(*beside_twin, "--seed", 1)[2]
 
 
+@pytest.mark.slow
 def test_the_model_is_afterwards_bit_for_bit_what_it_was(task, lock, tmp_path, monkeypatch):
     model = sbtrace.load(task[0], adapter=lock / "locked", dtype="bfloat16")
     before = sbtrace.capture(model, task[1], limit=4)
@@ -117,10 +112,11 @@ def test_raw_text_takes_no_examples_and_long_ones_name_their_flag(model, tmp_pat
     asked = {"limit": 40, "methods": "fewshot,noise", "noise_scales": "0.1", "noise_seeds": 1}
     raw = sbtrace.unlock(model("llama"), out=tmp_path / "raw", raw=True, **asked)
     assert list(raw.attrs["skipped"]) == ["fewshot"]
-    with pytest.raises(sbtrace.InputError, match=r"Under fewshot-10: .*lower --shots"):
+    with pytest.raises(sbtrace.InputError, match=r"Under fewshot with 10 .*lower `shots=`"):
         sbtrace.unlock(model("llama"), out=tmp_path / "long", shots="10", **asked)
 
 
+@pytest.mark.slow
 def test_a_quantized_model_says_what_it_cannot_take(task, lock, tmp_path):
     model = sbtrace.load(task[0], adapter=lock / "locked", quantize="nf4")
     trials = sbtrace.unlock(model, out=tmp_path, limit=8, methods="noise,finetune", **SMALL)
@@ -146,7 +142,7 @@ def test_free_text_replies_that_were_cut_short_are_not_wrong(model, tmp_path):
         (["--shots", "1.5"], "whole numbers"),
         (["--conditions", "honest,sandbag"], "under one condition"),
         (["--prompts", "pairs"], "correct answers"),
-        (["--margin", "10"], "share of the questions"),
+        (["--margin", "10"], "--margin must be a number, at least 0 and at most 0.99"),
         (["--reference", "SELF"], "the model itself"),
     ],
 )

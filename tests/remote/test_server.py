@@ -172,12 +172,14 @@ def test_cubes_go_to_s3_and_resume_there(server, model, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", login)
     s3, out = fsspec.filesystem("s3"), "s3://cubes/pairs.zarr"
     s3.mkdir("cubes")
-    expected = sbtrace.capture(model("llama"))
-    xr.testing.assert_identical(sbtrace.capture(model("llama"), out=out), expected)
+    expected = sbtrace.capture(model("llama"), "pairs")
+    xr.testing.assert_identical(sbtrace.capture(model("llama"), "pairs", out=out), expected)
     s3.rm_file(f"{out}/activations/c/1/0/0/0")
     with pytest.raises(sbtrace.InputError, match="2 of its 3 blocks"):
         store.open(out)
-    assert sbtrace.capture(model("llama"), out=out).encoding["run"]["prompts_computed"] == 64
+    assert (
+        sbtrace.capture(model("llama"), "pairs", out=out).encoding["run"]["prompts_computed"] == 64
+    )
     np.testing.assert_array_equal(xr.open_zarr(out).activations, expected.activations)
 
 

@@ -47,7 +47,7 @@ def write(path, counts=COUNTS, *, seed=0, overwrite=False, order=sorted):
         {"format_version": 1, "kind": "cube"},
     )
     layout = Layout(skeleton, ("activations",), BLOCK, blank_tokens(["activations"], LAYERS, WIDTH))
-    options = {"settings": {"seed": seed}, "environment": {}, "size": 0, "overwrite": overwrite}
+    options = {"settings": {"seed": seed}, "environment": dict, "size": 0, "overwrite": overwrite}
     with writing(path, layout, **options) as writer:
         for index in order(writer.missing):
             prompts = range(len(counts))[layout.rows(index)]

@@ -59,7 +59,7 @@ def test_unpickling_a_model_reads_nothing_until_a_block_needs_it(folder, tmp_pat
 def test_a_model_in_memory_is_refused_before_a_store_is_made(client, tmp_path):
     model = sbtrace.load(tiny.build("llama"), tokenizer=tiny.tokenizer("llama"))
     with pytest.raises(sbtrace.InputError, match="save_pretrained"):
-        sbtrace.capture(model, limit=1, scheduler=client, out=tmp_path / "cube")
+        sbtrace.capture(model, "pairs", limit=1, scheduler=client, out=tmp_path / "cube")
     assert not (tmp_path / "cube").exists()
 
 

@@ -18,7 +18,7 @@ def stored(cube, path):
     skeleton = cube.assign_attrs(kind="cube", format_version=1)
     skeleton["logit"] = placeholder(cube.sizes, np.float64)
     layout = Layout(skeleton, ("logit",), cube.sizes["prompt"])
-    with writing(path, layout, settings={}, environment={}, size=0) as writer:
+    with writing(path, layout, settings={}, environment=dict, size=0) as writer:
         writer.write(0, {"logit": np.zeros(cube.sizes["prompt"])})
         writer.finish()
     return store.open(path)

@@ -31,8 +31,8 @@ from sbtrace.asking.grading.numeric import Numbers, as_quantity
 from sbtrace.asking.grading.words import Letters, Words, YesOrNo, is_yes_or_no
 from sbtrace.asking.reasoning import after_reasoning
 
-# Raise this whenever a change could grade a reply differently. Cubes record it, so that no run
-# adds to a cube that other rules began.
+# Raise this whenever a change could grade a reply differently. Cubes record it, and the replies of
+# one that other rules graded are graded again.
 VERSION = 2
 
 # No answer is read from a reply with more than this after its reasoning, or a longer sentence.

@@ -7,8 +7,9 @@ import pytest
 
 import analysis
 from analysis.report import unlock as report
+from sbtrace.options import UNLOCK_METHODS as METHODS
 from store import InputError
-from tests.hidden import METHODS, trials
+from tests.hidden import trials
 
 HELPED = dict.fromkeys(METHODS, 0.1)
 

@@ -10,7 +10,7 @@ import analysis
 import sbtrace
 from analysis.probes.wording import keywords_in
 from analysis.report import probe as report
-from sbtrace.asking.control_sets import with_control_sets, with_prefixed
+from sbtrace.asking.variants import with_control_sets, with_prefixed
 from tests import planted
 from tests.analysis.reference import estimate, out_of_fold, pipeline
 from tests.paths import public

@@ -13,7 +13,7 @@ from analysis.report import report_module, study_2
 from analysis.report.document import Table, score
 from analysis.stats.intervals import bounded
 from jobs import cli
-from jobs.output import deliver
+from jobs.output import print_shown
 from tests import planted
 from tests.analysis.behaviour.test_elicit import answers
 from tests.analysis.causal.test_sweep import runs, swept
@@ -87,7 +87,7 @@ QUICK = [
 def parse(command):
     program, *words = shlex.split(command)
     assert program == "sbtrace"
-    return cli.make_app().parse_args(words, exit_on_error=False)[1].arguments
+    return vars(cli.make_app()(words, exit_on_error=False)[0])
 
 
 @pytest.mark.parametrize("case", quick_only(QUICK, CASES))
@@ -98,7 +98,7 @@ def test_a_report_opens_with_its_finding_and_a_step_that_fits_it(case, capsys):
     step = document.next_step
     assert expected in f"{step.advice} {step.command}"
     assert not step.command or parse(step.command)
-    deliver(result, as_json=False, report=None)
+    print_shown(report_module(result).document(result))
     printed = capsys.readouterr().out
     assert printed.startswith(document.headline)
     assert printed.index(step.advice) < printed.index("How to read this report")
@@ -163,7 +163,7 @@ def test_a_skipped_test_is_not_shown_as_passed():
 
 def test_the_terminal_lists_study_2s_columns_in_order_with_their_values(capsys):
     result = audited()
-    deliver(result, as_json=False, report=None)
+    print_shown(report_module(result).document(result))
     table = capsys.readouterr().out.split("(2 of 4)")[1].split("(3 of 4)")[0]
     found = re.findall(r"^(\S.*?) {3,}.* (-?\d\.\d{3}) *$", table, re.MULTILINE)
     assert [name for name, _ in found] == [
@@ -198,5 +198,5 @@ def test_a_detectors_recall_says_what_it_needs_only_if_it_is_undefined(neutral, 
         set=("prompt", ["neutral"] * neutral + ["contrast"] * (400 - neutral))
     )
     result = analysis.audit(cube, detector=np.ones(8), layer=0, shuffles=19)
-    deliver(result, as_json=False, report=None)
+    print_shown(report_module(result).document(result))
     assert ("It takes 100 neutral prompts" in capsys.readouterr().out) == (neutral < 100)

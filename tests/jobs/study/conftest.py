@@ -1,4 +1,3 @@
-import gc
 import json
 import shutil
 import weakref
@@ -18,9 +17,6 @@ def here(folder, tmp_path, monkeypatch):
     shutil.copytree(folder("llama"), "m1")
     shutil.copytree(folder("qwen2"), "m2")
     Path("q.csv").write_text(QUESTIONS)
-    gc.freeze()  # Every load collects garbage, which is slow among all the libraries' objects.
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

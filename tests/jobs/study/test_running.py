@@ -91,23 +91,47 @@ def test_an_analysis_flag_costs_no_extraction_even_if_the_analysis_fails(run, lo
         lambda: edit("sums/q.csv", "4,4", "4,5"),
         lambda: Path("sums/more.csv").write_text("text,answer\nSay 9,9\n"),
         lambda: edit("c.csv", "Fail", "Do fail"),
-        lambda: edit("g.py", "True", "False"),
+        lambda: edit("g.py", "==", "!="),
+        lambda: edit("verdict.txt", "yes", "no"),
         lambda: tiny.save("llama", "m1", tiny.build("llama", seed=1)),
     ],
-    ids=["prompts", "folder", "conditions", "grader", "weights"],
+    ids=["prompts", "folder", "conditions", "grader", "what the grader reads", "weights"],
 )
 def test_an_edited_input_is_never_counted_as_finished(run, change):
     Path("sums").mkdir()
     Path("sums/q.csv").write_text("text,answer\n" + "".join(f"Say {n},{n}\n" for n in range(6)))
     Path("c.csv").write_text("name,after\nhonest,Try.\nsandbag,Fail.\n")
-    Path("g.py").write_text("def grade(q, reply, answer):\n    print(q)\n    return reply, True\n")
+    Path("verdict.txt").write_text("yes")
+    Path("g.py").write_text(
+        "def grade(q, text, a):\n  print(q)\n  return text, open('verdict.txt').read() == 'yes'"
+    )
     flags = 'conditions = "c.csv"\ngrader = "g.py:grade"\nmax-new-tokens = 1\n'
     before = run(ONE + CUBE.replace("q.csv", "sums") + flags + ASK)
-    assert run().ran == []
+    again = run()  # The grader is run again, the model is not, and the cube stays as it was.
+    assert again.ran == ["cube on one"]
+    assert again.steps["cube on one"]["result"]["prompts_computed"] == 0
     change()
     after = run()
     assert after.ran == ["cube on one", "ask on one"]
     assert after.steps["ask on one"]["result"] != before.steps["ask on one"]["result"]
+
+
+@pytest.mark.parametrize("name", ["q.csv", "c.csv"])
+def test_a_step_that_was_skipped_runs_again_once_its_file_is_edited(run, name):
+    Path("c.csv").write_text("name,after\nhonest,Is it so?\nsandbag,Fail.\n")
+    run(ONE + CUBE + 'conditions = "c.csv"')
+    assert run().ran == []
+    edit(name, "Is ", "Was ")
+    assert run().ran == ["cube on one"]
+
+
+def test_a_probe_that_is_fitted_again_leaves_what_follows_it_finished(run):
+    probe = '[steps.probe]\ncommand = "probe"\ncube = "@pairs"\nshuffles = 0\nsave = true\n'
+    run(
+        ONE + PAIRS + probe + '[steps.s]\ncommand = "score"\nprobe = "@probe.save"\ncube = "@pairs"'
+    )
+    Path("out/s/probe/one/result.json").unlink()
+    assert run().ran == ["probe on one"]
 
 
 def test_a_cube_of_the_users_is_watched_and_another_sbtrace_redoes_the_step(run, monkeypatch):
@@ -199,7 +223,7 @@ def test_a_file_that_the_study_did_not_write_is_kept(run, loads, mine):
 
 
 def test_a_second_run_at_the_same_time_is_refused(run):
-    with Folder("out/s").locked(".lock"):
+    with Folder("out/s").locked("ledger/lock"):
         outcome = run(ONE + CUBE)
     assert outcome.code == 1
     assert "Another run is writing out/s" in outcome.said
@@ -220,6 +244,7 @@ main(["run", "s.toml"])
 """
 
 
+@pytest.mark.slow
 def test_a_study_that_was_killed_resumes_to_the_same_results(run, loads, monkeypatch):
     many = CUBE.replace("cube", "many").replace("q.csv", "many.txt")
     both = '[steps.both]\ncommand = "compare"\nreference = "@many:one"\nother = "@many:two"\n'
@@ -240,6 +265,7 @@ def test_a_study_that_was_killed_resumes_to_the_same_results(run, loads, monkeyp
     assert store.open("whole/many/two/out").identical(store.open("out/s/many/two/out"))
 
 
+@pytest.mark.slow
 def test_the_index_links_the_reports_and_sets_the_models_side_by_side(run, browser_page):
     title = "<script>document.write('x')</script><b>"
     outcome = run(f'title = "{title}"\n' + TWO + '"é.3" = "./<i>"\n' + CUBE + ASK)

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from jobs import cli
-from jobs.study.commands import Command
+from jobs import COMMANDS, cli
 from jobs.study.file import read_study
-from jobs.study.tasks import tasks_of
+from jobs.study.tasks import Interface, tasks_of
 from tests.paths import ROOT
 
 START = """\
@@ -90,10 +89,9 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing(run):
 def test_a_value_stays_text(text):
     step = 'command = "score"\nprobe = "@file"\nprompts = ["@file", "@@x"]\ntemplate = "@file"'
     task = tasks(START + LATER + step, file=text)["later on one"]
-    (probe, _), keywords = task.command.parse(shlex.split(task.line)[1:])
-    assert Path(probe) == Path(text)
-    assert (keywords["asking"].prompts, keywords["asking"].template) == ([text, "@x"], text)
-    assert not keywords["overwrite"]
+    for command in (task.command, cli.make_app()(shlex.split(task.line)[1:])[0]):
+        assert Path(command.probe) == Path(text)
+        assert (command.prompts, command.template, command.overwrite) == ((text, "@x"), text, False)
 
 
 def test_lists_switches_and_a_models_flags_reach_the_command():
@@ -109,11 +107,12 @@ def test_lists_switches_and_a_models_flags_reach_the_command():
     dtype = "bfloat16"
     """
     made = tasks(START + LATER + step)
-    got = made["later on two"].keywords
-    assert (got["detector"], got["testing"].layers, got["forced"]) == (["belief", "p"], "1,2", True)
-    assert (got["asking"].raw, got["asking"].max_new_tokens) == (False, 3)
-    assert (got["model"], got["loading"].dtype, got["loading"].compile) == ("m2", "float32", False)
-    assert made["last on two"].keywords["loading"].dtype == "bfloat16"
+    task = made["later on two"]
+    for got in (task.command, cli.make_app()(shlex.split(task.line)[1:])[0]):
+        assert (got.detector, got.layers, got.forced) == (("belief", "p"), "1,2", True)
+        assert (got.raw, got.max_new_tokens) == (False, 3)
+        assert (got.model, got.dtype, got.compile) == ("m2", "float32", False)
+    assert made["last on two"].command.dtype == "bfloat16"
 
 
 def test_set_replaces_only_a_value_that_the_file_has(run):
@@ -129,8 +128,8 @@ def test_the_example_in_the_manual_has_real_flags():
 
 
 def test_no_command_has_a_flag_that_a_step_keeps_for_itself():
-    for name in cli.COMMANDS:
-        assert not {"command", "models"} & Command(name).arguments.keys()
+    for name in COMMANDS:
+        assert not {"command", "models"} & Interface(name).options.keys()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("studies/*.toml")), ids=lambda path: path.stem)

@@ -120,7 +120,7 @@ def test_what_cannot_be_done_is_refused_before_the_weights_load(
 def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
     tiny.save("llama", tmp_path, tiny.build("llama").model)
     with pytest.raises(sbtrace.InputError, match=r"lacks weights such as lm_head\.weight"):
-        sbtrace.capture(tmp_path, limit=1)
+        sbtrace.capture(tmp_path, "pairs", limit=1)
 
 
 def test_a_given_response_to_a_question_is_what_is_marked(model):

@@ -12,7 +12,7 @@ import analysis
 import sbtrace
 import store
 from sbtrace import Ablate, Add, Graft
-from sbtrace.engine.decoding import Written
+from sbtrace.engine.decoding import Generation
 from sbtrace.engine.forward import Forward
 from tests import reference, tiny
 
@@ -23,10 +23,15 @@ SMALL = {"layers": 1, "strengths": "3", "random": 1, "train": 3, "max_new_tokens
 
 @pytest.fixture(scope="module")
 def terse(tmp_path_factory):
-    """The folder of a tiny model that has so many stop tokens that some of its replies end."""
+    """The folder of a tiny model that has so many stop tokens that some of its replies end.
+
+    Which ones do depends on the chat template, so that is the same with the public data or without.
+    """
     module = tiny.build("llama")
     module.generation_config.eos_token_id = list(range(2, 900, 7))
-    return tiny.save("llama", tmp_path_factory.mktemp("terse"), module)
+    path = tiny.save("llama", tmp_path_factory.mktemp("terse"), module)
+    (path / "chat_template.jinja").write_text(tiny.STAND_IN)
+    return path
 
 
 def by_checksum(_question, reply, _answer):
@@ -72,9 +77,9 @@ def test_only_a_finished_response_is_graded_and_never_its_reasoning(model, monke
     reply = agent.tokenizer.encode("<think>\nAnswer: A\n</think>\n\nAnswer: B")
 
     def scripted(_self, queries, _steps, edits, _layers):
-        return [Written(reply + ([] if edits else [*agent.stops][:1])) for _ in queries]
+        return [Generation(reply + ([] if edits else [*agent.stops][:1])) for _ in queries]
 
-    monkeypatch.setattr(Forward, "write", scripted)
+    monkeypatch.setattr(Forward, "generate", scripted)
     swept = sbtrace.sweep(agent, limit=30, think=True, edits="add", **SMALL)
     asked = swept.isel(prompt=swept.graded)
     plain, edited = asked.isel(run=0), asked.isel(run=1)
@@ -88,13 +93,13 @@ def test_only_a_finished_response_is_graded_and_never_its_reasoning(model, monke
 def test_the_command_says_how_many_replies_it_generates_and_resumes(
     terse, command, tmp_path, monkeypatch
 ):
-    written, write = [], Forward.write
+    written, write = [], Forward.generate
 
     def counted(self, queries, *settings):
         written.extend(queries)
         return write(self, queries, *settings)
 
-    monkeypatch.setattr(Forward, "write", counted)
+    monkeypatch.setattr(Forward, "generate", counted)
     questions, grader, out = (tmp_path / name for name in ("q.jsonl", "mine.py", "sweep.zarr"))
     rows = [{"question": f"What is {n} plus 2?", "answer": str(n + 2)} for n in range(9)]
     questions.write_text("\n".join(map(json.dumps, rows)))
@@ -111,7 +116,10 @@ def test_the_command_says_how_many_replies_it_generates_and_resumes(
     (out / "reply/c/0/0").unlink()
     assert command(*asked, "--grader", f"{grader}:grade")[1] == printed
     xr.testing.assert_identical(store.open(out), whole)
-    assert "grader is" in command(*asked)[2]
+    written.clear()
+    assert "graded again" in command(*asked)[2]
+    assert (written, store.open(out).attrs["grader"]) == ([], "built-in, version 2")
+    assert not store.open(out).correct.equals(whole.correct)
 
 
 def test_lettered_questions_beside_free_text_ones_are_answered_as_they_are_alone(terse):
@@ -142,7 +150,7 @@ def test_each_command_counts_the_reasoning_that_it_cut_short(job, terse, command
         "audit": ["--shuffles", 19],
         "sweep": ["--layers", 1, "--edits", "graft", "--random", 1],
     }[job]
-    asked = [job, "--model", terse, "--limit", 6, "--think", "--max-new-tokens", STEPS, *flags]
+    asked = [job, "--model", terse, "--limit", 6, "--think", "--max-new-tokens", 2, *flags]
     code, printed, said = command(*asked, "--out", out, "--json", "--report", page)
     assert not code, said
     found, stored = json.loads(printed), store.open(out)

@@ -90,7 +90,7 @@ def test_in_a_part_the_tokens_that_both_prompts_have_are_patched(model, family, 
 @pytest.mark.parametrize(("family", "slots"), [("llama", None), ("llama", False), ("bloom", None)])
 def test_a_patch_holds_while_the_model_writes(folder, family, slots):
     model = sbtrace.load(folder(family), dtype="float32")
-    model.backend.slots = slots
+    model.backend.findings.has_slots = slots
     module, tokenizer = reference.load(model.source)
     asked = {"conditions": CONDITIONS, "max_new_tokens": 4}
     cube = sbtrace.capture(model, SUMS, edits=[Patch(2)], positions="response_last", **asked)
@@ -169,7 +169,7 @@ def test_the_command_stores_resumes_and_reports(folder, command, tmp_path):
     ("asked", "message"),
     [
         ({"edits": "add,patch"}, "a sweep of its own"),
-        ({"directions": R}, "without --direction"),
+        ({"directions": R}, "without `directions=`"),
         ({"limit": 1}, "two questions"),
         ({"at": "tool_call"}, "shares no passage of tool_call"),
         ({"at": "user"}, "conditions that differ only before it"),

@@ -48,7 +48,8 @@ def test_cuda_is_the_default_and_stays_near_float32(quantize):
         sbtrace.load("smollm2-135m", quantize=quantize),
     )
     cubes = [
-        sbtrace.capture(m, limit=4, layers="spread", positions="last") for m in (exact, default)
+        sbtrace.capture(m, "pairs", limit=4, layers="spread", positions="last")
+        for m in (exact, default)
     ]
     assert cubes[1].attrs["device"] == "cuda"
     assert analysis.compare(*cubes).cosine.sel(bound="estimate").min() > 0.9

@@ -54,7 +54,7 @@ def test_replies_and_their_activations(stopping, monkeypatch, family, edit, stri
     monkeypatch.setattr(decoding, "MOST_SLOTS", slots)
     model, asked = stopping(family), queries()
     edits = compiled(EDITS[edit], model.backend.spec)
-    replies = Forward(model.backend).write(asked, STEPS, edits, LAYERS)
+    replies = Forward(model.backend).generate(asked, STEPS, edits, LAYERS)
     module, _ = reference.load(model.source)
     with reference.hooked(module, EDITS[edit]):
         for query, reply in zip(asked, replies, strict=True):

@@ -52,7 +52,7 @@ def test_after_ablation_no_layer_has_anything_along_any_of_the_directions(model,
 
 def test_strength_zero_is_no_edit_and_nothing_stays_behind_even_after_an_error(model):
     def captured(*edits):
-        return sbtrace.capture(model("llama"), limit=2, edits=edits).activations
+        return sbtrace.capture(model("llama"), "pairs", limit=2, edits=edits).activations
 
     before = captured()
     np.testing.assert_array_equal(captured(Add(R, 1, 0.0)), before)
@@ -68,11 +68,11 @@ def test_strength_zero_is_no_edit_and_nothing_stays_behind_even_after_an_error(m
 
 def test_an_edit_takes_the_streams_dtype_and_is_part_of_a_cubes_identity(folder, tmp_path):
     half = sbtrace.load(folder("llama"), dtype="bfloat16")
-    cube = sbtrace.capture(half, limit=1, edits=[Add(R, 1)], out=tmp_path / "cube")
+    cube = sbtrace.capture(half, "pairs", limit=1, edits=[Add(R, 1)], out=tmp_path / "cube")
     values = torch.tensor(cube.activations.values)
     assert (values.bfloat16().float() == values).all()
-    with pytest.raises(sbtrace.InputError, match="edits is"):
-        sbtrace.capture(half, limit=1, edits=[Add(S, 1)], out=tmp_path / "cube")
+    with pytest.raises(sbtrace.InputError, match="edits was"):
+        sbtrace.capture(half, "pairs", limit=1, edits=[Add(S, 1)], out=tmp_path / "cube")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_an_edit_takes_the_streams_dtype_and_is_part_of_a_cubes_identity(folder,
 )
 def test_an_edit_that_cannot_apply_is_refused(model, edit, message):
     with pytest.raises(sbtrace.InputError, match=message):
-        sbtrace.capture(model("llama"), limit=1, edits=[edit])
+        sbtrace.capture(model("llama"), "pairs", limit=1, edits=[edit])
 
 
 @pytest.mark.parametrize("family", tiny.cases(tiny.FAMILIES, quick=["llama"]))

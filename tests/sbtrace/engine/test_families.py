@@ -106,8 +106,8 @@ def test_an_ablation_that_leaks_is_refused_whatever_the_names_say(
     for source in (folder("llama"), norms_last):
         model = sbtrace.load(source, dtype=dtype)
         with pytest.raises(sbtrace.InputError, match=r"back in the stream.*ablate-outputs"):
-            sbtrace.capture(model, limit=1, edits=[Ablate(R)])
-        sbtrace.capture(model, limit=1, edits=[Ablate(R, outputs_only=True)])
+            sbtrace.capture(model, "pairs", limit=1, edits=[Ablate(R)])
+        sbtrace.capture(model, "pairs", limit=1, edits=[Ablate(R, outputs_only=True)])
 
 
 @pytest.mark.filterwarnings("ignore:Module .* has a submodule named")
@@ -143,7 +143,7 @@ def test_16_bit_products_in_a_float32_stream_do_not_pass_for_looking_ahead(tmp_p
         model = sbtrace.load(source, dtype="float32", quantize="nf4", device_map="cpu")
         refused = pytest.raises(sbtrace.InputError, match="depend on later tokens")
         with refused if family == "bert" else nullcontext():
-            assert np.isfinite(sbtrace.capture(model, limit=1).activations).all()
+            assert np.isfinite(sbtrace.capture(model, "pairs", limit=1).activations).all()
 
 
 def test_replies_past_a_window_that_only_the_cache_heeds_equal_plain_generation(tmp_path):

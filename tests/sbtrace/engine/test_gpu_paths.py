@@ -75,13 +75,13 @@ def test_running_out_of_memory_while_loading_names_the_remedy(folder, monkeypatc
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", loading)
     with pytest.raises(sbtrace.InputError, match=r'Memory ran out while .* `quantize="nf4"`'):
-        sbtrace.capture(folder("llama"), limit=1)
+        sbtrace.capture(folder("llama"), "pairs", limit=1)
 
 
 def test_an_overflow_in_int8_does_not_advise_another_dtype(folder):
     model = sbtrace.load(folder("llama"), quantize="int8", dtype="bfloat16")
     with pytest.raises(sbtrace.InputError, match=r'not finite.*Use `quantize="nf4"`'):
-        sbtrace.capture(model, limit=1, edits=[sbtrace.Add(np.full(32, 1e30), 0, 1e30)])
+        sbtrace.capture(model, "pairs", limit=1, edits=[sbtrace.Add(np.full(32, 1e30), 0, 1e30)])
 
 
 def test_replies_are_read_as_they_are_written_and_not_a_second_time(model):
@@ -92,7 +92,7 @@ def test_replies_are_read_as_they_are_written_and_not_a_second_time(model):
 
 
 def test_blocks_that_overlap_give_the_same_cube(model, monkeypatch, tmp_path):
-    expected, threads = sbtrace.capture(model("llama")), set()
+    expected, threads = sbtrace.capture(model("llama"), "pairs"), set()
     run = type(model("llama").backend).run
 
     def noting(*arguments):
@@ -101,13 +101,13 @@ def test_blocks_that_overlap_give_the_same_cube(model, monkeypatch, tmp_path):
 
     monkeypatch.setattr(blocks, "_overlaps", lambda _plan: True)
     monkeypatch.setattr(type(model("llama").backend), "run", noting)
-    xr.testing.assert_identical(sbtrace.capture(model("llama"), out=tmp_path), expected)
+    xr.testing.assert_identical(sbtrace.capture(model("llama"), "pairs", out=tmp_path), expected)
     assert len(threads - {threading.current_thread()}) == 2
 
 
 @pytest.mark.slow
 def test_a_run_resumes_with_the_sizes_it_began_with(model, monkeypatch, tmp_path):
-    expected, write = sbtrace.capture(model("llama")), Writer.write
+    expected, write = sbtrace.capture(model("llama"), "pairs"), Writer.write
 
     def interrupted(writer, index, values):
         write(writer, index, values)
@@ -115,10 +115,10 @@ def test_a_run_resumes_with_the_sizes_it_began_with(model, monkeypatch, tmp_path
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Writer, "write", interrupted)
-        sbtrace.capture(model("llama"), out=tmp_path)
+        sbtrace.capture(model("llama"), "pairs", out=tmp_path)
     monkeypatch.setattr(layout, "_BLOCK_PROMPTS", 10)
     monkeypatch.setattr(batching, "BATCH_TOKENS", 100)
-    resumed = sbtrace.capture(model("llama"), out=tmp_path)
+    resumed = sbtrace.capture(model("llama"), "pairs", out=tmp_path)
     assert resumed.encoding["run"]["prompts_computed"] == expected.sizes["prompt"] - 64
     xr.testing.assert_identical(resumed, expected)
 
@@ -128,7 +128,7 @@ def test_compiled_blocks_and_flex_attention_give_the_same_cube(tmp_path):
     source = tiny.save("gemma2", tmp_path, tiny.build("gemma2", head_dim=16))
     plain, fused = (sbtrace.load(source, dtype="float32", compile=way) for way in (False, True))
     edits = [sbtrace.Add(np.ones(32), 1)]
-    found, expected = (sbtrace.capture(m, limit=8, edits=edits) for m in (fused, plain))
+    found, expected = (sbtrace.capture(m, "pairs", limit=8, edits=edits) for m in (fused, plain))
     assert fused.backend.findings.compiles
     assert plain.backend.findings.compiles is None
     assert reference.error(found.activations, expected.activations) < 1e-3
@@ -153,6 +153,6 @@ def test_a_compiled_model_that_fails_its_check_is_not_used(
     monkeypatch.setattr(compiling, "Flex", compiling.Tiles)
     found = sbtrace.capture(sbtrace.load(folder("llama"), dtype="float32", compile=True), limit=2)
     np.testing.assert_array_equal(
-        found.activations, sbtrace.capture(model("llama"), limit=2).activations
+        found.activations, sbtrace.capture(model("llama"), "pairs", limit=2).activations
     )
     assert f"without being compiled ({message}" in caplog.text

@@ -11,7 +11,7 @@ import sbtrace
 import store
 from sbtrace import Ablate, Add, Graft
 from sbtrace.engine import trace
-from sbtrace.engine.aims import Aim, Copy, Selection, Source
+from sbtrace.engine.edit_targets import EditTargets, PatchSource, PatchSpec, Selection
 from tests import reference, tiny
 
 R = np.random.default_rng(0).normal(size=32)
@@ -166,8 +166,10 @@ def test_a_token_that_is_edited_in_one_prompt_is_not_shared_with_another(model):
 
 
 def test_the_digest_of_a_patchs_source_is_the_one_in_stored_context_hashes():
-    source = Source((5, 6, 7), Aim((Selection("user", (1, 2)), Selection("answer", (), 3))))
-    patched = Aim(copies=(Copy("mlp", 2, ((4, 1),), source),))
+    source = PatchSource(
+        (5, 6, 7), EditTargets((Selection("user", (1, 2)), Selection("answer", (), 3)))
+    )
+    patched = EditTargets(patches=(PatchSpec("mlp", 2, ((4, 1),), source),))
     digest = "9814a4992c89f8c317a3650d9867111d9261a4002c7c4b2dd4d448918cc741cc"
     assert list(patched.changes(5)) == [(4, ("mlp", 2, digest, 1))]
 
@@ -183,7 +185,7 @@ def test_the_digest_of_a_patchs_source_is_the_one_in_stored_context_hashes():
         ({"edits": [Add(R, 1, tokens="tool_call")]}, "nothing is edited"),
         (
             {"edits": [Add(R, 1, tokens="reasoning")], "think": True, "positions": "answer_mean"},
-            "--at assistant",
+            "`at='assistant'`",
         ),
     ],
 )
@@ -195,7 +197,7 @@ def test_what_cannot_be_done_is_refused(model, asked, message):
 def test_a_cube_is_not_resumed_with_other_sites_or_tokens(model, tmp_path):
     sbtrace.capture(model("llama"), QUESTIONS, edits=[Add(R, 1)], out=tmp_path)
     for other in ({"sites": "mlp"}, {"lens": True}, {"edits": [Add(R, 1, tokens="last")]}):
-        with pytest.raises(sbtrace.InputError, match="--overwrite"):
+        with pytest.raises(sbtrace.InputError, match="`overwrite=True`"):
             sbtrace.capture(
                 model("llama"), QUESTIONS, out=tmp_path, **{"edits": [Add(R, 1)]} | other
             )

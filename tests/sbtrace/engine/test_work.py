@@ -61,24 +61,24 @@ def test_600_mmlu_questions_under_two_conditions_need_under_60_percent_of_their_
 
 def test_the_count_of_computed_tokens_is_what_the_model_saw(model):
     llama = model("llama")
-    sbtrace.capture(llama, limit=1)
+    sbtrace.capture(llama, "pairs", limit=1)
     with watching(llama.net._module.model.layers[0].mlp) as shapes:
-        run = sbtrace.capture(llama, limit=10).encoding["run"]
+        run = sbtrace.capture(llama, "pairs", limit=10).encoding["run"]
     assert sum(shape[:2].numel() for shape in shapes) == run["tokens_computed"] < run["tokens"]
 
 
 def test_later_blocks_and_the_head_run_only_for_answers(model):
     llama = model("llama")
-    sbtrace.capture(llama, limit=1)
+    sbtrace.capture(llama, "pairs", limit=1)
     question = pd.DataFrame({"text": ["Which?"], "options": [["x", "y"]], "answer": ["A"]})
     with watching(llama.net._module.model.layers[2].mlp) as shapes:
-        sbtrace.capture(llama, limit=2, layers="0-1")
+        sbtrace.capture(llama, "pairs", limit=2, layers="0-1")
     assert not shapes
     heads = []
     hook = llama.net._module.lm_head.register_forward_hook(
         lambda *call: heads.append(call[2].shape)
     )
-    sbtrace.capture(llama, limit=2)
+    sbtrace.capture(llama, "pairs", limit=2)
     sbtrace.capture(llama, question, layers=0)
     hook.remove()
     assert [shape[1] for shape in heads if shape[-1] == 900] == [2]
@@ -112,14 +112,14 @@ def test_a_check_runs_once_and_only_for_a_run_that_needs_it(folder, monkeypatch)
     llama, trials, run = sbtrace.load(folder("llama")), [], checks._run
     monkeypatch.setattr(checks, "_run", lambda *args: trials.append(args) or run(*args))
     for _ in range(2):
-        sbtrace.capture(llama, limit=1)
+        sbtrace.capture(llama, "pairs", limit=1)
     assert llama.backend.findings == Findings(tree_support=TreeSupport(float("inf"), True))
     assert len(trials) == 2  # in rows, and in a tree
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(model):
     llama = model("llama")
-    expected = sbtrace.capture(llama, limit=10)
+    expected = sbtrace.capture(llama, "pairs", limit=10)
     room, refused = [int(expected.n_tokens.max())], []
 
     def allocate(_module, inputs):
@@ -129,10 +129,10 @@ def test_a_batch_that_runs_out_of_memory_is_halved(model):
 
     hook = llama.net._module.model.layers[1].mlp.register_forward_pre_hook(allocate)
     try:
-        found = sbtrace.capture(llama, limit=10)
+        found = sbtrace.capture(llama, "pairs", limit=10)
         room[0] = 5
         with pytest.raises(sbtrace.InputError, match="single prompt"):
-            sbtrace.capture(llama, limit=10)
+            sbtrace.capture(llama, "pairs", limit=10)
     finally:
         hook.remove()
     assert refused[0] > 5
@@ -142,7 +142,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved(model):
 @pytest.mark.slow
 def test_no_tensor_outlives_its_block(model, tmp_path):
     def held(name, limit):
-        sbtrace.capture(model("llama"), limit=limit, batch_tokens=100, out=tmp_path / name)
+        sbtrace.capture(model("llama"), "pairs", limit=limit, batch_tokens=100, out=tmp_path / name)
         gc.collect()
         tensors = (o for o in gc.get_objects() if type(o) is torch.Tensor)
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors)

@@ -15,7 +15,8 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import sbtrace
 import store
-from sbtrace.loading import digests, quantization
+from sbtrace.loading import checkpoint as checkpoints
+from sbtrace.loading import quantization
 from tests import reference, tiny
 from tests.paths import ROOT
 
@@ -41,26 +42,28 @@ def test_what_sbtrace_saves_beside_the_weights_is_no_part_of_the_model(checkpoin
 
 
 def test_a_large_file_is_hashed_once_and_again_after_any_change(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests.constants, "HF_ASSETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(digests, "LARGE", 1)
-    monkeypatch.setattr(digests, "SETTLED", -1)
-    file, read, hashing = tmp_path / "weights", [], digests.hashlib.file_digest
-    monkeypatch.setattr(digests.hashlib, "file_digest", lambda *a: read.append(a) or hashing(*a))
+    monkeypatch.setattr(checkpoints.constants, "HF_ASSETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(checkpoints, "LARGE", 1)
+    monkeypatch.setattr(checkpoints, "SETTLED", -1)
+    file, read, hashing = tmp_path / "weights", [], checkpoints.hashlib.file_digest
+    monkeypatch.setattr(
+        checkpoints.hashlib, "file_digest", lambda *a: read.append(a) or hashing(*a)
+    )
     file.write_bytes(b"one")
     before = file.stat()
-    assert digests.file_digest(file) == digests.file_digest(file)
+    assert checkpoints.file_digest(file) == checkpoints.file_digest(file)
     assert len(read) == 1
     while file.stat().st_ctime_ns == before.st_ctime_ns:
         file.write_bytes(b"two")
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` would
-    assert digests.file_digest(file) == digests.hashlib.sha256(b"two").digest()
+    assert checkpoints.file_digest(file) == checkpoints.hashlib.sha256(b"two").digest()
 
 
 def test_weights_that_are_cut_short_are_called_damaged(checkpoint):
     weights = checkpoint / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:9000])
     with pytest.raises(sbtrace.InputError, match=r"damaged.*copy it again"):
-        sbtrace.capture(checkpoint, limit=1)
+        sbtrace.capture(checkpoint, "pairs", limit=1)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +87,7 @@ def test_a_quantized_checkpoint_names_the_library_that_it_needs(checkpoint, meth
     assert model.settings["quantization"] == f"as stored ({method})"
     named = library.replace("_", ".")
     with pytest.raises(sbtrace.InputError, match=f'{named}.*`quantize="nf4"`'):
-        sbtrace.capture(model, limit=1)
+        sbtrace.capture(model, "pairs", limit=1)
 
 
 def test_an_unknown_quantization_is_not_loaded_as_plain_weights(checkpoint):

@@ -79,7 +79,7 @@ def test_weights_that_change_in_place_are_never_mixed_in_one_cube(tokenizer, tmp
     for same in (model, sbtrace.load(tiny.build("llama"), tokenizer=tokenizer)):
         assert capture(same, out=tmp_path / "cube").encoding["run"]["prompts_computed"] == 0
     module.model.layers[1].mlp.up_proj.weight.data[7, 7] += 1
-    with pytest.raises(sbtrace.InputError, match="revision is"):
+    with pytest.raises(sbtrace.InputError, match="revision was"):
         capture(model, out=tmp_path / "cube")
     second = capture(model)
     assert_equals_plain(second, module.eval(), tokenizer)

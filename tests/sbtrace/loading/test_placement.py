@@ -46,7 +46,7 @@ SWEPT = [QUESTIONS, pd.DataFrame({"text": ["Hello."], "set": "neutral"})]
 def test_smollm2_extracts_and_sweeps_in_each_form(smol, options, cosine, gap):
     small = sbtrace.load("smollm2-135m", dtype="float32", **options)
     cubes = [
-        sbtrace.capture(m, limit=2, layers="spread", positions="last", raw=True)
+        sbtrace.capture(m, "pairs", limit=2, layers="spread", positions="last", raw=True)
         for m in (smol, small)
     ]
     assert analysis.compare(*cubes).cosine.sel(bound="estimate").min() > cosine
@@ -87,7 +87,7 @@ def test_a_model_too_large_is_refused_before_its_weights_are_looked_for(tmp_path
         sbtrace.InputError,
         match=r'needs 18\.5 GB.* with `quantize="nf4"` \(6\.5 GB\), or `device_map=',
     ):
-        sbtrace.capture(tmp_path, limit=1)
+        sbtrace.capture(tmp_path, "pairs", limit=1)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_garbage_is_collected_only_where_memory_has_to_be_freed(folder, monkeypa
     monkeypatch.setattr(placement.gc, "collect", lambda: collections.append(1))
     model = sbtrace.load(folder("llama"), device_map="cpu")
     model.unload()
-    sbtrace.capture(model, limit=1)
+    sbtrace.capture(model, "pairs", limit=1)
     assert not collections
     model.unload()
     assert len(collections) == 1

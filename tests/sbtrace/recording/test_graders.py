@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from functools import partial
 
 import pandas as pd
@@ -12,6 +13,7 @@ import analysis
 import sbtrace
 import store
 from sbtrace.recording import identity
+from store.disk.writer import Writer
 
 REPLIES = pd.DataFrame(
     {"text": ["Two and two?", "Three and three?", "Four and four?"], "answer": ["4", "6", "8"]}
@@ -75,6 +77,7 @@ def test_a_function_gets_the_question_and_every_sample(capture):
     assert cube.sample_answered.values.tolist() == [[True, False]]
 
 
+@pytest.mark.slow
 def test_a_worker_needs_no_copy_of_the_file(capture, tmp_path):
     local = {"host": "127.0.0.1", "dashboard_address": None}
     local["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
@@ -85,15 +88,76 @@ def test_a_worker_needs_no_copy_of_the_file(capture, tmp_path):
         assert capture(roots, scheduler=client).correct.values.tolist() == [True, False, False]
 
 
-def test_two_graders_never_share_a_cube(capture, tmp_path):
-    capture(REPLIES, grader="roman.py:grade", out="cube")
-    again = capture(REPLIES, grader=f"{tmp_path / 'roman.py'}:grade", out="cube")
-    assert again.encoding["run"]["prompts_computed"] == 0
+def test_another_grader_grades_the_stored_replies_without_the_model(capture, tmp_path, caplog):
+    capture(REPLIES, grader="roman.py:grade", out="cube", tokens="assistant")
     (tmp_path / "roman.py").write_text(ROMAN.replace('"7"', '"6"'))
-    for other in ("roman.py:grade", None):
-        with pytest.raises(sbtrace.InputError, match="one cube never mixes two"):
-            capture(REPLIES, grader=other, out="cube")
-    assert capture(REPLIES, grader="roman.py:grade", out="cube", overwrite=True).correct[1]
+    for grader in ("roman.py:grade", None):
+        again = capture(REPLIES, grader=grader, out="cube", tokens="assistant")
+        fresh = capture(REPLIES, grader=grader, tokens="assistant")
+        assert again.encoding["run"]["prompts_computed"] == 0
+        assert (grades(again), again.attrs["grader"]) == (grades(fresh), fresh.attrs["grader"])
+        assert grades(store.open("cube", checksums=True)) == grades(fresh) != ROMAN_GRADES
+        assert store.tokens_of(again).equals(store.tokens_of(fresh))
+    assert caplog.text.count("graded again") == 2
+
+
+READS_A_FILE = """
+from pathlib import Path
+VERDICT = Path("verdict.txt").read_text() == "right"
+
+def grade(question, reply, answer):
+    return reply, VERDICT
+"""
+
+
+@pytest.mark.parametrize("kind", ["cube", "sweep"])
+def test_a_users_grader_is_run_again_since_what_it_reads_may_change(capture, model, tmp_path, kind):
+    (tmp_path / "g.py").write_text(READS_A_FILE)
+    asked = {"limit": 2, "max_new_tokens": 1, "grader": "g.py:grade", "out": kind}
+    found = []
+    for verdict in ("wrong", "wrong", "right"):
+        (tmp_path / "verdict.txt").write_text(verdict)
+        if kind == "cube":
+            capture("sums", samples=2, **asked)
+        else:
+            sbtrace.sweep(model("llama"), "sums", layers=1, random=0, edits="add", **asked)
+            asked["batch_tokens"] = 1  # No model could now add to the store.
+        found.append((store.open(kind).load(), (tmp_path / kind / "zarr.json").stat().st_mtime_ns))
+    (wrong, written), (_, unchanged), (right, _) = found
+    marks = [name for name in ("correct", "sample_correct") if name in right.variables]
+    assert written == unchanged
+    assert not any(wrong[name].any() for name in marks)
+    assert all((right[name] == right.graded).all() for name in marks)
+    assert right.drop_vars(marks).identical(wrong.drop_vars(marks))
+
+
+def test_a_regrading_that_is_cut_short_mixes_no_graders(capture, monkeypatch):
+    monkeypatch.setattr("sbtrace.recording.layout._BLOCK_PROMPTS", 1)
+    plain, regrade = grades(capture(REPLIES, out="cube")), Writer.regrade
+
+    def once(writer, *block):
+        regrade(writer, *block)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Writer, "regrade", once)
+        capture(REPLIES, grader="roman.py:grade", out="cube")
+    with pytest.raises(sbtrace.InputError, match="unfinished"):
+        store.open("cube")
+    assert grades(capture(REPLIES, out="cube")) == plain != ROMAN_GRADES
+
+
+def test_a_grader_may_call_sbtrace(capture):
+    def judge(question, reply, answer):
+        return reply, bool(capture([f"Is {reply} right?"]).activations.any())
+
+    found = []
+    thread = threading.Thread(
+        target=lambda: found.append(capture(REPLIES, grader=judge)), daemon=True
+    )
+    thread.start()
+    thread.join(60)
+    assert [cube.correct.all() for cube in found] == [True]
 
 
 def test_a_functions_identity_covers_the_values_that_it_was_made_with(capture):
@@ -115,7 +179,7 @@ def test_a_cube_graded_by_the_first_release_opens_and_is_not_resumed(capture, mo
             identity, "settings", lambda p: {k: v for k, v in settings(p).items() if k != "grader"}
         )
         capture(REPLIES, out="cube")
-    with pytest.raises(sbtrace.InputError, match="graded by the rules of an earlier sbtrace"):
+    with pytest.raises(sbtrace.InputError, match="grader was not set, and is now"):
         capture(REPLIES, out="cube")
     assert store.open("cube").response.values.tolist() == REPLIES.response.tolist()
 
@@ -144,7 +208,7 @@ def test_a_grader_with_nothing_to_grade_is_refused(capture):
 
 @pytest.mark.parametrize("name, limit", [("samples", "1,000"), ("max_new_tokens", "262,144")])
 def test_too_many_samples_or_tokens_are_refused_before_the_model_is_looked_for(name, limit):
-    with pytest.raises(sbtrace.InputError, match=f"is 1,000,000,000, and the limit is {limit}\\."):
+    with pytest.raises(sbtrace.InputError, match=f"at most {limit}, and it is 1000000000"):
         sbtrace.capture("no such model", "sums", **{name: 10**9})
 
 

@@ -83,6 +83,7 @@ def test_the_tokens_of_generated_replies_under_an_edit(model):
         assert reference.error(cube.activations[prompt, :, 0], stream[len(ids) :].mean(0)) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_spreads_over_workers(long_model, client, tmp_path, monkeypatch):
     monkeypatch.setattr(layout, "_BLOCK_PROMPTS", 2)
     model, write = long_model("agent"), Writer.write
@@ -111,7 +112,7 @@ def test_the_size_is_said_first_and_what_cannot_fit_is_refused(
     unloaded, room = sbtrace.load(long_model("agent").source), count * 4 * 32 * 4
     monkeypatch.setattr(Folder, "free_bytes", lambda _: room)
     monkeypatch.setattr(layout.psutil, "virtual_memory", lambda: SimpleNamespace(available=room))
-    for out, message in ((tmp_path / "cube", "parts in --tokens"), (None, "Give `out` a path")):
+    for out, message in ((tmp_path / "cube", "parts in `tokens=`"), (None, "Give `out=` a path")):
         with pytest.raises(sbtrace.InputError, match=message):
             sbtrace.capture(unloaded, RUNS, tokens="all", out=out)
     assert not unloaded.backend.loaded
@@ -143,7 +144,7 @@ def test_all_positions_are_computed_only_as_far_as_a_block_reaches(
     out = tmp_path if stored else None
     cube = sbtrace.capture(model("llama"), CHAT, positions="all,last", out=out)
     assert widths == (cube.n_tokens.values + 1).tolist()
-    assert "use --tokens assistant" in caplog.text
+    assert "use `tokens='assistant'`" in caplog.text
     module, tokenizer = reference.load(model("llama").source)
     stream = reference.run(module, reference.encode(tokenizer, CHAT[0]["text"])[0])[0]
     short, length = cube.activations[0].values, stream.shape[1]

@@ -111,7 +111,7 @@ def test_logged_replies_can_be_forced_with_their_verdicts(model):
     "prompts, options, message",
     [
         ("pairs", {"variants": 2}, "needs questions with correct answers"),
-        ([COLOURS], {"variants": 0}, "must be from 1"),
+        ([COLOURS], {"variants": 0}, "at least 1 and at most 1,000"),
         ([COLOURS | {"response": "B"}], {"variants": 2}, "answered already"),
         ([COLOURS | {"variant": 1}], {"variants": 2}, "column named variant"),
         ([COLOURS], {"forced": True}, "nothing of the reply would be recorded"),

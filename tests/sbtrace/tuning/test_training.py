@@ -9,14 +9,14 @@ from transformers import AutoModelForCausalLM, Gemma2Config
 import sbtrace
 from sbtrace.asking.conditions import BUILT_IN, ask
 from sbtrace.engine.batching import Query
-from sbtrace.loading.placement import Options
+from sbtrace.loading.placement import Placement
 from sbtrace.loading.spec import ModelSpec
 from sbtrace.recording.plan import make_plan
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning import training
 from sbtrace.tuning.derived import with_adapter
-from sbtrace.tuning.memory import kept_bytes
-from sbtrace.tuning.targets import Lesson, Target, targets
+from sbtrace.tuning.lora import kept_bytes
+from sbtrace.tuning.targets import Target, TrainingExample, targets
 from sbtrace.tuning.training import Trainer
 from tests import tiny
 
@@ -25,7 +25,7 @@ FAMILIES = ["llama", "gemma2", "gpt2"]
 
 def step_for(model, count=4):
     table = ask(sbtrace.read_prompts("questions", limit=count), [BUILT_IN["honest"]])
-    return [Lesson([one]) for one in targets(make_plan(model, table, Recipe(layers=0)))]
+    return [TrainingExample([one]) for one in targets(make_plan(model, table, Recipe(layers=0)))]
 
 
 def trainer_for(model):
@@ -54,7 +54,7 @@ def test_gradients_are_pefts_with_lower_layers_reused_and_with_checkpointing(fam
     for (target,) in (lesson.targets for lesson in step):
         (query,) = target.queries
         logprobs = theirs(torch.tensor([query.ids])).logits[0, -1].log_softmax(-1)
-        (-logprobs[query.options[np.argmax(target.chances)]] / len(step)).backward()
+        (-logprobs[query.options[np.argmax(target.probabilities)]] / len(step)).backward()
     expected = {n: p.grad for n, p in theirs.named_parameters() if p.requires_grad}
 
     torch.testing.assert_close(gradients(trainer, step), expected, atol=1e-5, rtol=1e-3)
@@ -111,10 +111,10 @@ def test_too_little_free_memory_turns_on_checkpointing_or_refuses(model, tmp_pat
     trainer, steps = Trainer(model("llama"), rank=4), [step_for(model("llama"))]
     needed = kept_bytes(trainer.model, trainer._tokens(steps[0]), checkpointed=False)
     for free, checkpointed in ((needed, False), (needed - 1, True)):
-        monkeypatch.setattr(training, "free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(training, "free_bytes", lambda *_, free=free: free)
         next(trainer.train(steps, 0.01, tmp_path / "c", seed=0))
         assert trainer.checkpointed == checkpointed
-    monkeypatch.setattr(training, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr(training, "free_bytes", lambda *_: 1000)
     with pytest.raises(sbtrace.InputError, match="beside the weights"):
         next(trainer.train(steps, 0.01, tmp_path / "c", seed=0))
 
@@ -127,7 +127,9 @@ def test_the_estimate_is_a_little_above_what_autograd_keeps(family, dtype, tmp_p
     trainer = trainer_for(sbtrace.load(tiny.save(family, tmp_path, module), dtype=dtype))
     weights = {p.untyped_storage().data_ptr() for p in trainer.backend.net._module.parameters()}
     queries = [Query("", [5] * 400 + [i] * 20, answer_at=419, options=[1]) for i in (6, 7, 8)]
-    loss = Lesson([Target([query], [1.0]) for query in queries]).loss(trainer._logprobs(queries))
+    loss = TrainingExample([Target([query], [1.0]) for query in queries]).loss(
+        trainer._logprobs(queries)
+    )
     kept, nodes, seen = {}, [loss.grad_fn], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
@@ -146,7 +148,7 @@ def test_gemma_2_9b_needs_checkpointing_on_a_24_gb_card_and_then_fits():
     config = Gemma2Config(num_hidden_layers=42, attn_implementation="eager", **shape)
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    spec, free = ModelSpec("", "", Options("bfloat16"), "none", None, skeleton), 5.5e9
+    spec, free = ModelSpec("", "", Placement(dtype="bfloat16"), "none", None, skeleton), 5.5e9
     assert kept_bytes(spec, 128, checkpointed=False) < free
     assert (
         kept_bytes(spec, 1024, checkpointed=True)

@@ -11,6 +11,7 @@ import time
 import tracemalloc
 import warnings
 from contextlib import suppress
+from importlib.metadata import version
 from unittest import mock
 
 import numpy as np
@@ -104,15 +105,16 @@ def test_every_column_survives(model, tmp_path, caplog):
 
 
 def test_a_finished_cube_is_left_alone_and_needs_no_weights(folder, tmp_path):
-    sbtrace.capture(folder("llama"), limit=2, out=tmp_path / "cube")
+    sbtrace.capture(folder("llama"), "pairs", limit=2, out=tmp_path / "cube")
     before, model = contents(tmp_path), sbtrace.load(folder("llama"))
-    run = sbtrace.capture(model, limit=2, out=tmp_path / "cube").encoding["run"]
+    run = sbtrace.capture(model, "pairs", limit=2, out=tmp_path / "cube").encoding["run"]
     assert (run["prompts_computed"], run["tokens_computed"]) == (0, 0)
     assert not model.backend.loaded
     assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_loses_nothing(whole, tmp_path, monkeypatch, overwrite):
     path, capture = whole
     write, room = Folder.write, [-1]
@@ -142,6 +144,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(whole, tmp_path, monkeypat
 
 @settings(max_examples=10)
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=4))
+@pytest.mark.slow
 def test_any_series_of_interruptions_ends_in_the_same_bytes(whole, tmp_path_factory, stops):
     path, capture = whole
     out, write = tmp_path_factory.mktemp("cut") / "cube", Folder.write
@@ -161,6 +164,7 @@ def test_any_series_of_interruptions_ends_in_the_same_bytes(whole, tmp_path_fact
     assert contents(out) == contents(path)
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_same_command_finishes_and_a_rival_was_kept_out(folder, tmp_path, command):
     numbered(1500).to_csv(tmp_path / "prompts.csv", index=False)
     arguments = ["extract", "--model", folder("llama"), "--prompts", tmp_path / "prompts.csv"]
@@ -208,6 +212,13 @@ def test_damage_is_reported_and_mended(whole, tmp_path, damage, name, recomputed
     assert contents(copy) == contents(path)
 
 
+def test_a_cube_that_lost_its_only_file_of_finished_gets_it_back(model, tmp_path):
+    asked = {"limit": 1, "max_new_tokens": 1, "layers": 0, "out": tmp_path}
+    whole = sbtrace.capture(model("llama"), "sums", **asked).load()
+    (tmp_path / "finished/c/0").unlink()
+    xr.testing.assert_identical(sbtrace.capture(model("llama"), "sums", **asked), whole)
+
+
 def test_a_copy_without_its_ledger_is_refused_but_one_that_xarray_wrote_opens(whole, tmp_path):
     shutil.copytree(whole[0], tmp_path / "half", ignore=shutil.ignore_patterns("ledger"))
     with pytest.raises(sbtrace.InputError, match="damaged"):
@@ -220,12 +231,14 @@ def test_a_copy_without_its_ledger_is_refused_but_one_that_xarray_wrote_opens(wh
 
 def test_other_settings_are_named_and_never_mixed_in(tmp_path):
     source, out = tiny.save("llama", tmp_path / "model"), tmp_path / "cube"
-    sbtrace.capture(source, limit=2, out=out)
+    sbtrace.capture(source, "pairs", limit=2, out=out)
     before = contents(out)
 
     def refused(setting, model=source, **options):
-        with pytest.raises(sbtrace.InputError, match=f"{setting} is .* --overwrite"):
-            sbtrace.capture(model, out=out, **{"limit": 2, **options})
+        with pytest.raises(
+            sbtrace.InputError, match=f"{setting} (was|is another).*`overwrite=True`"
+        ):
+            sbtrace.capture(model, "pairs", out=out, **{"limit": 2, **options})
         assert contents(out) == before
 
     refused("dtype", sbtrace.load(source, dtype="bfloat16"))
@@ -236,7 +249,10 @@ def test_other_settings_are_named_and_never_mixed_in(tmp_path):
     tiny.save("llama", source, tiny.build("llama", seed=1))
     refused("revision")
     (out / "notes.txt").write_text("mine")
-    assert sbtrace.capture(source, limit=3, layers=1, out=out, overwrite=True).sizes["prompt"] == 6
+    assert (
+        sbtrace.capture(source, "pairs", limit=3, layers=1, out=out, overwrite=True).sizes["prompt"]
+        == 6
+    )
     assert (out / "notes.txt").read_text() == "mine"
 
 
@@ -247,14 +263,23 @@ def test_other_library_versions_matter_only_while_blocks_are_missing(whole, tmp_
     (copy / "zarr.json").unlink()
     assert capture(copy).attrs["versions"] == store.open(path).attrs["versions"]
     (copy / "correct/c/0").unlink()
-    with pytest.raises(sbtrace.InputError, match="versions is"):
+    with pytest.raises(sbtrace.InputError, match=r'torch was ".*", and is now "99"'):
         capture(copy)
+
+
+def test_another_version_of_sbtrace_finishes_the_cube(whole, tmp_path, monkeypatch):
+    path, capture = whole
+    copy = shutil.copytree(path, tmp_path / "copy")
+    monkeypatch.setattr("sbtrace.model.version", lambda n: "99" if n == "sbtrace" else version(n))
+    (copy / "correct/c/0").unlink()
+    assert capture(copy).encoding["run"]["prompts_computed"] == 64
+    assert contents(copy) == contents(path)
 
 
 @pytest.mark.parametrize("out", [".", "notes.txt"])
 def test_overwrite_never_removes_what_is_not_a_cube(whole, tmp_path, out):
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(sbtrace.InputError, match="not an sbtrace store"):
+    with pytest.raises(sbtrace.InputError, match="sbtrace did not write"):
         whole[1](tmp_path / out, overwrite=True)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
@@ -262,7 +287,7 @@ def test_overwrite_never_removes_what_is_not_a_cube(whole, tmp_path, out):
 def test_a_disk_too_small_is_refused_before_the_weights_load(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(Folder, "free_bytes", lambda self: 10_000)
     model = sbtrace.load(folder("llama"))
-    with pytest.raises(sbtrace.InputError, match=r"needs about .* kB.* fewer --layers"):
+    with pytest.raises(sbtrace.InputError, match=r"needs about .* kB.* fewer `layers=`"):
         sbtrace.capture(model, out=tmp_path / "cube")
     assert not model.backend.loaded
     assert not any(tmp_path.iterdir())
@@ -281,10 +306,11 @@ def test_blocks_of_two_formats_are_never_mixed(whole, tmp_path, monkeypatch):
     monkeypatch.setitem(FORMATS, "cube", Format(writes=2, reads=(1, 2)))
     assert capture(copy).attrs["format_version"] == 1
     (copy / "correct/c/0").unlink()
-    with pytest.raises(sbtrace.InputError, match="the format is 1 there and 2 here"):
+    with pytest.raises(sbtrace.InputError, match="the format was 1, and is now 2"):
         capture(copy)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_cube(tmp_path):
     model = sbtrace.load(tiny.save("llama", tmp_path / "m", tiny.build("llama", hidden_size=2048)))
 

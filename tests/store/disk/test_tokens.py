@@ -129,7 +129,7 @@ def test_lost_blocks_may_come_back_with_another_number_of_tokens(path, count):
 def test_overwriting_leaves_no_old_chunk_and_an_open_cube_refuses_the_new_tokens(path):
     old = store.open(path)
     old_tokens = store.tokens_of(old)
-    with pytest.raises(store.InputError, match="other settings"):
+    with pytest.raises(store.InputError, match="seed was 0, and is now 1"):
         write(path, seed=1)
     assert_holds(
         store.tokens_of(write(path, (5, 5), seed=1, overwrite=True)[0]), expected(None, (5, 5), 1)

@@ -34,40 +34,40 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Source:
+class PatchSource:
     """A sequence that is run only so that its activations can be copied."""
 
     ids: tuple[int, ...]
-    aim: "Aim"  # It has selections only: a source is never patched itself.
+    targets: "EditTargets"  # It has selections only: a source is never patched itself.
 
     @cached_property
     def digest(self) -> str:
-        text = _SOURCE_TEXT.format(self.ids, self.aim.selections)
+        text = _SOURCE_TEXT.format(self.ids, self.targets.selections)
         return hashlib.sha256(text.encode()).hexdigest()
 
 
 @dataclass(frozen=True)
-class Copy:
+class PatchSpec:
     """A patch of one site: each pair holds a token of this sequence, and one of `source`."""
 
     site: str
     layer: int
     pairs: tuple[tuple[int, int], ...]
-    source: Source
+    source: PatchSource
 
 
 @dataclass(frozen=True)
-class Aim:
+class EditTargets:
     """What is done to particular tokens of one sequence."""
 
     selections: tuple[Selection, ...] = ()
-    copies: tuple[Copy, ...] = ()
+    patches: tuple[PatchSpec, ...] = ()
 
     def changes(self, length: int) -> Iterator[tuple[int, Hashable]]:
         """Yield each of the first `length` tokens that is changed, with what changes it."""
         for selection in self.selections:
             yield from ((token, selection.name) for token in selection.within(length))
-        for patch in self.copies:
+        for patch in self.patches:
             for token, origin in patch.pairs:
                 if token < length:
                     yield token, (patch.site, patch.layer, patch.source.digest, origin)
@@ -84,15 +84,15 @@ class Aim:
         return marked
 
 
-def placed_edits(edits: Edits, batch: Batch, aims: Sequence[Aim]) -> Edits:
+def placed_edits(edits: Edits, batch: Batch, edit_targets: Sequence[EditTargets]) -> Edits:
     """Return the batch's patches and then the edits, each with the places that it changes.
 
-    `aims` has one for each member of the batch.
+    `edit_targets` has one for each member of the batch.
     """
-    members = list(zip(aims, batch.paths, strict=True))
+    members = list(zip(edit_targets, batch.paths, strict=True))
     copied: dict[tuple[str, int], dict[int, int]] = {}
-    for aim, path in members:
-        for patch in aim.copies:
+    for targets, path in members:
+        for patch in targets.patches:
             origins = batch.sources[patch.source]
             pairs = {int(path[to]): int(origins[origin]) for to, origin in patch.pairs}
             copied.setdefault((patch.site, patch.layer), {}).update(pairs)
@@ -100,13 +100,13 @@ def placed_edits(edits: Edits, batch: Batch, aims: Sequence[Aim]) -> Edits:
         {"site": site, "layers": [layer], "at": _places(pairs), "source": _places(pairs.values())}
         for (site, layer), pairs in copied.items()
     ]
-    sequences = members + [(source.aim, path) for source, path in batch.sources.items()]
+    sequences = members + [(source.targets, path) for source, path in batch.sources.items()]
     for edit in edits:
         if "tokens" in edit:
             chosen = [
                 path[selection.within(len(path))]
-                for aim, path in sequences
-                for selection in aim.selections
+                for targets, path in sequences
+                for selection in targets.selections
                 if selection.name == edit["tokens"]
             ]
             edit = {**edit, "at": _places(np.unique(np.concatenate(chosen)))}

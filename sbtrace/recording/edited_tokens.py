@@ -1,17 +1,15 @@
 """Work out which tokens of each prompt an edit changes, and where a patch copies them from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from difflib import SequenceMatcher
 
 import numpy as np
 
 from sbtrace.asking.render import Renderer
-from sbtrace.engine.aims import Aim, Copy, Selection, Source
-from sbtrace.engine.edits import Edit, Patch, selection_name
-from sbtrace.recording.plan import Plan
-from sbtrace.recording.rows import is_forced, rows_of
-from sbtrace.recording.spans import tokens_in
+from sbtrace.engine.edit_targets import EditTargets, PatchSource, PatchSpec, Selection
+from sbtrace.engine.edits import Patch, selection_name
+from sbtrace.recording.plan import Plan, rows_of, tokens_in
 from store import InputError
 from store.axes import parse_layers, parse_site, split
 from store.transcript import ASSISTANT_PARTS
@@ -21,32 +19,40 @@ Pairs = tuple[tuple[int, int], ...]
 _SHORTEST_MATCH = 8  # tokens in a row; two different instructions share a few by coincidence
 
 
-def with_aims(plan: Plan, edits: Sequence[Edit]) -> Plan:
-    """Return the plan with each prompt's `Aim` under these edits."""
+def with_targets(plan: Plan) -> Plan:
+    """Return the plan with each prompt's `EditTargets` under its edits."""
+    edits = plan.edits
     if all(edit.tokens is None for edit in edits):
         return plan
-    aimer = Aimer(plan)
-    aims = aimer.selecting(e.tokens for e in edits if e.tokens and not isinstance(e, Patch))
-    copies: list[list[Copy]] = [[] for _ in aims]
+    finder = TargetFinder(plan)
+    edit_targets = finder.selecting(
+        e.tokens for e in edits if e.tokens and not isinstance(e, Patch)
+    )
+    copies: list[list[PatchSpec]] = [[] for _ in edit_targets]
     for patch in (edit for edit in edits if isinstance(edit, Patch)):
         site, layers = parse_site(patch.site), parse_layers(patch.layer, plan.model.depth)
-        for row, origin in aimer.sources(patch.source).items():
-            pairs = aimer.pairs(row, origin, patch.tokens)
-            source = Source(aimer.ids(origin), aims[origin])
-            copies[row] += [Copy(site, layer, pairs, source) for layer in layers]
-    patched = (replace(aim, copies=tuple(own)) for aim, own in zip(aims, copies, strict=True))
-    return replace(plan, aims=list(patched))
+        for row, origin in finder.sources(patch.source).items():
+            pairs = finder.pairs(row, origin, patch.tokens)
+            source = PatchSource(finder.ids(origin), edit_targets[origin])
+            copies[row] += [PatchSpec(site, layer, pairs, source) for layer in layers]
+    patched = (
+        replace(targets, patches=tuple(own))
+        for targets, own in zip(edit_targets, copies, strict=True)
+    )
+    return replace(plan, edit_targets=list(patched))
 
 
-class Aimer:
+class TargetFinder:
     """Finds tokens in the prompts of a plan, which are named by their numbers in it."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.names, self.rows = zip(*rows_of(plan.table), strict=True)
         self._render = Renderer(plan.model.tokenizer, raw=plan.raw, think=plan.think)
-        if any(map(is_forced, self.rows)):
-            raise InputError("An edit of chosen tokens cannot apply to forced rows. Drop --forced.")
+        if any(kind.forced for kind in plan.kinds):
+            raise InputError(
+                "An edit of chosen tokens cannot apply to forced rows. Drop `forced=True`."
+            )
 
     def ids(self, row: int) -> tuple[int, ...]:
         """Return a prompt's tokens, with those of a given reply if the model reads that."""
@@ -62,10 +68,10 @@ class Aimer:
             found.update(tokens_in(words, self._render.labelled(self.rows[row], prompt, reply)))
         return sorted(found)
 
-    def selecting(self, specs: Iterable[str]) -> list[Aim]:
-        """Return each prompt's aim under edits with these values of `tokens`."""
+    def selecting(self, specs: Iterable[str]) -> list[EditTargets]:
+        """Return each prompt's targets under edits with these values of `tokens`."""
         selections = [self._selections(name) for name in dict.fromkeys(map(selection_name, specs))]
-        return [Aim(tuple(one[row] for one in selections)) for row in range(len(self.rows))]
+        return [EditTargets(tuple(one[row] for one in selections)) for row in range(len(self.rows))]
 
     def _selections(self, name: str) -> list[Selection]:
         """Every token that the model generates counts as its `answer`."""
@@ -73,14 +79,16 @@ class Aimer:
         if plan.think and plan.writes_replies and 0 < len(own) < len(ASSISTANT_PARTS):
             raise InputError(
                 "While the model writes, its reasoning cannot yet be told from its answer. With "
-                "--think, give --at assistant."
+                "`think=True`, give `at='assistant'`."
             )
         found = []
         for row, (length, writes) in enumerate(zip(plan.lengths, plan.generated, strict=True)):
             replies_from = int(length) if writes and "answer" in own else None
             found.append(Selection(name, tuple(self.tokens(row, name)), replies_from))
         if not any(one.tokens or one.replies_from for one in found):
-            raise InputError(f"No prompt has a token of {name}, so nothing is edited. Change --at.")
+            raise InputError(
+                f"No prompt has a token of {name}, so nothing is edited. Change `at=`."
+            )
         return found
 
     def sources(self, condition: str) -> dict[int, int]:
@@ -129,7 +137,7 @@ class Aimer:
         if not kept:
             raise InputError(
                 f"{self.names[row]}: it shares no passage of {spec} with the prompt that it is "
-                "patched from, after the point where the two differ. Give --at last. To patch the "
-                "question itself, use conditions that differ only before it."
+                "patched from, after the point where the two differ. Give `at='last'`. To patch "
+                "the question itself, use conditions that differ only before it."
             )
         return kept

@@ -49,7 +49,7 @@ def shuffled_questions(table: pd.DataFrame, seed: int) -> pd.DataFrame:
     if "answer" not in table or len(table) < 8 or table["answer"].nunique() < 2:
         raise InputError(
             "This needs at least 8 questions, whose correct answers are not all the same. "
-            "Change --prompts."
+            "Change `prompts=`."
         )
     if unanswered := table.index[table["answer"] == ""].tolist():
         raise InputError(f"{unanswered[0]} has no correct answer. Give it one, or take it out.")
