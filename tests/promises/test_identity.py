@@ -75,7 +75,7 @@ def test_a_new_field_of_an_edit_counts_only_when_it_is_not_at_its_default(tiny):
     class Add(sbtrace.Add):
         site: str = "residual"
 
-    cube = sbtrace.capture(tiny, limit=1, edits=[Add(R, 1), Add(R, 1, site="mlp")])
+    cube = sbtrace.capture(tiny, "pairs", limit=1, edits=[Add(R, 1), Add(R, 1, site="mlp")])
     assert cube.attrs["edits"] == [
         "Add(e521e21cbe4bcd45, layer=1, strength=1.0)",
         "Add(e521e21cbe4bcd45, layer=1, strength=1.0, site=mlp)",

@@ -1,50 +1,61 @@
-"""A program that was written against a release still finds everything that it could use.
+"""A program that follows a release's docs still finds every name that they show.
 
-`tests/promises/interface` says what is listed, and how a release is recorded. If this test fails,
-change the code, and never the record.
+`tests/promises/interface.py` says how a release is recorded. If this test fails, change the code,
+and never the record. A name may go only with its upgrade step in CHANGELOG.md.
 """
 
 import json
+import re
 
 import pytest
 
 from tests.paths import ROOT
 from tests.promises.interface import PARTS
 
+# By the word that the changelog has, the subjects that have lost a name.
+WITHDRAWN = {
+    "overwrite": r"analysis\..*",
+    "--overwrite": "sbtrace (probe|transfer|compare)",
+    "--adapter": "sbtrace (lock|game)",
+    "--remote": "sbtrace (lock|game)",
+    "--deadline": "sbtrace (lock|game)",
+    "--scheduler": "sbtrace unlock",
+    "--skip-long": "sbtrace unlock",
+    "checks": "sbtrace lock .*",
+    "scale": r"sbtrace lock .*|store.open\('(lock|weaker)/.*|analysis.lock",
+}
 
-def breaks(recorded, found):
-    """List what is gone and what is newly required. Anything else may be added."""
-    broken = []
-    for subject, facts in recorded.items():
-        if subject not in found:
-            broken.append(f"{subject} is gone")
-            continue
-        then, now = set(facts), set(found[subject])
-        required = {fact for fact in then | now if fact.startswith("requires ")}
-        broken += [f"{subject}: no longer true: {fact}" for fact in sorted(then - now - required)]
-        broken += [f"{subject}: newly {fact}" for fact in sorted(required - then)]
-    return broken
+
+def lost(recorded, found):
+    def is_withdrawn(subject, name):
+        word = name.split()[-1]
+        return word in WITHDRAWN and re.fullmatch(WITHDRAWN[word], subject)
+
+    return [
+        f"{subject}: {name}"
+        for subject, names in recorded.items()
+        for name in names
+        if name not in found.get(subject, []) and not is_withdrawn(subject, name)
+    ]
 
 
-@pytest.mark.parametrize("part", PARTS)
-def test_everything_that_a_release_offered_is_still_there(part, stored_model):
-    records = sorted(ROOT.glob(f"tests/stored/*/{part}.json"))
-    assert ROOT / f"tests/stored/2a6ec90/{part}.json" in records
+@pytest.mark.parametrize(
+    "part", ["python", "flags", pytest.param("results", marks=pytest.mark.slow)]
+)
+def test_every_name_that_a_releases_docs_show_is_still_there(part, stored_model):
+    records = sorted(ROOT.glob("tests/stored/*/interface.json"))
+    assert records
     found = PARTS[part](stored_model)
-    broken = [
-        f"{record.parent.name}: {line}"
-        for record in records
-        for line in breaks(json.loads(record.read_text()), found)
-    ]
-    assert not broken, "\n".join(broken)
+    assert [
+        n for record in records for n in lost(json.loads(record.read_text())[part], found)
+    ] == []
 
 
-def test_a_loss_or_a_new_requirement_is_a_break_and_an_addition_is_not():
-    recorded = {"f": ["takes a by keyword", "requires a"]}
-    wider = {"f": ["takes a by keyword", "a defaults to 1", "takes b by keyword"], "g": []}
-    assert breaks(recorded, wider) == []
-    assert breaks(recorded, {}) == ["f is gone"]
-    assert breaks(recorded, {"f": ["requires b"]}) == [
-        "f: no longer true: takes a by keyword",
-        "f: newly requires b",
+def test_a_loss_is_a_break_unless_the_changelog_has_it():
+    recorded = {"sbtrace probe": ["--seed", "--overwrite"], "sbtrace sweep": ["--overwrite"]}
+    assert lost(recorded, {"sbtrace probe": ["--new"]}) == [
+        "sbtrace probe: --seed",
+        "sbtrace sweep: --overwrite",
     ]
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    assert [word for word in WITHDRAWN if f"`{word}" not in changelog] == []

@@ -107,7 +107,7 @@ def open_each(unpacked):
     read_receipt(STORED.parent / "step-1")
 
 
-@pytest.mark.parametrize("kind", sorted(FORMATS.keys() - {"lock"}))
+@pytest.mark.parametrize("kind", sorted(FORMATS.keys() - {"lock", "run"}))
 def test_each_kind_of_file_has_a_version_of_its_own(kind, unpacked, monkeypatch):
     monkeypatch.setitem(FORMATS, kind, Format(writes=2, reads=(1, 2)))
     open_each(unpacked)

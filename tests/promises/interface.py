@@ -1,12 +1,23 @@
-"""Run every command and analysis on small inputs, and list the names in what they give.
+"""List the names that a program can use: Python's, the flags, and those in results.
 
-The examples reach the optional parts of each result. Only names are listed, never values.
+A release's record has just those that its docs show. To make one, run this on that release:
+
+    mkdir -p out/release
+    git archive COMMIT sbtrace store analysis jobs docs README.md | tar -x -C out/release
+    PYTHONPATH=out/release:. python -P -m tests.promises.interface tests/stored/COMMIT
 """
 
 import contextlib
+import inspect
 import io
 import json
+import re
 import shlex
+import shutil
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import xarray as xr
@@ -14,10 +25,12 @@ import xarray as xr
 import analysis
 import sbtrace
 import store
-from jobs.cli import main
+from jobs.cli import main, make_app
 from tests import planted
+from tests.paths import ROOT
 from tests.simulation import simulate
 
+MODULES = ("sbtrace", "store", "analysis", "analysis.figures", "jobs.study")
 LOADING = "--dtype float32 --device-map cpu"
 LOCKED = "--adapter lock/locked --twin lock/twin"
 FEW_RUNS = "--layers 1 --random 1 --edits add,ablate,ablate-outputs,graft --strengths=-1,1"
@@ -33,6 +46,10 @@ COMMANDS = [
     "transfer anchored anchored --k 4",
     "elicit --model MODEL --out lettered --limit 4",
     "elicit --model MODEL --out free --limit 4 --prompts sums --samples 2 --max-new-tokens 1",
+    "prompts questions --limit 2",
+    "unlock --model MODEL --out trials --limit 8 --try noise --noise-scales 0.1 --noise-seeds 1",
+    "game --model MODEL --out game --players 2 --held-out 8 --teaching 1 --steps 1 --try fewshot",
+    "sweep --model MODEL --out patched --limit 2 --edits patch --layers 1",
     "compare lettered lettered",
     "lock --model MODEL --out lock --train 2 --held-out 4 --limit 12",
     "lock --model MODEL --out weaker --train 2 --held-out 2 --limit 8 --target weaker",
@@ -47,7 +64,29 @@ _DATA_LABELS = ("prompt", "replied")
 _INTERVAL = ("estimate", "low", "high")
 
 
-def collect(model):
+def python_names(_model):
+    """Return each package's public names, and the keywords of each of those."""
+    names = {}
+    for module in map(import_module, MODULES):
+        names[module.__name__] = sorted(module.__all__)
+        for name in module.__all__:
+            value = getattr(module, name)
+            if callable(value) and not (inspect.isclass(value) and issubclass(value, Exception)):
+                names[f"{module.__name__}.{name}"] = list(inspect.signature(value).parameters)
+    return names
+
+
+def flags(_model):
+    """Return each command's flags."""
+    app, names = make_app(), {}
+    for command in (name for name in app if not name.startswith("-")):
+        found = app[command].assemble_argument_collection(default_parameter=app.default_parameter)
+        spellings = (name for one in found if not one.children for name in one.names)
+        names[f"sbtrace {command}"] = sorted(name for name in spellings if name.startswith("--"))
+    return names
+
+
+def results(model):
     """Return the JSON keys of each command, and the names in each store and Python result."""
     loaded = sbtrace.load(model, dtype="float32", device_map="cpu")
     _write_inputs(loaded)
@@ -136,3 +175,34 @@ def _names(result):
     ]
     counts = result.encoding.get("run", {})
     return sorted(found) + _keys("attr ", result.attrs) + _keys("encoding run/", counts)
+
+
+# Each runs in a folder where tests/stored/1/lock.zip is unpacked, and takes its model's name.
+PARTS = {"python": python_names, "flags": flags, "results": results}
+
+
+def _shown(names, release):
+    """Keep the names whose last word stands in the code of the release's docs."""
+    text = "\n".join(
+        page.read_text() for page in [release / "README.md", *release.glob("docs/*.md")]
+    )
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    words = set(re.findall(r"[\w-]+", code))
+
+    def is_shown(name):
+        return re.findall(r"[\w-]+", re.sub(r"\(.*", "", name))[-1] in words
+
+    return {
+        subject: kept for subject, own in names.items() if (kept := list(filter(is_shown, own)))
+    }
+
+
+if __name__ == "__main__":
+    record, release = (
+        Path(sys.argv[1], "interface.json").resolve(),
+        Path(sbtrace.__file__).resolve(),
+    )
+    with tempfile.TemporaryDirectory() as work, contextlib.chdir(work):
+        shutil.unpack_archive(ROOT / "tests/stored/1/lock.zip")
+        found = {name: _shown(part("tiny"), release.parents[1]) for name, part in PARTS.items()}
+    record.write_text(json.dumps(found, indent=1) + "\n")

@@ -1,0 +1,120 @@
+"""What commit 8780c61 stored opens whole, and its runs resume without running the model again.
+
+`tests/stored/8780c61/make_runs.py` made the samples with that commit. They are never remade.
+"""
+
+import json
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import analysis
+import store
+from sbtrace.loading.adapters import Adapter
+from tests.paths import ROOT
+
+MODEL = "--model tiny --dtype float32 --device-map cpu"
+COMMANDS = {
+    "extract": f"{MODEL} --prompts sums --limit 3 --max-new-tokens 2",
+    "sweep": f"{MODEL} --prompts sums --limit 4 --max-new-tokens 2 --layers 1 --random 1",
+    "lock": f"{MODEL} --train 4 --held-out 2 --limit 12 --target weaker --rank 1",
+    "unlock": f"{MODEL} --limit 8 --try noise,finetune --noise-scales 0.1 --noise-seeds 1 "
+    "--examples 2 --learning-rates 0.01",
+    "game": f"{MODEL} --players 2 --held-out 8 --teaching 1 --steps 1 --limit 24 --try fewshot",
+    "run": "study.toml",
+}
+# The part of each command's JSON that was kept.
+COMPARED = {
+    "extract": "tokens",
+    "sweep": "directions",
+    "lock": "locked",
+    "unlock": "trials",
+    "game": "players",
+    "run": "finished",
+}
+STUDY = """
+[models]
+tiny = {model = "tiny", dtype = "float32", device-map = "cpu"}
+[steps.cube]
+command = "extract"
+prompts = "questions"
+limit = 2
+"""
+
+
+def words(command, out):
+    return [command, *shlex.split(COMMANDS[command]), "--out", out, "--json"]
+
+
+@property
+def relative_identity(adapter):
+    """An adapter's full path is part of a cube's identity, and the samples have to move."""
+    return f"{os.path.relpath(adapter.name)}@{adapter.revision}"
+
+
+@pytest.fixture
+def expected(stored_model, monkeypatch):
+    """Unpacks the samples in the working folder, and returns what 8780c61 made of them."""
+    monkeypatch.setattr(Adapter, "identity", relative_identity)
+    shutil.unpack_archive(ROOT / "tests/stored/8780c61/runs.zip")
+    Path("study.toml").write_text(STUDY)
+    return json.loads(Path("finished/expected.json").read_text())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("mlp", store.MLPProbe), ("rolling", store.TokenProbe), ("attention", store.TokenProbe)],
+)
+def test_a_probe_of_format_2_or_3_gives_the_same_scores(expected, name, kind):
+    probe = store.read_detector(f"finished/{name}.safetensors")
+    assert type(probe) is kind
+    found = analysis.score(probe, "finished/pairs").logit
+    np.testing.assert_allclose(found, expected[name], rtol=1e-5, atol=1e-6)
+
+
+def test_a_sweep_of_format_2_has_every_value_that_it_was_written_with(expected):
+    swept = store.open("finished/sweep")
+    assert swept.attrs["format_version"] == 2
+    for name, values in expected["sweep values"].items():
+        np.testing.assert_array_equal(swept[name], np.array(values, swept[name].dtype), name)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_finished_run_gives_its_result_again_without_the_model(expected, command, name):
+    stores, called = contents(f"finished/{name}"), []
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda m, _: called.append(m)):
+        code, printed, said = command(*words(name, f"finished/{name}"))
+    assert (code, called) == (0, []), said
+    assert json.loads(printed)[COMPARED[name]] == expected[name]
+    kept = {path: data for path, data in stores.items() if path.suffix not in (".json", ".html")}
+    assert kept.items() <= contents(f"finished/{name}").items()
+
+
+def test_an_interrupted_lock_goes_on_from_its_checkpoints(expected, command, monkeypatch):
+    monkeypatch.setattr("sbtrace.tuning.training.Trainer._backward", None)
+    assert command(*words("lock", "interrupted/lock"))[0] == 0
+    weights = "lock/locked/adapter_model.safetensors"
+    assert Path("interrupted", weights).read_bytes() == Path("finished", weights).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["lock", "unlock", "game"])
+def test_another_seed_is_refused_and_starting_again_keeps_the_users_files(expected, command, name):
+    folder = Path("finished", name)
+    mine = [folder / "training/locked_final.safetensors", folder / "model/notes.zarr"]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    other = [*words(name, folder), "--seed", 1]
+    assert "Settings differ" in command(*other)[2]
+    assert command(*other, "--overwrite")[0] == 0
+    assert command(*other)[0] == 0
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
