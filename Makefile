@@ -7,7 +7,7 @@ MMLU ?= mmlu
 SCRATCH ?= out/shapes
 PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo bench bench-gpu test test-remote test-floors check-resolve check-install lint
+.PHONY: install demo bench bench-gpu test test-all test-remote test-floors check-resolve check-install lint
 
 install: $(READY)
 
@@ -38,6 +38,9 @@ bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu "$(MMLU)" "$(SCRATCH)" $(GPU_FLAGS)
 
 test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "not slow" $(PYTEST_FLAGS)
+
+test-all: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_FLAGS)
 
 test-remote: $(READY)
