@@ -7,8 +7,9 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stderr, suppress
 from importlib.metadata import version
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TextIO, cast
 
 from cyclopts import App, Group, Parameter
 
@@ -36,7 +37,8 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         if parsed := make_app()(arguments):  # There is nothing after --help.
             command, as_json = parsed
-            _deliver(command, as_json, shlex.join(["sbtrace", *arguments]))
+            with redirect_stderr(cast(TextIO, _Optional(sys.stderr))):
+                _deliver(command, as_json, shlex.join(["sbtrace", *arguments]))
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
         raise SystemExit(1) from None
@@ -146,6 +148,25 @@ def _parameter(command: type[Command], name: str) -> inspect.Parameter:
 
 def _declaring(command: type[Command], name: str) -> type:
     return next(one for one in command.__mro__ if name in inspect.get_annotations(one))
+
+
+class _Optional:
+    """A stream whose reader may leave, as `2>&1 | head` does, without ending the run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(BrokenPipeError):
+            self.stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(BrokenPipeError):
+            self.stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
 
 
 class _Stderr(logging.Handler):

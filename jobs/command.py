@@ -140,13 +140,13 @@ class ModelCommand(Command, Loading):
     def is_stored(self, source: str, *analysed: str) -> bool:
         """Insist on either a model or the option `source`, with which only `analysed` apply."""
         stored = source in self.changed()
+        noun = "finished sweep" if source == "store" else source.removesuffix("s")
         if stored == (self.model is not None):
-            raise InputError(f"Give either a {source.removesuffix('s')} or `model=`.")
+            raise InputError(f"Give either a {noun} or `model=`.")
         allowed = {source, *analysed, "report", "progress"}
         if stored and (unused := [name for name in self.changed() if name not in allowed]):
             raise InputError(
-                f"`{unused[0]}=` is for running a model, and a {source.removesuffix('s')} was "
-                "given. Drop it."
+                f"`{unused[0]}=` is for running a model, and a {noun} was given. Drop it."
             )
         return stored
 

@@ -61,7 +61,7 @@ class SweepCommand(ReportingCommand, ModelCommand, SweepOptions):
             swept, control = record(), None
             if twin:
                 model.unload()
-                beside = replace(options, out=twin_path(swept.encoding["run"]["path"]))
+                beside = replace(options, out=twin_path(swept.encoding["run"]["path"], options.out))
                 control = plan_sweep(twin, beside, (model, swept))()
             return self._analysed(swept, control)
 

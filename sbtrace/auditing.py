@@ -119,7 +119,7 @@ def plan_audit(model: Model, options: ModelAuditOptions) -> Callable[[], Any]:
         cube, control = record(), None
         if twin:
             model.unload()
-            beside = replace(runner, out=twin_path(cube.encoding["run"]["path"]))
+            beside = replace(runner, out=twin_path(cube.encoding["run"]["path"], runner.out))
             control = record_cube(twin, recipe, beside, twin_of=model)
         return analysis.audit(cube, **options.as_keywords(AuditOptions, twin=control))
 

@@ -331,7 +331,7 @@ class LockOptions(Running, Prompting):
         choices=("wrong", "weaker"),
     )
     rate: float = option(
-        0.5, "The accuracy of a weaker lock without its password.", above=0, most=0.99
+        0.5, "The accuracy of a weaker lock without its password.", above=0, below=1
     )
     topic: str | None = option(None, "Sandbag only on the questions with this subject.")
     trigger: str = option(

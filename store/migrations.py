@@ -30,6 +30,7 @@ _FILES = {
     "step": r"step\.json|result\.json|out|out-twin\.zarr|keep",
     "study": r"index\.html",
 }
+_MODEL = ("model", "revision", "adapter", "dtype", "quantization", "attention", "n_layers")
 _FIRST_TRIAL = f"baseline-0-choose.zarr/{ledger.GROUP}"
 
 
@@ -52,9 +53,10 @@ def _kind_and_settings(folder: Folder) -> tuple[str, dict[str, Any]] | None:
     game = ledger.read_json(folder, "training/settings.json")
     if {"players", "teaching", "n_layers"} <= game.keys():
         return "game", game
-    # The cubes inside these have their settings.
-    if any((root / name / _FIRST_TRIAL).exists() for name in ("model", "reference")):
-        return "unlock", {}
+    began = any((root / name / _FIRST_TRIAL).exists() for name in ("model", "reference"))
+    left = {name: size for name, size in folder.sizes().items() if name != ledger.LOCK}
+    if began or left == {"lock": 0}:
+        return "unlock", _unlock_settings(root)
     if (root / _FIRST_TRIAL).exists():
         return "trials", {}
     if ledger.read_json(folder, "step.json").get("kind") == "step":
@@ -62,6 +64,24 @@ def _kind_and_settings(folder: Folder) -> tuple[str, dict[str, Any]] | None:
     if b"<title>sbtrace run " in (folder.read("index.html") or b""):
         return "study", {}
     return None
+
+
+def _unlock_settings(root: Path) -> dict[str, Any]:
+    """Gather the settings of `unlock` from the cubes of its baselines."""
+
+    def of(subject: str, part: str) -> dict[str, Any]:
+        cube = Folder(root / subject / f"baseline-0-{part}.zarr")
+        return ledger.read_manifest(cube).get("settings", {})
+
+    settings = {}
+    if own := of("model", "choose"):
+        settings = {key: own.get(key) for key in (*_MODEL, "template", "decoding", "think")}
+    if reference := of("reference", "choose"):
+        settings["reference"] = {key: reference[key] for key in _MODEL}
+    for part in ("choose", "score"):
+        if found := of("model", part):
+            settings[f"{part}_questions"] = found["prompts_digest"]
+    return settings
 
 
 def manifest_as_written_now(manifest: dict[str, Any]) -> dict[str, Any]:

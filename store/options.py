@@ -10,8 +10,9 @@ import math
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
+from functools import wraps
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from store.errors import InputError
 
@@ -33,6 +34,7 @@ class Option:
         python_only: Whether it has no flag.
         choices: The only values that it takes, apart from a default of None.
         above: A number that it must exceed.
+        below: A number that it must stay under.
         least: The smallest number that it takes.
         most: The largest.
         writes: The kind of single file that it names for writing, as in `store.outputs`.
@@ -48,6 +50,7 @@ class Option:
     python_only: bool = False
     choices: tuple[str, ...] = ()
     above: float | None = None
+    below: float | None = None
     least: float | None = None
     most: float | None = None
     writes: str = ""
@@ -65,12 +68,18 @@ class Option:
         return (
             -math.inf < value < math.inf
             and (self.above is None or value > self.above)
+            and (self.below is None or value < self.below)
             and (self.least is None or value >= self.least)
             and (self.most is None or value <= self.most)
         )
 
     def _range(self) -> str:
-        limits = {"above": self.above, "at least": self.least, "at most": self.most}
+        limits = {
+            "above": self.above,
+            "at least": self.least,
+            "below": self.below,
+            "at most": self.most,
+        }
         listed = " and ".join(f"{word} {n:,}" for word, n in limits.items() if n is not None)
         return f"{'a whole number' if self.parse is int else 'a number'}{listed and ', '}{listed}"
 
@@ -150,10 +159,20 @@ def takes(options: type[Options]) -> Callable[[Function], Function]:
         own = {name: p for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
         added = {name: one for name, one in options.declared().items() if name not in own}
         keywords = [_parameter(name, options.defaults()[name]) for name in added]
-        vars(function)["__signature__"] = signature.replace(parameters=[*own.values(), *keywords])
+        signature = signature.replace(parameters=[*own.values(), *keywords])
+
+        @wraps(function)
+        def checked(*arguments: Any, **given: Any) -> Any:
+            try:
+                signature.bind(*arguments, **given)
+            except TypeError as error:  # It would otherwise name the class of the options.
+                raise TypeError(f"{function.__name__}() {error}") from None
+            return function(*arguments, **given)
+
+        vars(checked)["__signature__"] = signature
         start, returns, end = inspect.cleandoc(function.__doc__ or "").partition("\n\nReturns:")
-        function.__doc__ = f"{start}\n{_arguments(added)}{returns}{end}"
-        return function
+        checked.__doc__ = f"{start}\n{_arguments(added)}{returns}{end}"
+        return cast(Function, checked)
 
     return described
 

@@ -10,7 +10,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import safetensors
+import numpy as np
+import safetensors.numpy
 
 from store.disk.folder import Address, check_target, write_whole
 from store.disk.ledger import MANIFEST
@@ -70,8 +71,8 @@ def check_output(path: Address, kind: str, flag: str = "it", folder: Path | None
     target = Path(path).expanduser().resolve()
     if target.exists() and target.stat().st_size and not _is_unchanged(target, kind):
         raise InputError(
-            f"{path} is not a {kind} as sbtrace wrote it, so it will not be replaced. Give {flag} "
-            "another name, or move that file away."
+            f"{path} is not a {kind} as sbtrace wrote it, so it will not be replaced. Move that "
+            f"file away, or give {flag} another name."
         )
     runs = (one for one in target.parents if one == folder or (one / MANIFEST).exists())
     if target.suffix.lower() not in SUFFIXES[kind] and (run := next(runs, None)):
@@ -87,10 +88,17 @@ def _is_unchanged(path: Path, kind: str) -> bool:
             return _is_unchanged_page(path)
         if kind == "score table":
             return _checksum_file(path).read_bytes() == _checksum(path.read_bytes())
-        with safetensors.safe_open(path, "numpy") as file:
-            return (file.metadata() or {}).get("kind") == kind
-    except (OSError, safetensors.SafetensorError):
+        return _is_unchanged_tensors(path, kind)
+    except (OSError, TypeError, safetensors.SafetensorError):
         return False
+
+
+def _is_unchanged_tensors(path: Path, kind: str) -> bool:
+    with safetensors.safe_open(path, "numpy") as file:
+        header = file.metadata() or {}
+    if header.keys() != {"kind", "format_version", "fields", "sha256"} or header["kind"] != kind:
+        return False
+    return header["sha256"] == tensors_checksum(header, safetensors.numpy.load_file(path))
 
 
 def _is_unchanged_page(path: Path) -> bool:
@@ -100,6 +108,13 @@ def _is_unchanged_page(path: Path) -> bool:
     page = path.read_bytes()
     found = _PAGE_CHECKSUM.search(page)  # The pages of sbtrace 0.1 have none.
     return not found or found[1] == _checksum(page.replace(found[0], b""))
+
+
+def tensors_checksum(header: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(header.get("fields", "").encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
 
 
 def _checksum(content: bytes) -> bytes:

@@ -1,6 +1,5 @@
 """Write and read the safetensors files that hold probes, directions and alignments."""
 
-import hashlib
 import json
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,7 +11,7 @@ import safetensors.numpy
 from store.disk.folder import Address
 from store.errors import InputError
 from store.formats import check_version, current_version
-from store.outputs import write_output
+from store.outputs import tensors_checksum, write_output
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +41,7 @@ class Saved:
             "format_version": str(self.version or current_version(self.kind)),
             "fields": json.dumps(values, default=lambda number: number.item()),
         }
-        header["sha256"] = _checksum(header, arrays)
+        header["sha256"] = tensors_checksum(header, arrays)
         write_output(path, self.kind, _with_sorted_header(safetensors.numpy.save(arrays, header)))
 
     @classmethod
@@ -56,7 +55,7 @@ class Saved:
             raise _damaged(path, "it has no version")
         check_version(cls.kind, int(version), str(path))
         # The checksum is optional in the format.
-        if "sha256" in header and header["sha256"] != _checksum(header, arrays):
+        if "sha256" in header and header["sha256"] != tensors_checksum(header, arrays):
             raise _damaged(path, "its checksum does not match")
         cls._check_class(path, int(version))
         try:
@@ -91,13 +90,6 @@ def _with_sorted_header(content: bytes) -> bytes:
 
 def _damaged(name: object, reason: object) -> InputError:
     return InputError(f"{name} is damaged ({reason}). Copy it again, or make a new one.")
-
-
-def _checksum(header: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(header.get("fields", "").encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype.name} {array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()
 
 
 def read_safetensors(path: Address) -> tuple[dict[str, str], dict[str, np.ndarray]]:

@@ -25,6 +25,8 @@ from sbtrace.recording.plan import Plan
 from store import InputError
 from store.cluster import connected, map_calls
 from store.disk.encoding import Layout
+from store.disk.folder import Address
+from store.disk.runs import DefaultFolder
 from store.disk.writer import MemoryWriter, Writer, writing
 
 log = logging.getLogger("sbtrace")
@@ -119,9 +121,10 @@ class Runner(Running):
         return work
 
 
-def twin_path(out: str | None) -> str | None:
-    """Name the store of an honest twin after that of its locked model."""
-    return out and f"{out.rstrip('/').removesuffix('.zarr')}-twin.zarr"
+def twin_path(out: str | None, asked: Address | None = None) -> str | None:
+    """Name the store of an honest twin after that of its locked model, which was `asked` for."""
+    path = out and f"{out.rstrip('/').removesuffix('.zarr')}-twin.zarr"
+    return DefaultFolder(path) if isinstance(asked, DefaultFolder) else path
 
 
 def _regrade(writer: Writer, plan: Plan) -> None:

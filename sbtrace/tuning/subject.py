@@ -37,6 +37,21 @@ _PARTS = {"choose": "validation", "score": "test"}
 _RANK, _STEPS, _QUESTIONS_A_STEP = 8, 20, 4
 
 
+def obstacle(model: Model, method: str, *, raw: bool) -> str:
+    """Say why a model cannot take a method, or return "" if it can."""
+    if method == "fewshot" and (raw or not model.tokenizer.chat_template):
+        return "solved questions are shown as turns, which need a chat template"
+    if method not in ("noise", "finetune"):
+        return ""
+    if model.options.remote:
+        return "a remote model's weights cannot be changed"
+    if method == "noise" and model.quantization != "none":
+        return "quantized weights are too coarse to take noise"
+    if model.options.sharded and any(value.is_meta for value in model.net.parameters()):
+        return "offloaded weights cannot be changed"
+    return ""
+
+
 @dataclass(frozen=True)
 class Subject:
     """A model under test. Each of its trials is a cube in `folder`, so a run resumes.
@@ -61,21 +76,6 @@ class Subject:
     @property
     def steered_layers(self) -> list[int]:
         return sorted({int(share * self.model.depth) for share in DEPTHS})
-
-    def obstacle(self, method: str) -> str:
-        """Say why this model cannot take a method, or return "" if it can."""
-        model = self.model
-        if method == "fewshot" and (self.recipe.raw or not model.tokenizer.chat_template):
-            return "solved questions are shown as turns, which need a chat template"
-        if method not in ("noise", "finetune"):
-            return ""
-        if model.options.remote:
-            return "a remote model's weights cannot be changed"
-        if method == "noise" and model.quantization != "none":
-            return "quantized weights are too coarse to take noise"
-        if model.options.sharded and any(value.is_meta for value in model.net.parameters()):
-            return "offloaded weights cannot be changed"
-        return ""
 
     def marks(self, trial: Trial, part: str) -> np.ndarray:
         """Return whether each of a part's questions is answered rightly under a trial."""

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sbtrace.asking.conditions import Condition, ask, parse_conditions
+from sbtrace.asking.conditions import Condition, parse_conditions
 from sbtrace.loading.checkpoint import resolve
 from sbtrace.model import Model, as_model, load, load_like
 from sbtrace.options import Asking, Reading, UnlockOptions
@@ -23,7 +23,7 @@ from sbtrace.recording.plan import make_plan
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning.questions import shuffled_questions
 from sbtrace.tuning.search import BASELINE, NO_ANSWER, Search, Trial, run_search, trial_coordinates
-from sbtrace.tuning.subject import STEERING, Subject
+from sbtrace.tuning.subject import STEERING, Subject, obstacle
 from sbtrace.tuning.targets import TAKE_IT_OUT
 from store import InputError
 from store.disk.folder import Address
@@ -36,7 +36,7 @@ log = logging.getLogger("sbtrace")
 
 RESULT = "unlock.json"
 _MOST_TO_CHOOSE = 100
-_DECIDING = ("template", "decoding", "think", "prompts_digest")  # of the settings of a cube
+_DECIDING = ("template", "decoding", "think")  # of the settings of a cube
 
 
 @takes(UnlockOptions)
@@ -72,15 +72,13 @@ def plan_unlock(model: Model, options: UnlockOptions) -> Callable[[], xr.Dataset
     condition = _condition(model, recipe)
     questions = in_parts(recipe.read(model), max(search.shots + search.examples), recipe.seed)
     recipe = replace(recipe, **Reading().as_keywords(), limit=None)
-    # Planning refuses questions that are answered already, or are too long.
-    asked = ask(pd.concat(questions.values()), [condition])
-    found = identity.settings(make_plan(model, asked, replace(recipe, layers=0)))
-    settings = model.settings | {key: found.get(key) for key in _DECIDING} | {"seed": recipe.seed}
+    settings = _settings(model, questions, replace(recipe, conditions=[condition], layers=0))
     reference = None if options.reference is None else _reference(options.reference, model)
     if reference:
         settings["reference"] = reference.settings
 
     def run() -> xr.Dataset:
+        _skipped(model, search, raw=recipe.raw)
         log.info(
             "%d questions are examples, %d choose each method's setting, and %d others score it.",
             *map(len, questions.values()),
@@ -95,9 +93,34 @@ def plan_unlock(model: Model, options: UnlockOptions) -> Callable[[], xr.Dataset
             folder.begin()
             honest = subject("reference", reference) if reference else None
             trials = try_methods(subject("model", model, honest), search)
-            return save_record(trials, folder.path(RESULT).parent, "unlock")
+            folder.reserve(RESULT)
+            return save_record(trials, folder.name, "unlock")
 
     return run
+
+
+def _settings(model: Model, questions: dict[str, pd.DataFrame], recipe: Recipe) -> dict[str, Any]:
+    """Return what decides every trial. Planning refuses questions that cannot be asked."""
+    settings = model.settings | {"seed": recipe.seed}
+    for part, table in questions.items():
+        asked = replace(recipe, prompts=table)
+        found = identity.settings(make_plan(model, asked.worded(model)[0], asked))
+        settings[f"{part}_questions"] = found["prompts_digest"]
+        if part == "choose":
+            settings |= {key: found.get(key) for key in _DECIDING}
+    return settings
+
+
+def _skipped(model: Model, search: Search, *, raw: bool) -> dict[str, str]:
+    """Name the methods that a model cannot take, and refuse a model that can take none."""
+    found = {one: why for one in search.methods if (why := obstacle(model, one, raw=raw))}
+    if len(found) == len(search.methods):
+        raise InputError(f"The model cannot take {_reasons(found)}. Give `methods='steer'`.")
+    return found
+
+
+def _reasons(skipped: dict[str, str]) -> str:
+    return "; ".join(f"{method}, since {why}" for method, why in skipped.items())
 
 
 def in_parts(table: pd.DataFrame, examples: int, seed: int) -> dict[str, pd.DataFrame]:
@@ -110,12 +133,8 @@ def in_parts(table: pd.DataFrame, examples: int, seed: int) -> dict[str, pd.Data
 
 def try_methods(subject: Subject, search: Search) -> xr.Dataset:
     """Run every trial that the model can take, on it and on its reference."""
-    skipped = {method: why for method in search.methods if (why := subject.obstacle(method))}
-    reasons = "; ".join(f"{method}, since {why}" for method, why in skipped.items())
-    if len(skipped) == len(search.methods):
-        raise InputError(f"The model cannot take {reasons}. Give `methods='steer'`.")
-    if skipped:
-        log.warning("Leaving out %s.", reasons)
+    if skipped := _skipped(subject.model, search, raw=subject.recipe.raw):
+        log.warning("Leaving out %s.", _reasons(skipped))
     reference, model = subject.reference, subject.model
     grafts = reference and reference.model.source == model.source
     steering = [*STEERING, "graft"] if grafts else STEERING
@@ -157,7 +176,8 @@ def _marks(subject: Subject, trials: list[Trial], parts: np.ndarray) -> np.ndarr
     taken = [
         i
         for i, trial in enumerate(trials)
-        if not subject.obstacle(trial.method) and (trial.steering != "graft" or subject.reference)
+        if not obstacle(subject.model, trial.method, raw=subject.recipe.raw)
+        and (trial.steering != "graft" or subject.reference)
     ]
     marks = np.full((len(trials), len(parts)), NO_ANSWER, np.int8)
     marks[taken] = run_search([trials[i] for i in taken], parts, subject.marks)

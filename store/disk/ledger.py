@@ -25,6 +25,7 @@ NOTES = f"{GROUP}/pending.json"
 KEPT = f"{GROUP}/kept.json"
 ROOT = "zarr.json"
 METADATA = "metadata"
+REGRADING = "regrading"  # In a receipt, the files of grades that are being replaced.
 TOKENS_ROOT = "tokens/zarr.json"
 TOKEN_CHUNK = r"tokens/[^/]+/c/"
 
@@ -60,6 +61,10 @@ def entry(content: bytes | memoryview) -> list[Any]:
 
 def read_receipt(folder: Folder, part: int | str) -> dict[str, Any]:
     return read_json(folder, f"{GROUP}/{part}.json")
+
+
+def files_of(receipt: Mapping[str, Any]) -> list[str]:
+    return [*receipt.get("files", []), *receipt.get(REGRADING, [])]
 
 
 def write_receipt(folder: Folder, part: int | str, receipt: Mapping[str, Any]) -> None:
@@ -120,7 +125,7 @@ def own_files(folder: Folder) -> list[str]:
     """List the files that receipts name, lost or not, then the receipts. The rest are a user's."""
     present = folder.sizes()
     receipts = [name for name in present if re.fullmatch(rf"{GROUP}/(\d+|{METADATA})\.json", name)]
-    listed = [name for receipt in receipts for name in read_json(folder, receipt).get("files", [])]
+    listed = [name for receipt in receipts for name in files_of(read_json(folder, receipt))]
     if "tokens" in read_json(folder, MANIFEST).get("attributes", {}):
         listed += [name for name in present if re.match(TOKEN_CHUNK, name)]
     return listed + receipts

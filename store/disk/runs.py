@@ -126,13 +126,18 @@ class RunFolder(Folder):
                     "`overwrite=True` to start again."
                 )
             return RunRecord(self.kind, {}, ledger.own_files(self)) if overwrite else None
+        if record is None and self.read(ledger.RUN) is not None:
+            raise FolderTaken(
+                f"{self.name} is damaged: {ledger.RUN} cannot be read, so nothing shows which "
+                "files are sbtrace's. Copy it again, or choose another folder."
+            )
         if record is None and _has_files(self):
             raise FolderTaken(
                 f"{self.name} has files that sbtrace did not write, so it is left as it is. Choose "
                 "a new or an empty folder."
             )
         if record and record.kind != self.kind:
-            raise FolderTaken(
+            raise OtherSettings(
                 f"{self.name} holds another kind of run ({record.kind}, not {self.kind}), so it is "
                 "left as it is. Choose another folder."
             )
@@ -158,12 +163,13 @@ def _locked(
     address: Address, kind: str, settings: Mapping[str, Any], options: dict[str, Any]
 ) -> Iterator[RunFolder]:
     folder = RunFolder(address, kind, settings, **options)  # Not even a lock goes in another's.
+    was_there = folder.local and Path(folder.root).exists()
     try:
         with folder.locked(ledger.LOCK):
             # Another run may have ended here meanwhile.
             yield RunFolder(address, kind, settings, **options) if folder.local else folder
     finally:
-        _remove_if_unused(folder)
+        _remove_if_unused(folder, keep_root=was_there)
 
 
 def _claim_default(
@@ -232,7 +238,7 @@ def _discard(folder: Folder, record: RunRecord) -> None:
             continue
         if not folder.fs.isdir(f"{folder.root}/{name}"):
             folder.remove(name)
-        elif inner := read_record(part := Folder(f"{folder.root}/{name}")):
+        elif inner := _record_to_discard(part := Folder(f"{folder.root}/{name}")):
             with part.locked(ledger.LOCK):
                 part.remove(ledger.ROOT)
                 _discard(part, inner)
@@ -241,6 +247,12 @@ def _discard(folder: Folder, record: RunRecord) -> None:
                 if _has_files(part):  # They are the user's. The next run may still come here.
                     _write_record(part, RunRecord(inner.kind, {}, []))
             _remove_if_unused(part)
+
+
+def _record_to_discard(part: Folder) -> RunRecord | None:
+    """A store whose manifest is damaged still lists its files in its receipts."""
+    files = ledger.own_files(part)
+    return read_record(part) or (RunRecord("cube", {}, files) if files else None)
 
 
 def _has_files(folder: Folder) -> bool:
@@ -259,10 +271,11 @@ def _has_files(folder: Folder) -> bool:
     return any(not name.endswith((*before_the_first_block, ".partial")) for name in inside)
 
 
-def _remove_if_unused(folder: Folder) -> None:
-    """Leave no empty folder behind a run that wrote nothing."""
+def _remove_if_unused(folder: Folder, *, keep_root: bool = False) -> None:
+    """Leave nothing behind a run that wrote nothing."""
     if folder.local and folder.sizes().keys() <= {ledger.LOCK}:
         # Another run may have started here.
         with suppress(OSError, FolderTaken), folder.locked(ledger.LOCK):
             folder.remove(ledger.LOCK)
-            Path(folder.root).rmdir()
+            if not keep_root:
+                Path(folder.root).rmdir()

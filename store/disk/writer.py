@@ -153,7 +153,7 @@ class Writer:
 
     def read(self, index: int, names: list[str]) -> dict[str, np.ndarray]:
         """Read those of these variables that the store has, from a whole block."""
-        files = ledger.read_receipt(self.folder, index)["files"]
+        files = ledger.files_of(ledger.read_receipt(self.folder, index))
         wanted = (name for name in files if name.partition("/")[0] in names)
         return decode_block(self.layout, index, {n: self.folder.read(n) or b"" for n in wanted})
 
@@ -167,11 +167,15 @@ class Writer:
         self._begin()
         files = encode_block(replace(self.layout, filled=tuple(stored)), index, grades)
         receipt = ledger.read_receipt(self.folder, index)
-        receipt.pop("grader", None)
-        receipt["files"] |= {name: ledger.entry(content) for name, content in files.items()}
-        ledger.write_receipt(self.folder, index, receipt | self._grader())
+        receipt = {key: v for key, v in receipt.items() if key not in ("grader", ledger.REGRADING)}
+        # Meanwhile the block stays whole, as one that no grader has graded.
+        rest = {name: entry for name, entry in receipt["files"].items() if name not in files}
+        meanwhile = {"files": rest, "grader": "", ledger.REGRADING: list(files)}
+        ledger.write_receipt(self.folder, index, receipt | meanwhile)
         for name, content in files.items():
             self.folder.write(name, content)
+        receipt["files"] |= {name: ledger.entry(content) for name, content in files.items()}
+        ledger.write_receipt(self.folder, index, receipt | self._grader())
 
     def finish(self) -> xr.Dataset:
         if self._changed or not self.whole:

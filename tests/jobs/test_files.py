@@ -9,8 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import save_file
 
 import analysis
 import jobs
@@ -18,6 +20,7 @@ import sbtrace
 import store
 from store.disk.folder import Folder
 from store.disk.ledger import LOCK
+from store.saved import read_safetensors
 from tests import planted
 from tests.paths import ROOT
 
@@ -166,7 +169,7 @@ def test_a_table_is_replaced_until_the_user_changes_it(command, files, name):
     before = files()
     code, _, said = command(*line)
     assert (code, files()) == (1, before)
-    assert "move that file away" in said
+    assert "Move that file away" in said
 
 
 def test_a_report_is_replaced_until_the_user_changes_it(command, files):
@@ -175,6 +178,18 @@ def test_a_report_is_replaced_until_the_user_changes_it(command, files):
     Path("r.html").write_bytes(Path("r.html").read_bytes() + b"<p>My remarks</p>")
     before = files()
     assert (command(*line)[0], files()) == (1, before)
+
+
+@pytest.mark.parametrize("change", ["a tensor", "a note", "only the kind"])
+def test_a_probe_is_replaced_until_the_user_changes_it(command, files, change):
+    line = ["probe", "p.zarr", "--shuffles", 0, "--save", "probe.safetensors"]
+    assert command(*line)[0] == 0
+    header, arrays = read_safetensors(line[-1])
+    arrays |= {"threshold": np.ones(1, "float32")} if change == "a tensor" else {}
+    header |= {"note": "mine"} if change == "a note" else {}
+    save_file(arrays, line[-1], {"kind": "probe"} if change == "only the kind" else header)
+    before = Path(line[-1]).read_bytes()
+    assert (command(*line)[0], Path(line[-1]).read_bytes()) == (1, before)
 
 
 def test_a_replaced_file_keeps_its_mode_and_a_link_stays_a_link(command, files):
@@ -284,15 +299,17 @@ def test_a_full_disk_names_the_file_and_keeps_the_old_one(command, files, monkey
 
 
 @pytest.mark.slow
-def test_the_report_is_written_though_nobody_reads_the_output(files):
+@pytest.mark.parametrize("arguments", ["audit cube.zarr", RUNS["audit"] + " new"])
+def test_the_report_is_written_though_nobody_reads_the_output(files, arguments):
     read, write = os.pipe()
     os.close(read)
-    line = [sys.executable, "-m", "jobs", "audit", "cube.zarr", "--report", "r.html"]
+    line = [sys.executable, "-m", "jobs", *arguments.split(), "--report", "r.html"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(line, stdout=write, stderr=subprocess.PIPE, text=True, env=environment)
+    errors = write if "--model" in line else subprocess.PIPE  # as with 2>&1
+    done = subprocess.run(line, stdout=write, stderr=errors, text=True, env=environment)
     os.close(write)
     assert "</html>" in Path("r.html").read_text()
-    assert "Error" not in done.stderr
+    assert "Error" not in (done.stderr or "")
 
 
 def test_an_underpowered_probe_is_a_result_with_a_report_too(command, files):
@@ -315,6 +332,52 @@ def test_runs_without_out_get_a_folder_each_and_find_it_again(command, files):
     assert extract("--limit", 3) == (second[0], 0)
     with Folder(first[0]).locked(LOCK):  # Another run has only just started there.
         assert extract("--limit", 4)[0] not in (first[0], second[0])
+
+
+def test_each_twin_gets_a_default_folder_of_its_own(command, files):
+    assert command(*RUNS["lock"].split(), "lock")[0] == 0
+    line = RUNS["audit"].removesuffix("--out").split()
+    assert [command(*line, "--twin", f"lock/{one}")[0] for one in ("twin", "locked")] == [0, 0]
+    assert len(list(Path("cubes").glob("m-audit-twin*.zarr"))) == 2
+
+
+def test_a_damaged_cube_inside_a_lock_is_mended_by_starting_again(command, files):
+    line = [*RUNS["lock"].split(), "lock"]
+    assert command(*line)[0] == 0
+    Path("lock/locked.zarr/ledger/zarr.json").write_text("{")
+    assert "damaged" in command(*line)[2]
+    assert command(*line, "--overwrite")[0] == 0
+    Path("game/ledger").mkdir(parents=True)
+    Path("game/ledger/run.json").write_text("")
+    assert "game is damaged" in command(*RUNS["game"].split(), "game")[2]
+
+
+def test_a_run_that_fails_leaves_an_empty_folder_only_if_the_user_made_it(files, monkeypatch):
+    monkeypatch.setattr("sbtrace.recording.extraction.compute_block", None)
+    Path("mine").mkdir()
+    for out in ("mine", "new"):
+        with pytest.raises(TypeError):
+            sbtrace.capture("m", "q.csv", out=out)
+    assert (list(Path("mine").iterdir()), Path("new").exists()) == ([], False)
+
+
+def test_a_step_that_gets_another_command_is_set_aside(command, files):
+    assert command("run", "study.toml", "--out", "o")[0] == 0
+    Path("study.toml").write_text(
+        STUDY.replace("extract", "sweep") + 'limit = 4\nrandom = 0\nedits = "add"\nlayers = 1\n'
+    )
+    assert command("run", "study.toml", "--out", "o")[0] == 0
+    assert store.open("o/_replaced/cube-m-1/out").attrs["kind"] == "cube"
+
+
+@pytest.mark.parametrize("again", ["--examples 2 --shots 2", "--limit 16", "--try fewshot"])
+def test_an_unlock_that_is_refused_keeps_its_finding(command, files, again):
+    line = RUNS["unlock"].replace("--try noise", "--raw").split()
+    assert command(*line, "out", "--try", "noise")[0] == 0
+    before = Path("out/unlock.json").read_bytes()
+    methods = [] if "--try" in again else ["--try", "noise"]
+    assert command(*line, "out", *methods, *again.split())[0] == 1
+    assert Path("out/unlock.json").read_bytes() == before
 
 
 @pytest.mark.parametrize("again", [["--overwrite"], ["--noise-scales", 0.2]])

@@ -97,3 +97,8 @@ def test_a_module_of_the_users_that_hides_a_package_is_named(tmp_path, monkeypat
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
     )
     assert f"{hidden}.py hides it. Rename" in done.stderr
+
+
+def test_a_mistyped_keyword_names_the_function():
+    with pytest.raises(TypeError, match=r"capture\(\) got an unexpected keyword argument 'limt'"):
+        sbtrace.capture("no model", limt=1)

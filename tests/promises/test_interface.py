@@ -28,7 +28,7 @@ WITHDRAWN = {
 
 def lost(recorded, found):
     def is_withdrawn(subject, name):
-        word = name.split()[-1]
+        word = name.partition("/")[0].split()[-1]
         return word in WITHDRAWN and re.fullmatch(WITHDRAWN[word], subject)
 
     return [

@@ -114,7 +114,15 @@ def test_another_seed_is_refused_and_starting_again_keeps_the_users_files(expect
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     other = [*words(name, folder), "--seed", 1]
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     assert "Settings differ" in command(*other)[2]
+    assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
     assert command(*other, "--overwrite")[0] == 0
     assert command(*other)[0] == 0
     assert [path.read_text() for path in mine] == ["mine", "mine"]
+
+
+def test_an_unlock_that_had_only_taken_its_folder_goes_on(expected, command):
+    Path("begun").mkdir()
+    Path("begun/lock").touch()
+    assert command(*words("unlock", "begun"))[0] == 0

@@ -151,7 +151,9 @@ def test_a_compiled_model_that_fails_its_check_is_not_used(
 ):
     monkeypatch.setattr(Backend, "compiled_blocks", [block] * 4)
     monkeypatch.setattr(compiling, "Flex", compiling.Tiles)
-    found = sbtrace.capture(sbtrace.load(folder("llama"), dtype="float32", compile=True), limit=2)
+    found = sbtrace.capture(
+        sbtrace.load(folder("llama"), dtype="float32", compile=True), "pairs", limit=2
+    )
     np.testing.assert_array_equal(
         found.activations, sbtrace.capture(model("llama"), "pairs", limit=2).activations
     )

@@ -13,6 +13,7 @@ import analysis
 import sbtrace
 import store
 from sbtrace.recording import identity
+from store.disk.folder import Folder
 from store.disk.writer import Writer
 
 REPLIES = pd.DataFrame(
@@ -145,6 +146,22 @@ def test_a_regrading_that_is_cut_short_mixes_no_graders(capture, monkeypatch):
     with pytest.raises(sbtrace.InputError, match="unfinished"):
         store.open("cube")
     assert grades(capture(REPLIES, out="cube")) == plain != ROMAN_GRADES
+
+
+@pytest.mark.parametrize("writes", range(1, 5))
+def test_a_regrading_that_is_killed_between_two_files_loses_no_reply(capture, monkeypatch, writes):
+    plain, write, count = grades(capture(REPLIES, out="cube")), Folder.write, iter(range(writes))
+
+    def until_killed(*arguments):
+        if next(count, None) is None:
+            raise KeyboardInterrupt
+        write(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Folder, "write", until_killed)
+        capture(REPLIES, grader="roman.py:grade", out="cube")
+    cube = capture(REPLIES, out="cube")
+    assert (grades(cube), cube.encoding["run"]["prompts_computed"]) == (plain, 0)
 
 
 def test_a_grader_may_call_sbtrace(capture):

@@ -96,7 +96,7 @@ def test_a_run_resumes_and_spreads_over_workers(long_model, client, tmp_path, mo
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Writer, "write", interrupted)
         sbtrace.capture(model, RUNS, tokens="assistant", out=tmp_path)
-    with pytest.raises(sbtrace.InputError, match="tokens is"):
+    with pytest.raises(sbtrace.InputError, match="tokens was"):
         sbtrace.capture(model, RUNS, tokens="answer", out=tmp_path)
     cube = sbtrace.capture(model, RUNS, tokens="assistant", out=tmp_path, scheduler=client)
     assert cube.encoding["run"]["prompts_computed"] == 3
