@@ -11,7 +11,10 @@ import pyarrow.parquet as pq
 
 from store.errors import InputError
 from store.readers.limits import check_count, check_size, check_width, counted, too_deep
+from store.readers.records import notice
 
+# Text in the wrong encoding often holds control characters, or a line break with swapped bytes.
+_SUSPECT = re.compile("[\x01-\x08\x0e-\x1f\u0a00]")
 _REMEDY = "name the file's encoding with `encoding=`, or save it as UTF-8 (in Excel: CSV UTF-8)."
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
@@ -52,6 +55,9 @@ def _check_text(text: str, name: str) -> None:
         raise InputError(
             f"{name}, line {line}: a zero byte is not a character of text. Remove it, or {_REMEDY}"
         )
+    if found := _SUSPECT.search(text):
+        around = text[max(found.start() - 20, 0) : found.end() + 20]
+        notice(f"{name} has a control character, in {around!r}. If that is wrong, {_REMEDY}")
     if text.startswith("```") and text.rstrip().endswith("```"):
         raise InputError(f"{name} is wrapped in a Markdown code fence. Remove the two ``` lines.")
 
