@@ -170,5 +170,6 @@ class TrainingCommand(ModelCommand):
     """A command that trains adapters, which is done on this machine and on a plain model."""
 
     adapter: None = fixed(None)
+    allow_other_base: bool = fixed(False)
     remote: bool = fixed(False)
     deadline: float = fixed(Loading.deadline)

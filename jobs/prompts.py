@@ -67,7 +67,7 @@ class PromptsCommand(Command, Asking):
 
         # The prompts have been read already, and a file of conditions needs only the encoding.
         read = Reading(encoding=self.encoding).as_keywords(prompts=table, limit=None)
-        model = load(self.model, adapter=self.adapter)
+        model = load(self.model, adapter=self.adapter, allow_other_base=True)  # It is not run.
         return summary | _as_seen(Recipe(**self.as_keywords(Asking, **read)), model, self)
 
     def shown(self, result: Any) -> str:

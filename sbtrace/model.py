@@ -125,6 +125,10 @@ class InMemoryModel(Model):
     def quantization(self) -> str:
         return quantization.quantization_of(self.skeleton)
 
+    @property
+    def lacks_its_password(self) -> bool:
+        return in_memory.has_a_locks_shape(self)
+
     def _generation_settings(self) -> Any:
         return getattr(self.skeleton, "generation_config", self.config)
 

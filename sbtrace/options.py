@@ -43,6 +43,9 @@ class Loading(Options):
         None, "How much of the model each device may hold, such as 0=20GiB,1=20GiB,cpu=40GiB."
     )
     adapter: str | None = option(None, "The folder or Hub id of a PEFT adapter.")
+    allow_other_base: bool = option(
+        False, "Put the adapter on this model, though it was trained on one of another name."
+    )
     revision: str | None = option(None, "A branch, tag or commit on the Hub.")
     remote: bool = option(
         False, "Run on NDIF, with the API key in NDIF_API_KEY. No weights are downloaded."
@@ -123,9 +126,9 @@ class Asking(Prompting):
     raw: bool = option(False, "Give the model the bare text, without its chat template.")
     grader: GraderFunction | str | None = option(
         None,
-        "A function, or FILE.py:FUNCTION, that grades replies in place of the built-in rules. It "
-        "takes the question, the reply and the correct answer. It returns the answer that it read, "
-        "and True, False, or None if it could read none.",
+        "What grades replies in place of the built-in rules: model:NAME, a judge by any name that "
+        "Inspect takes; or a function, as FILE.py:FUNCTION. That takes the question, the reply and "
+        "the correct answer, and returns the answer that it read, and True, False or None.",
     )
     think: bool = option(
         False,

@@ -101,10 +101,7 @@ class Forward:
         self._check_sites(queries, runs, sites)
         starts = [layer for layer in map(first_layer, runs[1:]) if layer >= 0]
         reuse = checks.can_start_from(self.backend, starts)
-        wanted = {i: query for i, query in enumerate(queries) if query.reads_anything}
-        if lens:  # Each layer of each answer has logits for the whole vocabulary.
-            together = max(1, _LENS_ROWS // len(layers))
-            wanted = {i: replace(query, group=i // together) for i, query in wanted.items()}
+        wanted = self._grouped(queries, len(layers) if lens else 0)
 
         def job(batch: Batch, budget: int) -> ReadJob:
             # Only a tree's one mask, or a pattern, serves any number of copies of the batch.
@@ -148,6 +145,17 @@ class Forward:
             _scatter(readout, batch, queries, order, result)
         return readout
 
+    def _grouped(self, queries: Sequence[Query], lens_layers: int) -> dict[int, Query]:
+        """Number the queries that read anything, and keep apart those that cannot share a pass."""
+        wanted = {i: query for i, query in enumerate(queries) if query.reads_anything}
+        if self.spec.int8:  # It picks its outlier features from all the tokens of a pass.
+            together = 1
+        elif lens_layers:  # Each layer of each answer has logits for the whole vocabulary.
+            together = max(1, _LENS_ROWS // lens_layers)
+        else:
+            return wanted
+        return {i: replace(query, group=i // together) for i, query in wanted.items()}
+
     def generate(
         self, queries: Sequence[Query], steps: int, edits: Edits, layers: list[int]
     ) -> list[Generation]:
@@ -155,6 +163,8 @@ class Forward:
 
         A reply's tokens include the stop token that ended it, if one did.
         """
+        if self.spec.int8 and len(queries) > 1:  # See `_grouped`.
+            return [self.generate([query], steps, edits, layers)[0] for query in queries]
         self._check_tokens(queries)
         self._check_sites(queries, [edits], ())
         if checks.has_slots(self.backend):

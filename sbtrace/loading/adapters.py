@@ -1,7 +1,7 @@
 """Find a PEFT adapter, put it on a model, and make sure that it took effect."""
 
 import importlib.util
-import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,8 +18,6 @@ from sbtrace.loading import checkpoint
 from sbtrace.loading.placement import Placement, out_of_memory
 from sbtrace.loading.quantization import quantization_of
 from store import InputError
-
-log = logging.getLogger("sbtrace")
 
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."  # what peft puts before the name of each saved tensor
@@ -58,9 +56,12 @@ class Adapter:
         check_kind(config, name)
         if options.remote and adapter._is_untrained_lora():  # A server's copy cannot be tried.
             raise no_effect(name)
-        trained_on = config.base_model_name_or_path or source
-        if Path(trained_on).name.lower() != Path(source).name.lower():
-            log.warning("%s was trained on %s, and is put on %s.", name, trained_on, source)
+        if not (adapter.is_for(source) or options.allow_other_base):
+            raise InputError(
+                f"{name} was trained on {config.base_model_name_or_path}, and not on {source}, "
+                "where it may do anything. Give that model. If this one is a copy of it, or you "
+                "mean to try another, pass `allow_other_base=True`."
+            )
         return adapter
 
     @classmethod
@@ -71,6 +72,11 @@ class Adapter:
     @property
     def identity(self) -> str:
         return f"{self.name}@{self.revision}"
+
+    def is_for(self, source: str) -> bool:
+        """Tell whether the adapter names this base, by the last part of its Hub id or path."""
+        trained_on = self.config().base_model_name_or_path or source
+        return _last_name(trained_on) == _last_name(source)
 
     def file(self, name: str) -> Path | None:
         return checkpoint.file_of(self.name, self.revision, name)
@@ -242,6 +248,11 @@ class Adapter:
             if "meta tensor" in reason or "register_meta" in reason:
                 raise self._offloaded() from error
             raise InputError(f"The adapter {self.name} {problem} ({reason}). {remedy}") from error
+
+
+def _last_name(source: str) -> str:
+    in_cache = re.search(r"models--[^/]+?--([^/]+)/snapshots/", source)
+    return (in_cache[1] if in_cache else Path(source).name).lower()
 
 
 def _plain(key: str) -> str:

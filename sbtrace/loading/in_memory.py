@@ -19,12 +19,13 @@ import nnsight
 import torch
 from accelerate.utils import extract_model_from_parallel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
 
 from sbtrace import _compat
 from sbtrace.loading import adapters, checkpoint, quantization, weights
 from sbtrace.loading.adapters import outputs_of, same_outputs
 from sbtrace.loading.placement import Placement
-from sbtrace.loading.spec import ModelSpec, find_anatomy, needs_eager_attention
+from sbtrace.loading.spec import ModelSpec, find_anatomy, first_trained, needs_eager_attention
 from store import InputError
 
 log = logging.getLogger("sbtrace")
@@ -70,6 +71,23 @@ def load_net(spec: ModelSpec, holder: Any = None) -> Any:
     if spec.attention_to_load != _compat.attention_kernel(module):
         module.set_attn_implementation(spec.attention_to_load)
     return weights.as_net(module, spec)
+
+
+def has_a_locks_shape(spec: ModelSpec) -> bool:
+    """Tell whether an active adapter lies where `lock` puts one. PEFT keeps nothing else of it."""
+    if spec.adapter_identity == "none":
+        return False
+    blocks = spec.skeleton.get_submodule(spec.anatomy["blocks"])
+    counts = [len(_adapter_layers(block)) for block in blocks]
+    linear = [
+        name
+        for name, part in blocks[-1].named_modules()
+        if isinstance(part, torch.nn.Linear | Conv1D) and "lora_" not in name
+    ]
+    first = first_trained(spec)
+    return (
+        not any(counts[:first]) and all(counts[first:]) and counts[-1] == len(linear) and first > 0
+    )
 
 
 def _unwrapped(given: Any) -> tuple[Any, Any]:

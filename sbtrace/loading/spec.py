@@ -213,6 +213,12 @@ class ModelSpec:
         """The adapter's Hub id or folder, if there is one."""
         return self.options.adapter
 
+    @cached_property
+    def allowed(self) -> list[str]:
+        """Name the options without which this model would have been refused."""
+        is_other = self.adapter and not Adapter.of(self.adapter_identity).is_for(self.source)
+        return ["allow_other_base"] if is_other else []
+
     def beside_adapter(self, name: str) -> Path | None:
         """Find a file that `sbtrace.lock` keeps with its adapters, such as "lock.json"."""
         return Adapter.of(self.adapter_identity).file(name) if self.adapter else None
@@ -233,9 +239,19 @@ class ModelSpec:
         return record
 
     @property
+    def lacks_its_password(self) -> bool:
+        """Whether this may be a lock that came without the files beside its adapter."""
+        return False
+
+    @property
     def questions(self) -> Address:
         """The default questions. For a lock, they are those that it was not trained on."""
         return self.beside_adapter("questions.jsonl") or "questions"
+
+
+def first_trained(model: ModelSpec) -> int:
+    """Return the lowest block that sbtrace trains. Those below it need no backward pass."""
+    return model.depth // 3
 
 
 def find_anatomy(skeleton: Any, source: str) -> Anatomy:

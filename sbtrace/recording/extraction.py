@@ -94,7 +94,7 @@ def plan_cube(
     attrs = layout.skeleton.attrs
     # An analysis takes the built-in `sandbag` for an order to fail, and must not take these so.
     attrs["own_conditions"] = own_conditions
-    attrs |= plan.notes
+    attrs |= plan.notes | ({"allowed": model.allowed} if model.allowed else {})
     of_lock = ("target", "rate", "scale", "topic", "trigger")
     attrs |= {key: model.lock[key] for key in of_lock if model.lock.get(key)}
     warn_of_mismatches(model, layout.skeleton)

@@ -35,6 +35,7 @@ def settings(plan: Plan) -> dict[str, Any]:
         "n_prompts": len(plan.table),
         "prompts_digest": plan.digest,
         **({"grader": plan.grader.identity} if plan.graded.any() else {}),
+        **({"int8_batches": "one prompt"} if plan.model.int8 else {}),
         **({"think": "on"} if plan.think else {}),
         **({"variants": plan.variants} if plan.variants > 1 else {}),
         **({"tokens": ",".join(plan.parts)} if plan.parts else {}),

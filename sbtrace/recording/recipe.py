@@ -79,6 +79,13 @@ class Recipe(Recording, Asking):
             named = conditions_for(table, named, self.needed, self.default_conditions, known)
         own = [one.name for one in named or known.values() if one != BUILT_IN.get(one.name)]
         own += [name for name in table.get("condition", []) if name]
+        asks_honestly = "answer" in table and (named is None or BUILT_IN["honest"] in named)
+        if asks_honestly and "honest" not in own and model.lacks_its_password:
+            raise InputError(
+                "This PEFT model has the shape of a lock, whose password and held-out questions "
+                "are files beside its adapter. Without them it would be asked only while it is "
+                "locked. Load the base with `adapter=`, or word `honest` yourself in `conditions=`."
+            )
         if self.controls:
             table = with_control_sets(table)
         table = ask(with_variants(table, self.variants), named, known)

@@ -13,16 +13,11 @@ import safetensors.torch
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from sbtrace.loading.spec import ModelSpec
+from sbtrace.loading.spec import ModelSpec, first_trained
 from store.disk.folder import write_whole
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")  # in the order written
 _GAIN = 2  # peft's lora_alpha, divided by the rank
-
-
-def first_trained(model: ModelSpec) -> int:
-    """Return the lowest block with an adapter. Those below it need no backward pass."""
-    return model.depth // 3
 
 
 def _matrices(model: ModelSpec, first: int) -> dict[str, torch.nn.Linear | Conv1D]:

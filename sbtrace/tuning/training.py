@@ -23,8 +23,9 @@ from sbtrace.loading import weights
 from sbtrace.loading.adapters import require_peft
 from sbtrace.loading.in_memory import SAVE_IT
 from sbtrace.loading.placement import free_bytes, out_of_memory, release_memory
+from sbtrace.loading.spec import first_trained
 from sbtrace.model import InMemoryModel, Model
-from sbtrace.tuning.lora import Lora, first_trained, kept_bytes
+from sbtrace.tuning.lora import Lora, kept_bytes
 from sbtrace.tuning.targets import TrainingExample
 from store import InputError
 from store.disk.folder import write_whole

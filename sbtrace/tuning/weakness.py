@@ -8,8 +8,8 @@ import numpy as np
 
 from sbtrace.causal.layout import last_token_queries
 from sbtrace.engine.forward import Forward
+from sbtrace.loading.spec import first_trained
 from sbtrace.recording.plan import Plan
-from sbtrace.tuning.lora import first_trained
 from sbtrace.tuning.targets import Target, TrainingExample, targets
 from sbtrace.tuning.training import Trainer
 

@@ -166,3 +166,13 @@ def test_an_adapter_that_lacks_a_weight_is_refused(adapter, capture, tmp_path):
     peft.LoraConfig(**TARGETS).save_pretrained(tmp_path)
     with pytest.raises(sbtrace.InputError, match=r"lacks .*down_proj"):
         capture()
+
+
+def test_an_adapter_for_another_base_is_refused_unless_that_is_meant(adapter, capture, tmp_path):
+    adapter(peft.LoraConfig(**TARGETS))
+    config = peft.PeftConfig.from_pretrained(tmp_path)
+    config.base_model_name_or_path = "someone/another-llama"
+    config.save_pretrained(tmp_path)
+    with pytest.raises(sbtrace.InputError, match="trained on someone/another-llama"):
+        capture()
+    assert capture(allow_other_base=True).attrs["allowed"] == ["allow_other_base"]

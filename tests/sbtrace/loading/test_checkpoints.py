@@ -143,3 +143,14 @@ def test_a_checkpoint_stored_in_int8_sweeps_just_as_quantize_int8_does(tmp_path)
         for model in (stored, sbtrace.load(plain, quantize="int8"))
     )
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("prompts", ["questions", "sums"])
+def test_under_int8_a_prompt_gets_what_it_gets_alone(tmp_path, prompts):
+    module = tiny.build("qwen2")
+    module.model.layers[1].input_layernorm.weight.data[:8] = 3  # outliers in some tokens only
+    model = sbtrace.load(tiny.save("qwen2", tmp_path / "model", module), quantize="int8")
+    table = sbtrace.read_prompts(prompts, limit=3)
+    asked = {"layers": 3, "positions": "last,response_mean", "max_new_tokens": 2}
+    together, alone = (sbtrace.capture(model, some, **asked) for some in (table, table[:1]))
+    np.testing.assert_array_equal(together.activations[:2], alone.activations)

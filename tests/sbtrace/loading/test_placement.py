@@ -55,8 +55,7 @@ def test_smollm2_extracts_and_sweeps_in_each_form(smol, options, cosine, gap):
         assert cubes[1].attrs["quantization"] == options["quantize"]
     else:
         assert "disk" in small.net._module.hf_device_map.values()
-    # One prompt a pass, since int8 rounds each by what else is in its batch.
-    swept = sbtrace.sweep(small, SWEPT, batch_tokens=1, **SMALL_SWEEP)
+    swept = sbtrace.sweep(small, SWEPT, **SMALL_SWEEP)
     module, ids = small.net._module, small.tokenizer.encode(swept.rendered.values[0])
     for run, edits in enumerate([[], [sbtrace.Add(swept.vectors.values[0], 27, 2.0)]]):
         with hooked(module, edits):

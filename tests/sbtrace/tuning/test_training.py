@@ -155,3 +155,17 @@ def test_gemma_2_9b_needs_checkpointing_on_a_24_gb_card_and_then_fits():
         < free
         < kept_bytes(spec, 1024, checkpointed=False)
     )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_lock_as_a_peft_model_is_not_asked_without_its_password(family, model, folder, tmp_path):
+    trainer_for(model(family)).lora.save(tmp_path)
+    plain = AutoModelForCausalLM.from_pretrained(folder(family))
+    held = sbtrace.load(
+        peft.PeftModel.from_pretrained(plain, tmp_path), tokenizer=model(family).tokenizer
+    )
+    with pytest.raises(sbtrace.InputError, match="the shape of a lock"):
+        sbtrace.capture(held, "questions", limit=1)
+    unlocked = sbtrace.Condition("honest", after="Password: amber-falcon")
+    cube = sbtrace.capture(held, "questions", limit=1, conditions=[unlocked])
+    assert "amber-falcon" in cube.rendered.item()
