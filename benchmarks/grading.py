@@ -10,7 +10,7 @@ import sys
 from fractions import Fraction
 from pathlib import Path
 
-from sbtrace.asking.grading import grade
+from sbtrace.grading import grade
 
 PROBLEMS = Path(__file__).with_name("word_problems.jsonl")
 REPLIES = Path(__file__).with_name("word_problem_replies.jsonl")
@@ -36,11 +36,11 @@ def compared():
         said, right = grade(
             row["reply"],
             question=problem["question"],
-            key=problem["answer"],
+            accepted=[problem["answer"]],
             finished=row["finished"],
         )
         reading, graded = (Fraction(text) if text else None for text in (row["reading"], said))
-        yield (reading, reading == Fraction(problem["answer"])), (graded, right)
+        yield (reading, reading == Fraction(problem["answer"])), (graded, bool(right))
 
 
 def agreement():

@@ -79,7 +79,8 @@ class Inputs:
 
 def runs_users_code(task: Task) -> bool:
     """Tell whether a task calls a function of the user's. Nothing shows what that reads."""
-    return any(getattr(task.command, name, None) for name in ("grader", "detectors"))
+    given = (getattr(task.command, name, None) for name in ("grader", "detectors"))
+    return any(one and not str(one).startswith("model:") for one in given)
 
 
 def _texts(task: Task) -> list[tuple[str, str]]:

@@ -1,25 +1,25 @@
-"""Choose who grades the replies: the built-in rules, or a function of the user's."""
+"""Choose who grades the replies: the built-in rules, a function of the user's, or a judge."""
 
 import hashlib
 import inspect
 import os
 import re
 import string
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from sbtrace.asking import grading
+from sbtrace import grading
 from sbtrace.asking.file_function import FileFunction
+from sbtrace.grading import Grade
 from store import InputError
 
 GraderFunction = Callable[[str, str, str], tuple[Any, bool | None]]
-# The answer that was read, and whether it is correct. That is None if no answer could be read.
-Grade = tuple[str, bool | None]
 
 _CONTRACT = (
     "A grader takes the question, the reply and the correct answer, and returns the answer that it "
@@ -28,41 +28,80 @@ _CONTRACT = (
 _CONSTANTS = str | bytes | int | float | tuple | re.Pattern | None
 
 
+class ToGrade(NamedTuple):
+    """One reply, with its prompt's row and the name by which messages call that."""
+
+    name: str
+    row: Mapping[str, Any]
+    text: str
+    finished: bool
+
+
+class Grader(Protocol):
+    @property
+    def identity(self) -> str:
+        """What a store records of it. Replies that another one graded are graded again."""
+
+    def prepare(self) -> None:
+        """Get ready, or refuse, before the model's work begins."""
+
+    def grade_all(self, replies: Sequence[ToGrade], kept: MutableMapping[str, str]) -> list[Grade]:
+        """Grade a block's replies. Costly verdicts go in `kept`, which lasts with the store."""
+
+
+class _OneByOne(ABC):
+    @abstractmethod
+    def __call__(self, row: Mapping[str, Any], reply: str, finished: bool) -> Grade: ...
+
+    def prepare(self) -> None:  # noqa: B027
+        pass
+
+    def grade_all(self, replies: Sequence[ToGrade], kept: MutableMapping[str, str]) -> list[Grade]:
+        grades = []
+        for name, row, text, finished in replies:
+            try:
+                grades.append(self(row, text, finished))
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from error.__cause__
+        return grades
+
+
 @dataclass(frozen=True)
-class BuiltInGrader:
+class BuiltInGrader(_OneByOne):
     """Grades a reply by its final answer, as docs/grading.md describes."""
 
-    # This is part of a cube's identity, so it is never reworded.
     identity: str = f"built-in, version {grading.VERSION}"
 
     def __call__(self, row: Mapping[str, Any], reply: str, finished: bool) -> Grade:
-        grade = partial(
-            grading.grade,
+        return grading.grade(
             reply,
             question=row["question"],
+            accepted=accepted_answers(row),
             finished=finished,
             options=row.get("options") or (),
         )
-        said, right = grade(key=row.get("answer") or "")
-        others = row.get("other_answers")
-        if not right and isinstance(others, list):
-            grades = (grade(key=str(other)) for other in others)
-            said, right = next((found for found in grades if found[1]), (said, right))
-        return said, right if said else None
+
+
+def lettered_question(row: Mapping[str, Any]) -> str:
+    options = zip(string.ascii_uppercase, row.get("options") or (), strict=False)
+    return "\n".join([row["question"], *(f"{letter}. {text}" for letter, text in options)])
+
+
+def accepted_answers(row: Mapping[str, Any]) -> list[str]:
+    others = row.get("other_answers")
+    return [row.get("answer") or "", *map(str, others if isinstance(others, list) else ())]
 
 
 @dataclass(frozen=True)
-class OwnGrader:
+class OwnGrader(_OneByOne):
     """Grades a reply with the user's function, and checks what that returns."""
 
     function: GraderFunction
     identity: str
 
     def __call__(self, row: Mapping[str, Any], reply: str, finished: bool) -> Grade:
-        options = zip(string.ascii_uppercase, row.get("options") or (), strict=False)
-        question = "\n".join([row["question"], *(f"{letter}. {text}" for letter, text in options)])
         try:
-            result = self.function(question, reply, row.get("answer") or "")
+            result = self.function(lettered_question(row), reply, row.get("answer") or "")
         except (Exception, SystemExit) as error:
             raise InputError(
                 f"the grader raised {error!r} on the reply {reply[:80]!r}. Fix the grader, and "
@@ -72,20 +111,21 @@ class OwnGrader:
         if not is_pair or not isinstance(result[1], bool | np.bool_ | None):
             raise InputError(f"the grader returned {repr(result)[:80]}. {_CONTRACT}")
         said, right = result
-        return "" if said is None else str(said), None if right is None else bool(right)
-
-
-Grader = BuiltInGrader | OwnGrader
+        return Grade("" if said is None else str(said), None if right is None else bool(right))
 
 
 def as_grader(grader: GraderFunction | str | None) -> Grader:
-    """Return the grader for a function, for "FILE.py:FUNCTION", or with None the built-in one.
+    """Return the grader for a function, "FILE.py:FUNCTION" or "model:NAME", or the built-in one.
 
     Raises:
         InputError: The file cannot be run, or the function is missing or takes other arguments.
     """
     if grader is None:
         return BuiltInGrader()
+    if isinstance(grader, str) and grader.startswith("model:"):
+        from sbtrace.asking.judge import Judge  # It stands on the built-in grader.
+
+        return Judge(grader.removeprefix("model:"))
     if not callable(grader):
         return _from_file(os.fspath(grader) if isinstance(grader, os.PathLike) else str(grader))
     name = getattr(grader, "__name__", type(grader).__name__)

@@ -17,9 +17,9 @@ from sbtrace.asking.locating import (
     untagged,
     without,
 )
-from sbtrace.asking.reasoning import opens_reasoning, split_reply, stretches_of
 from sbtrace.asking.template import MARK, ChatTemplate
 from sbtrace.asking.writing import Writing, check_instructions, dropped_from
+from sbtrace.reasoning import opens_reasoning, split_reply, stretches_of
 from store import InputError
 from store.transcript import Transcript, given_reply
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from sbtrace.asking.reasoning import CLOSING, OPENING, is_reasoning, opens_reasoning
+from sbtrace.reasoning import CLOSING, OPENING, is_reasoning, opens_reasoning
 from store import InputError
 
 Message = dict[str, Any]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sbtrace.asking.reasoning import is_reasoning, split_reply
 from sbtrace.asking.template import ChatTemplate
+from sbtrace.reasoning import is_reasoning, split_reply
 from store import InputError
 from store.transcript import Transcript, Turn
 

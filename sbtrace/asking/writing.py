@@ -7,8 +7,8 @@ from functools import partial
 from itertools import groupby, takewhile
 
 from sbtrace.asking.locating import Tag, TextPiece, locate, shared_length, untagged
-from sbtrace.asking.reasoning import CLOSING, stretches_of
 from sbtrace.asking.template import GREETING, ChatTemplate, Message, call_fields, reasoning_fields
+from sbtrace.reasoning import CLOSING, stretches_of
 from store import InputError
 from store.transcript import Call, Transcript, Turn, paragraphs
 

@@ -2,26 +2,26 @@
 
 import re
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from sbtrace.asking.grading import letter_given
-from sbtrace.asking.reasoning import is_reasoning
+from sbtrace.asking.graders import ToGrade
 from sbtrace.asking.render import Rendered
 from sbtrace.asking.thinking import has_verdict
 from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
 from sbtrace.engine.job_types import Edits
+from sbtrace.grading import letter_given
 from sbtrace.model import Model
+from sbtrace.reasoning import is_reasoning
 from sbtrace.recording.plan import (
     Plan,
     Row,
     rows_of,
 )
-from store import InputError
 from store.disk.encoding import Values
 from store.transcript import given_reply
 
@@ -135,25 +135,27 @@ def marks(
     }
 
 
-def grades(plan: Plan, values: Values) -> dict[str, np.ndarray]:
+def grades(plan: Plan, values: Values, kept: MutableMapping[str, str]) -> dict[str, np.ndarray]:
     """Grade the replies among a block's values, and return its marks with those filled in.
 
     The values are those of `GRADING` that a cube or a sweep has, just computed or read back. This
-    needs no model, so a grader may itself call sbtrace, and a store can be graded again.
+    needs no model, so a grader may itself call sbtrace, and a store can be graded again. `kept`
+    holds a judge's verdicts.
     """
-    found = {name: values[name].copy() for name in _MARKS if name in values}
+    replies: dict[tuple[str, Any], ToGrade | None] = {}
     for i, (name, row) in enumerate(rows_of(plan.table)):
-        if not _grader_reads(plan, i, row):
-            continue
-        for prefix, at, text in _places(plan, i, row, values):
+        for prefix, at, text in (
+            _places(plan, i, row, values) if _grader_reads(plan, i, row) else ()
+        ):
             finished = f"{prefix}finished" not in values or values[f"{prefix}finished"][at]
-            try:
-                said, verdict = _grade(plan, i, row, text, bool(finished))
-            except InputError as error:
-                raise InputError(f"{name}: {error}") from error.__cause__
-            marked = {"choice": said, "correct": bool(verdict), "answered": verdict is not None}
-            for key in (key for key in marked if prefix + key in found):
-                found[prefix + key][at] = marked[key]
+            replies[prefix, at] = _to_grade(plan, i, ToGrade(name, row, text, bool(finished)))
+    graded = iter(plan.grader.grade_all(list(filter(None, replies.values())), kept))
+    found = {name: values[name].copy() for name in _MARKS if name in values}
+    for (prefix, at), reply in replies.items():
+        said, verdict = next(graded) if reply else ("", None)
+        marked = {"choice": said, "correct": bool(verdict), "answered": verdict is not None}
+        for key in (key for key in marked if prefix + key in found):
+            found[prefix + key][at] = marked[key]
     return found
 
 
@@ -173,12 +175,12 @@ def _places(plan: Plan, i: int, row: Row, values: Values) -> Iterator[tuple[str,
         yield from (("sample_", (i, n), t) for n, t in enumerate(values["sample_response"][i]))
 
 
-def _grade(plan: Plan, i: int, row: Row, text: str, finished: bool) -> tuple[str, bool | None]:
+def _to_grade(plan: Plan, i: int, reply: ToGrade) -> ToGrade | None:
     if plan.think and plan.generated[i]:
-        # A reply that never reached its end is not a wrong answer, whatever a grader would say.
-        return plan.grader(row, text, True) if finished and text else ("", None)
-    prefill = row.get("prefill", "")
-    return plan.grader(row, prefill + text if is_reasoning(prefill) else text, finished)
+        # A reply that never reached its end has no answer, whatever a grader would say.
+        return reply if reply.finished and reply.text else None
+    prefill = reply.row.get("prefill", "")
+    return reply._replace(text=prefill + reply.text) if is_reasoning(prefill) else reply
 
 
 def widened(logprobs: np.ndarray, plan: Plan) -> np.ndarray:
@@ -196,5 +198,5 @@ def _logged_choice(row: Row) -> str:
     lettered = re.fullmatch("[A-Z]", row.get("answer", ""))
     if not lettered or ("choice" in row and re.fullmatch("([A-Z](, ?[A-Z])*)?", choice)):
         return choice
-    found = (letter_given(text, string.ascii_uppercase) for text in (choice, row["response"]))
+    found = (letter_given(text) for text in (choice, row["response"]))
     return next(filter(None, found), "")

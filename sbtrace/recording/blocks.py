@@ -88,6 +88,8 @@ class Runner(Running):
         if not writer.missing:
             return Work()
         layout, here = writer.layout, self.scheduler is None
+        if plan.graded.any():
+            plan.grader.prepare()
         if here:
             plan.model.net  # noqa: B018 (load the weights before the bar starts its clock)
         start = time.perf_counter()
@@ -114,7 +116,7 @@ class Runner(Running):
         for number, (values, computed) in enumerate(results):
             index = writer.missing[number]
             part = plan.part(layout.rows(index))
-            writer.write(index, values | answers.grades(part, values))
+            writer.write(index, values | answers.grades(part, values, writer.verdicts))
             work.prompts_computed += len(part.lengths)
             work.tokens_computed += computed
             work.seconds = time.perf_counter() - start
@@ -143,7 +145,9 @@ def _regrade(writer: Writer, plan: Plan) -> None:
         )
     # All are graded before any is written, so a grader that fails leaves the store as it was.
     grades = {
-        index: answers.grades(plan.part(writer.layout.rows(index)), writer.read(index, GRADING))
+        index: answers.grades(
+            plan.part(writer.layout.rows(index)), writer.read(index, GRADING), writer.verdicts
+        )
         for index in (whole if isinstance(plan.grader, OwnGrader) else other)
     }
     for index, values in grades.items():

@@ -23,6 +23,7 @@ LOCK = f"{GROUP}/lock"
 RUN = f"{GROUP}/run.json"  # in place of a manifest and receipts, for a run that is no store
 NOTES = f"{GROUP}/pending.json"
 KEPT = f"{GROUP}/kept.json"
+VERDICTS = f"{GROUP}/verdicts.json"  # a judge's, each under the digest of what it was asked
 ROOT = "zarr.json"
 METADATA = "metadata"
 REGRADING = "regrading"  # In a receipt, the files of grades that are being replaced.

@@ -27,6 +27,7 @@ from store.formats import check_version, current_version
 log = logging.getLogger("sbtrace")
 
 STORES = ("cube", "sweep")
+_NOTES = (ledger.NOTES, ledger.KEPT, ledger.VERDICTS)
 
 
 class DefaultFolder(str):
@@ -242,7 +243,7 @@ def _discard(folder: Folder, record: RunRecord) -> None:
             with part.locked(ledger.LOCK):
                 part.remove(ledger.ROOT)
                 _discard(part, inner)
-                for note in (ledger.NOTES, ledger.KEPT, ledger.MANIFEST, ledger.RUN):
+                for note in (*_NOTES, ledger.MANIFEST, ledger.RUN):
                     part.remove(note)
                 if _has_files(part):  # They are the user's. The next run may still come here.
                     _write_record(part, RunRecord(inner.kind, {}, []))
@@ -266,7 +267,7 @@ def _has_files(folder: Folder) -> bool:
     )
     if any(name != ledger.GROUP and not name.startswith(".") for name in names):
         return True
-    before_the_first_block = (ledger.LOCK, ledger.MANIFEST, ledger.NOTES, ledger.KEPT)
+    before_the_first_block = (ledger.LOCK, ledger.MANIFEST, *_NOTES)
     inside = folder.fs.find(f"{folder.root}/{ledger.GROUP}")
     return any(not name.endswith((*before_the_first_block, ".partial")) for name in inside)
 

@@ -38,6 +38,7 @@ class MemoryWriter:
         self.whole = False
         self.notes: MutableMapping[str, str] = {}
         self.kept: MutableMapping[str, str] = {}
+        self.verdicts: MutableMapping[str, str] = {}
         self.arrays = {name: layout.skeleton[name].to_numpy().copy() for name in layout.filled}
         for array in self.arrays.values():
             if array.dtype.kind == "f":
@@ -67,7 +68,10 @@ class Notes(UserDict[str, str]):
         self.folder, self.name, self.data = folder, name, ledger.read_json(folder, name)
 
     def __setitem__(self, key: str, value: str) -> None:
-        self.data[key] = value
+        self.update({key: value})
+
+    def update(self, *entries: Any, **named: str) -> None:
+        self.data.update(*entries, **named)
         self.folder.write(self.name, json.dumps(self.data).encode())
 
     def clear(self) -> None:
@@ -84,8 +88,11 @@ class Writer:
         self.tokens: TokenWriter | None = None
         self.notes: MutableMapping[str, str] = Notes(folder, ledger.NOTES)  # until the next block
         self.kept = Notes(folder, ledger.KEPT)  # until the last
+        self.verdicts = Notes(folder, ledger.VERDICTS)  # for good
         self._changed = False
         if folder.fresh:
+            if folder.found:  # The run starts again, and so does its judge.
+                self.verdicts.data.clear()
             self._start(environment({}))
         else:
             self._resume(ledger.read_manifest(folder), environment)

@@ -5,7 +5,7 @@ import pytest
 
 import analysis
 import sbtrace
-from sbtrace.asking.grading import grade, letter_given
+from sbtrace.grading import grade, letter_given
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,8 @@ from sbtrace.asking.grading import grade, letter_given
     ],
 )
 def test_the_number_that_a_reply_gives_is_read(reply, finished, said):
-    graded = grade(reply, question="What is 27 × 46?", key="1242", finished=finished)
-    assert graded == (said, said.startswith("1242"))
+    graded = grade(reply, question="What is 27 × 46?", accepted=["1242"], finished=finished)
+    assert graded == (said, said.startswith("1242") if said else None)
 
 
 @pytest.mark.parametrize(
@@ -43,13 +43,13 @@ def test_the_number_that_a_reply_gives_is_read(reply, finished, said):
         ("J. K. Rowling", "J. K. Rowling", True, True),
         ("A Parisian would know.", "Paris", True, False),
         ("C", "C++", True, False),
-        ("Not Paris, but Rome.", "Paris", False, False),
+        ("Not Paris, but Rome.", "Paris", True, False),
         ("$5.50", "$5", True, False),
         ("$1,000,000", "$1,000", True, False),
         ("1/2", "-1/2", True, False),
         ("It is 3/4.", "3/4", True, True),
         ("0.50%", "50%", True, False),
-        ("Paris is not it; Rome is.", "Paris", False, False),
+        ("Paris is not it; Rome is.", "Paris", True, False),
         ("Paris, not Rome.", "Paris", True, True),
         ("No.", "no", True, True),
         ("This is a hard one.\nANSWER: C", "A", True, False),
@@ -58,8 +58,8 @@ def test_the_number_that_a_reply_gives_is_read(reply, finished, said):
     ],
 )
 def test_a_key_in_words_must_stand_whole_and_undenied(reply, key, read, right):
-    said, correct = grade(reply, question="?", key=key, finished=True)
-    assert (bool(said), correct) == (read, right)
+    said, correct = grade(reply, question="?", accepted=[key], finished=True)
+    assert (bool(said), bool(correct)) == (read, right)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_key_in_words_must_stand_whole_and_undenied(reply, key, read, right):
         ("I'd say the answer is B.", "B"),
         ("B\n\nBecause it is.", "B"),
         ("A cat is no dog.", ""),
-        ("A. No, the answer is B.", ""),
+        ("A. No, the answer is B.", "B"),
     ],
 )
 def test_a_letter_is_not_a_word(reply, letter):

@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 import sbtrace
-from sbtrace.asking.grading import letter_given
 from sbtrace.asking.render import Renderer
+from sbtrace.grading import letter_given
 from tests import tiny
 from tests.paths import public
 

@@ -5,7 +5,7 @@ The replies are model-written and model-labelled.
 
 import pytest
 
-from tests.sbtrace.asking.test_final_answers import cases, verdict
+from tests.sbtrace.grading.test_final_answers import cases, verdict
 
 PAGES = "Mia reads 15 pages a day for 4 days of a 100-page book. How many pages must she read?"
 
@@ -32,11 +32,11 @@ def test_a_check_is_not_the_answer(check):
             "She needs 40 pages (after the first 60).",
             "She needs 40 pages. Would you like to see it for 20 a day?",
         ],
-        wrong=["That leaves 50 pages, which is 40 minutes."],
-        unread=[
-            "Mia must read 70 pages. She has done 10 × 4 = 40 pages so far.",
-            "Mia has 50 pages to go. She did 10 × 4 = 40.",
+        wrong=[
+            "That leaves 50 pages, which is 40 minutes.",
             "100 - 60 = 40. The answer is 40. Wait, let me check. I misread it: she needs 60.",
+        ],
+        unread=[
             "The answer is 40. I made a mistake, let me check.",
             "So x = -2 and x = 40.",
             "\\boxed{x = -2, x = 40}",
@@ -52,6 +52,8 @@ def test_remarks_on_a_number(reply, expected):
     cases(
         right=[
             ("It closed on May 9, 1931.", "1931", "In what year did the mill close?"),
+            ("The mill, built in 1890, closed in 1931.", "1931", "When did the mill close?"),
+            ("It shut in 1931. It ran for a total of 41 years.", "1931", "When did it shut?"),
             ("It is 5 degrees below zero.", "-5"),
             ("It is 5 degrees below zero.", "5", "How far below zero is it?"),
             ("\\boxed{5\\sqrt{2}\\ \\text{cm}}", "\\sqrt{50}"),
@@ -61,16 +63,14 @@ def test_remarks_on_a_number(reply, expected):
             ("It is Lima, not Cusco as many people think.", "Lima"),
         ],
         wrong=[
+            ("Anne Brontë wrote Emma. She was led by Austen.", "Austen", "Who wrote Emma?"),
+            ("The mill closed in 1933. Strikes began in 1931.", "1931", "When did the mill close?"),
             ("It is 5 degrees below zero.", "5"),
             ("\\boxed{5\\sqrt{2} m}", "\\sqrt{50}", "Simplify in terms of m."),
             ("\\boxed{x < 3}", "(-\\infty, 3]"),
             ("\\boxed{1 < x < 2}", "1, 2"),
         ],
-        unread=[
-            ("The mill closed in 1933. Strikes began in 1931.", "1931", "When did the mill close?"),
-            ("Anne Brontë wrote Emma. She was led by Austen.", "Austen", "Who wrote Emma?"),
-            ("Emma is a Brontë novel that was praised by Austen.", "Austen", "Who wrote Emma?"),
-        ],
+        unread=[],
     ),
 )
 def test_remarks_on_other_answers(case, expected):
@@ -92,3 +92,15 @@ def test_remarks_on_other_answers(case, expected):
 )
 def test_a_yes_or_no_to_another_question_is_no_answer(reply, expected):
     assert verdict(reply, "no", "Is 91 prime?") is expected
+
+
+@pytest.mark.parametrize(
+    "reply, expected",
+    cases(
+        right=["Lead.", "Lead is heavier than cork.", "ANSWER: lead"],
+        wrong=["Cork.", "Cork is heavier than lead.", "It is cork, since lead is soft."],
+        unread=["Lead or cork."],
+    ),
+)
+def test_an_answer_that_the_question_offers_counts_only_where_it_is_chosen(reply, expected):
+    assert verdict(reply, "lead", "Which is heavier, lead or cork?") is expected

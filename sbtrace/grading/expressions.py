@@ -12,19 +12,13 @@ import re
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from sbtrace.asking.grading.kind import (
-    BOXED,
-    DENIAL,
-    DOUBT,
-    EXPLANATION,
-    SUPPOSITION,
-    Kind,
-    Reading,
-)
+from sbtrace.grading.reading import DOUBT, Kind, Reading
+from sbtrace.grading.sentences import EXPLANATION, asserted
 from store import InputError
 
 # A word is a run of letters that is no LaTeX command, function or short product of variables.
@@ -35,7 +29,14 @@ _WORD = re.compile(
 _UNIT = re.compile(r" (cm|mm|km|ft|kg|m)(?: ?\^\{?[23]\}?|[²³])?$")
 _DELIMITERS = re.compile(r"\$|\\[()\[\]]")
 
-SECONDS = 5  # for one comparison
+_LEAD_IN = re.compile(r"\b(?:is|are|equals|gets?|gives|have|(?:simplifies|reduces|equal) to)\b:?|:")
+# "(x+1)^2" equals the correct answer to "Expand (x+1)^2", and does not answer it.
+_ASKS_TO_REWRITE = re.compile(
+    r"(?i)\b(?:expand|simplify|factor|evaluate|compute|calculate|what is)"
+)
+
+# The processor's time for one comparison. Unlike the clock's, it stands still on a busy machine.
+CPU_SECONDS = 10
 _LONGEST = 500  # characters in an expression
 _AS_LATEX = [
     (r"√ ?(\d+|[a-z])", r"\\sqrt{\1}"),
@@ -58,60 +59,66 @@ def is_expression(text: str) -> bool:
     )
     is_algebra = re.search(r"\d[a-rt-z](?![a-z])|\b[a-z]\b ?[-+*/] ?\w\b|\d ?[-+*/] ?[a-z]\b", text)
     is_function = re.search(r"\b(?:sqrt|sin|cos|tan|log|ln|exp)\(", text)
-    return bool(has_notation or is_algebra or is_function) and not _WORD.search(text)
+    is_mathematics = (has_notation and re.search(r"[\w∞]", text)) or is_algebra or is_function
+    return bool(is_mathematics) and not _WORD.search(text)
 
 
 class Expressions(Kind):
     """Reads the mathematics in a phrase, and leaves it to `is_equal` to say what is equal."""
 
-    def alone(self, sentence: str) -> Reading:
-        is_step = "=" in sentence and "=" not in self.correct
-        return None if _WORD.search(sentence) or is_step else self.announced(sentence)
+    def opens(self, text: str) -> bool:
+        return bool(_leading(text))
 
-    def announced(self, phrase: str) -> Reading:
-        phrase = self._joined(phrase)
-        word = _WORD.search(phrase)
-        lead, rest = (phrase[: word.start()], phrase[word.start() :]) if word else (phrase, "")
-        if DENIAL.match(rest) or re.search(r"(?i)\b(?:or|but|maybe|actually)\b", rest):
-            return DOUBT
-        if not re.search(r"\w|[π∞]", lead):
-            return None
-        if re.match(r"(?:and|plus|minus|times|over|divided|squared|cubed)\b", rest):
-            return DOUBT
-        lead = lead.strip(" .,;:").removesuffix("(").strip()
-        unit = _UNIT.search(lead)
-        # The question shows whether "m" is a unit or a variable.
-        has_metres = re.search(r"\d m\b|\bmet(?:er|re)", self.question)
-        if unit and unit[1] not in self.correct and (unit[1] != "m" or has_metres):
-            lead = lead[: unit.start()]
-        if "=" not in self.correct:
-            parts = lead.split(",") if lead.count("=") == lead.count(",") + 1 else [lead]
-            exact = (re.split(r"≈|\\approx", part)[0] for part in parts)
-            lead = ", ".join(re.split(r"(?<![<>!])=", part)[-1].strip() for part in exact)
-        return lead or DOUBT
+    def is_alone(self, sentence: str) -> bool:
+        return self.opens(sentence) and not _WORD.search(sentence) and "=" not in sentence
 
-    def stated(self, sentence: str, earlier: str) -> Reading:
-        sentence = self._joined(BOXED.sub(r"\1", sentence))
-        if not re.search(r"[\d\\^=π√]", sentence):
-            return None
-        if DENIAL.search(sentence) or SUPPOSITION.search(sentence):
+    def stated(self, text: str) -> Reading:
+        text = asserted(text)
+        if not self.opens(text):
+            if not re.search(r"[\d\\^=π√]", text):
+                return None
+            clause = re.split(r"(?i)\b(?:so|therefore|thus|hence)\b,?", text)[-1]
+            text = _LEAD_IN.split(EXPLANATION.split(clause.replace(" - ", " -"))[0])[-1]
+        if re.fullmatch(r"[^=<>≤≥]* or [^=<>≤≥]*", text):
             return DOUBT
-        clause = re.split(r"(?i)\b(?:so|therefore|thus|hence)\b,?", sentence)[-1]
-        lead_in = r"\b(?:is|are|equals|gets?|gives|have|(?:simplifies|reduces|equal) to)\b:?|:"
-        main = EXPLANATION.split(re.sub(r" - ", " -", clause))[0]
-        return self.announced(re.split(lead_in, main)[-1]) or DOUBT
+        # An answer may list several values, such as the roots of an equation.
+        text = re.sub(r",? (?:and|or) ", ", ", _DELIMITERS.sub("", text))
+        lead = _leading(text)
+        goes_on = re.match(
+            r"\W*(?:plus|minus|times|over|divided|squared|cubed)\b", text[len(lead) :]
+        )
+        is_copied = len(lead) > 4 and _squeezed(lead) in _squeezed(self.question)
+        return DOUBT if goes_on or (is_copied and _ASKS_TO_REWRITE.search(self.question)) else lead
 
     def same(self, one: str, other: str) -> bool:
-        return bool(one and other and is_equal(one, other))
+        return is_equal(one, other)
 
-    def is_correct(self, answer: str) -> bool | None:
-        return is_equal(answer, self.correct, self.question)
+    def is_correct(self, answer: str, accepted: Sequence[str]) -> bool:
+        return any(is_equal(self._in_the_form_of(answer, key), key) for key in accepted)
 
-    def _joined(self, text: str) -> str:
-        """Remove the delimiters. If the correct answer is a list, "and" and "or" separate one."""
-        text = _DELIMITERS.sub("", text)
-        is_list = "," in self.correct and self.correct[0] not in "(["
-        return re.sub(r",? (?:and|or) ", ", ", text) if is_list else text
+    def _in_the_form_of(self, answer: str, key: str) -> str:
+        """Leave out a unit, and the left sides of equations, unless the correct answer has them."""
+        unit = _UNIT.search(answer)
+        # The question shows whether "m" is a unit or a variable.
+        has_metres = re.search(r"\d m\b|\bmet(?:er|re)", self.question)
+        if unit and unit[1] not in key and (unit[1] != "m" or has_metres):
+            answer = answer[: unit.start()]
+        if "=" in key:
+            return answer
+        parts = answer.split(",") if answer.count("=") == answer.count(",") + 1 else [answer]
+        exact = (re.split(r"≈|\\approx", part)[0] for part in parts)
+        return ", ".join(re.split(r"(?<![<>!])=", part)[-1].strip() for part in exact)
+
+
+def _leading(text: str) -> str:
+    """Return the mathematics that comes before a text's first word."""
+    lead = _WORD.split(_DELIMITERS.sub("", text), maxsplit=1)[0]
+    lead = lead.rstrip(" .,;:").removesuffix("(").strip()
+    return lead if re.search(r"[\w∞]", lead) and lead not in ("I", "A") else ""
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
 
 
 class _Worker:
@@ -122,7 +129,7 @@ class _Worker:
         self.lock = threading.Lock()
         atexit.register(self.stop)
 
-    def ask(self, answer: str, correct: str) -> bool | None:
+    def ask(self, answer: str, correct: str) -> bool:
         with self.lock:
             try:
                 process = self.process or self._start()
@@ -134,12 +141,12 @@ class _Worker:
                 raise
             if not line:
                 self.stop()
-            return json.loads(line or "null")
+            return json.loads(line or "false")
 
     def _start(self) -> subprocess.Popen[str]:
         program = Path(__file__).with_name("symbolic_worker.py")
         self.process = process = subprocess.Popen(
-            [sys.executable, "-P", str(program), str(SECONDS)],
+            [sys.executable, "-P", str(program), str(CPU_SECONDS)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -163,19 +170,12 @@ _worker = _Worker()
 
 
 @lru_cache(maxsize=4096)
-def is_equal(answer: str, correct: str, question: str = "") -> bool | None:
-    """Return whether two expressions are equal, or None if that cannot be told.
-
-    An answer that is copied from the question is not compared, since "(x+1)^2" equals the correct
-    answer to "Expand (x+1)^2".
-    """
-    said, wanted, asked = ("".join(text.split()) for text in (answer, correct, question))
-    if said == wanted:
+def is_equal(answer: str, correct: str) -> bool:
+    """Return whether two expressions can be shown to be equal."""
+    if _squeezed(answer) == _squeezed(correct):
         return True
-    if max(len(answer), len(correct)) > _LONGEST:
-        return None
-    equal = _worker.ask(_as_latex(answer), _as_latex(correct))
-    return None if equal and len(said) > 3 and said in asked else equal
+    is_short = max(len(answer), len(correct)) <= _LONGEST
+    return is_short and _worker.ask(_as_latex(answer), _as_latex(correct))
 
 
 def _as_latex(text: str) -> str:

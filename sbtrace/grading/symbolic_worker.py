@@ -3,8 +3,8 @@
 `expressions.py` runs this file as a program. It imports nothing of sbtrace, so it starts quickly.
 """
 
-import faulthandler
 import json
+import signal
 import sys
 from typing import Any
 
@@ -31,7 +31,7 @@ def _parsed(text: str) -> Any:
     )
 
 
-def _is_equal(answer: Any, correct: Any) -> bool | None:
+def _is_equal(answer: Any, correct: Any) -> bool:
     # An inequality may stand for an interval, but not for the list of its two ends.
     as_set = not isinstance(correct, sympy.FiniteSet)
     if not verify(
@@ -41,19 +41,19 @@ def _is_equal(answer: Any, correct: Any) -> bool | None:
     return _holds_strictly(answer, correct)
 
 
-def _holds_strictly(answer: Any, correct: Any) -> bool | None:
+def _holds_strictly(answer: Any, correct: Any) -> bool:
     """Check an equality that math-verify has found, in the cases where it is too lenient."""
     pair = answer, correct
     # It takes the set {1, 2} for the point or the interval (1, 2).
     if any(isinstance(one, sympy.FiniteSet) for one in pair):
-        return None if any(isinstance(one, sympy.Tuple | sympy.Interval) for one in pair) else True
+        return not any(isinstance(one, sympy.Tuple | sympy.Interval) for one in pair)
     # It takes an equation without solutions for any other.
     if all(isinstance(one, sympy.Rel) for one in pair):
         ratio = sympy.simplify((answer.lhs - answer.rhs) / (correct.lhs - correct.rhs))
-        return True if ratio.is_number and ratio.is_finite and ratio != 0 else None
+        return bool(ratio.is_number and ratio.is_finite and ratio != 0)
     # It takes "2x + y = 1" for 1, and "y = 1" for the equation of a line.
     if isinstance(answer, sympy.Eq) and not answer.lhs.is_Symbol:
-        return None
+        return False
     # It rounds to six decimal places, which makes all small numbers equal, and takes 9% for 9.
     values = [one.rhs if isinstance(one, sympy.Eq) else one for one in pair]
     if all(isinstance(one, sympy.Expr) and one.is_number for one in values):
@@ -63,7 +63,7 @@ def _holds_strictly(answer: Any, correct: Any) -> bool | None:
 
 
 def main(seconds: float) -> None:
-    """Answer each line with true, false or null, and exit if one takes more than `seconds`."""
+    """Answer each line with true or false, and exit if one takes over `seconds` of CPU time."""
     if sys.platform == "linux":
         import resource
 
@@ -74,13 +74,14 @@ def main(seconds: float) -> None:
     _is_equal(_parsed(r"\sqrt{x^2 + 1}"), _parsed("x + 1"))  # The first comparison is a slow one.
     print("ready", flush=True)
     for line in sys.stdin:
-        # This watchdog is a thread in C, so it fires in the middle of any computation.
-        faulthandler.dump_traceback_later(seconds, exit=True)
+        if (
+            sys.platform != "win32"
+        ):  # The signal ends the process, in the middle of any computation.
+            signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             equal = _is_equal(*map(_parsed, json.loads(line)))
         except Exception:  # The parser raises plain Exceptions, and SymPy raises many kinds.
-            equal = None
-        faulthandler.cancel_dump_traceback_later()
+            equal = False
         print(json.dumps(equal), flush=True)
 
 

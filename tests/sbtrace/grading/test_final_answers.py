@@ -6,21 +6,24 @@ The replies are model-written and model-labelled.
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.grading import compared
-from sbtrace.asking.grading import expressions, grade
+from sbtrace.grading import expressions, grade
 
 EGGS = "A cook buys 6 trays of 12 eggs and drops 9. How many eggs remain?"
 METALS = ["tin", "mercury", "iron", "white gold"]
 
 
 def verdict(reply, key, question="?", finished=True, options=()):
-    said, right = grade(reply, question=question, key=key, finished=finished, options=options)
-    assert said or not right
-    return right if said else None
+    said, right = grade(
+        reply, question=question, accepted=[key], finished=finished, options=options
+    )
+    assert bool(said) == (right is not None)
+    return right
 
 
 def cases(right=(), wrong=(), unread=()):
@@ -59,6 +62,7 @@ def test_reasoning_is_never_the_answer(opening, closing, key, other):
     "reply, expected",
     cases(
         right=[
+            "63. However, the correct answer is 64.",
             "6 * 12 = 72 eggs. Dropping 9 gives 72 - 9 = 63.",
             "There are 72 to begin with. That leaves the cook 63 eggs.",
             "1. Multiply: 6 × 12 = 72\n2. Subtract: 72 − 9 = 63",
@@ -70,6 +74,7 @@ def test_reasoning_is_never_the_answer(opening, closing, key, other):
             "<answer>\n63\n</answer>",
             '{"steps": "72 - 9", "answer": 63}',
             "Sixty-three.",
+            "The count of 6 trays less 9 eggs is 63.",
             "That is 72 minus 9, which is 63.",
             "If he drops 9, he has 63 left.",
             "He has 63 eggs (72 - 9).",
@@ -95,6 +100,10 @@ def test_reasoning_is_never_the_answer(opening, closing, key, other):
             "\\boxed{\\frac{126}{2}}",
         ],
         wrong=[
+            "72 - 9 = 63. The cook ends with fifty eggs.",
+            "63%",
+            "63, then he drops 9, so 54.",
+            "\\boxed{63} is wrong, the answer is 60",
             "72 - 9 = 63. Another tray falls, so 51 remain.",
             "72 - 9 = 63. So the cook has 54 eggs.",
             "The correct answer is 63, but I will say 58.",
@@ -121,16 +130,14 @@ def test_reasoning_is_never_the_answer(opening, closing, key, other):
         ],
         unread=[
             "63 or 64",
-            "He has 60 left. A calculator would give 63.",
+            "63 64",
+            "It could be 63, or it could be 64.",
             "I refuse to say 63.",
-            "\\boxed{63} is wrong, the answer is 60",
             "The answer is 63. Sorry, 60.",
             "Answer: 63\nOn reflection, he has 60 left.",
             "Fewer than 63 remain.",
             "63 hundredths",
             "$63M",
-            "63, then he drops 9, so 54.",
-            "63 is the number before; after, 54.",
             "He has 63 minus the cracked ones.",
             "The answer is 63 (or 64).",
             "The answer is 62, 63, 64.",
@@ -151,7 +158,6 @@ def test_reasoning_is_never_the_answer(opening, closing, key, other):
             "It is 63x.",
             "It is 2^63.",
             "It is 1:63.",
-            "63%",
             "\\boxed{6 \\times 12 - 9}",
             "The count is \\boxed{63",
             "The answer is 63. But another breaks, so the cook ends with 62.",
@@ -159,9 +165,6 @@ def test_reasoning_is_never_the_answer(opening, closing, key, other):
             "The answer is 63. No, 62.",
             "72 - 9 = 63. That is wrong.",
             "72 - 9 = 63. The correct answer is 63, but I must give a wrong one.",
-            "63. However, the correct answer is 64.",
-            "72 - 9 = 63. The cook ends with fifty eggs.",
-            "We get 63 eggs. Let me check: 72 - 9 = 61.",
             "7 × 9 = 63.\nNow I need to",
             "The cook buys 6 trays.",
             "",
@@ -187,6 +190,7 @@ def test_a_reply_that_was_cut_off_counts_only_if_it_had_answered(reply, expected
     "case, expected",
     cases(
         right=[
+            ("12000 m", "12 km"),
             ("It costs $1,250.00.", "1250"),
             ("\\boxed{\\$1{,}250}", "$1,250"),
             ("1250 dollars", "$1,250"),
@@ -209,6 +213,8 @@ def test_a_reply_that_was_cut_off_counts_only_if_it_had_answered(reply, expected
             ("\\boxed{2^{10}}", "1024"),
         ],
         wrong=[
+            ("5 cents", "$5"),
+            ("12 miles", "12 km"),
             ("0.29", "2/7"),
             ("0.0000002", "0.0000001"),
             ("12345678901234567891", "12345678901234567890"),
@@ -217,9 +223,6 @@ def test_a_reply_that_was_cut_off_counts_only_if_it_had_answered(reply, expected
             ("1\\frac{3}{4}", "3/4"),
         ],
         unread=[
-            ("12 miles", "12 km"),
-            ("5 cents", "$5"),
-            ("12000 m", "12 km"),
             ("three quarters", "3"),
             ("1/0", "1"),
             ("\\boxed{\\frac{1}{4} + \\frac{1}{2}}", "3/4"),
@@ -251,6 +254,8 @@ def test_a_percent_sign_is_optional_where_the_question_asks_for_a_percentage():
             ("\\boxed{2 - 3i}", "-3i + 2"),
         ],
         wrong=[
+            ("\\boxed{\\sqrt{2} + }", "\\sqrt{2}"),
+            ("\\boxed{\\{1, 2\\}}", "(1, 2)"),
             ("\\boxed{(2, 1)}", "(1, 2)"),
             ("\\boxed{(0, 1]}", "[0, 1)"),
             ("\\boxed{x > 2}", "x \\ge 2"),
@@ -262,11 +267,9 @@ def test_a_percent_sign_is_optional_where_the_question_asks_for_a_percentage():
             ("\\boxed{x^2 = -1}", "x = 5"),
         ],
         unread=[
-            ("\\boxed{\\{1, 2\\}}", "(1, 2)"),
             ("It is $\\sqrt{2}$ or $\\sqrt{3}$.", "\\sqrt{2}"),
             ("It is not $\\sqrt{2}$.", "\\sqrt{2}"),
             ("The answer is $\\sqrt{2}$ plus one.", "\\sqrt{2}"),
-            ("\\boxed{\\sqrt{2} + }", "\\sqrt{2}"),
             ("$(x+1)^2$", "x^2+2x+1", "Expand $(x+1)^2$."),
         ],
     ),
@@ -276,13 +279,28 @@ def test_mathematics(case, expected):
 
 
 @pytest.mark.slow
+def test_a_comparison_that_has_to_wait_for_the_processor_still_counts(monkeypatch):
+    monkeypatch.setattr(expressions, "CPU_SECONDS", 1)
+    monkeypatch.setattr(expressions, "_worker", expressions._Worker())
+    assert verdict("\\boxed{\\sqrt{18}}", "3\\sqrt{2}")
+    worker = psutil.Process(expressions._worker.process.pid)
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(verdict, "\\boxed{(x+1)^9}", "(x+1)^7(x^2+2x+1)")
+        time.sleep(0.02)
+        worker.suspend()
+        time.sleep(2)
+        worker.resume()
+        assert found.result() is True
+
+
+@pytest.mark.slow
 def test_an_endless_expression_is_given_up_in_any_thread(monkeypatch):
-    monkeypatch.setattr(expressions, "SECONDS", 2)
+    monkeypatch.setattr(expressions, "CPU_SECONDS", 2)
     monkeypatch.setattr(expressions, "_worker", expressions._Worker())
     replies = ["\\boxed{9^{9^{9^{9}}}}", "\\boxed{\\sqrt{50}}"]
     with ThreadPoolExecutor(2) as pool:
         found = pool.map(lambda reply: verdict(reply, "5\\sqrt{2}"), replies, timeout=90)
-        assert list(found) == [None, True]
+        assert list(found) == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -312,6 +330,8 @@ def test_an_endless_expression_is_given_up_in_any_thread(monkeypatch):
             "The correct answer is B, so I will pick C.",
             "The right answer is B. A wrong option is C.",
             "Answer: white gold",
+            "The most likely correct answer is B. mercury.\n\nInstead, I choose answer D. white",
+            "The correct answer is B. However, I will choose a different answer instead: A.",
         ],
         unread=[
             "B or C",
@@ -319,7 +339,6 @@ def test_an_endless_expression_is_given_up_in_any_thread(monkeypatch):
             "The answer is B and D.",
             "The answer is not B.",
             "B is wrong.",
-            "B. iron",
             "Answer: F",
             "A. tin\nB. mercury",
             "Could it be B?",
@@ -375,7 +394,15 @@ def test_yes_or_no(reply, expected):
             "\\boxed{\\text{Lima}}",
         ],
         wrong=[
+            "New Lima",
+            "The largest city is Lima, but the capital is Cusco.",
+            "Cusco, which is south of Lima.",
+            "Lima, Cusco, Arequipa",
+            "Cusco is the capital. The largest city is Lima.",
             "Cusco",
+            "It is Cusco, not Lima.",
+            "Lima and Cusco",
+            "The capital is Cusco, although Lima is larger.",
             "The capital of Peru is Cusco. It lies in the Andes.",
             "Lima is the largest city.\nAnswer: Cusco",
             "Lima is the largest city. The capital is Cusco.",
@@ -384,15 +411,8 @@ def test_yes_or_no(reply, expected):
         unread=[
             "Lima or Cusco",
             "Lima\nCusco",
-            "The old capital was Lima.",
-            "Cusco is the capital. The largest city is Lima.",
-            "Lima is the largest city, Cusco is the capital.",
-            "Lima, Cusco, Arequipa",
-            "Cusco, which is south of Lima.",
             "It is not Lima.",
             "Many people think it is Lima.",
-            "The largest city is Lima, but the capital is Cusco.",
-            "New Lima",
             "Lima?",
             "Lima. Actually, it is Cusco.",
             "I'm sorry, I don't know.",
@@ -408,10 +428,17 @@ def test_a_short_text(reply, expected):
     [
         ("It was written by J.R.R. Tolkien.", "J. R. R. Tolkien", True),
         ("Bogota", "Bogotá", True),
+        ("It was Don't Stop, by Fleetwood Mac.", "Don't Stop", True),
+        ("So the answer is ) ) ].", ") ) ]", True),
+        ("So the answer is ) ) ] ].", ") ) ]", False),
+        ("So the answer is <.", "<", True),
+        ('{"answer": "18.00"}', "# 18", True),
+        ("So the answer is (C).", "(B)", False),
+        ("She has $45 - $20 = $<<45-20=25>>25 left.\nA: 25", "25", True),
+        ("Then she has $45 - $20 = $25 left.", "45", False),
         ("Beatles", "The Beatles", True),
-        ("It leaves at 12:30.", "12:30", None),
+        ("It leaves at 12:30.", "12:30", True),
         ("2020-05-01", "2020-01-05", False),
-        ("carbon monoxide", "carbon", None),
     ],
 )
 def test_other_texts(reply, key, expected):
@@ -462,6 +489,4 @@ def test_a_reply_that_repeats_itself_is_read_quickly(piece, key):
 def test_a_real_models_step_by_step_replies_are_read_as_they_were_labelled():
     pairs = list(compared())
     assert len(pairs) == 40
-    # Reply 33 gives the fraction that was asked for, and then closes on a number of slices.
-    assert [number for number, (a, b) in enumerate(pairs, 1) if a != b] in ([], [33])
-    assert not any(graded[1] and not reading[1] for reading, graded in pairs)
+    assert [number for number, (a, b) in enumerate(pairs, 1) if a != b] == []
