@@ -57,7 +57,8 @@ class Judge:
         """Ask for the verdicts that `kept` lacks, and add each batch to it as it arrives."""
         prompts = [judges_prompt(reply) for reply in replies]
         keys = [hashlib.sha256(f"{self.identity}\n{p}".encode()).hexdigest()[:24] for p in prompts]
-        lacking = list({k: p for k, p in zip(keys, prompts, strict=True) if k not in kept}.items())
+        asked = {key: one for key, one in zip(keys, prompts, strict=True) if key not in kept}
+        lacking = sorted(asked.items(), key=lambda pair: len(pair[1]))  # A batch then pads little.
         for start in range(0, len(lacking), _BATCH):
             names, batch = zip(*lacking[start : start + _BATCH], strict=True)
             kept.update(zip(names, self._verdicts(batch), strict=True))
@@ -102,8 +103,12 @@ class Judge:
         config = GenerateConfig(temperature=0, max_retries=5)
         arguments: dict[str, Any] = {}
         if self.name.startswith("hf/"):  # It would sample, and go on for thousands of tokens.
+            import torch
+
             config = GenerateConfig(max_tokens=8, max_connections=_BATCH)
             arguments = {"do_sample": False, "enable_thinking": False, "batch_size": _BATCH}
+            # Most CPUs take a hundred times as long in bfloat16.
+            arguments["dtype"] = "auto" if torch.accelerator.is_available() else "float32"
         try:
             return get_model(self.name, config=config, memoize=False, **arguments)
         except Exception as error:

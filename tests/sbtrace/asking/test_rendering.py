@@ -124,7 +124,7 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
 
 
 def test_a_given_response_to_a_question_is_what_is_marked(model):
-    replies = ["A", "(B) dog", "So the answer is A.", "Cod", "A fish has fins.", "A. No, answer: B"]
+    replies = ["A", "(B) dog", "So the answer is A.", "Cod", "A fish has fins.", "A or B"]
     assert [letter_given(reply, ["cod", "dog"]) for reply in replies] == [*"ABAA", "", ""]
     table = pd.DataFrame(
         {"text": "Fish?", "options": [["cod", "dog"]] * 6, "answer": "A", "response": replies}

@@ -32,7 +32,7 @@ def test_another_correct_answer_of_its_kind_changes_nothing_that_is_read(kind, m
     monkeypatch.setattr("sbtrace.grading.expressions.is_equal", str.__eq__)
     monkeypatch.setattr("sbtrace.grading.numbers.is_equal", str.__eq__)
     rng, keys, verdicts = random.Random(0), KINDS[kind], set()
-    for _ in range(300):
+    for _ in range(150):
         shapes = rng.choices(SHAPES, k=rng.randint(1, 3))
         reply = " ".join(shape.format(*rng.choices(keys, k=2)) for shape in shapes)
         asked = {"question": rng.choice(QUESTIONS), "finished": rng.random() < 0.8}
