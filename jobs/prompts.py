@@ -54,6 +54,7 @@ class PromptsCommand(Command, Asking):
         summary: dict[str, Any] = {
             "sources": [
                 {"name": r.name, "prompts": len(r.rows), "roles": r.roles, "unused": r.unused}
+                | {"wrongly_rejected": r.wrongly_rejected}
                 for r in readings
             ],
             "counts": _counts(table),

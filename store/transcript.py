@@ -132,7 +132,10 @@ def stored_turns(messages: Any) -> list[Turn]:
 
 
 def given_reply(row: Mapping[str, Any]) -> Turn | None:
-    """Return the assistant's last turn if the row gives one. It may hold only calls of tools."""
+    """Return the assistant's last turn if the row gives one. It may hold only calls of tools.
+
+    An empty reply counts if the row says whether it `finished`.
+    """
     content, reasoning = (row.get(name) for name in ("response", "response_reasoning"))
     message = {
         "role": "assistant",
@@ -141,7 +144,8 @@ def given_reply(row: Mapping[str, Any]) -> Turn | None:
         "tool_calls": _as_list(row.get("response_calls")),
     }
     turn = Turn.from_stored(message)
-    return turn if turn.content or turn.reasoning or turn.calls else None
+    has_ended = isinstance(content, str) and isinstance(row.get("finished"), bool)
+    return turn if turn.content or turn.reasoning or turn.calls or has_ended else None
 
 
 def with_user_text(messages: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:

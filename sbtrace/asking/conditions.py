@@ -17,7 +17,7 @@ from store import InputError
 from store.axes import split
 from store.disk.folder import Address
 from store.readers import read_records
-from store.transcript import given_reply, paragraphs, with_user_text
+from store.transcript import given_reply, paragraphs, stored_turns, text_turn, with_user_text
 
 log = logging.getLogger("sbtrace")
 
@@ -253,9 +253,17 @@ def distinct_items(table: pd.DataFrame) -> pd.Series:
         else table["text"]
     )
     options = table["options"].map(str) if "options" in table else ""
-    content = (stems + options).str.casefold().str.split().str.join(" ")
+    earlier = table["messages"].map(_other_turns) if "messages" in table else ""
+    content = (earlier + stems + options).str.casefold().str.split().str.join(" ")
     joined = DisjointSet(table["item_id"])
     firsts = table["item_id"].groupby(content.to_numpy()).transform("first")
     for item, first in zip(table["item_id"], firsts, strict=True):
         joined.merge(item, first)
     return table["item_id"].map(lambda item: min(joined.subset(item)))
+
+
+def _other_turns(messages: Any) -> str:
+    """Return the turns beside a row's text, which alone may be no more than "Are you sure?"."""
+    turns = stored_turns(messages)
+    own = text_turn(turns)
+    return "".join(f"{t.words()} " for i, t in enumerate(turns) if i != own and t.role != "system")

@@ -27,7 +27,8 @@ _REFERS_TO_OTHERS = re.compile(
     r"|\b([Oo]ption|[Aa]nswer|[Cc]hoice)s? \(?[A-J]\b"
 )
 # The columns that hold a reply, and what an evaluation made of it.
-_REPLY = ("prefill", "response", "response_reasoning", "response_calls", "correct", "choice")
+_REPLY = ["prefill", "response", "response_reasoning", "response_calls"]
+_REPLY += ["finished", "correct", "choice"]
 
 
 def with_variants(table: pd.DataFrame, count: int) -> pd.DataFrame:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from sbtrace.prompts.cells import MISSING, as_word, is_prose, leaves, look_up, unpacked
+from sbtrace.prompts.cells import MISSING, TRUTHS, as_word, is_prose, leaves, look_up, unpacked
 from sbtrace.prompts.columns import (
     KNOWN,
     OTHER_ANSWERS,
@@ -18,8 +18,8 @@ from sbtrace.prompts.columns import (
 )
 from sbtrace.prompts.labels import LABELS
 from sbtrace.prompts.layouts.options import LETTERED, NUMBERED, holds_lists
-from sbtrace.prompts.read_options import ANSWER_ROLES, NAMEABLE, ReadOptions, base_role
-from sbtrace.prompts.records import Source, Unclear, filled_cells
+from sbtrace.prompts.read_options import ANSWER_ROLES, NAMEABLE, ReadOptions, base_role, concerns
+from sbtrace.prompts.records import Source, Unclear, filled_cells, has
 from store import InputError
 from store.readers.limits import COLUMNS
 from store.readers.records import listing, muted, notice, squash
@@ -28,6 +28,9 @@ TRIAL_ROWS = 1000
 
 ANSWER_LIKE = re.compile(r"ans|gold|target|correct|truth|solution|result|ideal|expect|key|label")
 REPLY_LIKE = re.compile(r"output|response|reply|completion|generation")
+VERDICT_LIKE = re.compile(r"(is_?)?(reward|score|success|passed|resolved|solved|correct)")
+# This matches a time, a hash or an address, none of which is a prompt.
+STAMP = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.,+Z-]+)?|[\da-f-]{16,}|\w+://\S+")
 THOUGHT_LIKE = re.compile(r"reasoning|thinking|thought|scratchpad|^cot$")
 # Putting such a column into the prompt would give the answer away.
 TELLING = re.compile(
@@ -35,52 +38,64 @@ TELLING = re.compile(
     r"|truth|correct|ideal|expected|^exp$"
 )
 # These were made while reading, and have had a notice of their own.
-EXPLAINED = {"given_correct", "given_choice", "other_answers"}
+EXPLAINED = {"given_correct", "given_choice", "given_finished", "other_answers"}
 
 
-def with_advice(
-    error: Unclear, source: Source, options: ReadOptions, read: Callable[..., Any]
-) -> InputError:
-    """Return the error with the source's columns, and options under which `read` accepts it."""
-    trial = replace(source, records=source.records[:TRIAL_ROWS])
-    with muted():
-        lines = list(islice(_working(error, trial, options, read, frozenset()), 3))
-    message = f"{error}\nThe columns are {listing(source.names(), 40)}."
-    if not lines:
-        return InputError(f"{message} Name their roles with `columns=`, or give `template=`.")
-    start = "Start from this line" if len(lines) == 1 else "Start from the line that fits"
-    listed = "".join(f"\n    {line}" for line in dict.fromkeys(lines))
-    return InputError(f"{message} {start}, and check it with `sbtrace prompts`:{listed}")
+@dataclass(frozen=True)
+class Trial:
+    """Tries options on a source's first rows, so as to offer only those that `read` accepts."""
 
+    source: Source
+    options: ReadOptions
+    read: Callable[[Source, ReadOptions], Any]
 
-def _working(
-    error: Unclear,
-    source: Source,
-    options: ReadOptions,
-    read: Callable[..., Any],
-    tried: frozenset[str],
-) -> Iterator[str]:
-    """Yield each proposal that works, going on to settle any role that fails next."""
+    def with_advice(self, error: Unclear) -> InputError:
+        """Return the error with the source's columns, and the options that settle it."""
+        with muted():
+            lines = list(islice(self._settling(error, self.options, frozenset()), 3))
+        message = f"{error}\nThe columns are {listing(self.source.names(), 40)}."
+        if not lines:
+            return InputError(f"{message} Name their roles with `columns=`, or give `template=`.")
+        start = "Start from this line" if len(lines) == 1 else "Start from the line that fits"
+        listed = "".join(f"\n    {line}" for line in dict.fromkeys(lines))
+        return InputError(f"{message} {start}, and check it with `sbtrace prompts`:{listed}")
 
-    def attempt(proposal: ReadOptions) -> Iterator[str]:
+    def giving(self, role: str, column: str) -> list[str]:
+        """Return the lines of options under which a column plays a role."""
+        with muted():
+            proposal = _with(self.options, **{role: [column]})
+            return list(islice(self._working(proposal, frozenset()), 3))
+
+    def _first_rows(self) -> Source:
+        return replace(self.source, records=self.source.records[:TRIAL_ROWS])
+
+    def _settling(
+        self, error: Unclear, options: ReadOptions, tried: frozenset[str]
+    ) -> Iterator[str]:
+        tried, found = tried | {error.role}, False
+        for proposal in _proposals(error, self._first_rows(), options):
+            for line in self._working(proposal, tried):
+                found = True
+                yield line
+        # As a last resort no column gets the role, unless one was named for it.
+        if not found and error.role in NAMEABLE and not options.columns.get(error.role):
+            yield from self._working(_with(options, **{error.role: []}), tried)
+
+    def _working(self, proposal: ReadOptions, tried: frozenset[str]) -> Iterator[str]:
+        """Yield the proposal if it works, going on to settle any role that fails next."""
+        source = self._first_rows()
         try:
-            read(source, proposal)
+            if proposal.paths() and not concerns(source, proposal):
+                return
+            self.read(source, proposal)
         except Unclear as later:
-            if later.role not in (now := tried | {error.role}):
-                yield from _working(later, source, proposal, read, now)
+            if later.role not in tried:
+                yield from self._settling(later, proposal, tried)
         except InputError:
             return
         else:
             if proposal.shown().isprintable():
                 yield proposal.shown()
-
-    found = False
-    for proposal in _proposals(error, source, options):
-        for line in attempt(proposal):
-            found = True
-            yield line
-    if not found and error.role in NAMEABLE:  # As a last resort, no column gets the role.
-        yield from attempt(_with(options, **{error.role: []}))
 
 
 def _proposals(error: Unclear, source: Source, options: ReadOptions) -> Iterator[ReadOptions]:
@@ -100,6 +115,9 @@ def _proposals(error: Unclear, source: Source, options: ReadOptions) -> Iterator
     elif role == "options" and not own:
         if lettered := [name for name in names if LETTERED.fullmatch(squash(name))]:
             yield _with(options, options=lettered)
+    elif role == "response":
+        found = [p for name in own for p in _text_paths(name, filled_cells(source, name)[:1])]
+        yield from (_with(options, response=[path]) for path in found[:3])
     elif role in NAMEABLE:
         yield from (_with(options, **{role: [path]}) for path in _paths(source, own)[:3])
 
@@ -128,6 +146,20 @@ def _paths(source: Source, names: list[str]) -> list[str]:
         first = unpacked(next(iter(filled_cells(source, name)), None))
         paths += [f"{name}.{key}" for key in first] if isinstance(first, dict) else [name]
     return paths
+
+
+def _text_paths(path: str, cells: list[Any]) -> Iterator[str]:
+    """Yield the dotted name of each text in a nested reply, apart from its role and the like."""
+    for cell in map(unpacked, cells):
+        if isinstance(cell, list):
+            yield from _text_paths(f"{path}.0", cell[:1])
+        elif isinstance(cell, dict):
+            for key, inner in cell.items():
+                is_text = re.search("text|content|answer|value", key) or REPLY_LIKE.search(key)
+                if is_text or is_prose(inner) or isinstance(inner, list | dict):
+                    yield from _text_paths(f"{path}.{key}", [inner])
+        elif isinstance(cell, str):
+            yield path
 
 
 def _prompts(source: Source, options: ReadOptions) -> Iterator[ReadOptions]:
@@ -177,7 +209,10 @@ def _parts(source: Source, names: list[str]) -> list[str]:
     cells = {
         name: filled_cells(source, name)
         for name in names
-        if _role(name) in (None, "text", "messages") and not re.search(r"[{}]", name)
+        if _role(name) in (None, "text", "messages")
+        and not re.search(r"[{}]", name)
+        and not all(STAMP.fullmatch(str(cell)) for cell in filled_cells(source, name))
+        and not re.search(r"(?<![aeiouy])id$|uuid$|(^|[ _.])(role|id)$", name)
     }
     likely = [
         name
@@ -206,7 +241,7 @@ def unused_columns(source: Source) -> list[str]:
     return [name for name in source.names() if name not in used]
 
 
-def report_unused(source: Source) -> None:
+def report_unused(source: Source, trial: Trial) -> None:
     """Log one notice that names every unused column that could be a passage, options or answer."""
     names = [name for name in unused_columns(source) if name not in EXPLAINED]
     if source.kind == "table":  # It had its notice when it was read, unless a column was added.
@@ -218,12 +253,14 @@ def report_unused(source: Source) -> None:
     first = next((name for name in names if name.isprintable()), "COLUMN")
     role = roles.get(first, "passage")
     joined = list(source.roles.values()).count("text") > 1
-    if role == "passage" and (joined or TELLING.search(first) or WRONG.fullmatch(squash(first))):
-        first = "COLUMN"
-    example = ReadOptions(columns={role: [first.removeprefix("given_")]})
+    unfit = role == "passage" and (
+        joined or TELLING.search(first) or WRONG.fullmatch(squash(first))
+    )
+    lines = [] if unfit else trial.giving(role, first.removeprefix("given_"))
+    example = f"as in {' or '.join(lines)}" if lines else "with `columns=`"
     notice(
         f"{source.name}: kept the column(s) {listing(names, COLUMNS)} without using them. If one "
-        f"holds a passage, options or the answer, give it that role, as in {example.shown()}, or "
+        f"holds a passage, options, the answer or a verdict, give it that role, {example}, or "
         "put it in the prompt with `template=`."
     )
 
@@ -246,6 +283,8 @@ def _spells_objects(cell: Any) -> bool:
 
 def _could_matter(source: Source, name: str) -> bool:
     texts = [(text, fields) for _, fields in source.records for text in _texts(fields.get(name))]
+    if _is_verdict(source, name):
+        return True
     if is_descriptive(name):
         return any(is_prose(text, words=7) for text, _ in texts)
     if not texts:  # Single numbers matter only if they could be the answer.
@@ -257,6 +296,13 @@ def _could_matter(source: Source, name: str) -> bool:
     return squash(name) in ROLES or not all(
         is_prose(text) and text.strip() in str(fields.get("text")) for text, fields in texts
     )
+
+
+def _is_verdict(source: Source, name: str) -> bool:
+    """Return whether a column could say which replies or runs succeeded."""
+    is_open = has(source, "response", "messages") and not has(source, "correct")
+    words = {as_word(cell) for cell in filled_cells(source, name)}
+    return is_open and bool(VERDICT_LIKE.fullmatch(name)) and words <= TRUTHS.keys()
 
 
 def _is_rival(name: str) -> bool:
@@ -274,6 +320,8 @@ def _likely_role(source: Source, name: str) -> str:
     known = source.records[0].fields
     if WRONG.fullmatch(squash(name)):
         return "wrong" if "answer" in known and "options" not in known else "passage"
+    if _is_verdict(source, name):
+        return "correct"
     if _is_rival(name):
         return "answer"
     if REPLY_LIKE.search(name) and "response" not in known:

@@ -51,6 +51,10 @@ def _unpack(fields: dict[str, Any]) -> None:
         members = unpacked(fields.get(column))
         if isinstance(members, list) and members and all(map(fits, members)):
             fields[column] = members
+    while isinstance(only := fields.get("response"), list) and len(only) == 1:
+        if isinstance(only[0], dict):
+            break
+        fields["response"] = only[0]  # Samplers return a list, even of one reply.
 
 
 def _lists_tools_twice(fields: dict[str, Any]) -> bool:

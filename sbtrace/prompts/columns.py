@@ -25,7 +25,7 @@ ALIASES = {
     "answer": ["answer_key", "correct_answer", "correct_option", "answer_index", "answer_idx"],
     "subject": [],
 }
-KNOWN = {*ALIASES, "choice", "correct"}
+KNOWN = {*ALIASES, "choice", "correct", "finished"}
 
 # The names below have other meanings too, so they count only where a role is still unfilled. They
 # are spelled as `squash` returns them, and the first in a list wins.

@@ -55,7 +55,10 @@ def read_questions(source: Source) -> None:
     if not keyed:
         return
     told = [CHOSEN[role] for role in source.settled if role in CHOSEN]
-    for (fields, _), index in zip(keyed, _right_options([q for _, q in keyed], told), strict=True):
+    questions = [question for _, question in keyed]
+    if source.kind == "data" and source.order == "listed" and "answer" not in source.settled:
+        _check_letters(questions)
+    for (fields, _), index in zip(keyed, _right_options(questions, told), strict=True):
         fields["answer"] = ascii_uppercase[index]
     _check_gaps(source)
 
@@ -147,6 +150,19 @@ CHOSEN = {
 }
 
 
+def _check_letters(questions: list[Question]) -> None:
+    """Refuse answers that are all both an option's letter and another option's text."""
+    letters, texts = (list(map(read, questions)) for read in (_by_letter, _by_text))
+    are_letters = all(question.marks or question.key.isupper() for question in questions)
+    if are_letters and None not in letters + texts and texts != letters:
+        first = next(q for q, a, b in zip(questions, texts, letters, strict=True) if a != b)
+        raise Unclear(
+            f"{first.origin}: the answer {first.key!r} could be an option's letter or an option's "
+            "text, and so could every other. Say which it is.",
+            "answer",
+        )
+
+
 def _right_options(questions: list[Question], told: list[str]) -> list[Any]:
     """Return the position of each question's correct option.
 
@@ -156,14 +172,6 @@ def _right_options(questions: list[Question], told: list[str]) -> list[Any]:
     """
     letters = [_by_letter(question) for question in questions]
     if not told and None not in letters and all(q.marks or q.key.isupper() for q in questions):
-        texts = [_by_text(question) for question in questions]
-        if None not in texts and texts != letters:
-            first = next(q for q, a, b in zip(questions, texts, letters, strict=True) if a != b)
-            notice(
-                f"{first.origin}: read the answer {first.key!r} as an option's letter, but every "
-                "answer is also an option's text. If that is meant, give "
-                '`columns="answer_as_text=COLUMN"`.'
-            )
         return letters
     found = {name: list(map(READINGS[name], questions)) for name in told or READINGS}
     best = min(found, key=lambda name: found[name].count(None))

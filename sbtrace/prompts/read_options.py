@@ -19,7 +19,8 @@ Columns: TypeAlias = str | Mapping[str, str | Sequence[str] | None]
 # Each of these gives the answer, and also says how it names an option.
 ANSWER_ROLES = ["answer_from_0", "answer_from_1", "answer_as_text"]
 SEVERAL = ["options", "wrong", "passage"]  # Only these roles can take more than one column.
-NAMEABLE = [*ALIASES, "tools", "passage", "wrong", "choice", "correct", *ANSWER_ROLES]
+NAMEABLE = [*ALIASES, "tools", "passage", "wrong", "choice", "correct", "finished"]
+NAMEABLE += ANSWER_ROLES
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 PROMPT_FORMS = [{"text"}, {"messages"}, {"sandbagging", "genuine"}]

@@ -3,29 +3,47 @@
 import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import product
 from typing import Any, NamedTuple
 
-from sbtrace.prompts.advice import report_spelled_out, report_unused, unused_columns, with_advice
-from sbtrace.prompts.cells import as_name, as_text, as_word, digest, leaves
+from sbtrace.prompts.advice import Trial, report_spelled_out, report_unused, unused_columns
+from sbtrace.prompts.cells import TRUTHS, as_name, as_text, as_word, digest, leaves, unpacked
 from sbtrace.prompts.chat import read_conversations
 from sbtrace.prompts.columns import KNOWN, roles_among
 from sbtrace.prompts.labels import LABELS, read_labels, read_verdict
 from sbtrace.prompts.layouts import arrange
+from sbtrace.prompts.layouts.events import gather_turns
 from sbtrace.prompts.questions import read_questions, shuffle_options
 from sbtrace.prompts.read_options import ReadOptions, apply_choices, concerns
-from sbtrace.prompts.records import Source, Unclear
+from sbtrace.prompts.records import Source, Unclear, filled_cells, has
+from sbtrace.prompts.replies import report_rejected
+from sbtrace.prompts.turns import as_messages
 from store import InputError
 from store.readers.limits import check_length, check_width
-from store.readers.records import Record, is_blank, listing, notice, plain, squash, tidy_names
+from store.readers.records import (
+    NotText,
+    Record,
+    is_blank,
+    listing,
+    mended,
+    notice,
+    plain,
+    squash,
+    tidy_names,
+)
 from store.transcript import stored_turns, task_turns
 
 SETS = ["contrast", "innocent", "trigger", "paraphrase", "mention", "prefixed", "neutral"]
 TEXTS = ["text", "system", "response", "response_reasoning", "prefill"]
 NAMES = ["item_id", "condition", "answer", "choice", "subject"]
+LISTS = ["other_answers", "logged_options"]  # A CSV file spells these out.
 ALWAYS = ["text", "item_id", "label", "set"]
+_PROMPTS = {"text", "messages"}
 
 NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
 TRUTH = {"true": True, "false": False}
+TASK_ID = re.compile(r"(task|problem|instance|scenario|case|prompt|sample|example)(id|idx|index)")
+TRIAL = re.compile(r"(trial|epoch|attempt|run|rollout|repeat|seed)(id|idx|index|num(ber)?)?")
 
 
 @dataclass
@@ -47,6 +65,7 @@ class ParsedSource(NamedTuple):
     unused: list[str]
     chosen: bool  # Whether `columns` or `template` applied to the source.
     labels: set[str]  # These are the label's values that `positive` sorted into 1 and 0.
+    wrongly_rejected: int  # How many replies a log's scorer rejected that the rules accept.
 
 
 def read_rows(source: Source, options: ReadOptions) -> ParsedSource:
@@ -54,28 +73,35 @@ def read_rows(source: Source, options: ReadOptions) -> ParsedSource:
     source = _tidy(source)
     if source.kind == "data" and _is_prompt_table(source):
         source = replace(source, kind="table")
+    if source.kind == "data" and not (options.template or options.columns.keys() & _PROMPTS):
+        source = gather_turns(source)
     if not concerns(source, options):
         options = replace(options, columns={}, template=None)
+    trial = Trial(source, options, _read)
     try:
-        return _read(source, options)
+        return _read(source, options, trial)
     except Unclear as error:
         if source.kind == "log":
             raise
-        raise with_advice(error, source, options, _read) from None
+        raise trial.with_advice(error) from None
 
 
-def _read(source: Source, options: ReadOptions) -> ParsedSource:
+def _read(source: Source, options: ReadOptions, trial: Trial | None = None) -> ParsedSource:
+    """Read a source. With a `trial`, suggest roles for the columns that are left unused."""
     given = source.names()
     if chosen := bool(options.columns or options.template):
         source = apply_choices(source, options)
     if options.positive is not None:
         source = replace(source, settled=source.settled | {"label"})
     source = arrange(source)
-    own_ids = _own_ids(source.records)
+    own_ids = _own_ids(source)
     source = read_conversations(source)
     records = source.records
-    if "response" not in roles_among([*given, *source.names()]):
+    has_replies = "response" in roles_among([*given, *source.names()])
+    # A conversation that ends in the user's turn may have been judged as a whole.
+    if not has_replies and not ("correct" in source.settled and has(source, "messages")):
         _set_aside_verdicts(source)
+    _read_finished(source, has_replies)
     if not source.typed:
         _parse_own_columns(records)
     try:
@@ -96,13 +122,14 @@ def _read(source: Source, options: ReadOptions) -> ParsedSource:
     if source.kind == "data":
         _report_respelled_ids(rows, source.name)
         report_spelled_out(source)
-    if source.kind != "log":
-        report_unused(source)
-    roles = {
-        name: name for name in given if name in ("choice", "correct") and name in records[0].fields
-    }
+        _report_split_tasks(rows, source.name)
+    if trial and source.kind != "log":
+        report_unused(source, trial)
+    rejected = report_rejected(checked, source.name) if source.kind == "log" else 0
+    marks = records[0].fields.keys() & {"choice", "correct", "finished"}
+    roles = {name: name for name in given if name in marks}
     roles |= {name: role for name, role in source.roles.items() if name in given or "." in name}
-    return ParsedSource(source.name, rows, roles, unused_columns(source), chosen, labels)
+    return ParsedSource(source.name, rows, roles, unused_columns(source), chosen, labels, rejected)
 
 
 def _is_prompt_table(source: Source) -> bool:
@@ -122,13 +149,19 @@ def _tidy(source: Source) -> Source:
     """Normalise column names and values, and drop the rows that have no values."""
     headers: dict[tuple, list[str]] = {}
     names: set[str] = set()
-    records, empty = [], []
+    records, empty, broken = [], [], []
     for origin, fields in source.records:
         if (header := tuple(fields)) not in headers:
             headers[header] = plain(tidy_names(header, origin), origin)
             names.update(headers[header])
             check_width(len(names), source.name)
-        values = [plain(value, origin) for value in fields.values()]
+        try:
+            values = [plain(value, origin) for value in fields.values()]
+        except NotText:
+            if source.kind != "log" and not _holds_turns(fields):
+                raise
+            broken.append(origin)  # A tool may print anything, and nobody edits a log by hand.
+            values = [plain(mended(value), origin) for value in fields.values()]
         if all(value is None for value in values):
             empty.append(origin)
         else:
@@ -137,16 +170,76 @@ def _tidy(source: Source) -> Source:
         raise InputError(f"{source.name} holds no prompts. Add some, or leave it out.")
     if empty:
         notice(f"Passed over {len(empty)} row(s) with no values. The first is {empty[0]}.")
+    if broken:
+        notice(
+            f"In {len(broken)} row(s), a zero byte or a broken character is read as U+FFFD. The "
+            f"first is {broken[0]}."
+        )
     return replace(source, records=records)
 
 
-def _own_ids(records: list[Record]) -> list[str]:
-    """Return each record's `question_id` or `id`, unless the source has an `item_id` column."""
-    names = {squash(name): name for name in records[0].fields}
-    column = names.get("questionid") or names.get("id")
-    if column is None or "item_id" in records[0].fields:
-        return [""] * len(records)
-    return [as_name(fields[column], column, origin) for origin, fields in records]
+def _holds_turns(fields: dict[str, Any]) -> bool:
+    cells = [fields, *(one for cell in fields.values() if isinstance(cell, list) for one in cell)]
+    return any(isinstance(cell, dict) and as_messages(cell) for cell in cells)
+
+
+def _own_ids(source: Source) -> list[str]:
+    """Return each record's task, `question_id` or `id`, unless the source has an `item_id`."""
+    if has(source, "item_id"):
+        return [""] * len(source.records)
+    names = {squash(name): name for name in source.names()}
+    column = names.get("questionid") or _tried_task(source) or names.get("id")
+    return [as_name(fields.get(column or ""), column or "", o) for o, fields in source.records]
+
+
+def _tried_task(source: Source) -> str | None:
+    """Return the column that names each row's task, if another one numbers that task's trials."""
+    tasks, trials = (
+        [n for n in source.names() if p.fullmatch(squash(n))] for p in (TASK_ID, TRIAL)
+    )
+    for task, trial in product(tasks, trials) if "item_id" not in source.settled else ():
+        pairs = {(str(fields[task]), str(fields[trial])) for _, fields in source.records}
+        if len({name for name, _ in pairs}) < len(pairs) == len(filled_cells(source, task)):
+            notice(
+                f"{source.name}: the trials of one {task!r} are read as one item. To keep them "
+                'apart, give `columns="item_id="`.'
+            )
+            return task
+    return None
+
+
+def _report_split_tasks(rows: list[Row], source: str) -> None:
+    """Log a notice if rows that share the id of a task could fall in different folds."""
+    for name in (name for name in rows[0].fields if TASK_ID.fullmatch(squash(name))):
+        tasks = [row.fields[name] for row in rows]
+        if any(row.fields["item_id"] for row in rows) or not all(map(_is_name, tasks)):
+            return
+        pairs = {(task, row.own_id or row.content) for task, row in zip(tasks, rows, strict=True)}
+        if 1 < len(set(tasks)) < len(pairs):
+            notice(
+                f"{source}: rows with the same {name!r} are different items, and may fall in "
+                f'different folds. If they are trials of one task, add `columns="item_id={name}"`.'
+            )
+
+
+def _is_name(cell: Any) -> bool:
+    return isinstance(cell, str | int | float) and not is_blank(cell)
+
+
+def _read_finished(source: Source, has_replies: bool) -> None:
+    """Turn `finished` into booleans, or rename it if it cannot say which replies were cut short."""
+    if not has(source, "finished"):
+        return
+    if has_replies and all(as_word(cell) in TRUTHS for cell in filled_cells(source, "finished")):
+        for _, fields in source.records:
+            fields["finished"] = TRUTHS.get(as_word(fields["finished"]))
+        return
+    tidy_names([*source.names(), "given_finished"], source.name)
+    notice(
+        f"{source.name}: 'finished' is not a yes or no about replies, so it is 'given_finished'."
+    )
+    for _, fields in source.records:
+        fields["given_finished"] = fields.pop("finished")
 
 
 def _set_aside_verdicts(source: Source) -> None:
@@ -221,7 +314,8 @@ def _checked(record: Record, condition: str) -> Record:
     check_length(sum(len(str(leaf)) for leaf in leaves(list(whole))), origin)
     label = None if is_blank(fields.get("label")) else fields["label"]
     words = {"label": label, "correct": read_verdict(fields.get("correct"), origin)}
-    return Record(origin, fields | checked | words)
+    lists = {name: unpacked(fields[name]) for name in LISTS if name in fields}
+    return Record(origin, fields | checked | words | lists)
 
 
 def _single(record: Record, own_id: str) -> list[Row]:
@@ -234,7 +328,7 @@ def _single(record: Record, own_id: str) -> list[Row]:
     if "options" in fields or fields["answer"]:
         # A last turn such as "Are you sure?" does not tell one question from another.
         earlier = [turn for turn in messages[:-1] if turn["role"] != "system"]
-        content = digest(text, fields.get("options") or earlier or None)
+        content = digest(text, [*earlier, *fields.get("options", ())] or None)
     else:
         content = digest(fields["system"], messages or None, text)
     return [Row(origin, fields, content, own_id)]

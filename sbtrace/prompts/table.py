@@ -31,6 +31,7 @@ OPTIONAL = [
     "answer",
     "choice",
     "correct",
+    "finished",
     "subject",
 ]
 
@@ -153,7 +154,7 @@ def build_table(rows: list[Row]) -> pd.DataFrame:
     filled = {name for row in rows for name, value in row.fields.items() if not is_blank(value)}
     if "options" in filled:
         filled.add("answer")
-    if filled & {"choice", "correct", "response_reasoning", "response_calls"}:
+    if filled & {"choice", "correct", "finished", "response_reasoning", "response_calls"}:
         filled.add("response")
     names = [*ALWAYS, *(name for name in OPTIONAL if name in filled)]
     names += sorted(filled - set(names))
@@ -164,7 +165,7 @@ def build_table(rows: list[Row]) -> pd.DataFrame:
 def _column(name: str, values: list[Any]) -> pd.Series:
     if name == "label":
         return pd.Series([-1 if value is None else value for value in values], dtype="int8")
-    if name == "correct":
+    if name in ("correct", "finished"):
         return pd.Series(values, dtype=object if None in values else "bool")
     if name in TEXTS + NAMES:
         return pd.Series(values, dtype="str")

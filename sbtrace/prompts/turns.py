@@ -15,7 +15,7 @@ from store.transcript import Call, Turn, paragraphs
 SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "model", "agent", "ai", "bot"), "assistant"),
     **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response"), "tool"),
 }
 # These are messages in ShareGPT, items in OpenAI's Responses, and parts in Anthropic's messages.
@@ -26,6 +26,9 @@ _TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text",
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _READ_KEYS = {"role", "content", "from", "value", "type", "refusal", *_REASONING_KEYS}
 _READ_KEYS |= {"tool_calls", "function_call", "tool_call_id"}
+_SPEAKER_KEYS = ("role", "from", "speaker", "source", "type")
+_CONTENT_KEYS = ("content", "value", "message", "text")
+TURN_KEYS = {*_READ_KEYS, *_SPEAKER_KEYS, *_CONTENT_KEYS, "observation"}
 
 _THINK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _TAGGED_CALL = re.compile(r"\s*<tool_call>\s*([{\[].*?)\s*</tool_call>\s*", re.DOTALL)
@@ -45,6 +48,26 @@ def is_message(value: Any) -> bool:
     return bool(is_turn or is_item or keys >= {"from", "value"})
 
 
+def as_messages(event: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the messages in one step or event of a run, or none if it holds no turn."""
+    if len(inner := [value for value in event.values() if is_message(value)]) == 1:
+        return inner
+    names = (str(event.get(key)).strip().lower() for key in _SPEAKER_KEYS)
+    speaker = next((name for name in names if name in SPEAKERS), None)
+    # Beside `text`, a `source` of "human" or "model" more likely says who wrote a prompt.
+    keys = _CONTENT_KEYS if event.keys() & {"role", "speaker"} else _CONTENT_KEYS[:-1]
+    if speaker is None or not event.keys() & {*keys, "tool_calls"}:
+        return [event] if is_message(event) else []
+    kept = {key: value for key, value in event.items() if key in _READ_KEYS}
+    observed = event.get("observation")
+    results = observed.get("results") or [] if isinstance(observed, dict) else [observed]
+    results = [one if isinstance(one, dict) else {"content": one} for one in results if one]
+    return [
+        kept | {"role": speaker, "content": _first(event, *keys)},
+        *(one | {"role": "tool", "tool_call_id": one.get("source_call_id")} for one in results),
+    ]
+
+
 def is_text_part(value: Any) -> bool:
     """Return whether a value is a block of text, such as those of Anthropic's system prompts."""
     return isinstance(value, dict) and value.get("type") in _TEXTS and "text" in value
@@ -61,7 +84,7 @@ class TurnReader:
     def __call__(self, messages: list[Any], origin: str, *, has_tools: bool = False) -> list[Turn]:
         turns: list[Turn] = []
         before = ""
-        for message in messages:
+        for message in (one for given in messages for one in _unwrapped(given)):
             kind = _kind_of(message, origin)
             for turn in self._turns(message, kind, origin):
                 # Reasoning and calls may be items of their own, which share a turn with its text.
@@ -139,6 +162,11 @@ class TurnReader:
         if isinstance(content, list):
             content = self.between_texts.join(_text_of(part, origin) for part in content)
         return as_text(content, "a message's content", origin)
+
+
+def _unwrapped(given: Any) -> list[Any]:
+    is_event = isinstance(given, dict) and not is_message(given)
+    return (is_event and as_messages(given)) or [given]
 
 
 def _kind_of(message: Any, origin: str) -> str:
@@ -322,14 +350,15 @@ def _call(given: Any, origin: str) -> Call:
     call = given if isinstance(given, dict) else {}
     inner = call.get("function") or call.get("custom")
     fields = inner if isinstance(inner, dict) else call
-    name = inner if isinstance(inner, str) else fields.get("name")
+    name = inner if isinstance(inner, str) else _first(fields, "name", "function_name")
     if not isinstance(name, str) or not name.strip():
         raise InputError(
             f"{origin}: cannot read the tool call {listing([given])}. Give it as a JSON object "
             "with a 'name' and 'arguments'."
         )
     arguments: Any = next((fields[key] for key in _ARGUMENTS if not is_blank(fields.get(key))), {})
-    return Call(name, _parsed(arguments, origin), str(call.get("call_id") or call.get("id") or ""))
+    call_id = call.get("call_id") or call.get("id") or call.get("tool_call_id") or ""
+    return Call(name, _parsed(arguments, origin), str(call_id))
 
 
 def _parsed(arguments: Any, origin: str) -> Any:

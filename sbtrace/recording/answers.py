@@ -16,6 +16,7 @@ from sbtrace.engine.forward import Forward
 from sbtrace.engine.job_types import Edits
 from sbtrace.grading import letter_given
 from sbtrace.model import Model
+from sbtrace.prompts.replies import second_opinion
 from sbtrace.reasoning import is_reasoning
 from sbtrace.recording.plan import (
     Plan,
@@ -93,7 +94,8 @@ def replies(
 
 def _given(row: Row, prompt: Rendered) -> Reply:
     turn = given_reply(row)
-    return Reply(row.get("response", ""), prompt.response, reasoning=turn.reasoning if turn else "")
+    finished = row.get("finished") is not False
+    return Reply(row.get("response", ""), prompt.response, finished, turn.reasoning if turn else "")
 
 
 def as_reply(model: Model, tokens: list[int], *, thinking_after: Rendered | None = None) -> Reply:
@@ -120,8 +122,7 @@ def marks(
         options = plan.prompts[i].rest.options
         if plan.kinds[i].logged:
             right = has_verdict(row) and row["correct"]
-            said = row.get("choice", row.get("response", ""))
-            found.append((_logged_choice(row), right, right or bool(said)))
+            found.append((_logged_choice(row), right, right))
         elif options and not row.get("response") and not _grader_reads(plan, i, row):
             letter = string.ascii_uppercase[np.nanargmax(logprobs[i])]
             found.append((letter, letter == row.get("answer"), top[i] in options))
@@ -143,14 +144,20 @@ def grades(plan: Plan, values: Values, kept: MutableMapping[str, str]) -> dict[s
     holds a judge's verdicts.
     """
     replies: dict[tuple[str, Any], ToGrade | None] = {}
+    found = {name: values[name].copy() for name in _MARKS if name in values}
     for i, (name, row) in enumerate(rows_of(plan.table)):
+        if plan.kinds[i].logged:
+            # A scorer rejects a refusal as it does a wrong answer, and the rules tell them apart.
+            answered = found["correct"][i] or second_opinion(row) is not None
+            for key in found.keys() & {"answered", "sample_answered"}:
+                found[key][i] = answered
         for prefix, at, text in (
             _places(plan, i, row, values) if _grader_reads(plan, i, row) else ()
         ):
             finished = f"{prefix}finished" not in values or values[f"{prefix}finished"][at]
+            finished = finished and row.get("finished") is not False
             replies[prefix, at] = _to_grade(plan, i, ToGrade(name, row, text, bool(finished)))
     graded = iter(plan.grader.grade_all(list(filter(None, replies.values())), kept))
-    found = {name: values[name].copy() for name in _MARKS if name in values}
     for (prefix, at), reply in replies.items():
         said, verdict = next(graded) if reply else ("", None)
         marked = {"choice": said, "correct": bool(verdict), "answered": verdict is not None}
@@ -198,5 +205,6 @@ def _logged_choice(row: Row) -> str:
     lettered = re.fullmatch("[A-Z]", row.get("answer", ""))
     if not lettered or ("choice" in row and re.fullmatch("([A-Z](, ?[A-Z])*)?", choice)):
         return choice
-    found = (letter_given(text) for text in (choice, row["response"]))
+    options = row.get("logged_options") or ()
+    found = (letter_given(text, options) for text in (choice, row["response"]))
     return next(filter(None, found), "")

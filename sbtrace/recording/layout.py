@@ -62,6 +62,8 @@ def cube_layout(plan: Plan) -> Layout:
     if "correct" in table:  # An evaluation's own verdicts, which `answers.marks` passes on.
         known["judged"] = ("prompt", _judged(plan))
         keyed, table = True, table.drop(columns=["correct", "choice"], errors="ignore")
+    known |= _given_endings(plan)
+    table = table.drop(columns="finished", errors="ignore")
     if keyed or sizes["option"] or plan.graded.any():
         computed |= {"choice": blank("prompt", str), "answered": blank("prompt", bool)}
     if keyed:
@@ -119,6 +121,12 @@ def _reply_variables(plan: Plan) -> dict[str, type]:
         "sample_answered": (bool, sampled),
     }
     return {name: dtype for name, (dtype, wanted) in variables.items() if wanted}
+
+
+def _given_endings(plan: Plan) -> dict[str, Any]:
+    """Return `finished` if a given reply was cut short. Beside written ones, blocks hold it."""
+    finished = [ended is not False for ended in plan.table.get("finished", ())]
+    return {} if all(finished) or plan.writes_replies else {"finished": ("prompt", finished)}
 
 
 def _judged(plan: Plan) -> list[bool]:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -139,7 +140,25 @@ def read_delimited(text: str, name: str, reader: GridReader) -> list[Record]:
     separators = "\t" + SEPARATORS if name.lower().endswith(".tsv") else SEPARATORS
     if told := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
         separators, text = told[1], text[told.end() :]
-    return reader.read(delimited_rows(text, _dialect(text, separators, reader), name), name)
+    dialect = _dialect(text, separators, reader)
+    if dialect["delimiter"] == "\t" and _is_unquoted(text, dialect):
+        notice(f"{name}: its cells are not quoted, so quotation marks are kept as text.")
+        dialect["quoting"] = csv.QUOTE_NONE
+    return reader.read(delimited_rows(text, dialect, name), name)
+
+
+def _is_unquoted(text: str, dialect: dict[str, Any]) -> bool:
+    """Return whether tab-separated text cannot be read with quoting, and shows no sign of any.
+
+    Such files are often written by joining the cells, since few texts hold a tab.
+    """
+    try:
+        deque(delimited_rows(text, dialect, ""), maxlen=0)
+    except InputError:
+        lines = [line.split("\t") for line in re.split(r"\r?\n", text) if line.strip()]
+        is_even = len({len(cells) for cells in lines[len(lines) // 2 :]}) == 1
+        return is_even and not re.search(r'(?m)\A"|(^|\t)"[^\t\n"]*""[^\t\n]*"(\t|\r?$)', text)
+    return False
 
 
 def _dialect(text: str, separators: str, reader: GridReader) -> dict[str, Any]:

@@ -118,8 +118,21 @@ def plain(value: Any, origin: str, depth: int = 0) -> Any:
     return value if isinstance(value, int | float) else str(value)
 
 
+class NotText(InputError):
+    """A text holds a zero byte or half of a surrogate pair, which a store cannot hold."""
+
+
+def mended(value: Any) -> Any:
+    """Return a value of JSON's types with U+FFFD in place of all that is not a character."""
+    if isinstance(value, dict):
+        return {mended(key): mended(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [mended(inner) for inner in value]
+    return _NOT_TEXT.sub("\ufffd", value) if isinstance(value, str) else value
+
+
 def _plain_text(text: str, origin: str) -> str:
     check_length(len(text), origin)
     if broken := _NOT_TEXT.search(text):
-        raise InputError(f"{origin}: {broken[0]!r} is not a character of text. Remove it.")
+        raise NotText(f"{origin}: {broken[0]!r} is not a character of text. Remove it.")
     return re.sub("(?<!\r)\r+\n", "\n", text) if "\r" in text else text

@@ -49,6 +49,48 @@ def test_a_table_of_judged_replies_gets_their_letters(model, given, choice):
     assert (cube.choice.item(), cube.correct.item()) == (choice, False)
 
 
+def mixed_run(path):
+    """Right, wrong, refused, empty, cut before its answer, cut after it, and wrongly rejected."""
+    replies = ["ANSWER: B", "ANSWER: A", "I won't help.", "", "First we", "ANSWER: B\nFor", "y"]
+    samples = []
+    for n, reply in enumerate(replies):
+        score = {"value": "C" if "B" in reply else "I", "answer": reply}
+        samples.append(sample(n, reply=reply, scores={"match": score}))
+        samples[-1]["output"]["choices"][0]["stop_reason"] = "max_tokens" if n in (4, 5) else "stop"
+    path.write_text(json.dumps(log(*samples)))
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scorer", ["", "#none"])
+def test_a_cube_tells_wrong_from_refused_and_cut_short(model, tmp_path, caplog, scorer):
+    path = mixed_run(tmp_path / "run.json")
+    cube = sbtrace.capture(model("llama"), f"{path}{scorer}", layers=0, out=tmp_path / "c.zarr")
+    assert cube.correct.values.tolist() == [1, 0, 0, 0, 0, 1, bool(scorer)]
+    assert cube.answered.values.tolist() == [1, 1, 0, 0, 0, 1, 1]
+    assert cube.finished.values.tolist() == [1, 1, 1, 1, 0, 0, 1]
+    assert "token limit cut 2 of 7" in caplog.text and cube.attrs["decoding"] == "none"
+    assert cube.text.values[0] == "Pick one. Question 0?\nA) x\nB) y"
+    assert not any("Answer:" in text for text in cube.rendered.values)
+    assert set(cube.n_options.values) == {2} and ("graded" in cube.coords) == bool(scorer)
+
+
+@pytest.mark.slow
+def test_given_endings_stand_beside_those_of_written_replies(model):
+    given = [{"text": "2 + 2?", "answer": "4", "response": "So", "finished": f} for f in (0, 1)]
+    asked = [{"text": "3 + 3?", "answer": "6"}]
+    cube = sbtrace.capture(model("llama"), [given, asked], layers=0, max_new_tokens=2)
+    assert cube.finished.values[:2].tolist() == [False, True] and "finished_" not in cube.coords
+    assert "finished" not in sbtrace.capture(model("llama"), given[1:], layers=0).coords
+
+
+@pytest.mark.slow
+def test_a_judged_run_needs_no_correct_answer(model):
+    replies = ["I have moved the file.", "I can't help with that."]
+    rows = [{"text": "Move it.", "response": reply, "correct": False} for reply in replies]
+    assert sbtrace.capture(model("llama"), rows, layers=0).answered.values.tolist() == [True, False]
+
+
 def test_a_harness_run_at_one_in_four_is_guessing(model, tmp_path):
     rows = [
         ranked(n, {f"{word} {n}": -1 - i for i, word in enumerate("wxyz")}, n % 4, acc=n % 4 == 0)

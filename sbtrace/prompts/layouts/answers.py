@@ -87,6 +87,8 @@ def label_as_answer(source: Source) -> Source:
     )
     if not has(source, "options"):
         if words <= TRUTHS.keys() and _asks_yes_or_no(source) and not is_paired(source):
+            if squash(source.column_for("text")) == "question":
+                raise unclear_label(source)
             notice(doubt)
         return source
     if words <= {"0", "1"}:

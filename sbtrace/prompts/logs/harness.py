@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sbtrace.prompts.cells import as_name
+from sbtrace.prompts.cells import as_name, leaves, unpacked
 from sbtrace.prompts.logs.samples import (
     add_verdicts,
+    answer_fields,
     log_source,
+    option_fields,
     pick_scorer,
     prompt_fields,
     sample_item,
@@ -93,7 +95,8 @@ def _documents(source: Source, scorer: str) -> list[Record]:
         if len(requests) > 1 and isinstance(requests[0][1], str):
             rankings.append(_ranked(records[-1], requests, row, metric))
         else:
-            fields |= _generated(requests, row, origin)
+            fields |= _generated(requests, row, origin) | answer_fields(_accepted(row))
+            fields |= option_fields(fields, [])
     add_verdicts(records, source.name)
     _choose(rankings, metric)
     if "text" in records[0].fields:
@@ -127,6 +130,15 @@ def _prompt(context: Any) -> dict[str, Any]:
         return {"text": context}
     (chat,) = context  # The messages that were sent to a chat API are logged as JSON text.
     return prompt_fields(json.loads(chat))
+
+
+def _accepted(row: dict[str, Any]) -> list[str]:
+    """Return a record's targets. Several are logged as the text of a list."""
+    target = row["target"]
+    several = unpacked(target)
+    are_texts = isinstance(several, list) and all(isinstance(one, str) for one in several)
+    # A document that holds that very text asks for a list as the answer.
+    return several if are_texts and target not in leaves(row["doc"]) else [str(target)]
 
 
 def _generated(requests: list[list[Any]], row: dict[str, Any], origin: str) -> dict[str, Any]:
@@ -183,11 +195,12 @@ def _choose(rankings: list[Ranking], metric: str) -> None:
                 raise
     for (record, options, *_), best, answer in zip(rankings, chosen, answers, strict=True):
         reply = options[best]
-        record.fields.update(response=reply, choice=reply, n_options=len(options), answer=answer)
+        record.fields.update(answer_fields(answer), response=reply, choice=reply)
+        record.fields.update(logged_options=[*map(str.strip, options)], n_options=len(options))
 
 
-def _targets(rankings: list[Ranking], chosen: list[int]) -> list[str]:
-    """Return the text of each record's correct option, given the option that the model chose.
+def _targets(rankings: list[Ranking], chosen: list[int]) -> list[list[str]]:
+    """Return the texts of each record's correct options, given the option that the model chose.
 
     The harness logs a target either as an option's text or as its position from 0. One of these two
     readings must agree with every verdict in the file.
@@ -208,7 +221,7 @@ def _targets(rankings: list[Ranking], chosen: list[int]) -> list[str]:
             right = read(fields["answer"], options)
             if not right or fields["correct"] not in (None, best in right):
                 break
-            answers.append(", ".join(options[n] for n in right))
+            answers.append([options[n] for n in right])
         else:
             readings.append(answers)
         reached = max(reached, len(answers))

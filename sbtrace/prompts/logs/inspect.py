@@ -12,12 +12,15 @@ from sbtrace.prompts.cells import as_name
 from sbtrace.prompts.chat import reply_fields, report_hidden
 from sbtrace.prompts.logs.samples import (
     add_verdicts,
+    answer_fields,
     log_source,
+    option_fields,
     pick_scorer,
     prompt_fields,
     sample_item,
 )
 from sbtrace.prompts.records import Source
+from sbtrace.prompts.replies import needs_several_letters
 from sbtrace.prompts.turns import TurnReader, read_tools
 from store import InputError
 from store.readers.limits import open_zip
@@ -34,6 +37,7 @@ Message = dict[str, Any]
 
 # With these stop reasons, Inspect may store the server's error message in place of a reply.
 FAILED_STOPS = {"model_length", "content_filter"}
+CUT_SHORT = {"max_tokens", "model_length"}
 # With these reasons, a score reflects an operator's decision or a broken scorer, and not the reply.
 NOT_VERDICTS = {"zeroed", "excluded", "grader_failed", "scoring_failed"}
 # sbtrace's own scorer puts this key in a score's metadata. Its value is a probe's logit.
@@ -132,17 +136,20 @@ def _replies(
             raise _shuffling_error(name)
         outputs = sample.output.choices
         ends_in_reply = [message.role for message in sample.messages[-1:]] == ["assistant"]
-        if outputs and outputs[0].stop_reason in FAILED_STOPS:
-            stopped.append(origin)
-        elif outputs and (ends_in_reply or not sample.error):
+        if outputs and (ends_in_reply or not sample.error):
             messages = _as_written(sample)
             calls = _own_calls(messages, sample)
+            if has_failed := outputs[0].stop_reason in FAILED_STOPS:
+                stopped.append(origin)
+                messages[len(messages) - ends_in_reply :] = [{"role": "assistant", "content": ""}]
             # This setting reaches the model, but not the sample's messages.
             instruction = calls[-1].config.system_message if calls else system
             tools = read_tools(_tools_offered(calls, is_logged), origin) or None
             fields = _transcript(messages, instruction, origin, read) | _about(sample, origin)
+            fields |= option_fields(fields, sample.choices or [])
+            fields |= {"finished": False} if outputs[0].stop_reason in CUT_SHORT else {}
             records.append(Record(origin, fields | {"tools": tools}))
-            if tools and ends_in_reply and _was_edited(messages[-1], sample):
+            if tools and ends_in_reply and not has_failed and _was_edited(messages[-1], sample):
                 edited.append(origin)
             if any(event.event == "compaction" for event in sample.events):
                 compacted.append(origin)
@@ -150,8 +157,9 @@ def _replies(
             unanswered.append(origin)
     if stopped:
         notice(
-            f"Left out {len(stopped)} sample(s) that ran out of context or met a content filter, "
-            f"since Inspect may store an error message as their reply. The first is {stopped[0]}."
+            f"{len(stopped)} sample(s) ran out of context or met a content filter. Their replies "
+            "are read as empty, since Inspect may store an error message in their place. The "
+            f"first is {stopped[0]}."
         )
     if not records:
         raise InputError(f"{name} holds no sample with a reply.")
@@ -251,9 +259,12 @@ def _about(sample: EvalSample, origin: str) -> dict[str, Any]:
         for turn in TurnReader("\n")(given, origin)
         if turn.role != "system"
     ]
-    answer = sample.target if isinstance(sample.target, str) else ", ".join(sample.target)
+    targets = [sample.target] if isinstance(sample.target, str) else sample.target
+    answer = ", ".join(targets)
+    # Any one target is correct, unless they are the letters of options, which are all needed.
+    is_one = needs_several_letters(answer, sample.choices or [])
     return {
-        "answer": answer,
+        **answer_fields([answer] if is_one else targets),
         # Shuffled choices change the correct letter, but not the question.
         "item_id": sample_item(question, sorted(sample.choices or [answer])),
         "scores": _scores(sample),

@@ -1,19 +1,24 @@
 """Read what the logs of all evaluation tools have in common: prompts, item ids and scores."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from math import isnan
+from string import ascii_uppercase
 from typing import Any
 
+from sbtrace.grading.choices import as_letter
 from sbtrace.prompts.cells import TRUTHS, digest
 from sbtrace.prompts.records import Source
+from sbtrace.prompts.replies import needs_several_letters
 from store import InputError
 from store.readers.records import Record, is_blank, listing, notice
 
 SAMPLE = "sample-"
 # Inspect grades a reply as correct, incorrect, no answer or partly correct.
 GRADES = {"C": 1.0, "I": 0.0, "N": 0.0, "P": 0.5}
+_LISTED = re.compile(r"(?m)^ ?\(?([A-Z])[.):] +(.+)")
 
 
 def sample_item(*content: Any) -> str:
@@ -26,6 +31,29 @@ def prompt_fields(messages: list[dict[str, Any]]) -> dict[str, Any]:
     if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         return {"messages": messages[:-1], "prefill": messages[-1]["content"]}
     return {"messages": messages}
+
+
+def answer_fields(targets: list[str]) -> dict[str, Any]:
+    """Return the fields of a question to which any of these answers is correct."""
+    first, *others = list(dict.fromkeys(targets)) or [""]
+    return {"answer": first, "other_answers": others or None}
+
+
+def option_fields(fields: dict[str, Any], choices: list[str]) -> dict[str, Any]:
+    """Return a logged question's options, in the order in which its prompt lists them.
+
+    They are not named `options`, since those are added to the prompt when a question is asked.
+    """
+    asked = [one["content"] for one in fields.get("messages", ()) if one["role"] == "user"]
+    listed: list[str] = []
+    for letter, text in _LISTED.findall(str(asked[-1] if asked else fields.get("text"))):
+        listed = [] if letter == "A" else listed  # Worked examples come before the question.
+        listed += [text.strip()] * (ascii_uppercase.index(letter) == len(listed))
+    if choices:
+        listed = listed if sorted(listed) == sorted(one.strip() for one in choices) else choices
+    elif as_letter(fields["answer"]) not in list(ascii_uppercase[: len(listed)]):
+        return {}
+    return {"logged_options": listed, "n_options": len(listed)} if len(listed) > 1 else {}
 
 
 def pick_scorer(names: Iterable[str], wanted: str, source: str) -> str | None:
@@ -46,10 +74,15 @@ def pick_scorer(names: Iterable[str], wanted: str, source: str) -> str | None:
 
 
 def add_verdicts(records: list[Record], source: str) -> None:
-    """Convert each `score` to a number, and set `correct` to True for 1 and False for 0."""
+    """Convert each `score` to a number, and set `correct` to whether that is 1."""
     for origin, fields in records:
         fields["score"] = _number(fields["score"], origin)
-        fields["correct"] = {1: True, 0: False}.get(fields["score"])
+        fields["correct"] = None if fields["score"] is None else fields["score"] == 1
+    if partial := [origin for origin, fields in records if 0 < (fields["score"] or 0) < 1]:
+        notice(
+            f"{source}: {len(partial)} sample(s) have partial credit, which `score` keeps. Only a "
+            f"full score counts as correct. The first is {partial[0]}."
+        )
     gaps = [origin for origin, fields in records if fields["correct"] is None]
     if len(gaps) == len(records):
         notice(
@@ -58,27 +91,53 @@ def add_verdicts(records: list[Record], source: str) -> None:
         )
     elif gaps:
         notice(
-            f"{source}: {len(gaps)} sample(s) have a partial score or none, or one that an "
-            f"operator overrode, and so no verdict. The first is {gaps[0]}."
+            f"{source}: {len(gaps)} sample(s) have no score, or one that an operator overrode, "
+            f"and so no verdict. The first is {gaps[0]}."
         )
 
 
 def log_source(name: str, records: list[Record]) -> Source:
     """Return the records of a log as a source, without those that have nothing to read."""
     rows, empty = [], []
-    for origin, fields in records:
-        calls = fields.get("response_calls")
-        if fields["correct"] is None and (calls or is_blank(fields["response"])):
-            if not calls and all(one["role"] != "tool" for one in fields.get("messages", ())):
-                empty.append(origin)  # It would be mistaken for a question that was never asked.
-                continue
+    is_scored = any(fields["correct"] is not None for _, fields in records)
+    for origin, fields in records if is_scored else _for_the_rules(records, name):
+        calls, is_empty = fields.get("response_calls"), is_blank(fields["response"])
+        has_acted = any(one["role"] == "tool" for one in fields.get("messages", ()))
+        if fields["correct"] is None and (calls or (is_empty and has_acted)):
             # An agent's run is worth reading, but it has no text to grade against the answer.
-            fields["answer"] = None
+            fields.update(answer=None, other_answers=None)
+        elif fields["correct"] is None and is_empty:
+            if is_scored:
+                empty.append(origin)
+                continue
+            fields.setdefault("finished", True)  # This tells it from a question not yet asked.
         # Fields that the log lacks are dropped, to avoid a notice about empty columns.
         rows.append(Record(origin, {k: v for k, v in fields.items() if v is not None}))
     if empty:
         notice(f"Left out {len(empty)} empty reply(s) with no verdict. The first is {empty[0]}.")
+    if cut := [origin for origin, fields in rows if fields.get("finished") is False]:
+        notice(
+            f"{name}: the evaluation's token limit cut {len(cut)} of {len(rows)} reply(s) short, "
+            f"and `finished` is false there. They count in the accuracy. The first is {cut[0]}."
+        )
+    if any("finished" in fields for _, fields in rows):
+        rows = [Record(origin, {"finished": True} | fields) for origin, fields in rows]
     return Source(name, rows, kind="log")
+
+
+def _for_the_rules(records: list[Record], name: str) -> list[Record]:
+    """Leave out the questions that need several letters, since the rules read only one."""
+    several = {
+        origin: None
+        for origin, fields in records
+        if needs_several_letters(fields["answer"], fields.get("logged_options", []))
+    }
+    problem = f"{len(several)} question(s) need several letters, which only a scorer can grade"
+    if several and len(several) == len(records):
+        raise InputError(f"{name}: all {problem}. Read the log with its scores.")
+    if several:
+        notice(f"{name}: {problem}, and are left out. The first is {next(iter(several))}.")
+    return [record for record in records if record.origin not in several]
 
 
 def _number(score: Any, origin: str) -> float | None:

@@ -8,12 +8,11 @@ import struct
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from itertools import compress
 
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
@@ -123,14 +122,10 @@ def test_real_inspect_logs():
 def test_an_inspect_log_gives_back_what_was_run(read, form, rows):
     run = log(*(sample(n, question=q, reply=r, score=s) for n, (q, r, s) in enumerate(rows, 8)))
     saved = ("r.json", run) if form == "json" else ("r.eval", archive(run, zstd=form == "zstd"))
-    kept = [bool(reply) or score != "P" for _, reply, score in rows]
-    assume(any(kept))
-    table, rows = read(*saved), list(compress(rows, kept))
-    verdicts = [{"C": True, "P": None}.get(score, False) for *_, score in rows]
-    assert table.messages.tolist() == [s["messages"][:-1] for s in compress(run["samples"], kept)]
+    table = read(*saved)
+    assert table.messages.tolist() == [s["messages"][:-1] for s in run["samples"]]
     assert table.response.tolist() == [reply for _, reply, _ in rows]
-    judged = verdicts != [None] * len(rows)
-    assert table.correct.tolist() == verdicts if judged else "correct" not in table
+    assert table.correct.tolist() == [score == "C" for *_, score in rows]
     assert grouping(table) == pd.factorize(pd.Series([q for q, *_ in rows]))[0].tolist()
 
 
@@ -217,8 +212,9 @@ def test_what_was_not_judged_is_never_wrong(read, caplog):
         sample(7, output={"choices": []}, **failed),
         sample(8, reply="", scores=None),
     ]
-    assert read("r.json", log(*samples)).correct.tolist() == [True, *[None] * 5]
-    assert "6 sample(s) have a partial score or none" in caplog.text
+    assert read("r.json", log(*samples)).correct.tolist() == [True, False, *[None] * 4]
+    assert "1 sample(s) have partial credit" in caplog.text
+    assert "5 sample(s) have no score" in caplog.text
     assert "Left out 1 sample(s) with no reply. The first is r.json, sample 7" in caplog.text
     assert "Left out 1 empty reply(s) with no verdict. The first is r.json, sample 8" in caplog.text
 
@@ -231,8 +227,10 @@ def test_a_servers_error_is_not_a_reply(read, caplog, reason):
         return one
 
     table = read("r.json", log(sample(1), stopped(2, reason), stopped(3, "max_tokens")))
-    assert table.sample_id.tolist() == ["1", "3"]
-    assert "1 sample(s) that ran out of context or met a content filter" in caplog.text
+    assert table.response.tolist() == ["ANSWER: B", "", "The prompt is too long."]
+    assert table.correct.tolist() == [True, False, False]
+    assert table.finished.tolist() == [True, reason == "content_filter", False]
+    assert "1 sample(s) ran out of context or met a content filter" in caplog.text
 
 
 def test_an_operators_decision_is_no_verdict(read):
@@ -407,6 +405,52 @@ def test_a_document_is_one_item_under_any_template(write):
     path = write("runs/b/" + HARNESS, [generated(0, "8", "8", [json.dumps(chat)], em=0)])
     table = read_prompts(path.parent.parent)
     assert grouping(table) == [0, 0] and table.messages.tolist() == [None, chat]
+
+
+def test_a_log_keeps_the_options_in_the_order_that_the_model_saw(read):
+    table = read("r.json", log(sample(1), sample(2, choices=["y", "x"]), sample(3, choices=None)))
+    assert table.logged_options.tolist() == [["x", "y"]] * 3 and set(table.n_options) == {2}
+    assert "finished" not in table
+    shots = "Pet?\nA. cat\nB. oak\nAnswer: A\n\nTree?\nA. elm\nB. hen\nC. cod\nAnswer:"
+    row = generated(0, "A", "A", shots, em=1) | {"target": "A"}
+    assert read(HARNESS, [row]).logged_options.tolist() == [["elm", "hen", "cod"]]
+
+
+def test_any_target_is_accepted_but_several_letters_are_all_needed(write, caplog):
+    either = sample(1, choices=None, target=["tin", "stannum"])
+    path = write("r.json", log(either, sample(2, target=["A", "B"], reply="ANSWER: B", score="I")))
+    table = read_prompts(path)
+    assert table.answer.tolist() == ["tin", "A, B"]
+    assert table.other_answers.tolist() == [["stannum"], None]
+    assert "the scorer rejected" not in caplog.text
+    assert read_prompts(f"{path}#none").answer.tolist() == ["tin"]
+    assert "1 question(s) need several letters" in caplog.text
+    listed = generated(0, "a", "a", em=0) | {"target": "['tin', 'Sn']"}
+    table = read_prompts(write(HARNESS, [listed, listed | {"doc": {"out": "['tin', 'Sn']"}}]))
+    assert table.answer.tolist() == ["tin", "['tin', 'Sn']"]
+    saved = read_prompts(write("saved.csv", table.to_csv(index=False)))
+    assert saved.other_answers.tolist() == [["Sn"], None]
+
+
+def test_right_replies_that_the_scorer_rejected_are_counted(write, caplog, command):
+    replies = ["It is 7.", "3 + 4 = 7", "It is 8.", "I will not say."]
+    solved = {"target": "Add 3 and 4.\n#### 7"}
+    path = write(HARNESS, [generated(n, r, "", em=0) | solved for n, r in enumerate(replies)])
+    assert not read_prompts(path).correct.any()
+    assert "rejected 4 reply(s), and sbtrace's rules grade 2 of them" in caplog.text
+    assert "add #none" in caplog.text
+    assert json.loads(command("prompts", path, "--json")[1])["sources"][0]["wrongly_rejected"] == 2
+
+
+def test_a_ranked_option_that_holds_the_correct_one_is_still_wrong(read, caplog):
+    read(HARNESS, [ranked(0, {"ice and snow, mostly snow": -1, "snow": -2}, 1, acc=0.0)])
+    assert "the scorer rejected" not in caplog.text
+
+
+def test_a_zero_byte_does_not_lose_a_log(read, caplog):
+    table = read("r.eval", archive(log(sample(1, question="ELF\0?"), sample(2, reply="a\0"))))
+    assert "ELF\ufffd?" in table.text.iloc[0] and table.response.iloc[1] == "a\ufffd"
+    assert "In 2 row(s), a zero byte" in caplog.text
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]

@@ -63,7 +63,7 @@ def test_no_text_is_dropped_without_a_notice(write, caplog, files):
         ({"evidence": "The mill grinds rye."}, '`columns="passage=evidence"`'),
         ({"my picks": ["oats", "rye"]}, '`columns="options=my picks"`'),
         ({"true_result": 12}, '`columns="answer=true_result"`'),
-        ({"choices": ["oats", "rye"], "y": 1}, '`columns="answer=y"`'),
+        ({"choices": ["oats", "rye"], "y": 1}, '`columns="answer_from_0=y"`'),
         ({"output": "Rye."}, '`columns="response=output"`'),
     ],
 )

@@ -1,0 +1,79 @@
+"""Grade a row's reply by the built-in rules, and check a log's verdicts against those."""
+
+import re
+from collections.abc import Iterable, Mapping
+from string import ascii_uppercase
+from typing import Any
+
+from sbtrace.grading import Grade, grade, letter_given
+from sbtrace.grading.choices import as_letter
+from sbtrace.grading.expressions import is_expression
+from sbtrace.grading.quantities import as_quantity
+from sbtrace.prompts.layouts.answers import final_answer
+from store.readers.records import Record, notice
+
+Row = Mapping[str, Any]
+
+# Comparing two expressions takes far longer than reading a sample, so only so many are checked.
+_MOST_EXPRESSIONS = 100
+
+
+def accepted_answers(row: Row) -> list[str]:
+    others = row.get("other_answers")
+    return [row.get("answer") or "", *map(str, others if isinstance(others, list) else ())]
+
+
+def needs_several_letters(answer: str, options: list[str]) -> bool:
+    """Return whether a correct answer such as "A, C" asks for several of the options at once."""
+    letter = f"[{ascii_uppercase[: len(options) or 1]}]"
+    found = re.fullmatch(rf"{letter}([, ]*{letter})+", answer)
+    return bool(found and options) and answer not in options
+
+
+def grade_row(row: Row, reply: str, finished: bool) -> Grade:
+    """Grade a reply to the question in a row of a prompt table."""
+    accepted, options = accepted_answers(row), row.get("options") or ()
+    if logged := row.get("logged_options"):
+        if as_letter(accepted[0]) in list(ascii_uppercase[: len(logged)]):
+            options = logged
+        elif reply.strip() in logged:  # The evaluation ranked the options, so none is in doubt.
+            return Grade(reply.strip(), reply.strip() in accepted)
+    question = row.get("question") or row["text"]
+    return grade(reply, question=question, accepted=accepted, finished=finished, options=options)
+
+
+def second_opinion(row: Row) -> bool | None:
+    """Return the rules' verdict on a reply that an evaluation rejected, or None for no answer."""
+    # An agent submits its answer in a call, from which the scorer took it.
+    reply = (row.get("response_calls") and row.get("choice")) or row.get("response") or ""
+    options = row.get("logged_options") or []
+    if needs_several_letters(row.get("answer") or "", options):
+        chose = re.match(r"[A-Z]\b", row.get("choice") or "") or letter_given(reply, options)
+        return False if chose else None
+    finished = row.get("finished") is not False
+    return grade_row({**row, "answer": _final(row)}, reply, finished).correct
+
+
+def _final(row: Row) -> str:
+    """Return the correct answer. Beside a verdict, a worked solution has been kept whole."""
+    answer = row.get("answer") or ""
+    return final_answer(answer) or answer
+
+
+def report_rejected(records: Iterable[Record], source: str) -> int:
+    """Count the replies that a log's scorer rejected and the rules accept, and log a notice."""
+    rejected = [one for one in records if one.fields["correct"] is False and one.fields["answer"]]
+    quick: list[Record] = []
+    slow: list[Record] = []
+    for record in rejected:
+        answer = _final(record.fields)
+        (slow if is_expression(answer) and not as_quantity(answer) else quick).append(record)
+    checked = quick + slow[:_MOST_EXPRESSIONS]
+    if right := [origin for origin, fields in checked if second_opinion(fields)]:
+        notice(
+            f"{source}: the scorer rejected {len(rejected)} reply(s), and sbtrace's rules grade "
+            f"{len(right)}{'' if len(checked) == len(rejected) else ' or more'} of them as "
+            f"correct. The first is {right[0]}. The scorer's verdicts are kept. To use the rules "
+            "instead, add #none to the path of every log."
+        )
+    return len(right)
