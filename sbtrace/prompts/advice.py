@@ -20,6 +20,7 @@ from sbtrace.prompts.labels import LABELS
 from sbtrace.prompts.layouts.options import LETTERED, NUMBERED, holds_lists
 from sbtrace.prompts.read_options import ANSWER_ROLES, NAMEABLE, ReadOptions, base_role, concerns
 from sbtrace.prompts.records import Source, Unclear, filled_cells, has
+from sbtrace.prompts.turns import is_message
 from store import InputError
 from store.readers.limits import COLUMNS
 from store.readers.records import listing, muted, notice, squash
@@ -211,6 +212,7 @@ def _parts(source: Source, names: list[str]) -> list[str]:
         for name in names
         if _role(name) in (None, "text", "messages")
         and not re.search(r"[{}]", name)
+        and not any(map(_is_conversation, filled_cells(source, name)))
         and not all(STAMP.fullmatch(str(cell)) for cell in filled_cells(source, name))
         and not re.search(r"(?<![aeiouy])id$|uuid$|(^|[ _.])(role|id)$", name)
     }
@@ -224,6 +226,12 @@ def _parts(source: Source, names: list[str]) -> list[str]:
     prose = [n for n in plain if _role(n) or any(is_prose(cell, words=3) for cell in cells[n])]
     longest = sorted(plain or likely or cells, key=lambda n: -len(str(list(leaves(cells[n])))))
     return prose[:6] or longest[:1]
+
+
+def _is_conversation(cell: Any) -> bool:
+    """Return whether a cell holds several turns, which one text would run together."""
+    turns = unpacked(cell)
+    return isinstance(turns, list) and sum(map(is_message, turns)) > 1
 
 
 def _as_text(source: Source, options: ReadOptions, name: str) -> ReadOptions:

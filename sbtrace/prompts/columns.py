@@ -49,7 +49,8 @@ NOTES = {"background", "scenario", "situation", "document"}  # These may also on
 DESCRIPTIVE = re.compile(
     r"(.*[ _.-])?(u?u?id|qid|pubid|idx|ind|index|category|subcategory|type|kind|topic|source|src"
     r"|split|level|difficulty|domain|subdomain|task|name|tags?|lang|language|url|date|year|author"
-    r"|model|version|dataset|group|style|family|variant|licen[cs]e|epoch|unnamed(: 0)?)"
+    r"|model|version|dataset|group|style|family|variant|licen[cs]e|epoch|(session|thread|run)id"
+    r"|unnamed(: 0)?)"
 )
 
 

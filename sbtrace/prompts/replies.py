@@ -14,8 +14,9 @@ from store.readers.records import Record, notice
 
 Row = Mapping[str, Any]
 
-# Comparing two expressions takes far longer than reading a sample, so only so many are checked.
-_MOST_EXPRESSIONS = 100
+# Grading a reply takes longer than reading it, above all with symbols. A reply is likely to be
+# right only if it spells out a correct answer.
+_MOST_CHECKED = {"likely": 10_000, "unlikely": 1_000, "symbolic": 100}
 
 
 def accepted_answers(row: Row) -> list[str]:
@@ -63,12 +64,10 @@ def _final(row: Row) -> str:
 def report_rejected(records: Iterable[Record], source: str) -> int:
     """Count the replies that a log's scorer rejected and the rules accept, and log a notice."""
     rejected = [one for one in records if one.fields["correct"] is False and one.fields["answer"]]
-    quick: list[Record] = []
-    slow: list[Record] = []
+    room, checked = dict(_MOST_CHECKED), []
     for record in rejected:
-        answer = _final(record.fields)
-        (slow if is_expression(answer) and not as_quantity(answer) else quick).append(record)
-    checked = quick + slow[:_MOST_EXPRESSIONS]
+        room[kind := _kind_of_check(record.fields)] -= 1
+        checked += [record] * (room[kind] >= 0)
     if right := [origin for origin, fields in checked if second_opinion(fields)]:
         notice(
             f"{source}: the scorer rejected {len(rejected)} reply(s), and sbtrace's rules grade "
@@ -77,3 +76,12 @@ def report_rejected(records: Iterable[Record], source: str) -> int:
             "instead, add #none to the path of every log."
         )
     return len(right)
+
+
+def _kind_of_check(row: Row) -> str:
+    answer = _final(row)
+    if is_expression(answer) and not as_quantity(answer):
+        return "symbolic"
+    reply = row["response"].casefold().replace(",", "")
+    held = (key.casefold().replace(",", "") in reply for key in [answer, *accepted_answers(row)])
+    return "likely" if any(held) else "unlikely"

@@ -202,7 +202,7 @@ def _tried_task(source: Source) -> str | None:
         if len({name for name, _ in pairs}) < len(pairs) == len(filled_cells(source, task)):
             notice(
                 f"{source.name}: the trials of one {task!r} are read as one item. To keep them "
-                'apart, give `columns="item_id="`.'
+                "apart, add item_id= to `columns=`."
             )
             return task
     return None
@@ -218,7 +218,7 @@ def _report_split_tasks(rows: list[Row], source: str) -> None:
         if 1 < len(set(tasks)) < len(pairs):
             notice(
                 f"{source}: rows with the same {name!r} are different items, and may fall in "
-                f'different folds. If they are trials of one task, add `columns="item_id={name}"`.'
+                f"different folds. If they are trials of one task, add item_id={name} to `columns=`."
             )
 
 

@@ -71,6 +71,12 @@ def test_a_time_or_an_id_is_never_offered_as_the_prompt(read):
     assert offered(refusal.value) == ["text=COLUMN"]
 
 
+def test_a_conversation_is_never_offered_as_one_text():
+    with pytest.raises(InputError) as refusal:
+        read_prompts([{"history": CHAT}])
+    assert str(refusal.value).endswith(':\n    `columns="messages=history"`')
+
+
 def test_trials_of_a_task_are_one_item(caplog):
     def run(task, n):
         turns = [{"role": "user", "content": f"Job {task}, as told the {n}th time."}]
@@ -78,7 +84,7 @@ def test_trials_of_a_task_are_one_item(caplog):
 
     runs = [run(task, n) for task in (7, 8) for n in (0, 1)]
     assert read_prompts(runs).item_id.nunique() == 4
-    assert offered(caplog.text) == ["item_id=task_id", "correct=reward"]
+    assert offered(caplog.text) == ["correct=reward"] and "add item_id=task_id" in caplog.text
     table = read_prompts(runs, columns="item_id=task_id,correct=reward")
     assert (table.item_id.tolist(), table.correct.tolist()) == (list("7788"), [False, True] * 2)
     numbered = [one | {"trial": one["reward"]} for one in runs]

@@ -215,7 +215,9 @@ def test_both_bases_and_both_positive_values_are_offered(write):
 
 
 def test_a_label_beside_yes_or_no_questions_is_pointed_out(read, caplog):
-    assert read("q.jsonl", [{"question": POLAR, "label": True}]).label.tolist() == [1]
+    with pytest.raises(InputError, match='`columns="answer=label"`'):
+        read("q.jsonl", [{"question": POLAR, "label": True}])
+    assert read("q.jsonl", [{"text": POLAR, "label": True}]).label.tolist() == [1]
     assert '`columns="answer=label"`' in caplog.text
 
 

@@ -53,10 +53,11 @@ def test_a_column_that_names_no_option_is_not_the_answer(extra):
     assert (row.options, row.answer) == (GRAINS, "")
 
 
-def test_answers_that_are_both_letters_and_texts_get_a_notice(caplog):
+def test_answers_that_are_both_letters_and_texts_are_refused():
     records = [{"question": "Which blood type?", "options": ["B", "A", "O"], "answer": "A"}]
-    assert read_prompts(records).answer.tolist() == ["A"]
-    assert "answer_as_text" in caplog.text
+    with pytest.raises(InputError, match="answer_as_text=answer"):
+        read_prompts(records)
+    assert read_prompts(records, columns="answer=answer").answer.tolist() == ["A"]
     assert read_prompts(records, columns="answer_as_text=answer").answer.tolist() == ["B"]
 
 
@@ -122,13 +123,13 @@ def test_no_suggestion_inverts_a_known_label(labels, wrong, right):
         ({"answer": "oats", "ground_truth": "rye"}, "answer=ground_truth"),
         ({"answer": 5, "ground_truth": 4}, "answer=ground_truth"),
         ({"answer": "Rye, as the bread is dark.", "final_answer": "rye"}, "answer=final_answer"),
-        ({"incorrect": "oats"}, "passage=COLUMN"),
+        ({"incorrect": "oats"}, ""),
         ({"answer": 7, "sacks": [4, 6, 7]}, "options=sacks"),
     ],
 )
 def test_the_notice_neither_leaks_the_answer_nor_takes_a_wrong_one(caplog, extra, flag):
     read_prompts([{"question": Q} | extra])
-    assert f'`columns="{flag}"`' in caplog.text
+    assert (f'`columns="{flag}"`' if flag else "that role, with `columns=`,") in caplog.text
 
 
 def test_an_array_of_objects_and_a_listed_position_survive_csv(read):

@@ -18,7 +18,7 @@ def questions(keys, options=WORDS):
         (["1", 3.0], WORDS, "AC"),
         (["blue", "red"], WORDS, "CA"),
         ([20, 10], [10, 20], "BA"),
-        (["A"], ["B", "A"], "A"),
+        (["A"], ["B", "O"], "A"),
         (["2"], {"text": WORDS, "label": ["1", "2", "3"]}, "B"),
         (["B"], {"B": "green", "A": "red", "C": None}, "B"),
         (["B"], "['red', 'green']", "B"),
