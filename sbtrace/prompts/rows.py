@@ -218,7 +218,7 @@ def _report_split_tasks(rows: list[Row], source: str) -> None:
         if 1 < len(set(tasks)) < len(pairs):
             notice(
                 f"{source}: rows with the same {name!r} are different items, and may fall in "
-                f"different folds. If they are trials of one task, add item_id={name} to `columns=`."
+                f"different folds. If they are one task's trials, add item_id={name} to `columns=`."
             )
 
 

@@ -60,8 +60,8 @@ def as_messages(event: dict[str, Any]) -> list[dict[str, Any]]:
         return [event] if is_message(event) else []
     kept = {key: value for key, value in event.items() if key in _READ_KEYS}
     observed = event.get("observation")
-    results = observed.get("results") or [] if isinstance(observed, dict) else [observed]
-    results = [one if isinstance(one, dict) else {"content": one} for one in results if one]
+    listed: list[Any] = observed.get("results") or [] if isinstance(observed, dict) else [observed]
+    results = [one if isinstance(one, dict) else {"content": one} for one in listed if one]
     return [
         kept | {"role": speaker, "content": _first(event, *keys)},
         *(one | {"role": "tool", "tool_call_id": one.get("source_call_id")} for one in results),

@@ -21,7 +21,8 @@ def inspect_run(path, right):
     for n, (key, letter) in enumerate(zip(KEYS.tolist(), chosen, strict=True)):
         reply = f"Of these {n} ways, it is {letter}."
         score = {"value": "C" if letter == key else "I", "answer": reply.lower()}
-        samples.append(sample(n, reply=reply, target=key, scores={"match": score}))
+        more = {"target": key, "choices": list("xyzw"), "scores": {"match": score}}
+        samples.append(sample(n, reply=reply, **more))
     path.write_text(json.dumps(log(*samples)))
     return chosen.tolist()
 
