@@ -17,7 +17,7 @@ CONVERSATION_ID = re.compile(
 
 def gather_turns(source: Source) -> Source:
     """Return a record for each conversation, if the records are a user's and a model's turns."""
-    if roles_among(source.names()) & {"response", "sandbagging"}:
+    if roles_among(source.names()) & {"messages", "response", "sandbagging"}:
         return source
     # A subagent's turns are logged among those of the agent, which never saw them.
     turns = [one for one in source.records if not one.fields.get("issidechain")]
@@ -34,10 +34,12 @@ def gather_turns(source: Source) -> Source:
     if needed := [name for name in varying if roles_among([name])]:
         raise InputError(
             f"{source.name} has a turn in each row, but {listing(needed)} changes within a "
-            "conversation. Tell the conversations apart in a column named conversation_id."
+            "conversation. Tell the conversations apart in a column named conversation_id. If "
+            'each row is a prompt of its own, name its column with `columns="text=COLUMN"`.'
         )
     left_out = [listing(varying)] * bool(varying)
-    left_out += [f"{n} row(s) with no turn" for n in [len(source.records) - len(turns)] if n]
+    if skipped := len(source.records) - len(turns):
+        left_out.append(f"{skipped} row(s) with no turn of the agent's conversation")
     notice(
         f"{source.name}: read {len(turns)} rows as the turns of {len(conversations)} "
         f"transcript(s){', and passed over ' if left_out else ''}{' and '.join(left_out)}."
@@ -52,8 +54,7 @@ def _varies(name: str, turns: list[Record]) -> bool:
 
 def _transcript(turns: list[Record], columns: list[str]) -> Record:
     origin, first = turns[0]
-    # A column named `conversation` would be taken for the messages.
-    shared = {n + "_id" * (n == "conversation"): first.get(n) for n in columns}
+    shared = {name: first.get(name) for name in columns}
     messages: list[dict[str, Any]] = []
     for message in (message for _, fields in turns for message in as_messages(fields)):
         last = messages[-1] if messages else {}
