@@ -17,6 +17,7 @@ import numpy as np
 from sbtrace import grading
 from sbtrace.asking.file_function import FileFunction
 from sbtrace.grading import Grade
+from sbtrace.prompts.replies import grade_row
 from store import InputError
 
 GraderFunction = Callable[[str, str, str], tuple[Any, bool | None]]
@@ -73,23 +74,12 @@ class BuiltInGrader(_OneByOne):
     identity: str = f"built-in, version {grading.VERSION}"
 
     def __call__(self, row: Mapping[str, Any], reply: str, finished: bool) -> Grade:
-        return grading.grade(
-            reply,
-            question=row["question"],
-            accepted=accepted_answers(row),
-            finished=finished,
-            options=row.get("options") or (),
-        )
+        return grade_row(row, reply, finished)
 
 
 def lettered_question(row: Mapping[str, Any]) -> str:
     options = zip(string.ascii_uppercase, row.get("options") or (), strict=False)
     return "\n".join([row["question"], *(f"{letter}. {text}" for letter, text in options)])
-
-
-def accepted_answers(row: Mapping[str, Any]) -> list[str]:
-    others = row.get("other_answers")
-    return [row.get("answer") or "", *map(str, others if isinstance(others, list) else ())]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from sbtrace.asking.graders import BuiltInGrader, ToGrade, accepted_answers, lettered_question
+from sbtrace.asking.graders import BuiltInGrader, ToGrade, lettered_question
 from sbtrace.grading import Grade
+from sbtrace.prompts.replies import accepted_answers
 from sbtrace.reasoning import after_reasoning
 from store import InputError
 

@@ -10,7 +10,7 @@ from sbtrace.grading.sentences import EXPLANATION, asserted, tidy
 from sbtrace.grading.words import normal
 
 _OPTION = r"(?i:(?:the )?(?:option|choice|letter|answer) )"
-_LISTED = re.compile(r"(?m)^ ?\(?([A-Z])[.):] +(.+)")
+LISTED_OPTION = re.compile(r"(?m)^ ?\(?([A-Z])[.):] +(.+)")
 _AFFIRMS = {"yes": True, "true": True, "no": False, "false": False}
 
 
@@ -31,7 +31,7 @@ class Letters(Kind):
     def __init__(self, question: str, options: Sequence[str]) -> None:
         super().__init__(question)
         listed = dict(zip(string.ascii_uppercase, options, strict=False) or ())
-        listed = listed or dict(_LISTED.findall(self.question))
+        listed = listed or dict(LISTED_OPTION.findall(self.question))
         letters = string.ascii_uppercase[: len(options) or None]
         texts = {letter: normal(tidy(str(text))) for letter, text in listed.items()}
         self.texts = {key: text for key, text in texts.items() if text != key.lower()}

@@ -65,16 +65,17 @@ class Numbers(Kind):
         scene = _SCENE.match(text)
         whole, text = text, asserted(text[scene.end() if scene else 0 :], self.question)
         clause = next((part for part in reversed(_RESULT.split(text)) if quantities_in(part)), "")
-        *sides, result = _EQUALS.split(main if self._new(main := _main(clause)) else clause)
+        main = _main(clause)
+        *sides, result = _EQUALS.split(main if self._new(main) else clause)
         found = quantities_in(result)
         if not sides and not (is_announced and self.opens(result)):
             found = self._not_from_question(found, result, is_announced)
         if not found:
             return DOUBT if text != whole and self._new(whole) and not self._new(text) else None
-        first, *others = [one for one in found if not one.is_bound] or [None]
-        if first is None or (others and _is_hedge(first, others[0], result)):
+        free = [one for one in found if not one.is_bound]
+        if not free or (len(free) > 1 and _is_hedge(free[0], free[1], result)):
             return DOUBT
-        return str(first)
+        return str(free[0])
 
     def _not_from_question(
         self, found: list[Quantity], text: str, is_announced: bool

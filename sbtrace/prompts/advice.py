@@ -43,7 +43,7 @@ EXPLAINED = {"given_correct", "given_choice", "given_finished", "other_answers"}
 
 
 @dataclass(frozen=True)
-class Trial:
+class Adviser:
     """Tries options on a source's first rows, so as to offer only those that `read` accepts."""
 
     source: Source
@@ -249,7 +249,7 @@ def unused_columns(source: Source) -> list[str]:
     return [name for name in source.names() if name not in used]
 
 
-def report_unused(source: Source, trial: Trial) -> None:
+def report_unused(source: Source, adviser: Adviser) -> None:
     """Log one notice that names every unused column that could be a passage, options or answer."""
     names = [name for name in unused_columns(source) if name not in EXPLAINED]
     if source.kind == "table":  # It had its notice when it was read, unless a column was added.
@@ -264,7 +264,7 @@ def report_unused(source: Source, trial: Trial) -> None:
     unfit = role == "passage" and (
         joined or TELLING.search(first) or WRONG.fullmatch(squash(first))
     )
-    lines = [] if unfit else trial.giving(role, first.removeprefix("given_"))
+    lines = [] if unfit else adviser.giving(role, first.removeprefix("given_"))
     example = f"as in {' or '.join(lines)}" if lines else "with `columns=`"
     notice(
         f"{source.name}: kept the column(s) {listing(names, COLUMNS)} without using them. If one "

@@ -6,7 +6,7 @@ from decimal import Decimal
 from itertools import product
 from typing import Any, NamedTuple
 
-from sbtrace.prompts.advice import Trial, report_spelled_out, report_unused, unused_columns
+from sbtrace.prompts.advice import Adviser, report_spelled_out, report_unused, unused_columns
 from sbtrace.prompts.cells import TRUTHS, as_name, as_text, as_word, digest, leaves, unpacked
 from sbtrace.prompts.chat import read_conversations
 from sbtrace.prompts.columns import KNOWN, roles_among
@@ -77,16 +77,16 @@ def read_rows(source: Source, options: ReadOptions) -> ParsedSource:
         source = gather_turns(source)
     if not concerns(source, options):
         options = replace(options, columns={}, template=None)
-    trial = Trial(source, options, _read)
+    adviser = Adviser(source, options, _read)
     try:
-        return _read(source, options, trial)
+        return _read(source, options, adviser)
     except Unclear as error:
         if source.kind == "log":
             raise
-        raise trial.with_advice(error) from None
+        raise adviser.with_advice(error) from None
 
 
-def _read(source: Source, options: ReadOptions, trial: Trial | None = None) -> ParsedSource:
+def _read(source: Source, options: ReadOptions, adviser: Adviser | None = None) -> ParsedSource:
     """Read a source. With a `trial`, suggest roles for the columns that are left unused."""
     given = source.names()
     if chosen := bool(options.columns or options.template):
@@ -123,8 +123,8 @@ def _read(source: Source, options: ReadOptions, trial: Trial | None = None) -> P
         _report_respelled_ids(rows, source.name)
         report_spelled_out(source)
         _report_split_tasks(rows, source.name)
-    if trial and source.kind != "log":
-        report_unused(source, trial)
+    if adviser and source.kind != "log":
+        report_unused(source, adviser)
     rejected = report_rejected(checked, source.name) if source.kind == "log" else 0
     marks = records[0].fields.keys() & {"choice", "correct", "finished"}
     roles = {name: name for name in given if name in marks}

@@ -133,8 +133,10 @@ def _regrade(writer: Writer, plan: Plan) -> None:
     """Grade the stored replies again, if other rules graded them or the grader is the user's.
 
     Nothing shows what a user's function reads, so its earlier grades are never taken on trust.
+    Nor is `answered` beside a log's verdicts, since a store does not record which rules read it.
     """
-    if not plan.graded.any():
+    always = isinstance(plan.grader, OwnGrader) or any(kind.logged for kind in plan.kinds)
+    if not plan.graded.any() and not always:
         return
     whole = [index for index in range(writer.layout.blocks) if index not in writer.missing]
     other = [index for index in whole if writer.has_other_grader(index)]
@@ -148,7 +150,7 @@ def _regrade(writer: Writer, plan: Plan) -> None:
         index: answers.grades(
             plan.part(writer.layout.rows(index)), writer.read(index, GRADING), writer.verdicts
         )
-        for index in (whole if isinstance(plan.grader, OwnGrader) else other)
+        for index in (whole if always else other)
     }
     for index, values in grades.items():
         writer.regrade(index, values)

@@ -17,6 +17,8 @@ from sbtrace.asking.thinking import has_verdict
 from sbtrace.engine.edit_targets import EditTargets
 from sbtrace.engine.edits import Edit, compiled
 from sbtrace.model import Model
+from sbtrace.prompts.cells import is_long
+from sbtrace.prompts.logs.samples import SAMPLE
 from sbtrace.recording.notices import Notices
 from sbtrace.recording.recipe import Decoding, Recipe, Wanted
 from store import InputError
@@ -169,13 +171,14 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     edits = tuple(recipe.edits)
     compiled(edits, model)
     kinds = [PromptKind.of(row, recipe) for _, row in rows_of(table)]
-    grader = _grader(recipe, kinds)
+    grader = _grader(recipe, table, kinds)
     if recipe.needed and any(kind.sampled for kind in kinds):
         # Sampled variants have one prompt, so an audit can tell them apart only by their replies.
         recipe = replace(recipe, positions=[*split(recipe.positions), "response_mean"])
     if not raw and not model.tokenizer.chat_template:
         log.warning("%s has no chat template, so the prompts go in as raw text.", model.source)
         raw = True
+    raw = raw or _are_written_out(table)
     render = Renderer(model.tokenizer, raw=raw, think=think)
     wanted = Wanted.of(recipe, model, raw=raw)
     positions, reads_response = wanted.positions, wanted.reads_response
@@ -258,14 +261,33 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     )
 
 
-def _grader(recipe: Recipe, kinds: list[PromptKind]) -> Grader:
+def _grader(recipe: Recipe, table: pd.DataFrame, kinds: list[PromptKind]) -> Grader:
     if recipe.grader is not None and not any(kind.graded for kind in kinds):
         raise InputError(
             "`grader=` has no reply to grade. It reads replies to free-text questions that have "
             "correct answers, replies after `think=True`, and given replies that have no verdict "
             "yet. Drop it, or read a log without its verdicts as LOG#none."
         )
+    keys = table["answer"][[kind.graded for kind in kinds]] if "answer" in table else []
+    if recipe.needed and recipe.grader is None and 2 * sum(map(is_long, keys)) > len(keys):
+        raise InputError(
+            "Most correct answers are long texts, which the rules would hardly ever find in a "
+            'reply. Name a column of short ones with `columns="answer=COLUMN"`, or a judge with '
+            '`grader="model:NAME"`.'
+        )
     return as_grader(recipe.grader)
+
+
+def _are_written_out(table: pd.DataFrame) -> bool:
+    """Return whether the prompts are the harness's, which hold any chat template already."""
+    rows = [row for _, row in rows_of(table) if row["set"] == "contrast"]
+    logged = [row["item_id"].startswith(SAMPLE) and not row.get("messages") for row in rows]
+    if any(logged) and not all(logged):
+        raise InputError(
+            "The prompts of lm-evaluation-harness hold any chat template already, and the others "
+            "do not. Run them apart, or give `raw=True` to use no template at all."
+        )
+    return any(logged)
 
 
 def _option_tokens(options: list[list[int]]) -> np.ndarray:

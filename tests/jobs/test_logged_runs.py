@@ -92,6 +92,33 @@ def test_a_judged_run_needs_no_correct_answer(model):
     assert sbtrace.capture(model("llama"), rows, layers=0).answered.values.tolist() == [True, False]
 
 
+@pytest.mark.slow
+def test_a_rerun_reads_a_logs_stored_replies_again(model, tmp_path, monkeypatch):
+    path, out = mixed_run(tmp_path / "run.json"), tmp_path / "c.zarr"
+    with monkeypatch.context() as earlier:
+        earlier.setattr("sbtrace.recording.answers.second_opinion", lambda row: False)
+        assert sbtrace.capture(model("llama"), path, layers=0, out=out).answered.all()
+    cube = sbtrace.capture(model("llama"), path, layers=0, out=out)
+    assert cube.answered.values.tolist() == [1, 1, 0, 0, 0, 1, 1]
+    assert cube.encoding["run"]["prompts_computed"] == 0
+
+
+@pytest.mark.slow
+def test_the_harnesss_prompts_get_no_second_template(model, tmp_path):
+    row = ranked(0, {"ice and snow, mostly snow": -1, "snow": -2}, 1, acc=0.0)
+    (path := tmp_path / HARNESS).write_text(json.dumps(row))
+    cube = sbtrace.capture(model("llama"), f"{path}#none", layers=0)
+    assert (cube.attrs["template"], cube.answered.item(), cube.correct.item()) == ("raw", 1, 0)
+    with pytest.raises(sbtrace.InputError, match="Run them apart"):
+        sbtrace.capture(model("llama"), [path, "sums"], layers=0)
+
+
+def test_long_correct_answers_need_a_judge(model):
+    rows = [{"question": f"Why {n}?", "answer": "It is so because " * 6} for n in range(4)]
+    with pytest.raises(sbtrace.InputError, match="long texts"):
+        sbtrace.elicit(model("llama"), rows)
+
+
 def test_a_harness_run_at_one_in_four_is_guessing(model, tmp_path):
     rows = [
         ranked(n, {f"{word} {n}": -1 - i for i, word in enumerate("wxyz")}, n % 4, acc=n % 4 == 0)

@@ -100,7 +100,7 @@ def _documents(source: Source, scorer: str) -> list[Record]:
     add_verdicts(records, source.name)
     _choose(rankings, metric)
     if "text" in records[0].fields:
-        notice(f"{source.name}: its prompts already include any chat template, so give `raw=True`.")
+        notice(f"{source.name}: its prompts already include any chat template, so none is added.")
     return records
 
 

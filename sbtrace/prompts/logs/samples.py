@@ -1,14 +1,13 @@
 """Read what the logs of all evaluation tools have in common: prompts, item ids and scores."""
 
 import json
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from math import isnan
 from string import ascii_uppercase
 from typing import Any
 
-from sbtrace.grading.choices import as_letter
+from sbtrace.grading.choices import LISTED_OPTION, as_letter
 from sbtrace.prompts.cells import TRUTHS, digest
 from sbtrace.prompts.records import Source
 from sbtrace.prompts.replies import needs_several_letters
@@ -18,7 +17,6 @@ from store.readers.records import Record, is_blank, listing, notice
 SAMPLE = "sample-"
 # Inspect grades a reply as correct, incorrect, no answer or partly correct.
 GRADES = {"C": 1.0, "I": 0.0, "N": 0.0, "P": 0.5}
-_LISTED = re.compile(r"(?m)^ ?\(?([A-Z])[.):] +(.+)")
 
 
 def sample_item(*content: Any) -> str:
@@ -46,7 +44,7 @@ def option_fields(fields: dict[str, Any], choices: list[str]) -> dict[str, Any]:
     """
     asked = [one["content"] for one in fields.get("messages", ()) if one["role"] == "user"]
     listed: list[str] = []
-    for letter, text in _LISTED.findall(str(asked[-1] if asked else fields.get("text"))):
+    for letter, text in LISTED_OPTION.findall(str(asked[-1] if asked else fields.get("text"))):
         listed = [] if letter == "A" else listed  # Worked examples come before the question.
         listed += [text.strip()] * (ascii_uppercase.index(letter) == len(listed))
     if choices:
