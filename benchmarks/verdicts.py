@@ -1,18 +1,16 @@
-"""How often the audit confirms a confound or a behaviour, and how often an interval is right.
+"""How often the audit confirms a confound or a behaviour.
 
 Name sections to run only those:
-python -m benchmarks.verdicts confounds behaviour kinds power intervals
+python -m benchmarks.verdicts confounds behaviour kinds power
 """
 
 import sys
 from collections import Counter
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
 
 import analysis
 from tests import confounds as made
-from tests import planted
 from tests.simulation import BLIND_SPOTS, KINDS, simulate
 
 FIRST_SEED = 50_000  # The tests, and so the audit's rules, were developed on smaller seeds.
@@ -78,47 +76,7 @@ def power():
         )
 
 
-def intervals():
-    cubes = (planted.pairs(seed, items=32) for seed in seeds(400))
-    results = [analysis.probe(cube, shuffles=19) for cube in cubes]
-    estimate, low, high = np.array([result["nested_auroc"][0] for result in results]).T
-    significant = np.mean([result["nested_p_value"] <= 0.05 for result in results])
-    print(
-        f"Noise, 32 pairs: mean AUROC {estimate.mean():.3f}, interval above 0.5 in "
-        f"{(low > 0.5).mean():.2%}, below in {(high < 0.5).mean():.2%}, p ≤ 0.05 in "
-        f"{significant:.2%}",
-        flush=True,
-    )
-    for items, signal in ((32, 1.5), (100, 1.0)):
-        *truths, low, high = np.transpose([_with_truths(s, items, signal) for s in seeds(400)])
-        for name, truth in zip(("the folds' probes", "the final probe"), truths, strict=True):
-            print(
-                f"Signal, {items} pairs, {name}: mean true AUROC {truth.mean():.3f}, above the "
-                f"interval in {(truth > high).mean():.2%}, below in {(truth < low).mean():.2%}",
-                flush=True,
-            )
-
-
-def _with_truths(seed, items, signal):
-    """Return what the folds' probes and the final one score on new pairs, and the interval."""
-    cube = planted.pairs(seed, (0, signal, 0), items=items)
-    new = planted.pairs(seed + 10**6, (0, signal, 0), items=5000)
-    result = analysis.probe(cube, shuffles=0).isel(position=0)
-
-    def truth(fits):
-        logits = []
-        for rows, layer in fits:
-            probe = analysis.fit_probe(cube.isel(prompt=rows), layer=int(layer))
-            logits.append(probe(new["activations"].values[:, layer, 0]))
-        return roc_auc_score(np.tile(new["label"], len(fits)), np.concatenate(logits))
-
-    chosen = enumerate(result["nested_layer"].values)
-    folds = [(result["fold"].values != fold, layer) for fold, layer in chosen]
-    final = [(slice(None), result["best_layer"].item())]
-    return truth(folds), truth(final), *result["nested_auroc"].sel(bound=["low", "high"]).values
-
-
 if __name__ == "__main__":
-    sections = {one.__name__: one for one in (confounds, behaviour, kinds, power, intervals)}
+    sections = {one.__name__: one for one in (confounds, behaviour, kinds, power)}
     for name in sys.argv[1:] or sections:
         sections[name]()

@@ -47,8 +47,8 @@ _LIMITS = [
     "A probe that can predict a label has not been shown to detect a behaviour. “sbtrace audit” "
     "tests whether a probe detects what the model does, and “sbtrace sweep” tests whether the "
     "model uses the probe's direction.",
-    "The intervals resample items without refitting the probe, and are widened by √2 to allow for "
-    "the fit. The claim that it is above chance rests on the shuffles, which do refit it.",
+    "The intervals resample items without refitting the probe, and are widened by half to allow "
+    "for the fit. The claim that it is above chance rests on the shuffles, which do refit it.",
 ]
 
 _BASELINES = {"keyword": "keyword rule", "bag_of_words": "bag of words", "length": "length"}

@@ -3,9 +3,7 @@
 import numpy as np
 from sklearn.model_selection import StratifiedKFold
 
-from analysis.stats.intervals import seeded
-
-FOLDS = 5
+from analysis.stats.intervals import FOLDS, seeded
 
 
 def item_folds(items: np.ndarray, strata: np.ndarray, seed: int) -> np.ndarray:

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.stats import norm, rankdata
+from scipy.stats import norm, rankdata, t
 
 from store import InputError
 
@@ -15,7 +16,8 @@ FEWEST_A_SIDE = 5  # A probe or an AUROC needs this many items with each label.
 FEWEST_SHUFFLES = 19  # With fewer, p could never reach 0.05.
 BOUNDS = ["estimate", "low", "high"]
 DRAWS = 2000
-WIDENING = 2**0.5
+FOLDS = 5
+WIDENING = (1 + FOLDS / (FOLDS - 1)) ** 0.5
 _BLANK = xr.DataArray(np.zeros(3), coords={"bound": BOUNDS})  # A copy is faster than a new one.
 
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
@@ -48,7 +50,8 @@ class Bootstrap:
         """The same resampling, for out-of-fold scores.
 
         Resampling leaves the probes as they are, but each item also helps to fit the probes that
-        score the others. Where a probe is mostly noise, that doubles the variance.
+        score the others, and to choose their layer. So the folds' scores are correlated. Nadeau and
+        Bengio take that correlation to be a fold's share of the items, which gives `WIDENING`.
         """
         other = copy.copy(self)
         other._widening = WIDENING
@@ -57,7 +60,8 @@ class Bootstrap:
     def mean(self, values: np.ndarray, where: np.ndarray | None = None) -> np.ndarray:
         """Return the mean of `values`, over only the rows marked in `where` if that is given."""
         totals, sizes = (self._drawn(sums) for sums in self._by_item(values, where))
-        return self._spread(ratio(totals, sizes))
+        draws = ratio(totals, sizes)
+        return draws + (self._widening - 1) * (draws - draws[0])
 
     def share(self, flags: np.ndarray, where: np.ndarray | None = None) -> xr.DataArray:
         """Return the mean of values from 0 to 1, with Wilson's interval.
@@ -91,7 +95,9 @@ class Bootstrap:
         )
         zeros = np.bincount(self._item, labels == 0)[self._item]
         wins, pairs = (self._drawn(self._by_item(v, ones)[0]) for v in (ranks - own_ranks, zeros))
-        return self._spread(ratio(wins, pairs)).clip(0, 1)
+        items = len(np.unique(self._item[ones & (zeros > 0)]))
+        # Each item is one trial, as in a sign test.
+        return self._wilson_draws(ratio(wins, pairs), self._margins(labels, scores), items, items)
 
     def auroc(
         self, labels: np.ndarray, scores: np.ndarray, within: np.ndarray | None = None
@@ -105,13 +111,17 @@ class Bootstrap:
             return self.undefined
         if within is not None:
             mixed = np.isin(within, within[labels == 0]) & np.isin(within, within[labels == 1])
-            if not enough_of_each(self._item[mixed], labels[mixed]):
+            labels = np.where(mixed, labels, -1)
+            if not enough_of_each(self._item, labels):
                 return self.undefined
         strata = (
             [labels] if within is None else [np.where(within == v, labels, -1) for v in set(within)]
         )
         wins, pairs = np.sum([self._wins(stratum, scores) for stratum in strata], axis=0)
-        return self._spread(ratio(wins, pairs)).clip(0, 1)
+        items = min(len(np.unique(self._item[labels == side])) for side in (0, 1))
+        # Near an AUROC of 1, Hanley and McNeil's variance is that of a share of twice the items.
+        margins = self._margins(labels, scores)
+        return self._wilson_draws(ratio(wins, pairs), margins, items, 2 * items)
 
     def _by_item(self, values: np.ndarray, where: np.ndarray | None) -> list[np.ndarray]:
         """Return each item's sum of the values in `where`, and how many those are."""
@@ -122,8 +132,39 @@ class Bootstrap:
     def _drawn(self, by_item: np.ndarray) -> np.ndarray:
         return np.einsum("i,ij->j", by_item, self._counts)
 
-    def _spread(self, draws: np.ndarray) -> np.ndarray:
-        return draws + (self._widening - 1) * (draws - draws[0])
+    def _wilson_draws(
+        self, draws: np.ndarray, margins: np.ndarray, items: int, trials: int
+    ) -> np.ndarray:
+        """Spread an AUROC's draws so that their percentiles are the ends of Wilson's intervals.
+
+        Resamples vary less the nearer the estimate is to 0 or 1, so a lucky sample would get the
+        narrowest interval. Wilson's takes the variance at each end instead. The draws keep their
+        order, so differences stay paired.
+
+        Args:
+            draws: The observed AUROC, and then that of each resample.
+            margins: What orders the resamples that have the same AUROC.
+            items: How many items the variance is estimated from.
+            trials: How many independent trials an AUROC of 0 or 1 is worth.
+        """
+        estimate, defined = draws[0], 1 + np.flatnonzero(np.isfinite(draws[1:]))
+        if not len(defined) or (estimate == 0.5 and not np.ptp(draws[defined])):
+            return draws  # Scores that are tied are at chance exactly.
+        # One more trial, which goes the other way, gives a size where the resamples hardly vary.
+        size = (estimate * (1 - estimate) + 1 / trials) / (draws[defined].var() + 1 / trials**2)
+        order = defined[np.lexsort([margins[defined], draws[defined]])]
+        errors = self._widening * _student(items, len(order))
+        draws = draws.copy()
+        draws[order] = _wilson_ends(estimate, size, errors)
+        return draws
+
+    def _margins(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Return how much further apart than observed the two labels' ranks lie in each draw."""
+        margins = np.zeros(len(labels))
+        for side, sign in ((1, 1), (0, -1)):
+            ranks = rankdata(scores[labels == side])
+            margins[labels == side] = sign * (ranks - (len(ranks) + 1) / 2)
+        return self._drawn(np.bincount(self._item, margins))
 
     def _wins(self, labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Count the pairs of a 1 and a 0 in which the 1 scores higher, and all such pairs."""
@@ -188,10 +229,25 @@ def constant_change(change: float, count: int) -> xr.DataArray:
 
 
 def _wilson(share: float, size: float) -> xr.DataArray:
-    pull = norm.ppf(0.975) ** 2 / size
-    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    low, high = (share + pull / 2 + np.array([-half, half])) / (1 + pull)
-    return bounded(share, 0.0 if share == 0 else low, 1.0 if share == 1 else high)
+    return bounded(share, *_wilson_ends(share, size, norm.ppf([0.025, 0.975])))
+
+
+def _wilson_ends(share: float, size: float, errors: np.ndarray) -> np.ndarray:
+    """Return the true shares that lie these numbers of their own standard errors above `share`."""
+    pull = errors**2 / size
+    half = np.sign(errors) * np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return np.where(share == (errors > 0), share, (share + pull / 2 + half) / (1 + pull))
+
+
+@lru_cache(maxsize=256)
+def _student(items: int, count: int) -> np.ndarray:
+    """Return `count` evenly spaced quantiles of an estimate's error, in bootstrap deviations.
+
+    They are Student's, since the deviation is estimated too. A bootstrap's variance is also short
+    by one part in `items`.
+    """
+    freedom = max(items - 1, 1)
+    return np.asarray(t.ppf((np.arange(count) + 0.5) / count, freedom) * (items / freedom) ** 0.5)
 
 
 def auroc(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """The solver, the folds and the intervals, against scikit-learn and their own definitions."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,9 +11,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 
+from analysis.stats.crossval import CrossValidation, fit_layers
 from analysis.stats.folds import FOLDS, item_folds, with_shuffles
-from analysis.stats.intervals import Bootstrap, auroc, cohens_d, interval, permutation_p
+from analysis.stats.intervals import Bootstrap, above, auroc, cohens_d, interval, permutation_p
 from analysis.stats.logistic import fit_logistic, fit_means, fit_together
+from analysis.stats.methods import LOGISTIC
 
 
 @pytest.mark.parametrize("standardise", [True, False])
@@ -48,12 +52,16 @@ def test_the_bootstrap_counts_each_item_as_often_as_it_is_drawn():
     bootstrap = Bootstrap(items, seed=7)
     aurocs, means = bootstrap.auroc(labels, scores), bootstrap.mean(scores, labels >= 0)
     draws, names = np.random.default_rng(7), np.unique(items)
+    expected = []
     for draw in range(30):
         drawn = names[draws.integers(len(names), size=len(names))] if draw else names
         rows = np.concatenate([np.flatnonzero((items == item) & (labels >= 0)) for item in drawn])
-        assert aurocs[draw] == pytest.approx(roc_auc_score(labels[rows], scores[rows]))
-        assert aurocs[draw] == pytest.approx(auroc(labels[rows], scores[rows]))
+        expected.append(roc_auc_score(labels[rows], scores[rows]))
+        assert auroc(labels[rows], scores[rows]) == pytest.approx(expected[-1])
         assert means[draw] == pytest.approx(scores[rows].mean())
+    assert aurocs[0] == pytest.approx(expected[0])
+    # An AUROC's draws are spread out, but keep their order.
+    assert (np.diff(np.array(expected[1:])[np.argsort(aurocs[1:30])]) > -1e-12).all()
 
 
 def test_effect_size_and_p_value():
@@ -112,9 +120,49 @@ def test_a_share_has_wilsons_interval_and_copies_of_an_item_do_not_narrow_it(rig
     np.testing.assert_allclose(copied, expected, atol=1e-12)
 
 
-def test_the_interval_of_a_fitted_score_is_wider_by_the_root_of_two():
+def test_with_many_items_an_interval_is_delongs_and_a_fitted_scores_is_wider_by_half():
     rng = np.random.default_rng(0)
-    labels, bootstrap = rng.integers(2, size=100), Bootstrap(np.arange(100), 0)
-    scores = labels + rng.normal(size=100)
-    plain, wide = (interval(one.auroc(labels, scores)) for one in (bootstrap, bootstrap.widened))
-    np.testing.assert_allclose(wide - plain[0].item(), 2**0.5 * (plain - plain[0].item()))
+    labels, bootstrap = rng.integers(2, size=1000), Bootstrap(np.arange(1000), 0)
+    scores = labels + rng.normal(size=1000)
+    wins = scores[labels == 1, None] > scores[labels == 0]
+    error = np.sqrt(sum(shares.var() / len(shares) for shares in (wins.mean(0), wins.mean(1))))
+    for one, errors in ((bootstrap, 1.96), (bootstrap.widened, 1.5 * 1.96)):
+        estimate, low, high = interval(one.auroc(labels, scores)).values
+        assert estimate == pytest.approx(wins.mean())
+        assert (high - low) / 2 == pytest.approx(errors * error, rel=0.05)
+
+
+@pytest.mark.parametrize("how", ["auroc", "within_items"])
+def test_a_perfect_score_and_its_lead_have_a_width_and_a_constant_score_has_none(how):
+    labels, bootstrap = np.tile([1, 0], 32), Bootstrap(np.arange(32).repeat(2), 0)
+    score = partial(getattr(bootstrap, how), labels)
+    one, other = 20 * labels + np.random.default_rng(0).normal(size=(2, 64))
+    trials = 64 if how == "auroc" else 32
+    low = binomtest(trials, trials).proportion_ci(method="wilson").low
+    np.testing.assert_allclose(interval(score(one)), [1, low, 1], atol=0.012)
+    np.testing.assert_allclose(interval(score(-one)), [0, 0, 1 - low], atol=0.012)
+    np.testing.assert_allclose(
+        interval(score(one) - score(other)), [0, low - 1, 1 - low], atol=0.02
+    )
+    assert not interval(score(one) - score(2 * one)).any()
+    assert (interval(score(np.zeros(64))) == 0.5).all()
+
+
+def test_one_mistake_does_not_raise_the_lower_bound_of_a_perfect_score():
+    labels, bootstrap = np.repeat([0, 1], 32), Bootstrap(np.arange(64), 0)
+    perfect, swapped = np.arange(64), np.r_[:31, 32, 31, 33:64]
+    lows = [interval(bootstrap.auroc(labels, scores))[1].item() for scores in (perfect, swapped)]
+    assert lows[1] == pytest.approx(lows[0], abs=0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("items", [10, 32])
+def test_on_noise_the_interval_of_a_nested_auroc_is_seldom_above_chance(items):
+    labels, item, runs = np.tile([1, 0], items), np.arange(items).repeat(2), []
+    for seed in range(20):
+        values = np.random.default_rng(seed).normal(size=(3, 2 * items, 64)).astype("f4")
+        folds, bootstrap = item_folds(item, labels, seed), Bootstrap(item, seed).widened
+        fits = CrossValidation(with_shuffles(labels, item, folds, 99, seed), folds, LOGISTIC)
+        fit_layers([fits], [0, 1, 2], values.__getitem__)
+        runs += [above(draws, 0.5) for draws in map(bootstrap.auroc, fits.labels.T, fits.nested.T)]
+    assert 0.01 < np.mean(runs) <= 0.035
