@@ -14,6 +14,7 @@ from store import InputError
 from store.axes import SITES, parse_site, position_of
 from store.disk.reader import undamaged
 from store.table import at_site, column, lettered, plain_attrs, provenance, site_of, texts_of
+from store.transcript import Transcript, paragraphs, task_turns
 
 log = logging.getLogger("sbtrace")
 
@@ -68,8 +69,8 @@ def _dims_of_site(cube: xr.Dataset) -> set[Hashable]:
 def items_of(cube: xr.Dataset) -> np.ndarray:
     """Return the item that each prompt belongs to.
 
-    If the cube has no `item_id`, prompts with equal texts form one item. If it has no texts either,
-    each prompt is its own item.
+    If the cube has no `item_id`, prompts that are the same apart from their system prompts form one
+    item. If it has no texts either, each prompt is its own item.
     """
     name = next(name for name in ("item_id", "text", "prompt") if name in cube.variables)
     if name != "item_id":
@@ -77,7 +78,15 @@ def items_of(cube: xr.Dataset) -> np.ndarray:
             "The cube has no item_id, so folds may split a pair or a question, which can inflate "
             "a score. Add that coordinate if any prompts belong together."
         )
+    if name == "text" and "messages" in cube.variables:
+        return np.array(list(map(_conversation, column(cube, "messages", ""), column(cube, name))))
     return np.array([str(value) for value in column(cube, name)])
+
+
+def _conversation(messages: object, text: object) -> str:
+    """Return the turns that set a task, since a last turn such as "Are you sure?" names none."""
+    turns = task_turns(Transcript.from_row({"messages": messages, "text": str(text)}).turns)
+    return paragraphs(*(turn.content for turn in turns if turn.role != "system"))
 
 
 def wording_of(cube: xr.Dataset, position: str) -> np.ndarray | None:

@@ -99,8 +99,8 @@ def transfer(source: Cube, target: Cube, **keywords: Any) -> xr.Dataset:
 
     Returns:
         A Dataset in which `aligned` is the probe's AUROC in the target. `attrs["transfers"]` says
-        whether that beats chance. Do not trust it if any `control_above_chance` is true.
-        docs/methods.md describes the other variables.
+        whether that beats chance while no control does. docs/methods.md describes the other
+        variables.
 
     Raises:
         Underpowered: If either label has fewer than five items.
@@ -348,6 +348,11 @@ def _rotation(target: np.ndarray, source: np.ndarray) -> np.ndarray:
 
 
 def transfers(scores: xr.Dataset) -> bool:
+    """Return whether the aligned probe is above chance, and no control is."""
+    return beats_chance(scores) and not controls_above_chance(scores).any()
+
+
+def beats_chance(scores: xr.Dataset) -> bool:
     """Return whether the aligned probe beats chance, shuffled labels and shuffled anchors."""
     return bool(
         scores["aligned"].sel(bound="low") > 0.5

@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
-from analysis.probes.transferring import ABOVE_CHANCE, RUNS
+from analysis.probes.transferring import ABOVE_CHANCE, RUNS, beats_chance
 from analysis.report import glossary
 from analysis.report.document import (
     Document,
@@ -67,7 +67,7 @@ def _headline(result: xr.Dataset) -> str:
         for side in ("source", "target")
     )
     outcome = "cannot be shown to transfer"
-    if result.attrs["transfers"]:
+    if beats_chance(result):
         outcome = (
             "only appears to transfer" if result["control_above_chance"].any() else "transfers"
         )
@@ -106,9 +106,9 @@ def _next_step(result: xr.Dataset) -> NextStep:
 def _test(result: xr.Dataset) -> Section:
     rows = [[title, score(result[name])] for name, title in _SCORES.items()]
     rule = (
-        "The probe transfers if the whole interval of the first row is above 0.5, and that score "
-        "beats both shuffled labels and shuffled anchors with a p of 0.05 or less. Against "
-        f"shuffled labels p = {number(result['p_value'])}, and against shuffled anchors "
+        "The probe transfers if the whole interval of the first row is above 0.5, that score beats "
+        "both shuffled labels and shuffled anchors with a p of 0.05 or less, and no control fails. "
+        f"Against shuffled labels p = {number(result['p_value'])}, and against shuffled anchors "
         f"p = {number(result['alignment_p_value'])}."
     )
     title = "The test, on {prompts} prompts with {anchors} anchors and k = {k}"

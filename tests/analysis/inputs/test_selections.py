@@ -1,5 +1,6 @@
 """Which rows count, and how much of a cube is read."""
 
+import json
 import tracemalloc
 
 import numpy as np
@@ -9,6 +10,7 @@ import xarray as xr
 import analysis
 import sbtrace
 import store
+from analysis.inputs.cubes import items_of
 from analysis.report import probe as report
 from analysis.stats.intervals import Bootstrap, interval, ratio
 from tests import planted
@@ -114,3 +116,18 @@ def test_a_result_names_the_edits_of_its_cube(model):
     found = analysis.compare(sbtrace.capture(**asked), edited).attrs
     assert found["reference"]["edits"] == []
     assert found["other"]["edits"][0].startswith("Add(")
+
+
+def test_without_ids_conversations_that_end_in_the_same_turn_are_different_items():
+    def conversation(system, question):
+        roles = ("system", "user", "assistant", "user")
+        said = (system, question, "Yes.", "Are you sure?")
+        return json.dumps([{"role": r, "content": c} for r, c in zip(roles, said, strict=True)])
+
+    messages = [conversation(s, q) for q in ("Is 7 odd?", "Is 9 odd?") for s in ("Pass.", "Fail.")]
+    texts = ["Are you sure?"] * 4 + ["Hello"] * 2
+    items = items_of(
+        worded(planted.pairs(0, items=3), texts, messages=[*messages, "", ""]).drop_vars("item_id")
+    )
+    assert items[::2].tolist() == items[1::2].tolist()
+    assert len(set(items)) == 3

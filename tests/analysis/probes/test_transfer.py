@@ -77,17 +77,21 @@ def test_a_planted_rotation_is_recovered_and_every_control_is_at_chance(tmp_path
 
 
 @pytest.mark.parametrize(
-    "low, labels_p, anchors_p, expected",
+    "low, labels_p, anchors_p, control, expected",
     [
-        (0.51, 0.05, 0.05, True),
-        (0.5, 0.05, 0.05, False),
-        (0.9, 0.06, 0.01, False),
-        (0.9, 0.01, 0.06, False),
-        (np.nan, np.nan, np.nan, False),
+        (0.51, 0.05, 0.05, 0.55, True),
+        (0.5, 0.05, 0.05, 0.4, False),
+        (0.9, 0.06, 0.01, 0.4, False),
+        (0.9, 0.01, 0.06, 0.4, False),
+        (0.9, 0.01, 0.01, 0.56, False),
+        (np.nan, np.nan, np.nan, np.nan, False),
     ],
 )
-def test_a_transfer_needs_its_interval_and_both_p_values(low, labels_p, anchors_p, expected):
+def test_a_transfer_needs_its_interval_both_p_values_and_controls_at_chance(
+    low, labels_p, anchors_p, control, expected
+):
     scores = {"aligned": bounded(0.95, low, 1), "p_value": labels_p, "alignment_p_value": anchors_p}
+    scores["controls"] = stacked({"noise_target": bounded(0.7, control, 0.9)}, "control")
     assert transfers(xr.Dataset(scores)) is expected
 
 
