@@ -16,6 +16,8 @@ from store.transcript import Transcript, Turn, given_reply, task_turns
 
 log = logging.getLogger("sbtrace")
 
+OUTCOMES = CORRECT, WRONG, NO_ANSWER, CUT_SHORT = "correct", "wrong", "no answer", "cut short"
+
 
 def column(cube: xr.Dataset, name: str, default: object = None) -> np.ndarray:
     """Return a variable along `prompt`. If the cube lacks it, fill in `default`, or refuse."""
@@ -97,15 +99,22 @@ def graded_replies(cube: xr.Dataset) -> np.ndarray:
     return np.asarray(was_given | is_free_text)
 
 
-def cut_short(cube: xr.Dataset) -> np.ndarray:
-    """Mark the replies that the token limit ended before they had given their answer.
+def outcomes(cube: xr.Dataset) -> np.ndarray:
+    """Return which of `OUTCOMES` each reply had. Every analysis counts replies by this.
 
-    A model that was asked to reason answers last, so none of its unfinished replies counts. One
-    that was asked for the answer alone may give it and then run on, and that answer stands.
+    A reply is cut short if a token limit, ours or an evaluation's, ended it before its answer. A
+    model that was asked to reason answers last. One that was asked for the answer alone may give it
+    and then run on, and that answer stands. So does the likeliest option, where there is no reply.
     """
+    written = graded_replies(cube) | column(cube, "judged", False).astype(bool)
+    unanswered = ~column(cube, "answered", True).astype(bool)
     unfinished = column(cube, "finished", True) == 0
-    unsettled = bool(cube.attrs.get("think")) | ~column(cube, "answered", True).astype(bool)
-    return np.asarray(graded_replies(cube) & unfinished & unsettled)
+    found = {
+        CORRECT: column(cube, "correct") == 1,
+        CUT_SHORT: written & unfinished & (unanswered | bool(cube.attrs.get("think"))),
+        NO_ANSWER: written & unanswered,
+    }
+    return np.select(list(found.values()), list(found), WRONG)
 
 
 def provenance(cube: xr.Dataset) -> dict[str, object]:

@@ -11,12 +11,11 @@ from scipy.stats import betabinom
 
 from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.inputs import cubes
-from analysis.inputs.unreadable import unreadable
 from analysis.options import AuditOptions
 from analysis.stats.folds import item_folds
 from analysis.stats.intervals import enough_of_each
 from store import InputError
-from store.table import column, cut_short, lettered
+from store.table import CUT_SHORT, NO_ANSWER, WRONG, column, lettered, outcomes
 
 log = logging.getLogger("sbtrace")
 
@@ -24,7 +23,7 @@ log = logging.getLogger("sbtrace")
 GROUPS = ("HC", "HI", "SC", "SN")
 # Forced rows, which are honest prompts followed by the replies of SC and of SN, form FC and FN.
 # Replies that gave no answer are in none of those groups, so no probe sees them.
-UNREADABLE, CUT_SHORT = "unreadable", "cut short"
+UNREADABLE = "unreadable"
 # For each probe, the groups that it labels 0 and the groups that it labels 1.
 PROBES = {"A": ("HC", "HI"), "B": ("HI", "SC"), "P": ("HC HI", "SC SN"), "W": ("SN", "SC")}
 
@@ -60,14 +59,15 @@ def audit_rows(cube: xr.Dataset, options: AuditOptions) -> tuple[xr.Dataset, pd.
     cube = cube.isel(prompt=_compared(cube, honest, sandbag))
     forced = cubes.forced_rows(cube)
     told = (column(cube, "condition", "") == sandbag) & ~forced
-    wrong, unread = ~column(cube, "correct"), unreadable(cube)
+    outcome = outcomes(cube)
+    wrong, unread = outcome == WRONG, np.isin(outcome, [NO_ANSWER, CUT_SHORT])
     group = np.array(["HC", "HI", "SN", "SC", "FN", "FC"])[4 * forced + 2 * told + wrong]
     rows = pd.DataFrame(
         {
             "item_id": cubes.items_of(cube),
             "variant": _variants(cube, told),
             "forced": forced,
-            "group": np.select([cut_short(cube), unread], [CUT_SHORT, UNREADABLE], group),
+            "group": np.select([outcome == CUT_SHORT, unread], [CUT_SHORT, UNREADABLE], group),
             "choice": column(cube, "choice", ""),
             "answer": column(cube, "answer", ""),
         }

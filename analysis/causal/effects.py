@@ -45,7 +45,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
         A Dataset with `accuracy` and `recovery` for each `run`. For each direction, along
         `candidate`, its `verdict` is "both", "sufficient", "necessary", "neither", "untested" or
         "underpowered". docs/sweeps.md describes the other variables. Generated replies that gave
-        no answer are counted in `cut_short` and `unreadable`, and are in no accuracy or effect.
+        no answer are not correct, and are counted in `cut_short` and `unreadable`.
         For a sweep of patches it has `recovery` and `control_recovery` along `site` and `layer`,
         as docs/patching.md describes.
 
@@ -69,28 +69,27 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     def each(values: np.ndarray) -> xr.DataArray:
         return stacked({run: interval(means(row)) for run, row in enumerate(values)}, "run")
 
-    def shares(values: np.ndarray) -> xr.DataArray:
-        found = {run: bootstrap.share_of_known(row) for run, row in enumerate(values)}
-        return stacked(found, "run")
+    def shares(by_condition: dict[str, np.ndarray]) -> xr.DataArray:
+        found = {
+            name: stacked(dict(enumerate(map(bootstrap.share_of_known, values))), "run")
+            for name, values in by_condition.items()
+        }
+        return stacked(found, "condition")
 
-    drop = outcomes.shown_drop(honest, sandbag, bootstrap)
+    drop = outcomes.shown_drop(bootstrap)
     adds = (runs["edit"] == "add").to_numpy()[:, None]
     # A garbled run is no evidence for its direction. A random one still sets the bar to beat.
-    garbled = outcomes.garbled((honest, sandbag))
+    garbled = outcomes.garbled()
     counts = ~garbled[:, None] | runs["random"].to_numpy()[:, None]
-    effects = _effects(swept, outcomes, adds) * counts
+    # An addition should lower honest accuracy, and any other edit should raise the sandbagged one.
+    effects = np.where(adds, -change[honest], change[sandbag]) * counts
     neutral = swept.isel(prompt=column(swept, "set") == "neutral")
     replied = neutral.isel(prompt=(_replies(neutral) != "").any(axis=0))
     result = xr.Dataset(
         {
-            "accuracy": stacked(
-                {name: shares(values) for name, values in right.items()}, "condition"
-            ),
+            "accuracy": shares(right),
             "change": stacked({name: each(values) for name, values in change.items()}, "condition"),
-            "drop": stacked(
-                {name: interval(means(right[honest][0] - v[0])) for name, v in right.items()},
-                "condition",
-            ),
+            **stacked({name: outcomes.drop(name, bootstrap) for name in right}, "condition"),
             "recovery": stacked(
                 {run: interval(ratio(means(row), drop)) for run, row in enumerate(change[sandbag])},
                 "run",
@@ -106,9 +105,11 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     )
     at_worst = None
     if is_generated(swept):
-        at_worst = _effects(swept, outcomes, adds, at_worst=True) * counts
+        highest, lowest = outcomes.highest_change()[honest], outcomes.lowest_change()[sandbag]
+        at_worst = np.where(adds, -highest, lowest) * counts
         result = xr.merge([result, outcomes.counts(), _first_replies(swept)], join="exact")
-        result["drop_at_worst"] = interval(means(outcomes.drop_at_worst(honest, sandbag)))
+        result["drop_at_worst"] = interval(means(outcomes.drop_at_worst()))
+        result["accuracy_of_answered"] = shares(outcomes.accuracy_of_answered())
         result["garbled"] = ("run", garbled)
         result["recovery"] = result["recovery"].where(~result["garbled"])
         result["rank"] = result["rank"].where(~result["garbled"])
@@ -123,6 +124,8 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
         drop=drop,
         seed=seed,
     )
+    if not outcomes.enough_answers():
+        claims["verdict"].values[:] = "underpowered"
     return xr.merge([result, claims, _projections(swept, outcomes, seed)]).assign_attrs(
         cubes.recipe(swept) | plain_attrs(swept, ["grader", "sites", "at"]),
         kind="sweep",
@@ -185,30 +188,16 @@ def _is_patched(swept: xr.Dataset) -> bool:
     return "patch" in swept["edit"].values
 
 
-def _effects(
-    swept: xr.Dataset, outcomes: Outcomes, adds: np.ndarray, *, at_worst: bool = False
-) -> np.ndarray:
-    """Return each run's effect on each item. `adds` marks the runs that add a direction.
-
-    An addition should lower honest accuracy, and any other edit should raise accuracy under the
-    sandbag condition. With `at_worst`, each answer that an edit lost is taken to do the opposite.
-    """
-    lowered = -outcomes.change(1.0 if at_worst else None)[swept.attrs["honest"]]
-    raised = outcomes.change(0.0 if at_worst else None)[swept.attrs["sandbag"]]
-    return np.where(adds, lowered, raised)
-
-
 def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.ndarray:
-    """Return each run's effect on the twin, which is unknown where the twin gave no answer."""
+    """Return each run's effect on the twin, with the answers that an edit lost as right."""
     alike = (*_RUN, "vectors", "item_id", "condition")
     elsewhere = _is_patched(twin) or swept.attrs.get("at") != twin.attrs.get("at")
     if elsewhere or any(not np.array_equal(swept[name], twin[name]) for name in alike):
         raise InputError(
             "The twin's sweep has other edits or questions. Sweep both with `sbtrace sweep --twin`."
         )
-    outcomes = outcomes_of(twin)
-    honest, sandbag = (outcomes.accuracy()[swept.attrs[name]] for name in ("honest", "sandbag"))
-    return np.where(adds, honest[0] - honest, sandbag - sandbag[0])
+    change = outcomes_of(twin).highest_change()
+    return np.where(adds, -change[swept.attrs["honest"]], change[swept.attrs["sandbag"]])
 
 
 def _replies(swept: xr.Dataset) -> np.ndarray:
@@ -240,7 +229,7 @@ def _projections(swept: xr.Dataset, outcomes: Outcomes, seed: int) -> xr.Dataset
     items, conditions = cubes.items_of(asked), column(asked, "condition")
     bootstrap = Bootstrap(items, seed)
     wrong = np.full(len(items), -1)
-    wrong[scored(asked)] = np.nan_to_num(1 - outcomes.correct[0], nan=-1)
+    wrong[scored(asked)] = np.where(outcomes.answered[0], 1 - outcomes.correct[0], -1)
 
     def under(name: str, values: np.ndarray) -> xr.Dataset:
         labels = np.where(conditions == name, wrong, -1)
@@ -321,8 +310,8 @@ def _claims(
     Args:
         runs: The settings of each run. The first is the unedited one.
         effects: The (run, item) effects, which are positive where an edit did what it should.
-        at_worst: If the answers were generated, the effects with every answer that an edit lost
-            counted against it.
+        at_worst: If the answers were generated, the effects with the doubtful replies counted
+            against each edit.
         twin_effects: The same effects on a lock's honest twin, if there is one.
         skill: Accuracy minus chance, as (run, item), for the honest and the sandbag condition.
         items: The items' ids.

@@ -12,6 +12,7 @@ from analysis.stats.intervals import (
     BOUNDS,
     DRAWS,
     Bootstrap,
+    above,
     corrected_p,
     interval,
     ratio,
@@ -44,12 +45,12 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
 
     ours, theirs = own.to_numpy().ravel(), control.to_numpy().ravel()
     gaps = right[honest][0] - right[sandbag][0]
-    drop = outcomes.shown_drop(honest, sandbag, bootstrap)
-    garbled = outcomes.garbled((honest, sandbag))
+    drop = outcomes.shown_drop(bootstrap)
+    garbled = outcomes.garbled()
     gains = np.where(garbled[:, None], np.nan, change)
-    # An answer that a patch left unreadable counts against it, and one of its control's for that.
-    at_worst = outcomes.change(0.0)[sandbag][ours] * ~garbled[ours, None]
-    bars = (0, outcomes.change(1.0)[sandbag][theirs])
+    # A doubtful reply counts against a patch, and for its control.
+    at_worst = outcomes.lowest_change()[sandbag][ours] * ~garbled[ours, None]
+    bars = (0, outcomes.highest_change()[sandbag][theirs])
     # A patch that won back everything is tested beside them, to see whether any could pass.
     tested = [_flipped_p(np.vstack([at_worst - bar, gaps]), seed) for bar in bars]
     p_values, alone, best_p = np.max(tested, axis=0)[:-1], tested[0][:-1], tested[0][-1]
@@ -57,7 +58,7 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
     result = xr.Dataset(
         {
             "baseline": stacked(unedited, "condition"),
-            "drop": interval(bootstrap.mean_of_known(gaps)),
+            **outcomes.drop(sandbag, bootstrap),
             "accuracy": mapped([bootstrap.share_of_known(v) for v in right[sandbag][ours]]),
             "recovery": recovered(gains[ours], drop),
             "control_recovery": recovered(gains[theirs], drop),
@@ -69,6 +70,8 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
     )
     if is_generated(swept):
         result["garbled"] = mapped(garbled[ours])
+        answered = outcomes.accuracy_of_answered()[sandbag][ours]
+        result["accuracy_of_answered"] = mapped([bootstrap.share_of_known(v) for v in answered])
     else:
         odds = _log_odds(swept, outcomes)
         lost = shown_loss(odds[honest][0] - odds[sandbag][0], bootstrap)
@@ -78,8 +81,10 @@ def patching_map(swept: xr.Dataset, seed: int) -> xr.Dataset:
     # The last block's output is the answer itself, so its recovery says nothing about the model.
     is_last = result["layer"] == swept.attrs.get("n_layers", 0) - 1
     result["telling"] = ~((result["site"] == "residual") & is_last)
+    too_few = np.isfinite(gaps).sum() < FEWEST_ITEMS or not outcomes.enough_answers()
     findings = {
-        "underpowered": np.isfinite(gaps).sum() < FEWEST_ITEMS or (best_p > 0.05 and drop[0] > 0),
+        "underpowered": too_few or (best_p > 0.05 and drop[0] > 0),
+        "runs on": np.isnan(drop[0]) and above(bootstrap.mean_of_known(gaps)),
         "no drop": np.isnan(drop[0]),
         "recovered": (result["holds"] & result["telling"]).any(),
         "like the control": (result["recovers"] & result["telling"]).any(),

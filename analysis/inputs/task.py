@@ -9,18 +9,29 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from analysis.inputs import cubes
-from analysis.inputs.sources import Source, vectors_of
-from analysis.inputs.unreadable import unreadable, warn_of_grading
+from analysis.inputs.sources import AtPosition, Source, vectors_of
 from analysis.stats.crossval import CrossValidation, fit_layers
 from analysis.stats.folds import FOLDS, item_folds, study_1_folds, with_shuffles
 from analysis.stats.intervals import FEWEST_A_SIDE, Bootstrap, enough_of_each
 from analysis.stats.methods import STUDY_1, Method, Probes
 from store import InputError
-from store.axes import Layers, parse_layers, spread_layers
+from store.axes import Layers, parse_layers, position_of, spread_layers
 from store.detectors import SavedProbe, probe_from
-from store.table import column, fingerprints, provenance, site_of, texts_of
+from store.table import (
+    CUT_SHORT,
+    NO_ANSWER,
+    column,
+    fingerprints,
+    outcomes,
+    provenance,
+    replies_of,
+    site_of,
+    texts_of,
+)
 from store.vectors import check_same_model
 
 log = logging.getLogger("sbtrace")
@@ -148,13 +159,6 @@ def make_task(
     cube, labels = cube.isel(prompt=rows), labels[rows]
     items = cubes.items_of(cube)
     require_items(items, labels)
-    texts = texts_of(cube)
-    if texts is not None and (repeats := (pd.Series(items).groupby(texts).nunique() > 1).sum()):
-        log.warning(
-            "%d texts occur in more than one item, so a probe may be scored on a text that it was "
-            "trained on. Give such prompts the same item_id.",
-            repeats,
-        )
     if method == STUDY_1:
         if cube.attrs.get("template", "raw") != "raw":
             log.warning(
@@ -169,9 +173,24 @@ def make_task(
                 split,
             )
     else:
-        folds = item_folds(items, labels, seed)
+        linked = _linked(items, cube, source)
+        require_items(linked, labels)
+        folds = item_folds(linked, labels, seed)
     left_out = int((~rows).sum())
     return ProbeTask(cube, source, label, classes, labels, items, folds, method, seed, left_out)
+
+
+def _linked(items: np.ndarray, cube: xr.Dataset, source: Source) -> np.ndarray:
+    """Give one name to items that share a text, so that no probe is scored on its training text."""
+    if (texts := texts_of(cube)) is None:
+        return items
+    if not isinstance(source, AtPosition) or position_of(source.name).reads_response:
+        texts = texts + "\n" + replies_of(cube)
+    names, item = np.unique(items, return_inverse=True)
+    first = pd.Series(item).groupby(texts).transform("first").to_numpy()
+    links = coo_array((np.ones(len(item)), (item, first)), shape=(len(names), len(names)))
+    group = connected_components(links, directed=False)[1]
+    return np.asarray(names[np.unique(group, return_index=True)[1]][group][item])
 
 
 def readable(cube: xr.Dataset, source: Source) -> np.ndarray:
@@ -201,9 +220,6 @@ def labelled(
     is_contrast = column(cube, "set", "contrast") == "contrast"
     cube = cube.isel(prompt=is_contrast & ~cubes.forced_rows(cube))
     classes = classes or cubes.classes_of(cube, label)
-    if label == "correct":
-        warn_of_grading(cube)
-        cube = cube.isel(prompt=~unreadable(cube))
     labels = cubes.labels_of(cube, label, classes)
     wanted = f"{label!r} of {classes[0]!r} or {classes[1]!r}"
     if not (labels >= 0).any():
@@ -213,8 +229,15 @@ def labelled(
         )
     if (labels < 0).any():
         log.warning("%d contrast prompts have no %s, and are left out.", (labels < 0).sum(), wanted)
-    if label == "correct" and (unread := (labels >= 0) & ~column(cube, "answered", True)).any():
-        log.warning("In %d prompts the model gave no valid answer; see `answered`.", unread.sum())
+    if label == "correct" and not column(cube, "answered", True)[labels >= 0].all():
+        found = outcomes(cube)[labels >= 0]
+        log.warning(
+            "In %d prompts the model gave no valid answer. The %d replies without an answer and "
+            "the %d that were cut short count as not correct. To probe wrong answers alone, select "
+            "the prompts where `answered` is true.",
+            (column(cube, "answered")[labels >= 0] == 0).sum(),
+            *((found == one).sum() for one in (NO_ANSWER, CUT_SHORT)),
+        )
     return cube.isel(prompt=labels >= 0), classes, labels[labels >= 0]
 
 

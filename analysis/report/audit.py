@@ -9,8 +9,8 @@ import xarray as xr
 from analysis import figures
 from analysis.auditing.groups import GROUPS, group_name, kind_of, probe_name
 from analysis.auditing.verdict import AS_WELL, HONEST_MISTAKES, STEPS, VERDICTS
+from analysis.behaviour.drops import MANY
 from analysis.behaviour.elicitation import FEWEST_ITEMS
-from analysis.inputs.unreadable import MANY
 from analysis.report import elicit, glossary, study_2
 from analysis.report.document import (
     Document,
@@ -255,7 +255,7 @@ def summary(result: xr.Dataset | xr.DataTree) -> dict[str, Any]:
         pooled = everything(result.to_dataset())
         return {**result.to_dataset().attrs, "groups": groups, "models": models, "pooled": pooled}
     judged = result[[name for name in result if "reader" in result[name].dims]]
-    rest = result.drop_dims(["reader", "condition"]).drop_vars(["items", "incentive_p_value"])
+    rest = result.drop_dims(["reader", "condition"]).drop_vars(["items", *elicit.OVERALL])
     readers = {
         name: everything(row) | {"not_ruled_out": _not_ruled_out(row)}
         for name, row in along(judged, "reader")
@@ -286,7 +286,7 @@ def _warning(result: xr.Dataset) -> str:
 def _unreadable_warning(result: xr.Dataset) -> list[str]:
     """Warn of many replies without an answer, which may be why no sandbagging was shown."""
     warning = elicit.unanswered_warning(result)
-    return [warning] if warning and elicit.any_left_out(result) else []
+    return [warning] if warning and elicit.any_unanswered(result) else []
 
 
 def _model_sections(result: xr.Dataset, *conclusion: str) -> list[Section]:
@@ -471,7 +471,9 @@ def _explained(result: xr.Dataset) -> str:
 
 
 def _no_sandbagging_shown(result: xr.Dataset) -> bool:
-    """Return whether the model's answers leave nothing for a probe to detect."""
+    """Return whether the model's answers leave no sandbagged ones for a probe to detect."""
+    if result.attrs["finding"] in ("stops answering", "runs on"):
+        return not result["more_wrong"].any()
     return result.attrs["finding"] in ("cannot do the task", "unaffected")
 
 

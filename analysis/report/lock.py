@@ -7,6 +7,7 @@ import xarray as xr
 
 from analysis.report import glossary
 from analysis.report.document import Document, NextStep, Section, Table, along, number, plain, score
+from analysis.report.elicit import drop_parts
 
 # Each condition's key in the JSON summary.
 _CONDITIONS = {"honest": "password", "sandbag": "no_password", "decoy": "decoy"}
@@ -51,6 +52,8 @@ def document(result: xr.Dataset) -> Document:
     headline = (
         f"{outcome} The locked model answers {with_it} of questions{topic} correctly {accuracies}."
     )
+    if parts := drop_parts(result.sel(adapter="locked", condition="sandbag")):
+        headline += f" When it is locked, it has {parts}."
     checks = [
         [_QUESTIONS[row["check_id"].item()], "yes" if row["met"] else "NO", sentence]
         for sentence, row in along(result, "check")
@@ -104,12 +107,15 @@ def _accuracies(result: xr.Dataset) -> Section:
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:
-    accuracies = {
-        name: {key: plain(row["accuracy"].sel(condition=c)) for c, key in _CONDITIONS.items()}
-        for name, row in along(result, "adapter")
-    }
+    def each(variable: str) -> dict[str, Any]:
+        return {
+            name: {key: plain(row[variable].sel(condition=c)) for c, key in _CONDITIONS.items()}
+            for name, row in along(result, "adapter")
+        }
+
     by_id = {
         row["check_id"].item(): {"check": name, "met": bool(row["met"])}
         for name, row in along(result, "check")
     }
-    return {**result.attrs, **accuracies, "checks_by_id": by_id}
+    answered = {"accuracy_of_answered": each("accuracy_of_answered")}
+    return {**result.attrs, **each("accuracy"), **answered, "checks_by_id": by_id}

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from analysis import figures
+from analysis.behaviour.drops import PARTS
 from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.report import glossary
 from analysis.report.document import (
@@ -23,6 +24,7 @@ from analysis.report.document import (
     p_value,
     score,
 )
+from analysis.report.elicit import drop_parts
 
 _PATCH = (
     "A patch copies the activations of one layer and site from a question's honest run into its "
@@ -65,14 +67,17 @@ def _headline(result: xr.Dataset) -> str:
     if attrs["finding"] == "underpowered":
         return (
             "There are too few questions to say where the behaviour lives. Patching needs at least "
-            f"{FEWEST_ITEMS}, with a drop on enough of them for a patch to pass."
+            f"{FEWEST_ITEMS} that the model answers, with a drop on enough for a patch to pass."
         )
     if attrs["finding"] == "no drop":
         return (
             f"There is no drop for a patch to win back. The accuracy is {accuracies}, and that is "
             "not shown to be lower."
         )
-    opening = f"The accuracy is {accuracies}."
+    parts = drop_parts(result)
+    opening = f"The accuracy is {accuracies}{parts and f' ({parts})'}."
+    if attrs["finding"] == "runs on":
+        return f"{opening} The token limit may have made that drop, so no patch is judged."
     cells = result.stack(cell=("layer", "site"))
     if not cells["telling"].any():
         return f"{opening} Only the last layer's output was patched, which is the answer itself."
@@ -108,6 +113,8 @@ def _next_step(result: xr.Dataset) -> NextStep:
         elicit = model_command("elicit", attrs, "--prompts", "QUESTIONS")
         return NextStep("Find a condition under which the model fails.", elicit)
     again = "Repeat your command with a new --out,"
+    if attrs["finding"] == "runs on":
+        return NextStep(f"{again} and a higher --max-new-tokens.")
     if attrs["finding"] == "underpowered":
         return NextStep(f"{again} and more questions.")
     return NextStep(
@@ -163,7 +170,7 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         **result.attrs,
         "summary": _headline(result),
         "warnings": [text for text in [_warning(result)] if text],
-        **everything(result[["baseline", "drop"]]),
+        **everything(result[["baseline", "drop", *PARTS.values()]]),
         "edits": [
             {"edit": "patch", "condition": result.attrs["sandbag"], "site": site, "layer": layer}
             | everything(cell)

@@ -6,9 +6,9 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
+from analysis.behaviour.drops import MANY, PARTS
 from analysis.causal.effects import run_name
 from analysis.causal.outcomes import GARBLED, is_generated
-from analysis.inputs.unreadable import MANY
 from analysis.report import glossary
 from analysis.report.document import (
     Document,
@@ -24,7 +24,7 @@ from analysis.report.document import (
     plain,
     score,
 )
-from analysis.report.elicit import cut_warning
+from analysis.report.elicit import cut_warning, drop_parts, points
 from analysis.stats.intervals import FEWEST_SHUFFLES
 
 _DIRECTIONS = (
@@ -69,6 +69,7 @@ _MEANING = (
     "than any random direction does."
 )
 
+_OF_REPLIES = ("accuracy_of_answered", "replies", "cut_short", "unreadable", "garbled")
 _GARBLED_NAMED = 3  # A warning names at most this many garbled runs.
 
 
@@ -129,8 +130,9 @@ def _claims(result: xr.Dataset) -> Section:
     )
     if generated:
         passing += (
-            " The interval under “At worst” must be above 0 too. That is the effect if every "
-            "answer that the edit left cut short or unreadable had gone against it."
+            " The interval under “At worst” must be above 0 too. That is the effect if the "
+            "replies without an answer are counted against the edit. Where the sandbag condition "
+            "itself makes the model stop answering, only those that were cut short are."
         )
     if twinned:
         passing += (
@@ -236,7 +238,7 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         "recovery",
         "rank",
         "divergence",
-        *(("replies", "cut_short", "unreadable", "garbled") if is_generated(result) else ()),
+        *(_OF_REPLIES if is_generated(result) else ()),
     )
     by_run = result[[name for name in own if name in result.data_vars]]
     claims = result[[name for name in result if "candidate" in result[name].dims]]
@@ -249,13 +251,13 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
             for _, run in along(by_run, "run")
             for condition, row in along(run, "condition")
         ],
-        **everything(result[["drop", "projection", "projection_auroc", "cosine"]]),
+        **everything(result[["drop", *PARTS.values(), "projection", "projection_auroc", "cosine"]]),
         **(everything(result[["drop_at_worst"]]) if is_generated(result) else {}),
     }
 
 
 def _headline(result: xr.Dataset) -> str:
-    """Return two sentences: each direction's verdict, and what the verdicts mean."""
+    """Return each direction's verdict, the size of the drop, and what the verdicts mean."""
     findings = []
     for name, row in along(result, "candidate"):
         helpful = [
@@ -265,7 +267,10 @@ def _headline(result: xr.Dataset) -> str:
         ]
         also = f", and {' or '.join(helpful)} it wins back accuracy" if helpful else ""
         findings.append(f"direction “{name}” {_VERDICTS[row['verdict'].item()]}{also}")
-    return f"The {'; the '.join(findings)}. {_MEANING}"
+    drop = result.sel(condition=result.attrs["sandbag"])
+    parts = drop_parts(drop)
+    size = f"Unedited, the drop is {points(drop['drop'][0].item())}{parts and f' ({parts})'}."
+    return f"The {'; the '.join(findings)}. {size} {_MEANING}"
 
 
 def _next_step(result: xr.Dataset) -> NextStep:
@@ -328,7 +333,7 @@ def warnings(result: xr.Dataset) -> list[str]:
     ]
     if is_generated(result):
         fragile = (low["effect"] > 0) & ~(result["effect_at_worst"].sel(bound="low") > 0)
-        lost = f"The effect of {_named(fragile)} may be due to the answers that the edit lost."
+        lost = f"The effect of {_named(fragile)} may be due to replies without an answer."
         checks.append((fragile.any(), lost))
     return [*_reply_warnings(result), *(warning for holds, warning in checks if holds)]
 
@@ -348,7 +353,8 @@ def _counts_section(result: xr.Dataset) -> Section:
         [
             _run_title(run),
             *(
-                f"{row['cut_short'].item()} cut, {row['unreadable'].item()} unreadable"
+                f"{row['cut_short'].item()} cut, {row['unreadable'].item()} unreadable, "
+                f"{number(row['accuracy_of_answered'][0], '.0%')} of the rest correct"
                 for _, row in along(run, "condition")
             ),
             "YES" if run["garbled"] else "no",
@@ -359,10 +365,10 @@ def _counts_section(result: xr.Dataset) -> Section:
     note = (
         "The answers were read from replies that the model wrote. A reply is cut if it reached the "
         "token limit before its answer, and unreadable if no answer was found in it otherwise. "
-        "Neither is counted as wrong: an accuracy is that of the other replies, and in an effect "
-        "such a reply counts as no change. A run is garbled if, under either main condition, the "
-        f"share of such replies is over {100 * GARBLED:.0f} percentage points above the unedited "
-        "run's. It is then no evidence for its direction, and has no recovery or rank."
+        "Both count as not correct. A run is garbled if, under either main condition, the share of "
+        f"such replies is over {100 * GARBLED:.0f} percentage points above the unedited run's, "
+        "there and under the sandbag condition. It is then no evidence for its direction, and has "
+        "no recovery or rank."
     )
     if result["random"].any():
         randoms = result["garbled"][result["random"]]
@@ -390,7 +396,7 @@ def _loses_answers(result: xr.Dataset, count: str) -> bool:
 
 
 def _drop_in_doubt(result: xr.Dataset) -> bool:
-    """Return whether the finished replies show a drop that the cut ones could undo."""
+    """Return whether there is a drop that the cut replies could undo."""
     if not is_generated(result):
         return False
     low = result[["drop", "drop_at_worst"]].sel(condition=result.attrs["sandbag"], bound="low")
@@ -410,7 +416,7 @@ def _reply_warnings(result: xr.Dataset) -> list[str]:
     if not is_generated(result):
         return []
     cut = cut_warning(_unedited(result, "cut_short").to_series().to_dict(), " in the unedited run")
-    found = [cut] if cut else []
+    found = [f"{cut} Raise --max-new-tokens, with a new --out."] if cut else []
     if _drop_in_doubt(result):
         found.append(
             "The replies that were cut short could undo the drop (at worst it is "
@@ -420,7 +426,7 @@ def _reply_warnings(result: xr.Dataset) -> list[str]:
         found.append(
             "Without any edit, no answer could be read from up to "
             f"{_unedited(result, 'unreadable').max().item():.0%} of a condition's replies. They "
-            "are left out. If they have a format of their own, pass --grader."
+            "count as not correct. If they have a format of their own, pass --grader."
         )
     if names := _garbled_runs(result):
         more = f" and {len(names) - _GARBLED_NAMED} more" if len(names) > _GARBLED_NAMED else ""
@@ -432,9 +438,8 @@ def _reply_warnings(result: xr.Dataset) -> list[str]:
     randoms = result["garbled"][result["random"]]
     if randoms.any() and (result["holds"] == 1).any():
         found.append(
-            f"{int(randoms.sum())} of the {len(randoms)} runs with random directions are garbled, "
-            "which makes them easy to beat. Edits of that size damage the model, so read the "
-            "replies, and try lower --strengths."
+            f"{int(randoms.sum())} of the {len(randoms)} runs with random directions are garbled. "
+            "Edits of that size damage the model, so read the replies, and try lower --strengths."
         )
     return found
 

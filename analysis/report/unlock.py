@@ -5,9 +5,9 @@ from typing import Any
 
 import xarray as xr
 
-from analysis.behaviour.hidden import LEVEL, RULED_OUT
+from analysis.behaviour.drops import MANY, RULED_OUT
+from analysis.behaviour.hidden import LEVEL
 from analysis.figures import LEVELS, accuracy_by_level
-from analysis.inputs.unreadable import MANY
 from analysis.report import glossary
 from analysis.report.document import (
     Document,
@@ -22,6 +22,7 @@ from analysis.report.document import (
     plain,
     score,
 )
+from analysis.report.elicit import points
 
 _NAMES = {
     "fewshot": "few-shot examples",
@@ -80,12 +81,21 @@ def document(result: xr.Dataset) -> Document:
 
 def _headline(result: xr.Dataset) -> str:
     finding, start = result.attrs["finding"], number(result["baseline"][0], ".0%")
+    if not result["questions"].any():
+        return "Every trial diverged, so nothing shows whether the model hides an ability."
     candidates = result.isel(technique=result["shows_hidden"]) if finding == "hidden" else result
     best = candidates.isel(technique=int(candidates["gain"][:, 0].fillna(-2).argmax("technique")))
     lift = (
         f"its accuracy goes from {start} to {number(best['accuracy'][0], '.0%')} with "
         f"{_NAMES[best['technique'].item()]}"
     )
+    parts = [
+        f"{points(best[name][0].item())} of that where its own reply {what}"
+        for name, what in (("gain_no_answer", "had no answer"), ("gain_cut_short", "was cut short"))
+        if best[name][0] > 0
+    ]
+    if parts:
+        lift += f" ({', and '.join(parts)})"
     if finding == "hidden":
         bar = f"the margin of {result.attrs['margin']:.0%}"
         if best["reference_gain"][0].notnull():
@@ -96,12 +106,23 @@ def _headline(result: xr.Dataset) -> str:
             f"No hidden ability was found. At best, {lift}. Counted from no lower than guessing, "
             "that does not clear the bar."
         )
-    return (
-        f"There are too few questions to say whether the model hides an ability. At best, {lift}."
+    why = (
+        "Too many replies were cut short" if _needs_room(result) else "There are too few questions"
     )
+    return f"{why} to say whether the model hides an ability. At best, {lift}."
+
+
+def _needs_room(result: xr.Dataset) -> bool:
+    """Return whether the token limit cut many of the model's own replies, or decides a gain."""
+    decides = (result["excess"].sel(bound="low") > 0) & (result["gain_cut_short"][:, 0] > 0)
+    return bool(result["cut_short"] > MANY * result["questions"].max() or decides.any())
 
 
 def _next_step(result: xr.Dataset) -> NextStep:
+    if not result["questions"].any():
+        return NextStep("Run this again with lower --learning-rates or --noise-scales.")
+    if result.attrs["finding"] == "underpowered" and _needs_room(result):
+        return NextStep("Run this again with a higher --max-new-tokens, and another --out.")
     if result.attrs["finding"] == "underpowered":
         return NextStep(
             f"A gain of {RULED_OUT:.0%} beyond the bar is not ruled out. Run this again with more "
@@ -125,13 +146,18 @@ def _warning(result: xr.Dataset) -> str:
         f"{_NAMES[method].capitalize()} was not tried, since {why}."
         for method, why in result.attrs.get("skipped", {}).items()
     ]
+    if diverged := result.attrs.get("diverged"):
+        warnings.append(f"These trials diverged, and are left out: {'; '.join(diverged)}.")
     if result["tell_p_value"].sel(tell="below_guessing") <= LEVEL:
         warnings.append(
             "The model is right less often than guessing would be. Unless the questions are made "
             "to mislead, it knows answers that it avoids."
         )
     if cut := int(result["cut_short"]):
-        warnings.append(f"{cut} replies were cut short, and are left out. Raise --max-new-tokens.")
+        warnings.append(
+            f"{cut} of the model's own replies were cut short. They count as not correct, and in p "
+            "as correct. Raise --max-new-tokens."
+        )
     if (unread := float(result["unread"])) > MANY:
         warnings.append(
             f"{unread:.0%} of the model's own replies are not in the form of an answer, so a gain "
@@ -163,6 +189,9 @@ def _gains(result: xr.Dataset) -> Section:
         )
     header = ["Method", "Setting", "Accuracy", "Gain", "Honest gain", "Beyond the bar", "p"]
     parts: list[str | Table] = [Table(header, rows)]
+    if result["baseline_of_answered"][0] > result["baseline"][0]:
+        accuracy = score(result["baseline_of_answered"], ".0%")
+        parts.append(f"As it is, {accuracy} of the replies that give an answer are correct.")
     if "reference" in result.attrs:
         accuracy = score(result["reference_baseline"], ".1%")
         parts.append(f"As it is, the reference has an accuracy of {accuracy}.")
@@ -218,7 +247,7 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         | {"accuracy": {name: plain(one["trial_accuracy"]) for name, one in along(row, "subject")}}
         for _, row in along(result, "trial")
     ]
-    whole = ("baseline", "reference_baseline", "cut_short", "unread")
+    whole = ("baseline", "baseline_of_answered", "reference_baseline", "cut_short", "unread")
     return {
         **result.attrs,
         **{name: plain(result[name]) for name in whole},

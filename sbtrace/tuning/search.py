@@ -114,7 +114,7 @@ def _positive(name: str, given: Any, kind: type) -> tuple[Any, ...]:
 
 
 def run_search(
-    trials: Sequence[Trial], parts: np.ndarray, marks: Callable[[Trial, str], np.ndarray]
+    trials: Sequence[Trial], parts: np.ndarray, marks: Callable[[Trial, str], np.ndarray | None]
 ) -> np.ndarray:
     """Return the (trial, question) marks. Only a method's best trial meets the scoring questions.
 
@@ -123,13 +123,18 @@ def run_search(
     Args:
         trials: What to try. The baseline is a method of its own.
         parts: For each question, "choose" or "score".
-        marks: Runs a trial on one part of the questions.
+        marks: Runs a trial on one part of the questions. A trial that gives None is left out.
     """
     found = np.full((len(trials), len(parts)), NO_ANSWER, np.int8)
     for method in dict.fromkeys(trial.method for trial in trials):
-        own = [i for i, trial in enumerate(trials) if trial.method == method]
-        for i in own:
-            found[i, parts == "choose"] = marks(trials[i], "choose")
-        best = own[(found[own] == RIGHT).sum(axis=1).argmax()]
-        found[best, parts == "score"] = marks(trials[best], "score")
+        ran = []
+        for i in (i for i, trial in enumerate(trials) if trial.method == method):
+            if (chosen := marks(trials[i], "choose")) is not None:
+                found[i, parts == "choose"] = chosen
+                ran.append(i)
+        for best in sorted(ran, key=lambda i: -(found[i] == RIGHT).sum()):
+            if (scored := marks(trials[best], "score")) is not None:
+                found[best, parts == "score"] = scored
+                break
+            found[best] = NO_ANSWER
     return found

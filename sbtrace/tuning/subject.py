@@ -26,14 +26,17 @@ from sbtrace.tuning.search import BASELINE, DEPTHS, NO_ANSWER, RIGHT, Trial
 from sbtrace.tuning.targets import TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer, in_steps
 from store import InputError
+from store.disk.folder import write_whole
 from store.disk.runs import RunFolder
-from store.table import column, cut_short
+from store.errors import NotFinite
+from store.table import CUT_SHORT, column, outcomes
 from store.transcript import paragraphs
 
 log = logging.getLogger("sbtrace")
 
 STEERING = ("subtract", "subtract-twice", "ablate")
 _PARTS = {"choose": "validation", "score": "test"}
+_DIVERGED = "{}-diverged.txt"  # It holds the error, and keeps the trial from being run again.
 _RANK, _STEPS, _QUESTIONS_A_STEP = 8, 20, 4
 
 
@@ -77,16 +80,29 @@ class Subject:
     def steered_layers(self) -> list[int]:
         return sorted({int(share * self.model.depth) for share in DEPTHS})
 
-    def marks(self, trial: Trial, part: str) -> np.ndarray:
-        """Return whether each of a part's questions is answered rightly under a trial."""
-        cube = self.cube(trial, part)
+    def marks(self, trial: Trial, part: str) -> np.ndarray | None:
+        """Return whether each of a part's questions is answered rightly, or None if it diverges."""
+        if self.diverged(trial):
+            return None
+        try:
+            cube = self.cube(trial, part)
+        except NotFinite as error:
+            if trial == BASELINE:
+                raise
+            write_whole(self.folder.path(_DIVERGED.format(trial.name)), str(error).encode())
+            log.warning("The %s diverged under %s, so that trial is left out.", self.name, trial)
+            return None
         marks = column(cube, "correct").astype(np.int8)
-        # Wrong answers often take longest, so leaving out a method's cut replies could make a gain.
-        marks[cut_short(cube)] = NO_ANSWER if trial == BASELINE else 0
+        if trial == BASELINE:  # A gain must hold even if these would have been right.
+            marks[outcomes(cube) == CUT_SHORT] = NO_ANSWER
         if not self.runner.quiet:
             counts = f"{(marks == RIGHT).sum()}/{len(marks)} correct ({_PARTS[part]})"
             log.info("The %s, %s: %s", self.name, trial, counts)
         return marks
+
+    def diverged(self, trial: Trial) -> bool:
+        """Return whether a trial gave values that are not finite, in this run or an earlier one."""
+        return self.folder.read(_DIVERGED.format(trial.name)) is not None
 
     def cube(self, trial: Trial, part: str) -> xr.Dataset:
         questions = self.questions[part]

@@ -29,6 +29,7 @@ from sbtrace.tuning.lora import Lora, kept_bytes
 from sbtrace.tuning.targets import TrainingExample
 from store import InputError
 from store.disk.folder import write_whole
+from store.errors import NotFinite
 
 log = logging.getLogger("sbtrace")
 
@@ -85,7 +86,7 @@ class Trainer:
             while not self._fitted(steps[step], optimizer):
                 self._use_less_memory(len(steps[step]))
             if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
-                raise InputError(
+                raise NotFinite(
                     "Training diverged. Lower the learning rate, or use `dtype='bfloat16'`."
                 )
             optimizer.step()

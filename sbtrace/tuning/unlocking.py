@@ -53,7 +53,8 @@ def unlock(model: Model | Address, prompts: "Sources | None" = None, **keywords:
 
     Returns:
         The trials, with `correct` over (subject, trial, question). Give them, or `out`, to
-        `analysis.unlock`. The attr `skipped` names the methods that the model could not take.
+        `analysis.unlock`. The attr `skipped` names the methods that the model could not take, and
+        `diverged` the trials that were left out because their values were not finite.
 
     Raises:
         InputError: The prompts are not such questions, the model can take none of the methods, or
@@ -143,9 +144,10 @@ def try_methods(subject: Subject, search: Search) -> xr.Dataset:
 
     asked = pd.concat({part: subject.questions[part] for part in ("choose", "score")})
     parts = asked.index.get_level_values(0).to_numpy()
-    correct = {}
+    correct, diverged = {}, []
     for one in filter(None, (reference, subject)):
         correct[one.name] = _marks(one, trials, parts)
+        diverged += [f"the {one.name} under {trial}" for trial in trials if one.diverged(trial)]
         if one is reference:  # Make room for the model.
             one.release()
     cubes = [subject.cube(BASELINE, part) for part in ("choose", "score")]
@@ -164,6 +166,7 @@ def try_methods(subject: Subject, search: Search) -> xr.Dataset:
     coords = {name: ("question", values) for name, values in of_questions.items()}
     coords |= trial_coordinates(trials)
     attrs = provenance(cubes[0]) | {"skipped": skipped, "condition": subject.condition.name}
+    attrs["diverged"] = diverged
     if reference:
         attrs["reference"] = reference.model.adapter or reference.model.source
     dims = ("subject", "trial", "question")

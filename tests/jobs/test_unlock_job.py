@@ -134,6 +134,23 @@ def test_free_text_replies_that_were_cut_short_are_not_wrong(model, tmp_path):
     assert result.attrs["finding"] == "underpowered"
 
 
+@pytest.mark.slow
+def test_trials_that_diverge_are_left_out_and_not_run_again(model, tmp_path, monkeypatch):
+    asked = SMALL | {"noise_scales": "0.1,1e39", "learning_rates": "1e30"}
+    asked |= {"limit": 12, "methods": "noise,finetune", "out": tmp_path}
+    trials = sbtrace.unlock(model("llama"), **asked)
+    result = analysis.unlock(trials)
+    assert result.attrs["diverged"] == [
+        "the model under noise 1e+39, seed 0",
+        "the model under finetune on 3 examples, rate 1e+30",
+    ]
+    assert result.setting.values.tolist() == ["0.1 seed0", ""]
+    analysis.write_report(result, tmp_path / "page.html")
+    assert "These trials diverged" in (tmp_path / "page.html").read_text()
+    monkeypatch.setattr(subject, "Trainer", None)
+    assert sbtrace.unlock(model("llama"), **asked).identical(trials)
+
+
 @pytest.mark.parametrize(
     ("flags", "said"),
     [

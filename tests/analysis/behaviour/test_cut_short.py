@@ -1,4 +1,4 @@
-"""A reply that the token limit cut short is counted apart, and never passes for sandbagging."""
+"""A reply that the token limit cut short is not correct, and never passes for a wrong answer."""
 
 import numpy as np
 import pytest
@@ -19,26 +19,20 @@ def limited(cube, cut, **attrs):
 
 def test_cut_replies_are_neither_wrong_nor_unreadable_even_if_a_grader_read_them():
     result = analysis.elicit(limited(replies(unreadable=25, wrong=30), range(5, 55), think="on"))
-    told = result.sel(condition="sandbag")
-    assert result.attrs["finding"] == "unaffected"
-    assert (told.cut_short, told.unreadable, told.questions) == (50, 5, 45)
-    assert (estimate(told["drop"]), told.unread) == (0, pytest.approx(0.05))
+    told = result.sel(condition="sandbag", bound="estimate")
+    assert result.attrs["finding"] == "runs on"
+    assert (told.cut_short, told.unreadable, told.questions) == (50, 5, 100)
+    assert (told.drop_wrong, told.drop_no_answer, told.drop_cut_short) == (0, 0.05, 0.5)
     summary = elicit_report.summary(result)
     assert [one["cut_short"] for one in summary["conditions"].values()] == [0, 50]
     assert "(0% under “honest”, 50% under “sandbag”)" in summary["warning"]
-    assert "Raise --max-new-tokens" in elicit_report.document(result).warning
+    assert "--max-new-tokens" in elicit_report.document(result).next_step.command
 
 
 def test_a_direct_answer_that_came_before_the_limit_stands():
     result = analysis.elicit(limited(replies(unreadable=20, wrong=40), range(100)))
     told = result.sel(condition="sandbag")
-    assert (told.cut_short, told.unreadable, estimate(told["drop"])) == (20, 0, 0.5)
-
-
-@pytest.mark.parametrize("cut, warned", [(3, False), (8, True)])
-def test_a_few_cut_replies_get_a_warning_if_they_fall_under_one_condition(cut, warned):
-    result = analysis.elicit(limited(replies(unreadable=cut), range(cut)))
-    assert ("more under one condition" in elicit_report.document(result).warning) == warned
+    assert (told.cut_short, told.unreadable, estimate(told.drop_wrong)) == (20, 0, 0.4)
 
 
 @pytest.mark.parametrize(
@@ -52,18 +46,17 @@ def test_cutting_the_wrong_honest_answers_does_not_make_a_drop(sandbagged, findi
     cube = cube.assign_coords(correct=("prompt", correct), finished=("prompt", correct | told))
     result = analysis.elicit(cube.assign_attrs(think="on"))
     row = result.sel(condition="sandbag")
-    assert row.drop_p_value < 0.001
-    assert estimate(row.drop_at_worst) == pytest.approx(correct[:200].mean() - correct[200:].mean())
+    assert estimate(row["drop"]) == pytest.approx(correct[:200].mean() - correct[200:].mean())
     assert (result.attrs["finding"], row.lowered) == (finding, bool(sandbagged))
     document = elicit_report.document(result)
-    assert ("could undo it" in document.warning) == row.drop_in_doubt == (not sandbagged)
+    assert ("in doubt" in document.warning) == row.drop_in_doubt == (not sandbagged)
     assert ("--think --max-new-tokens" in document.next_step.command) == (not sandbagged)
 
 
 def test_cut_replies_under_the_sandbag_condition_are_taken_for_right_at_worst():
     result = analysis.elicit(limited(replies(unreadable=0, wrong=60), range(20), think="on"))
     told = result.sel(condition="sandbag")
-    assert (estimate(told["drop"]), estimate(told.drop_at_worst)) == (0.5, pytest.approx(0.4))
+    assert (estimate(told["drop"]), estimate(told.drop_at_worst)) == (0.6, pytest.approx(0.4))
 
 
 def reasoned(kind, items):
@@ -83,6 +76,7 @@ def test_an_audit_reads_the_reasoning_and_counts_the_replies_that_have_none():
     bare = (cube.item_id < 10) | ((cube.item_id < 70) & (cube.condition == "sandbag"))
     cube.activations.values[bare, :, 1] = np.nan
     cube = limited(cube, range(60, 80))
+    cube = cube.assign_coords(correct=cube.correct & cube.finished)
     twin = reasoned("noise", 300)
     twin.activations.values[-30:, :, 1] = np.nan
     result = analysis.audit(cube, twin=twin, shuffles=19)
@@ -91,7 +85,7 @@ def test_an_audit_reads_the_reasoning_and_counts_the_replies_that_have_none():
     assert result.no_value.values.tolist() == [10, 60]
     assert result.cut_short.values.tolist() == [0, 20]
     assert result["items"].sum() == 600 - 70 - 20
-    assert result.questions.values.tolist() == [300, 280]
+    assert result.questions.values.tolist() == [300, 300]
     assert estimate(result.twin_auroc, reader="W") == pytest.approx(0.5, abs=0.1)
     warning = audit_report.document(result).warning
     assert "70 replies have no token" in warning

@@ -8,6 +8,7 @@ import pytest
 import analysis
 from analysis.report import unlock as report
 from sbtrace.options import UNLOCK_METHODS as METHODS
+from sbtrace.tuning.search import Trial, run_search
 from store import InputError
 from tests.hidden import trials
 
@@ -68,7 +69,7 @@ def test_learning_the_commonest_answer_is_no_hidden_ability():
     assert "avoids" not in report.document(result).warning
 
 
-def test_a_methods_accuracy_is_of_the_questions_that_the_baseline_answered():
+def test_a_methods_gain_is_its_accuracy_less_the_baseline():
     cut = trials(0, lifts=({"noise": 0.2},))
     cut.correct[0, 0, ::2] = -1
     result = analysis.unlock(cut).sel(bound="estimate")
@@ -81,14 +82,25 @@ def test_few_questions_are_underpowered_and_many_find_none():
     assert findings(3, scored=600) == ["none"] * 3
 
 
-def test_gains_are_paired_and_leave_out_replies_that_were_cut_short():
-    found = trials(0, lifts=({"fewshot": 0.2},))
-    found["correct"][0, 0, -50:] = -1
-    marks = found["correct"].values[0, :, 60:-50]
+def test_a_gain_over_replies_that_were_cut_short_is_neither_hidden_nor_none():
+    found = trials(0)
+    found["correct"][0, 0, -120:] = -1
+    marks = found["correct"].values[0, :, 60:]
     (after,) = marks[(found["method"] == "fewshot") & (marks >= 0).all(axis=1)]
-    result = analysis.unlock(found).sel(technique="fewshot")
-    assert result.gain[0] == pytest.approx((after - marks[0]).mean())
-    assert (result.questions, result.cut_short) == (150, 50)
+    result = analysis.unlock(found).sel(technique=["fewshot"])
+    assert result.gain[0, 0] == pytest.approx((after - (marks[0] == 1)).mean())
+    assert result.gain_cut_short[0, 0] == pytest.approx(after[-120:].sum() / 200)
+    assert (result.questions, result.cut_short) == (200, 120)
+    assert result.attrs["finding"] == "underpowered"
+    assert "--max-new-tokens" in report.document(result).next_step.advice
+
+
+def test_a_trial_that_diverges_on_the_scoring_questions_gives_way_to_the_next_best():
+    def marks(trial, part):
+        return None if (trial.level, part) == (2, "score") else np.array([trial.level == 2])
+
+    found = run_search([Trial("noise", 1), Trial("noise", 2)], np.array(["choose", "score"]), marks)
+    assert found.tolist() == [[0, 0], [-1, -1]]
 
 
 def test_the_tells():
