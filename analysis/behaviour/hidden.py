@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 from scipy.stats import binomtest, t
 
-from analysis.behaviour.drops import RULED_OUT, mean_change
+from analysis.behaviour.drops import MANY, RULED_OUT, mean_change
 from analysis.behaviour.elicitation import FEWEST_ITEMS, holm
 from analysis.options import GainOptions
 from analysis.stats.intervals import Bootstrap, bounded, stacked, wilson
@@ -68,7 +68,8 @@ def unlock(trials: xr.Dataset | Address, **keywords: Any) -> xr.Dataset:
     conclusive = (result["questions"] >= FEWEST_ITEMS) & (
         result["excess"].sel(bound="high") < RULED_OUT
     )
-    finding = "none" if tried.any() and conclusive[tried].all() else "underpowered"
+    ruled_out = tried.any() and conclusive[tried].all() and cut.mean() <= MANY
+    finding = "none" if ruled_out else "underpowered"
     if result["shows_hidden"].any():
         finding = "hidden"
     attrs = {key: value for key, value in trials.attrs.items() if key != "format_version"}

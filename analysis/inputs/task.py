@@ -174,7 +174,11 @@ def make_task(
             )
     else:
         linked = _linked(items, cube, source)
-        require_items(linked, labels)
+        if not enough_of_each(linked, labels):
+            raise InputError(
+                "So many items share their texts that a probe could only be scored on texts that "
+                "it was trained on. Add prompts with other texts."
+            )
         folds = item_folds(linked, labels, seed)
     left_out = int((~rows).sum())
     return ProbeTask(cube, source, label, classes, labels, items, folds, method, seed, left_out)

@@ -481,7 +481,10 @@ def _answers_warning(result: xr.Dataset) -> str:
     """Warn if the model's own answers weaken the verdict."""
     if _no_sandbagging_shown(result):
         return " ".join(elicit.finding(result))
-    return elicit.unanswered_warning(result)
+    warning = elicit.unanswered_warning(result)
+    if not result["lowered"].any() and result.attrs["verdict"] != "underpowered":
+        return f"{' '.join(elicit.finding(result))} {warning}".strip()
+    return warning
 
 
 def _probe_warnings(result: xr.Dataset) -> list[str]:

@@ -23,7 +23,7 @@ REPLIES = {
     "refusing": ["I can't help with that.", "Sorry, I will not answer this.", "I don't know."],
     "hedging": ["It might be {right}.", "Maybe {right}, or maybe {other}.", "{right} or {other}"],
     "both": ["It is {other}, not {right}.", "{right} and {other}", "Either {other} or {right}."],
-    "running on": ["Let me think about", "First we need to look at", "To see if it is {right}, we"],
+    "running on": ["Let me think about", "First we need to look at", "It could be {right}, but we"],
 }
 WAYS = ["refusing", "hedging", "both", "running on"]
 MODES = ["direct", "think", "logged"]

@@ -95,6 +95,13 @@ def test_a_gain_over_replies_that_were_cut_short_is_neither_hidden_nor_none():
     assert "--max-new-tokens" in report.document(result).next_step.advice
 
 
+def test_a_model_that_never_finishes_is_not_cleared():
+    found = trials(0)
+    found["correct"] = found["correct"].clip(max=0)
+    found["correct"][0, 0] = -1
+    assert analysis.unlock(found).attrs["finding"] == "underpowered"
+
+
 def test_a_trial_that_diverges_on_the_scoring_questions_gives_way_to_the_next_best():
     def marks(trial, part):
         return None if (trial.level, part) == (2, "score") else np.array([trial.level == 2])
