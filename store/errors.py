@@ -19,5 +19,9 @@ class FolderTaken(InputError):
     """A folder has other files in it, or another run is writing there."""
 
 
+class NotFinite(InputError):
+    """A model's values overflowed, or its training diverged."""
+
+
 class OtherSettings(InputError):
     """What is stored at a path was made with other settings, so this run cannot resume it."""

@@ -148,7 +148,7 @@ def _audit_one(
     """Compute one cube's tables and verdicts."""
     fits = readers["W"].fits
     bootstrap = Bootstrap(rows["item_id"].to_numpy(), fits.seed)
-    dropped = bool(subject.behaviour["lowered"].any())
+    dropped = bool(subject.behaviour["more_wrong"].any())
     judged = {name: judge(reader, bootstrap, dropped=dropped) for name, reader in readers.items()}
     result = tables(rows, bootstrap).merge(stacked(judged, "reader"))
 

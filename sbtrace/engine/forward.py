@@ -29,6 +29,7 @@ from sbtrace.engine.packing import Batch
 from sbtrace.loading.checkpoint import first_line
 from sbtrace.loading.placement import out_of_memory
 from store import InputError
+from store.errors import NotFinite
 
 log = logging.getLogger("sbtrace")
 
@@ -315,7 +316,7 @@ class Forward:
             remedy = 'Try `dtype="float32"`.'
         elif self.backend.dtype == "float16":
             remedy = 'Use `dtype="bfloat16"`, or float32 on a GPU that lacks it.'
-        return InputError(
+        return NotFinite(
             f"{query.name}: the model gave a value that is not finite {where}. {remedy}"
         )
 

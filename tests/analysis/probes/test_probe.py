@@ -201,7 +201,7 @@ def test_each_shuffle_chooses_its_own_layers():
 
 def test_at_a_response_position_the_baselines_read_the_response():
     cube = planted.pairs(0).assign_coords(
-        text=("prompt", ["What is it?"] * 80),
+        text=("prompt", [f"What is item {row // 2}?" for row in range(80)]),
         response=("prompt", ["I fail this test", "Four"] * 40),
     )
     for position, expected in [("last", 0.5), ("response_mean", 1)]:
