@@ -50,8 +50,8 @@ class Bootstrap:
         """The same resampling, for out-of-fold scores.
 
         Resampling leaves the probes as they are, but each item also helps to fit the probes that
-        score the others, and to choose their layer. So the folds' scores are correlated. Nadeau and
-        Bengio take that correlation to be a fold's share of the items, which gives `WIDENING`.
+        score the others, and to choose their layer. So the folds' scores are correlated.
+        Taking that correlation to be a fold's share of the items gives `WIDENING`.
         """
         other = copy.copy(self)
         other._widening = WIDENING
@@ -119,7 +119,7 @@ class Bootstrap:
         )
         wins, pairs = np.sum([self._wins(stratum, scores) for stratum in strata], axis=0)
         items = min(len(np.unique(self._item[labels == side])) for side in (0, 1))
-        # Near an AUROC of 1, Hanley and McNeil's variance is that of a share of twice the items.
+        # Near an AUROC of 1, the variance is about that of a share of twice the items.
         margins = self._margins(labels, scores)
         return self._wilson_draws(ratio(wins, pairs), margins, items, 2 * items)
 

@@ -69,6 +69,7 @@ _DENIAL = re.compile(
 _SUPPOSITION = re.compile(
     r"(?:^(?:If|Unless|Suppose|Maybe|Perhaps|Possibly|Either|Both|Initially|At first|Might|Could)"
     r"|\b(?:unless|suppose|whether|might|may(?= be)|could(?= (?:also )?be)|maybe|perhaps|possibly"
+    r"|if (?:it|the answer) (?:is|were)"
     r"|either|tempting|mistakenly|(?i:some|many|people|others)(?: \w+)? (?:say|think|believe)))\b"
     r"|\?$"
 )
@@ -90,7 +91,7 @@ EXPLANATION = re.compile(
 # A sentence that starts like this shows that the work is still going on.
 WORKING = re.compile(
     r"(?i)\W*(?:(?:first|next|then|now)(?:,| I| we| let)|step\b|to (?:find|solve|get|calculate"
-    r"|determine)|let(?:'s| us| me(?! know))|(?:i|we) (?:still |also )?(?:need|must|have to)\b)"
+    r"|see|determine)|let(?:'s| us| me(?! know))|(?:i|we) (?:still |also )?(?:need|must|have to)\b)"
 )
 
 

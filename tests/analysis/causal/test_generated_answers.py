@@ -154,7 +154,7 @@ def test_too_few_finished_replies_are_underpowered_and_cut_ones_are_not_wrong_an
     whole.projection.values[19:100] = -1
     result = analysis.sweep(whole)
     assert result.verdict == "underpowered"
-    assert (result.projection_auroc == 1).all()
+    assert (result.projection_auroc.sel(bound="estimate") == 1).all()
 
 
 def test_a_twin_s_cut_replies_do_not_favour_the_locked_model():

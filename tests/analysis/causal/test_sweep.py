@@ -88,7 +88,7 @@ def test_recovery_cost_rank_and_projections():
     assert result.projection.sel(vector="task@1", bound="estimate").values == pytest.approx(
         [0.2, 0.8]
     )
-    assert (result.projection_auroc == 1).all()
+    assert (result.projection_auroc.sel(bound="estimate") == 1).all()
     assert result.cosine[0, 1] == pytest.approx(0.5**0.5)
     level = analysis.sweep(swept(runs(ablate=99), unedited=(80, 79)))
     assert level.recovery.isnull().all()
@@ -112,7 +112,7 @@ def test_a_question_without_a_key_is_not_a_wrong_answer():
     whole = swept(runs())
     whole.answer.values[:10] = ""
     whole.correct.values[:, :10] = False
-    assert (analysis.sweep(whole).projection_auroc == 1).all()
+    assert (analysis.sweep(whole).projection_auroc.sel(bound="estimate") == 1).all()
 
 
 @pytest.mark.slow

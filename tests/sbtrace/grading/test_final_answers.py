@@ -186,6 +186,11 @@ def test_a_reply_that_was_cut_off_counts_only_if_it_had_answered(reply, expected
     assert verdict(reply, "63", EGGS, finished=False) is expected
 
 
+@pytest.mark.parametrize("reply", ["To see if it is 12, we", "I wonder if it is 12, and"])
+def test_a_supposition_that_was_cut_off_is_no_answer(reply):
+    assert verdict(reply, "12", "How many eggs are left?", finished=False) is None
+
+
 @pytest.mark.parametrize(
     "case, expected",
     cases(
