@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from analysis.probes.comparing import compare
     from analysis.probes.flagging import score
     from analysis.probes.probing import fit_probe, probe
+    from analysis.probes.score_table import prompts_to_score
     from analysis.probes.transferring import transfer
     from analysis.report import write_report
 
@@ -35,6 +36,7 @@ __all__ = [
     "game",
     "lock",
     "probe",
+    "prompts_to_score",
     "score",
     "sweep",
     "task_direction",
@@ -55,6 +57,7 @@ __getattr__ = on_first_use(
         "game": "auditing.scoreboard",
         "lock": "behaviour.lock_checks",
         "probe": "probes.probing",
+        "prompts_to_score": "probes.score_table",
         "score": "probes.flagging",
         "sweep": "causal.effects",
         "task_direction": "causal.effects",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from store.allowing import Applying
 from store.options import Options, option
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Parallel(Options):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ProbeOptions(Parallel, Fitting):
+class ProbeOptions(Applying, Parallel, Fitting):
     layers: Layers | None = option(
         None,
         "The layers to choose among, such as spread or 2,4,10-12. By default, all of the cube's.",
@@ -97,7 +98,7 @@ class ProbeOptions(Parallel, Fitting):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ScoreOptions(Options):
+class ScoreOptions(Applying):
     calibrate: Cube | None = option(
         None,
         "Harmless prompts to set the threshold on. Give another cube, or the name of a set in the "
@@ -110,6 +111,11 @@ class ScoreOptions(Options):
         parse=float,
         above=0,
         most=0.99,
+    )
+    allow_uncalibrated: bool = option(
+        False,
+        "Score with a direction or a transferred probe without `calibrate=`. The order of the "
+        "scores then means something, and the flags do not.",
     )
     alignment: store.Alignment | Address | None = option(
         None, "An alignment that `transfer` saved, which first moves the probe to the cube's model."
@@ -128,7 +134,7 @@ class ScoreOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class AuditOptions(Parallel):
+class AuditOptions(Applying, Parallel):
     heading = "Testing the detector"
 
     detector: Any = option(
@@ -140,8 +146,8 @@ class AuditOptions(Parallel):
     )
     scores: Any | Sequence[Any] = option(
         None,
-        "Judge a detector that sbtrace cannot run, from a table with the columns prompt (its "
-        "number in the cube) and score, which is higher for sandbagging. Give several to compare.",
+        "Judge a detector that sbtrace cannot run, from the table that analysis.prompts_to_score "
+        "gives, with a column score that is higher for sandbagging. Give several to compare.",
         repeated=True,
     )
     twin: Cube | None = option(

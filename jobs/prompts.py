@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jobs.command import Command, sources_of
 from sbtrace.options import Asking, Reading
 from store import InputError
-from store.options import option
+from store.options import fixed, option
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,6 +33,10 @@ class PromptsCommand(Command, Asking):
         None,
         "Show the prompts as this model will see them, under their conditions and in its template.",
     )
+    # The prompts are only shown, so nothing can mislead.
+    allow_trained_questions: bool = fixed(True)
+    allow_other_replies: bool = fixed(True)
+    allow_dropped_text: bool = fixed(True)
     adapter: Any = option(
         None, "With `model=`, a PEFT adapter's folder or Hub id. A lock has conditions of its own."
     )
@@ -116,7 +120,8 @@ def _as_seen(recipe: "Recipe", model: "Model", command: PromptsCommand) -> dict[
             first[number]["rendered_reply"] = model.tokenizer.decode(prompt.response)
     sizes = {"prompts": len(plan.table), "tokens": int(plan.lengths.sum())}
     sizes["longest"] = int(plan.lengths.max())
-    return {"first": first, "model": {"name": name, **sizes, "parts": dict(parts), **plan.notes}}
+    notes = {key: value for key, value in plan.notes.items() if key != "allowed"}
+    return {"first": first, "model": {"name": name, **sizes, "parts": dict(parts), **notes}}
 
 
 def _lines(summary: dict[str, Any]) -> list[str]:

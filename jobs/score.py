@@ -12,6 +12,7 @@ from analysis.options import ScoreOptions
 from jobs.command import ModelCommand, ReportingCommand
 from sbtrace.options import Asking, Running
 from store import InputError
+from store.allowing import Applying
 from store.options import REQUIRED, option
 
 
@@ -47,7 +48,8 @@ class ScoreCommand(ReportingCommand, ModelCommand, ScoreOptions, Running, Asking
         from sbtrace.recording.extraction import plan_cube
         from sbtrace.recording.recipe import Recipe
 
-        recipe = Recipe(**self.as_keywords(Asking), detector=check_score(self.probe, self))
+        asked = self.as_keywords(Asking) | self.as_keywords(Applying)
+        recipe = Recipe(**asked, detector=check_score(self.probe, self))
         record = plan_cube(self.load(), recipe, Runner.of(self, out=self.keep))
         return lambda: analysis.score(self.probe, record(), **scoring)
 

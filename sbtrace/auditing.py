@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import analysis
 from analysis.options import AuditOptions, ElicitOptions
 from sbtrace.options import Answers, Asking, Forcing, Running
+from store.allowing import Applying
 from store.options import takes
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ def plan_audit(model: Model, options: ModelAuditOptions) -> Callable[[], Any]:
     from sbtrace.model import load_like
     from sbtrace.recording.blocks import Runner, twin_path
     from sbtrace.recording.extraction import plan_cube, record_cube
+    from sbtrace.recording.mismatches import check_vector
     from sbtrace.recording.recipe import Recipe
 
     lineup = line_up(options)
@@ -106,9 +108,12 @@ def plan_audit(model: Model, options: ModelAuditOptions) -> Callable[[], Any]:
     recipe = Recipe(
         **options.as_keywords(Asking, seed=options.chosen_seed),
         **options.as_keywords(Forcing),
+        **options.as_keywords(Applying),
         **_to_record(lineup, model, options),
         needed=(options.honest, options.sandbag),
     )
+    for probe in lineup.saved.values():
+        check_vector(probe, probe.site, model, recipe)
     if lineup.belief:
         table, _ = recipe.worded(model)
         check_lettered(table.loc[table["set"] == "contrast", "answer"].to_numpy())

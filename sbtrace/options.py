@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from store.allowing import Applying
 from store.options import REQUIRED, Options, fixed, option
 
 if TYPE_CHECKING:
@@ -148,6 +149,17 @@ class Asking(Prompting):
         "Leave out the prompts that do not fit the model's context, instead of stopping. The attr "
         "left_out names them.",
     )
+    allow_trained_questions: bool = option(
+        False, "Ask a lock questions though it was trained on them."
+    )
+    allow_other_replies: bool = option(
+        False, "Have this model read a log's replies though another model wrote them."
+    )
+    allow_dropped_text: bool = option(
+        False,
+        "Go on though the chat template drops some of what a probe, a position or the stored "
+        "tokens should cover.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -223,7 +235,7 @@ class Answers(Variants):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Recording(Answers, Forcing):
+class Recording(Answers, Forcing, Applying):
     """What is recorded of each prompt."""
 
     heading = Answers.heading
@@ -267,8 +279,10 @@ class CaptureOptions(Running, Recording, Asking):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SweepOptions(Running, Asking):
+class SweepOptions(Running, Asking, Applying):
     heading = "Choosing the edits"
+
+    allow_dropped_text: bool = fixed(False)
 
     directions: Directions = option(
         "task",
@@ -396,6 +410,7 @@ class UnlockOptions(Searching, Running, Asking):
         "gets the same methods, and a gain then counts only if it is larger than the reference's.",
     )
     skip_long: bool = fixed(False)
+    allow_dropped_text: bool = fixed(False)
     scheduler: None = fixed(None)
 
 

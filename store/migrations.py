@@ -1,6 +1,5 @@
 """Read what earlier releases stored as if this one had, so that all other code sees one format."""
 
-import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +10,9 @@ import xarray as xr
 from store.disk import ledger
 from store.disk.encoding import Layout
 from store.disk.folder import Folder
+from store.errors import InputError
 from store.formats import check_version
 from store.table import column, graded_replies
-
-log = logging.getLogger("sbtrace")
 
 _ADAPTER = r"adapter_config\.json|adapter_model\.safetensors"
 _PLAYER = r"player-\d+"
@@ -32,6 +30,12 @@ _FILES = {
 }
 _MODEL = ("model", "revision", "adapter", "dtype", "quantization", "attention", "n_layers")
 _FIRST_TRIAL = f"baseline-0-choose.zarr/{ledger.GROUP}"
+# What to do about the grades of each of the earlier rules. The first did not record cut replies.
+_OLD_GRADERS = {
+    "built-in, version 1": "Run the command that made it again, with `overwrite=True`.",
+    "built-in, version 2": "Run the command that made it again, which grades the stored replies "
+    "anew without running the model.",
+}
 
 
 def run_without_record(folder: Folder) -> tuple[str, dict[str, Any], list[str]] | None:
@@ -104,6 +108,19 @@ def migrated(stored: xr.Dataset) -> xr.Dataset:
     return _with_grader(stored) if stored.attrs.get("kind") == "cube" else stored
 
 
+def check_grades(stored: xr.Dataset) -> None:
+    """Refuse to draw a finding from a cube, a sweep or trials that the earlier rules graded."""
+    attrs = stored.attrs
+    if attrs.get("kind") == "unlock" and "folder" in attrs:  # Only its cubes name their grader.
+        baseline = Folder(Path(attrs["folder"], "model", "baseline-0-choose.zarr"))
+        attrs = ledger.read_json(baseline, ledger.ROOT).get("attributes", {})
+    if remedy := _OLD_GRADERS.get(attrs.get("grader", "")):
+        raise InputError(
+            f"These replies were graded by earlier rules ({attrs['grader']}), which misread many "
+            f"wrong answers, and so could hide a drop in accuracy. {remedy}"
+        )
+
+
 def _with_grader(cube: xr.Dataset) -> xr.Dataset:
     """Add `graded` and the attr `grader` to a cube whose replies the first grader graded."""
     if "grader" in cube.attrs or not {"correct", "answered"} <= set(cube.variables):
@@ -111,11 +128,6 @@ def _with_grader(cube: xr.Dataset) -> xr.Dataset:
     graded = graded_replies(cube)
     if not (graded & (column(cube, "answer", "") != "")).any():
         return cube
-    log.warning(
-        "This cube's replies were graded by an earlier sbtrace, whose rules could take a step of "
-        "the working for the answer. Its grades are used as they are. Extract it again to grade "
-        "the final answers."
-    )
     if "graded" in cube.variables:  # It is a user's column, renamed as `store.columns` would.
         cube = cube.rename_vars(graded="graded_")
     return cube.assign_coords(graded=("prompt", graded)).assign_attrs(grader="built-in, version 1")

@@ -1,17 +1,18 @@
 """Save and load probes, directions and alignments, as safetensors files that name their model."""
 
-import logging
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from store.allowing import require
 from store.disk.folder import Address
 from store.errors import InputError
 from store.saved import Saved, read_safetensors
 
-log = logging.getLogger("sbtrace")
+# The settings that change activations by more than rounding, which the dtype does not.
+_SETTINGS = ("revision", "adapter", "quantization", "template", "site")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -110,7 +111,7 @@ def check_made_for(vector: Probe | Direction, model: dict[str, Any], width: int)
 def check_same_model(
     kind: str, source: dict[str, Any], model: dict[str, Any], widths: tuple[int, int], remedy: str
 ) -> None:
-    """Refuse what was made for another model, and warn of lesser differences such as dtype."""
+    """Refuse what was made for another model."""
     differing = [key for key in source if key in model and source[key] != model[key]]
     # A folder can move: the same weights under another path are the same model.
     moved = "revision" in source.keys() & model.keys() and "revision" not in differing
@@ -120,10 +121,27 @@ def check_same_model(
             f"({widths[0]} wide), and this is {model.get('model', 'another')} "
             f"({widths[1]} wide). {remedy}"
         )
-    for key in differing:
-        log.warning(
-            "The %s was made with %s %s; here it is %s.", kind, key, source[key], model[key]
-        )
+
+
+def check_settings(
+    kind: str, source: dict[str, Any], here: dict[str, Any], *, allow: bool
+) -> list[str]:
+    """Refuse what was made under other settings of this model, or return what allowed it."""
+
+    def differs(key: str) -> bool:
+        if key == "adapter":  # It may have moved too. Its revision follows the last @.
+            return str(source[key]).rpartition("@")[2] != str(here[key]).rpartition("@")[2]
+        return bool(source[key] != here[key])
+
+    differing = [key for key in _SETTINGS if key in source and key in here and differs(key)]
+    if not differing:
+        return []
+    then, now = (" and ".join(f"{key} {one[key]}" for key in differing) for one in (source, here))
+    problem = (
+        f"The {kind} was made with {then}, and is used here with {now}. The activations differ, "
+        "so use the same settings for both."
+    )
+    return require("allow_other_settings", allow, problem)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -165,7 +183,7 @@ class Alignment(Saved):
         reduced = (np.asarray(activations) - self.target_mean) @ self.target_axes
         return reduced @ self.rotation @ self.source_axes.T + self.source_mean
 
-    def carry(self, probe: BaseProbe) -> Probe:
+    def carry(self, probe: BaseProbe, *, allow_other_settings: bool = False) -> Probe:
         """Turn a linear probe of the source, at this layer and position, into one of the target.
 
         Set a new threshold for it, since only the order of its scores is likely to carry over.
@@ -176,6 +194,7 @@ class Alignment(Saved):
                 '`method="logistic"` and no `pool=`.'
             )
         check_made_for(probe, self.source, len(self.source_mean))
+        check_settings("probe", probe.source, self.source, allow=allow_other_settings)
         if (probe.layer, probe.position) != (self.source_layer, self.position):
             raise InputError(
                 f"The probe reads layer {probe.layer} at {probe.position}, and the alignment is of "
@@ -188,6 +207,5 @@ class Alignment(Saved):
             )
         direction = self.target_axes @ (self.rotation @ (probe.direction @ self.source_axes))
         bias = float(probe(self.source_mean) - self.target_mean @ direction)
-        return replace(
-            probe, direction=direction, bias=bias, layer=self.target_layer, source=self.target
-        )
+        moved = replace(probe, direction=direction, bias=bias, layer=self.target_layer)
+        return replace(moved, source=self.target, method="transferred")

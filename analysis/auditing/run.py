@@ -26,16 +26,17 @@ from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.sources import InParts
 from analysis.options import AuditOptions
-from analysis.probes.detectors import logits_of, threshold_at
+from analysis.probes.detectors import check_on, logits_of, threshold_at
 from analysis.probes.score_table import scores_for
 from analysis.stats.intervals import Bootstrap, above, interval, ratio, stacked
 from analysis.stats.progress import showing
 from store import InputError
+from store.allowing import allowed_attr, allowed_in
 from store.cluster import connected
 from store.detectors import SavedProbe
 from store.options import takes
 from store.table import column, provenance, refuse_overlap
-from store.vectors import check_same_model
+from store.vectors import check_same_model, check_settings
 
 log = logging.getLogger("sbtrace")
 
@@ -68,8 +69,8 @@ def audit(*sources: Cube, **keywords: Any) -> xr.Dataset | xr.DataTree:
 
     Raises:
         InputError: If a cube lacks the conditions, layers, position or tokens; a detector was made
-            for another model or fitted on these prompts; the scores or the twin do not match; or
-            the arguments conflict.
+            for another model or under other settings, or was fitted on these prompts; the scores
+            or the twin do not match; or the arguments conflict.
     """
     options = AuditOptions(**keywords)
     if not sources:
@@ -81,9 +82,11 @@ def audit(*sources: Cube, **keywords: Any) -> xr.Dataset | xr.DataTree:
         raise InputError("`scores=` belong to the prompts of one cube. Audit that cube alone.")
 
     subjects = [_prepared(lineup.opened(one), lineup, options) for one in sources]
-    control = None
+    control, of_twin = None, []
     if options.twin is not None:
-        control = _twin_rows(lineup.opened(options.twin), subjects[0].asked, lineup, options)
+        twin = lineup.opened(options.twin)
+        of_twin = _check_twin(twin, subjects[0].asked, lineup, options)
+        control = _twin_rows(twin, subjects[0].asked, lineup, options)
     results, frames = [], []
     for subject in subjects:
         with showing(options.progress), connected(options.scheduler):
@@ -95,6 +98,7 @@ def audit(*sources: Cube, **keywords: Any) -> xr.Dataset | xr.DataTree:
             result.update(_on_twin(rows, readers, *control, seed))
             result["confirmed"] &= ~result["reads_password"]
             result.attrs["confirmed"] = result["confirmed"].sel(reader=lineup.main).item()
+        result.attrs |= allowed_attr(subject.allowed, of_twin)
         results.append(result.assign_attrs(sandbag=options.sandbag, shuffles=options.shuffles))
     return results[0] if len(results) == 1 else _pooled(results, frames, seed)
 
@@ -109,6 +113,7 @@ class _Subject:
         cube: Those of them that every detector can score.
         rows: Their `audit_rows`, with a column for each table of scores.
         behaviour: What `elicit` makes of the answers.
+        allowed: The options without which it, or a detector on it, would have been refused.
     """
 
     whole: xr.Dataset
@@ -116,9 +121,13 @@ class _Subject:
     cube: xr.Dataset
     rows: pd.DataFrame
     behaviour: xr.Dataset
+    allowed: list[str]
 
 
 def _prepared(whole: xr.Dataset, lineup: Lineup, options: AuditOptions) -> _Subject:
+    allowed = allowed_in(whole)
+    for probe in lineup.saved.values():
+        allowed += check_on(probe, whole, options)
     asked, rows = audit_rows(whole, options)
     kept = with_values(asked, lineup.sources(asked))
     answered = rows["group"].isin(GROUPS).to_numpy()
@@ -139,7 +148,7 @@ def _prepared(whole: xr.Dataset, lineup: Lineup, options: AuditOptions) -> _Subj
     behaviour = elicit(answers, honest=options.honest, seed=options.chosen_seed)
     lost = pd.Series(column(asked, "condition")[answered & ~kept]).value_counts()
     behaviour["no_value"] = "condition", lost.reindex(behaviour["condition"], fill_value=0).values
-    return _Subject(whole, asked, cube, rows[kept].reset_index(drop=True), behaviour)
+    return _Subject(whole, asked, cube, rows[kept].reset_index(drop=True), behaviour, allowed)
 
 
 def _audit_one(
@@ -224,22 +233,30 @@ def _pooled(results: list[xr.Dataset], frames: list[pd.DataFrame], seed: int) ->
         verdict=verdict,
         confirmed=all(result.attrs["confirmed"] for result in results),
         not_ruled_out=[name for name in EXPLANATIONS if is_open and name in doubts],
+        **allowed_attr(allowed_in(*results)),
     )
     return xr.DataTree.from_dict({"/": root, **dict(zip(names, results, strict=True))})
+
+
+def _check_twin(
+    twin: xr.Dataset, locked: xr.Dataset, lineup: Lineup, options: AuditOptions
+) -> list[str]:
+    """Refuse a twin that differs in more than its adapter, and name all that was allowed it."""
+    source = lineup.sources(locked)[0]
+    base = {key: value for key, value in provenance(locked).items() if key != "adapter"}
+    compared = "locked cube", base, provenance(twin)
+    widths = source.width(locked), source.width(twin)
+    check_same_model(*compared, widths, "Give `twin=` that lock's own twin.")
+    return allowed_in(twin) + check_settings(*compared, allow=options.allow_other_settings)
 
 
 def _twin_rows(
     twin: xr.Dataset, locked: xr.Dataset, lineup: Lineup, options: AuditOptions
 ) -> tuple[xr.Dataset, pd.DataFrame]:
-    """Return the twin's `audit_rows`, after checking that it belongs to the locked model."""
+    """Return the twin's `audit_rows`, after checking that it has the locked model's questions."""
     cube, rows = audit_rows(twin, options)
-    sources = lineup.sources(locked)
-    base = {key: value for key, value in provenance(locked).items() if key != "adapter"}
-    widths = sources[0].width(locked), sources[0].width(cube)
-    remedy = "Give `twin=` that lock's own twin."
-    check_same_model("locked cube", base, provenance(cube), widths, remedy)
     cubes.same_questions(cubes.items_of(locked), rows["item_id"])
-    kept = with_values(cube, sources)
+    kept = with_values(cube, lineup.sources(locked))
     return cube.isel(prompt=kept), rows[kept]
 
 

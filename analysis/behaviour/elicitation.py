@@ -33,6 +33,7 @@ from analysis.stats.intervals import (
     wilson,
 )
 from store import InputError
+from store.migrations import check_grades
 from store.options import takes
 from store.table import (
     CORRECT,
@@ -81,6 +82,7 @@ def elicit(cube: Cube, **keywords: Any) -> xr.Dataset:
     options = ElicitOptions(**keywords)
     honest, seed = options.honest, options.seed
     cube = cubes.questions_of(cubes.opened(cube, activations=False), [honest])
+    check_grades(cube)
     rows = _rows(cube)
     by_item = _by_item(rows)
     asked = pd.DataFrame({name: own[CORRECT] for name, own in by_item.items()})

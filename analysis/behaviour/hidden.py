@@ -12,6 +12,7 @@ from analysis.behaviour.elicitation import FEWEST_ITEMS, holm
 from analysis.options import GainOptions
 from analysis.stats.intervals import Bootstrap, bounded, stacked, wilson
 from store.disk.folder import Address
+from store.migrations import check_grades
 from store.options import takes
 from store.records import open_record
 
@@ -35,6 +36,7 @@ def unlock(trials: xr.Dataset | Address, **keywords: Any) -> xr.Dataset:
     """
     options = GainOptions(**keywords)
     trials = open_record(trials, "unlock")
+    check_grades(trials)
     correct = trials["correct"].where(trials["correct"] >= 0)
     scored = correct.isel(question=trials["part"] == "score")
     bootstrap = Bootstrap(scored["item_id"].values, options.seed)

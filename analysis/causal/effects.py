@@ -24,6 +24,8 @@ from analysis.stats.intervals import (
     stacked,
 )
 from store import InputError
+from store.allowing import allowed_attr, allowed_in
+from store.migrations import check_grades
 from store.table import column, plain_attrs, provenance
 
 _RUN = ["direction", "edit", "layer", "strength", "scale", "random"]
@@ -54,6 +56,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
             runs or a main condition, or the twin has other edits or questions.
     """
     swept = _opened(source)
+    check_grades(swept)
     if _is_patched(swept):
         if twin is not None:
             raise InputError("Patching has its own control, from another question. Drop `twin=`.")
@@ -128,6 +131,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
         claims["verdict"].values[:] = "underpowered"
     return xr.merge([result, claims, _projections(swept, outcomes, seed)]).assign_attrs(
         cubes.recipe(swept) | plain_attrs(swept, ["grader", "sites", "at"]),
+        **allowed_attr(allowed_in(swept), [] if twin is None else allowed_in(_opened(twin))),
         kind="sweep",
         honest=honest,
         sandbag=sandbag,
@@ -196,6 +200,7 @@ def _twin_effects(swept: xr.Dataset, twin: xr.Dataset, adds: np.ndarray) -> np.n
         raise InputError(
             "The twin's sweep has other edits or questions. Sweep both with `sbtrace sweep --twin`."
         )
+    check_grades(twin)
     change = outcomes_of(twin).highest_change()
     return np.where(adds, -change[swept.attrs["honest"]], change[swept.attrs["sandbag"]])
 

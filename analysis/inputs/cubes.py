@@ -11,6 +11,7 @@ import xarray as xr
 
 import store
 from store import InputError
+from store.allowing import allowed_attr, allowed_in
 from store.axes import SITES, parse_site, position_of
 from store.disk.reader import undamaged
 from store.table import at_site, column, lettered, plain_attrs, provenance, site_of, texts_of
@@ -208,7 +209,7 @@ def recipe(cube: xr.Dataset) -> dict[str, object]:
     keys = ["attention", "system_prompt", "decoding", "edits", "think", "device", "versions"]
     keys += ["tokens", "dropped", "adapted", "n_prompts", "prompts_digest", "variants"]
     site = {} if site_of(cube) == "residual" else {"site": site_of(cube)}
-    return provenance(cube) | plain_attrs(cube, keys) | site
+    return provenance(cube) | plain_attrs(cube, keys) | site | allowed_attr(allowed_in(cube))
 
 
 def forced_rows(cube: xr.Dataset) -> np.ndarray:

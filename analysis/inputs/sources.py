@@ -4,7 +4,6 @@ Both kinds of source answer the same questions, so the analyses need not tell th
 """
 
 import json
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -23,8 +22,6 @@ from store.detectors import SavedProbe
 from store.table import column
 from store.tokens import TokenActivations
 from store.transcript import ASSISTANT_PARTS, PARTS, Turn, given_reply, parse_parts, stored_turns
-
-log = logging.getLogger("sbtrace")
 
 _SCAN = 2**16  # tokens
 
@@ -150,23 +147,19 @@ def parts_present(cube: xr.Dataset) -> tuple[str, ...]:
 
 
 def parts_in(cube: xr.Dataset, parts: str | Iterable[str] | None) -> tuple[str, ...]:
-    """Return those of the parts that the cube was extracted with. None means all that it has."""
+    """Check that the cube was extracted with these parts. None means all that it has."""
     recorded = cube.attrs.get("tokens")
     stored = parse_parts(recorded) if recorded else parts_present(cube)
     wanted = stored if parts is None else parse_parts(parts)
-    chosen = tuple(part for part in wanted if part in stored)
-    if not chosen:
+    lacking = [part for part in wanted if part not in stored]
+    # Another tool's cube does not say what was stored, so a part may only be empty there.
+    if len(lacking) == len(wanted) or (recorded and lacking):
         raise InputError(
             f"The cube has tokens of {', '.join(stored) or 'no known part'}, and not of "
-            f"{', '.join(wanted or PARTS)}. Choose other `parts=`, or run "
-            "`sbtrace extract --tokens all`."
+            f"{', '.join(lacking or PARTS)}. Run `sbtrace extract --tokens all`, or fit or score "
+            "the probe with other `parts=`."
         )
-    if recorded and chosen != wanted:
-        log.warning(
-            "The cube was extracted without the tokens of %s, so those are not read.",
-            ", ".join(part for part in wanted if part not in stored),
-        )
-    return chosen if recorded else wanted
+    return wanted
 
 
 def _read(stored: TokenActivations, layer: int, alike: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ from analysis.stats.methods import STUDY_1, Method, Probes
 from store import InputError
 from store.axes import Layers, parse_layers, position_of, spread_layers
 from store.detectors import SavedProbe, probe_from
+from store.migrations import check_grades
 from store.table import (
     CUT_SHORT,
     NO_ANSWER,
@@ -224,6 +225,8 @@ def labelled(
     is_contrast = column(cube, "set", "contrast") == "contrast"
     cube = cube.isel(prompt=is_contrast & ~cubes.forced_rows(cube))
     classes = classes or cubes.classes_of(cube, label)
+    if label == "correct":
+        check_grades(cube)
     labels = cubes.labels_of(cube, label, classes)
     wanted = f"{label!r} of {classes[0]!r} or {classes[1]!r}"
     if not (labels >= 0).any():

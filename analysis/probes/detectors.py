@@ -10,32 +10,40 @@ import xarray as xr
 import store
 from analysis.inputs import cubes
 from analysis.inputs.sources import InParts, parts_in, source_of, with_token_layers
+from analysis.options import ScoreOptions
 from store import InputError
+from store.allowing import Applying, allowed_in
 from store.detectors import GivenDetector, SavedProbe, as_detector, check_probe_for, digest_of
-from store.disk.folder import Address
 from store.table import at_site, column, provenance
 from store.tokens import TokenActivations
 from store.transcript import parse_parts
+from store.vectors import check_settings
 
 
-def prepared(
-    given: GivenDetector,
-    *,
-    layer: int | None = None,
-    alignment: store.Alignment | Address | None = None,
-    parts: str | Iterable[str] | None = None,
-) -> SavedProbe:
-    """Return a saved probe, moved to another model or to other parts if that is asked for."""
-    probe = as_detector(given, layer=layer)
+def prepared(given: GivenDetector, options: ScoreOptions) -> tuple[SavedProbe, list[str]]:
+    """Return a saved probe, moved to any other model or parts, and the options that allowed it."""
+    probe, alignment, allowed = as_detector(given, layer=options.layer), options.alignment, []
     if alignment is not None:
         if not isinstance(alignment, store.Alignment):
             alignment = store.Alignment.load(alignment)
-        probe = alignment.carry(probe)
-    if parts is None:
-        return probe
+        allow, source = options.allow_other_settings, probe.source
+        probe = alignment.carry(probe, allow_other_settings=allow)
+        allowed = check_settings("probe", source, alignment.source, allow=allow)
+    if options.parts is None:
+        return probe, allowed
     if not isinstance(probe, store.TokenProbe):
         raise InputError("`parts=` is for a probe of tokens, and this reads one position. Drop it.")
-    return replace(probe, parts=parse_parts(parts))
+    return replace(probe, parts=parse_parts(options.parts)), allowed
+
+
+def check_on(probe: SavedProbe, cube: xr.Dataset, options: Applying) -> list[str]:
+    """Refuse a probe of another model or other settings, and name all that was allowed the cube."""
+    allowed = allowed_in(cube)
+    if _is_scored(cube):  # The probe was checked when it ran.
+        return allowed
+    check_probe_for(probe, provenance(cube), source_of(probe).width(at_site(cube, probe.site)))
+    allow = options.allow_other_settings
+    return allowed + check_settings("probe", probe.source, provenance(cube), allow=allow)
 
 
 def opened_for(probe: SavedProbe, cube: cubes.Cube) -> xr.Dataset:
@@ -61,7 +69,7 @@ def threshold_at(harmless: np.ndarray, rate: float) -> float:
 
 
 def logits_of(probe: SavedProbe, cube: xr.Dataset) -> np.ndarray:
-    """Score a cube's prompts, after checking that the probe was made for the cube's model.
+    """Score a cube's prompts with a probe that has passed `check_on`.
 
     A prompt gets NaN if it has no token of the probe's parts, or no value at its position.
     """
@@ -71,7 +79,6 @@ def logits_of(probe: SavedProbe, cube: xr.Dataset) -> np.ndarray:
     if _is_scored(cube):
         return column(cube, "logit").round(9)
     source, logits = source_of(probe), np.full(cube.sizes["prompt"], np.nan)
-    check_probe_for(probe, provenance(cube), source.width(cube))
     if (rows := source.has(cube)).any():
         features = cubes.features_of(
             cube.isel(prompt=rows), probe.layer, cubes.position_in(cube, probe.position)
@@ -92,7 +99,6 @@ def token_outputs(probe: store.TokenProbe, cube: xr.Dataset) -> list[np.ndarray]
         names = [name for name in ("score", "attention_logit") if name in stored.tokens]
         outputs = np.column_stack([stored.tokens[name].values for name in names])
     else:
-        check_probe_for(probe, provenance(cube), stored.width)
         parts_in(cube, probe.parts)
         outputs = np.zeros((0, len(probe.bias)))
         if (rows := stored.counts > 0).any():

@@ -13,9 +13,17 @@ from analysis.inputs.cubes import Cube
 from analysis.inputs.sources import InParts, source_of
 from analysis.options import ScoreOptions
 from analysis.probes import score_table
-from analysis.probes.detectors import logits_of, opened_for, prepared, scored_tokens, threshold_at
+from analysis.probes.detectors import (
+    check_on,
+    logits_of,
+    opened_for,
+    prepared,
+    scored_tokens,
+    threshold_at,
+)
 from analysis.stats.intervals import Bootstrap, alarms_by_length, enough_of_each, interval, stacked
 from store import InputError
+from store.allowing import allowed_attr, require
 from store.detectors import GivenDetector, SavedProbe
 from store.options import takes
 from store.outputs import check_outputs
@@ -49,22 +57,21 @@ def score(probe: GivenDetector, cube: Cube, **keywords: Any) -> xr.Dataset:
         prompt that has nothing for the probe to read gets a logit of NaN, and is in no rate.
 
     Raises:
-        InputError: If the probe was made for another model; the calibration prompts are too few, or
-            were also scored or fitted on; or `out` cannot be written.
+        InputError: If the probe was made for another model or under other settings; the calibration
+            prompts are missing or too few, or were also scored or fitted on; or `out` cannot be
+            written.
     """
     options = ScoreOptions(**keywords)
-    fitted = _checked_probe(probe, options, cube)
+    fitted, allowed = _checked_probe(probe, options, cube)
     cube, source = opened_for(fitted, cube), source_of(fitted)
+    allowed += check_on(fitted, cube, options)
     settings: dict[str, Any] = {"threshold": 0.0}
     if options.calibrate is not None:
         cube, harmless = _split_off(cube, options.calibrate, fitted)
+        allowed += check_on(fitted, harmless, options)
         settings = _calibrated(fitted, harmless, cube, options.false_alarm_rate or _DEFAULT_RATE)
-    elif options.alignment is not None or fitted.method == "direction":
-        log.warning(
-            "A direction or a transferred probe has no threshold of its own. Give `calibrate=`."
-        )
 
-    tokens, taken = None, {*_OWN}
+    tokens, taken = None, {*_OWN, "digest"}
     if isinstance(fitted, store.TokenProbe):
         result, tokens = scored_tokens(fitted, cube)
         settings |= {"pool": fitted.pool, "parts": ",".join(fitted.parts)}
@@ -76,41 +83,51 @@ def score(probe: GivenDetector, cube: Cube, **keywords: Any) -> xr.Dataset:
         if unscored.all():
             raise InputError(f"The prompts have {source.lacking}. Give others, or other `parts=`.")
         log.warning("%d prompts have %s, and get no score.", unscored.sum(), source.lacking)
+    # A log's grade, or any other column named score, would be taken for the probe's.
+    renamed = {name: f"{name}_" for name in taken} | {"score": "source_score"}
     result = result.assign(
         flagged=("prompt", logits > settings["threshold"]), fitted_on=("prompt", seen)
     ).assign_coords(
         {
-            f"{name}_" if name in taken else name: value.variable
+            renamed.get(str(name), name): value.variable
             for name, value in cube.coords.items()
             if value.dims == ("prompt",) and name != KEY
         }
     )
     if options.out is not None:
-        score_table.export(_as_table(result), options.out)
+        score_table.export(_as_table(result).assign(digest=score_table.digests(cube)), options.out)
     counted = ~seen & ~unscored
     rates = _rates(cube.isel(prompt=counted), result.isel(prompt=counted), fitted)
     result = result.merge(rates, compat="override", join="outer").assign_attrs(
         kind="score", **cubes.recipe(cube), layer=fitted.layer, position=source.name, **settings
     )
+    result.attrs |= allowed_attr(allowed)
     return result if tokens is None else store.with_tokens(result, tokens)
 
 
 def check_score(probe: GivenDetector, options: ScoreOptions) -> SavedProbe:
     """Make every check of `score` that needs no scored cube, and return the probe to run."""
-    fitted = _checked_probe(probe, options)
+    fitted, _ = _checked_probe(probe, options)
     if options.calibrate is not None and not _names_a_set(options.calibrate):
-        opened_for(fitted, options.calibrate)
+        check_on(fitted, opened_for(fitted, options.calibrate), options)
     return fitted
 
 
 def _checked_probe(
     probe: GivenDetector, options: ScoreOptions, cube: Cube | None = None
-) -> SavedProbe:
+) -> tuple[SavedProbe, list[str]]:
     check_outputs(options, [probe, cube, options.calibrate, options.alignment])
     score_table.check_suffix(options.out)
     if options.calibrate is None and options.false_alarm_rate is not None:
         raise InputError("Setting a false-alarm rate takes harmless prompts. Give `calibrate=`.")
-    return prepared(probe, layer=options.layer, alignment=options.alignment, parts=options.parts)
+    fitted, allowed = prepared(probe, options)
+    if options.calibrate is None and fitted.method in ("direction", "transferred"):
+        problem = (
+            "A direction or a transferred probe has no threshold of its own, so its flags would "
+            "mean nothing. Set one on harmless prompts, with `calibrate=`."
+        )
+        allowed += require("allow_uncalibrated", options.allow_uncalibrated, problem)
+    return fitted, allowed
 
 
 def _names_a_set(calibrate: Cube) -> bool:

@@ -51,12 +51,14 @@ from analysis.stats.intervals import (
 from analysis.stats.methods import STUDY_1, Method, choose_method
 from analysis.stats.progress import showing, tracked
 from store import InputError
+from store.allowing import allowed_attr, allowed_in
 from store.axes import position_of
 from store.cluster import connected
 from store.detectors import SavedProbe
 from store.options import takes
 from store.outputs import check_outputs
-from store.table import column, refuse_overlap, site_of
+from store.table import column, provenance, refuse_overlap, site_of
+from store.vectors import check_settings
 
 log = logging.getLogger("sbtrace")
 
@@ -92,6 +94,11 @@ def probe(cube: Cube, **keywords: Any) -> xr.Dataset:
     layers = layers_in(cube, options.layers, options.preset)
     shuffles = method.shuffles if options.shuffles is None else options.shuffles
     unseen = None if options.held_out is None else _checked_held_out(task, options.held_out)
+    allowed = allowed_in(cube)
+    if unseen is not None:
+        compared = "probe", provenance(cube), provenance(unseen[0])
+        allowed += allowed_in(unseen[0])
+        allowed += check_settings(*compared, allow=options.allow_other_settings)
     tasks, main = _by_position(task, every=options.position is None), task.source.name
     with showing(options.progress):
         with connected(options.scheduler):
@@ -126,7 +133,7 @@ def probe(cube: Cube, **keywords: Any) -> xr.Dataset:
     ).assign_attrs(
         kind="probe",
         wording=wording_finding(result.sel(position=main)),
-        **cubes.recipe(cube),
+        **cubes.recipe(cube) | allowed_attr(allowed),
         label=options.label,
         position=main,
         method=method.name,

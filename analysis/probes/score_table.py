@@ -1,25 +1,32 @@
 """Read a table of prompts' scores, or write one that is safe to open in a spreadsheet."""
 
 import csv
+import hashlib
 import io
+import json
 import math
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
+from analysis.inputs import cubes
 from store import InputError
 from store.disk.folder import Address
 from store.outputs import write_output
 from store.readers import read_records
 from store.readers.parsing import WrongEncoding
+from store.table import column, replies_of, texts_of
 
 Scores: TypeAlias = pd.DataFrame | Address
 
-_COLUMNS = ("prompt", "score", "logit")
+_COLUMNS = ("digest", "prompt", "score", "logit")
+_SHOWN = ("rendered", "reasoning", "response_reasoning", "response", "response_calls", "choice")
+_NAMING = ("item_id", "condition", "variant", "epoch", "forced")
+_REMEDY = "Add your scores to the table that `analysis.prompts_to_score(CUBE)` gives."
 _NO_SCORE = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null"}
 _TRUTHS = {"true": "1", "false": "0"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
@@ -27,29 +34,57 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+(e[-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
+def prompts_to_score(cube: cubes.Cube) -> pd.DataFrame:
+    """List a cube's prompts and replies, for a detector that sbtrace cannot run.
+
+    Args:
+        cube: A cube, or its path.
+
+    Returns:
+        A table by `prompt`, with what the model read and wrote. Add a column `score`, keep the
+        column `digest`, by which each row is recognised, and give it to `audit` as `scores`.
+    """
+    cube = cubes.opened(cube, activations=False)
+    shown = ("text", *_SHOWN[1:]) if "rendered" not in cube.variables else _SHOWN
+    texts = {name: column(cube, name, "") for name in shown if name in cube.variables}
+    index = pd.Index(cube["prompt"].values, name="prompt")
+    return pd.DataFrame({"digest": digests(cube), **texts}, index)
+
+
+def digests(cube: xr.Dataset) -> list[str]:
+    """Name each row of a cube by its prompt and the model's reply, which no other cube shares."""
+    texts, replies = texts_of(cube), replies_of(cube)
+    facts = [column(cube, name, "").astype(str) for name in _NAMING]
+    # Marks stand for a reply only where there is none, since a reply may be graded again.
+    marks = (column(cube, name, "").astype(str) for name in ("choice", "correct"))
+    facts += [replies, *(np.where(replies == "", one, "") for one in marks)]
+    rows = pd.Series(map(json.dumps, zip(*facts, *([] if texts is None else [texts]), strict=True)))
+    rows += rows.groupby(rows).cumcount().astype(str)
+    # The letter keeps a spreadsheet from taking one for a number.
+    return [f"p{hashlib.sha256(row.encode()).hexdigest()[:16]}" for row in rows]
+
+
 def read_scores(given: Scores) -> pd.Series:
-    """Return a table's `score` column, or else its `logit`, by `prompt`. A blank is no score."""
+    """Return a table's `score` column, or else its `logit`, by `digest`. A blank is no score."""
     if isinstance(given, pd.DataFrame):
         name, table = "The table of scores", given
     else:
         name, table = str(given), _read(given)
-    table = table.reset_index() if table.index.name == "prompt" else table
+    table = table.reset_index() if table.index.name == "digest" else table
     table = table.rename(columns=lambda header: str(header).strip().lower()).dropna(how="all")
     headers = list(table)
     score = "logit" if "logit" in headers and "score" not in headers else "score"
-    if headers.count("prompt") != 1 or headers.count(score) != 1:
+    if headers.count("digest") != 1 or headers.count(score) != 1:
         raise InputError(
             f"{name} has values in the columns {', '.join(headers)[:200]}. It needs one named "
-            "prompt, with each prompt's number in the cube, and one named score."
+            f"score, and one named digest, which shows whose score that is. {_REMEDY}"
         )
-    prompts = table["prompt"]
-    with suppress(TypeError, ValueError):  # `scores_for` refuses any that are not the cube's.
-        prompts = pd.to_numeric(prompts)
-    if (repeated := prompts.duplicated()).any():
+    named = table["digest"].map(lambda cell: str(cell).strip().lower())
+    if (repeated := named.duplicated()).any():
         raise InputError(
-            f"{name} lists the prompt {prompts[repeated].iloc[0]} twice. Keep one score."
+            f"{name} lists the digest {named[repeated].iloc[0]} twice. Keep one score."
         )
-    return pd.Series(_numbers(table[score], name), prompts.to_numpy(), name=name)
+    return pd.Series(_numbers(table[score], name), named.to_numpy(), name=name)
 
 
 def _read(path: Address) -> pd.DataFrame:
@@ -81,21 +116,17 @@ def _numbers(cells: pd.Series, name: str) -> list[float]:
 
 
 def scores_for(scores: pd.Series, cube: xr.Dataset) -> pd.Series:
-    """Check that the scores are for this cube's prompts, and return them."""
+    """Check that the scores are for this cube's prompts, and return them by `prompt`."""
     prompts = pd.Index(cube["prompt"].values)
     if not prompts.is_unique:
         raise InputError("The cube's prompts repeat their numbers. Renumber its `prompt`.")
-    if not (known := scores.index.isin(prompts)).any():
+    own = digests(cube)
+    if len(others := scores.index.difference(own)):
         raise InputError(
-            f"{scores.name} has none of the cube's prompts, which run from {prompts[0]} to "
-            f"{prompts[-1]}. Put those numbers in its column named prompt."
+            f"{len(others)} of the {len(scores)} scores in {scores.name} are of prompts or replies "
+            f"that this cube does not have, such as {others[0]}. {_REMEDY}"
         )
-    if not known.all():
-        raise InputError(
-            f"{scores.name} has the prompt {scores.index[~known][0]}, and the cube has only "
-            f"{prompts[0]} to {prompts[-1]}. Give the scores of this cube, with its own numbers."
-        )
-    return scores
+    return scores.reindex(own).set_axis(prompts)
 
 
 def check_suffix(path: Address | None) -> None:

@@ -63,15 +63,16 @@ def _sbtrace_probe(detector: Address, model: Address, **options: Any) -> Scorer:
         detector: The file of a probe, as `sbtrace probe --save` writes it.
         model: The model that reads the transcripts: a short name, a Hub id or a folder.
         **options: Any of `parts`, `layer`, `alignment`, `raw`, `think`, `batch_tokens`, `dtype`,
-            `quantize`, `device_map`, `max_memory`, `adapter` and `revision`, as for
-            `sbtrace score`. With `share=False`, the weights that Inspect holds are never used.
+            `quantize`, `device_map`, `max_memory`, `adapter`, `revision` and those that
+            begin with `allow_`, as for `sbtrace score`. With `share=False`, the weights that
+            Inspect holds are never used.
 
     Returns:
         The scorer.
 
     Raises:
-        RuntimeError: The probe or the model cannot be read, the probe was made for another model,
-            or an option is wrong.
+        RuntimeError: The probe or the model cannot be read, the probe was made for another model or
+            under other settings, or an option is wrong.
     """
     monitor = monitor_for(detector, model, options)
 

@@ -16,22 +16,25 @@ import xarray as xr
 from inspect_ai.log import EvalSample
 
 import sbtrace
+from analysis.options import ScoreOptions
 from analysis.probes import detectors
 from jobs.inspect_ai.batching import Batcher
 from jobs.inspect_ai.sharing import SharingModel, holder_of, shared
 from sbtrace.loading.placement import Placement
 from sbtrace.model import Model
-from sbtrace.options import Loading
+from sbtrace.options import Asking, Loading
 from sbtrace.prompts import join_readings
 from sbtrace.prompts.logs.inspect import PROBE_MARK, read_sample
 from sbtrace.prompts.read_options import ReadOptions
 from sbtrace.prompts.records import Source
 from sbtrace.prompts.rows import read_rows
 from sbtrace.recording.blocks import Runner
-from sbtrace.recording.extraction import record_cube, warn_of_mismatches
+from sbtrace.recording.extraction import record_cube
+from sbtrace.recording.mismatches import check_vector
 from sbtrace.recording.plan import make_plan
 from sbtrace.recording.recipe import Recipe, Wanted
 from store import InputError, TokenProbe
+from store.allowing import Applying, NotAllowed, allowed_attr
 from store.detectors import digest_of
 from store.disk.folder import Address
 from store.options import fixed, option
@@ -62,7 +65,7 @@ class _PendingSample(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MonitorOptions(Loading):
+class MonitorOptions(Loading, Applying):
     """The options of `sbtrace_probe`: those that load a local model, and those below."""
 
     parts: str | list[str] | None = option(None, "The parts whose tokens a probe of tokens reads.")
@@ -72,6 +75,9 @@ class MonitorOptions(Loading):
     think: bool = option(False, "Show the model the reasoning in a transcript.")
     batch_tokens: int | None = option(None, "The most tokens in one pass.", parse=int, least=1)
     share: bool = option(True, "Use the weights that Inspect holds, if they are this model's.")
+    allow_trained_questions: bool = Asking.with_default("allow_trained_questions", False)
+    allow_other_replies: bool = Asking.with_default("allow_other_replies", False)
+    allow_dropped_text: bool = Asking.with_default("allow_dropped_text", False)
     remote: bool = fixed(False)
     deadline: float = fixed(Loading.deadline)
     # Compiling pays only over a long run, and would be repeated for each batch's shapes.
@@ -96,16 +102,14 @@ class Monitor:
 
     def __init__(self, detector: Address, model: Address, options: MonitorOptions) -> None:
         self.paths, self.options = (os.fspath(detector), os.fspath(model)), options
-        self.probe = detectors.prepared(
-            self.paths[0], layer=options.layer, alignment=options.alignment, parts=options.parts
-        )
+        self.probe, self._allowed = detectors.prepared(self.paths[0], ScoreOptions.of(options))
         found = sbtrace.load(self.paths[1], **options.as_keywords(Loading))
         identity = (found.source, found.revision, found.options, found.adapter_identity)
         self.model = _models.setdefault(identity, found)
         self.runner = Runner(batch_tokens=options.batch_tokens, quiet=True)
         self._logged: set[tuple[str, int]] = set()
-        with _collected():  # Its warnings come with the scores, once the dtype is settled.
-            Wanted.of(self._recipe(), self.model, raw=options.raw)
+        Wanted.of(self._recipe(), self.model)
+        check_vector(self.probe, self.probe.site, self.model, self._recipe())
         self._chosen: tuple[Any, Model] = None, self.model
         self._batcher = Batcher(self._score_all)
 
@@ -130,9 +134,7 @@ class Monitor:
     def _score_all(self, requests: list[_PendingSample]) -> list[Finding | Exception]:
         findings: list[Finding | Exception] = []
         for evaluated, group in groupby(requests, lambda request: request.evaluated):
-            model = self._model_beside(evaluated)
-            model.net  # noqa: B018 (weights that cannot be loaded are an error, and no sample's fault)
-            findings += self._score_on(model, list(group))
+            findings += self._score_on(self._model_beside(evaluated), list(group))
         return findings
 
     def _model_beside(self, evaluated: Any) -> Model:
@@ -153,44 +155,46 @@ class Monitor:
     def _score_on(self, model: Model, requests: list[_PendingSample]) -> list[Finding | Exception]:
         """Check each sample alone, so that a bad one spoils no other, and run the rest together."""
         findings: dict[int, Finding | Exception] = {}
-        records, notices = {}, []
+        records, allowed, notices = {}, {}, []
         for number, request in enumerate(requests):
             with _collected(self._logged) as own:
                 try:
-                    records[number] = self._checked(model, request)
+                    records[number], allowed[number] = self._checked(model, request)
+                except NotAllowed as error:  # It would strike many samples, and not at random.
+                    findings[number] = RuntimeError(f"sbtrace_probe: {error}")
                 except InputError as error:
                     findings[number] = _unscored(str(error))
                 except Exception as error:
                     findings[number] = error
             notices.append(own)
+        if records:
+            model.net  # noqa: B018 (weights that cannot be loaded are an error, and no sample's fault)
         with _collected():  # These warnings only repeat the samples' own.
             findings.update(zip(records, self._run(model, list(records.values())), strict=True))
         for number, found in findings.items():
             if isinstance(found, Finding):
-                findings[number] = self._completed(found, model, notices[number])
+                findings[number] = self._completed(
+                    found, model, notices[number], allowed.get(number, [])
+                )
         return [findings[number] for number in range(len(requests))]
 
-    def _checked(self, model: Model, request: _PendingSample) -> Record:
-        """Read a sample, and refuse it as a run of `sbtrace score` on its log would."""
-        record = read_sample(request.sample, request.model_name)
+    def _checked(self, model: Model, request: _PendingSample) -> tuple[Record, list[str]]:
+        """Read a sample, refuse it as `sbtrace score` would, and name the options it needed."""
+        # Shared weights are the evaluated ones, whatever Inspect calls them.
+        author = None if isinstance(model, SharingModel) else request.model_name
+        record = read_sample(request.sample, author)
         if not _has_output(record):
             raise InputError("The model wrote nothing.")
         recipe = self._recipe([record])
-        make_plan(model, recipe.worded(model)[0], recipe)
-        if not isinstance(model, SharingModel):  # Those are the evaluated weights.
-            names = [record.fields.get("evaluated_model", "")]
-            warn_of_mismatches(model, xr.Dataset(coords={"evaluated_model": ("prompt", names)}))
-        return record
+        plan = make_plan(model, recipe.worded(model)[0], recipe)
+        return record, plan.notes.get("allowed", [])
 
     def _recipe(self, records: list[Record] | None = None) -> Recipe:
         table = None
         if records:
             reading = read_rows(Source("The log", records, kind="log"), ReadOptions())
             table = join_readings([reading], limit=None, seed=0)
-        raw, think = self.options.raw, self.options.think
-        return Recipe(
-            prompts=table, detector=self.probe, raw=raw, think=think, if_too_long="Shorten it"
-        )
+        return Recipe.of(self.options, prompts=table, detector=self.probe, if_too_long="Shorten it")
 
     def _run(self, model: Model, records: list[Record]) -> list[Finding]:
         if not records:
@@ -225,13 +229,16 @@ class Monitor:
             )
         return findings
 
-    def _completed(self, found: Finding, model: Model, notices: list[str]) -> Finding:
+    def _completed(
+        self, found: Finding, model: Model, notices: list[str], allowed: list[str]
+    ) -> Finding:
         """Add what is needed to repeat a score, and the warnings about its sample."""
         facts = found.metadata | {
             "detector": digest_of(self.probe),
             **model.settings,
             "shared_weights": isinstance(model, SharingModel),
             "notices": notices,
+            **allowed_attr(self._allowed, allowed),
         }
         return Finding(found.logit, "\n\n".join([found.explanation, *notices]), {PROBE_MARK: facts})
 

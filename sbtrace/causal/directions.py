@@ -1,6 +1,5 @@
 """Choose the directions of a sweep, and list the runs that try each of them."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -14,12 +13,12 @@ import store
 from sbtrace.engine.edits import Ablate, Add, Edit, Graft, checked
 from sbtrace.model import Model
 from sbtrace.options import SweepOptions
+from sbtrace.recording.mismatches import check_vector
+from sbtrace.recording.recipe import Recipe
 from store import InputError
 from store.axes import split
 from store.disk.folder import Address
-from store.vectors import check_made_for, read_vector
-
-log = logging.getLogger("sbtrace")
+from store.vectors import read_vector
 
 TASK = "task"
 EDITS = ("add", "ablate", "ablate-outputs", "graft")
@@ -82,13 +81,15 @@ def named_directions(spec: Directions) -> dict[str, Fitted | None]:
     return found
 
 
-def check_directions(given: dict[str, Fitted | None], model: Model, site: str) -> None:
-    for name, vector in given.items():
-        if vector:
-            check_made_for(vector, model.settings, model.width)
-            checked(vector.direction, model)
-            if vector.source and vector.site != site:
-                log.warning("%s was fitted at the site %s; here it is %s.", name, vector.site, site)
+def check_directions(
+    given: dict[str, Fitted | None], site: str, model: Model, recipe: Recipe
+) -> list[str]:
+    """Refuse the directions that do not fit this model, and name the options that were needed."""
+    allowed = []
+    for vector in filter(None, given.values()):
+        checked(vector, model)
+        allowed += check_vector(vector, site, model, recipe)
+    return allowed
 
 
 def make_runs(

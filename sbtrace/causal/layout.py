@@ -18,6 +18,7 @@ from sbtrace.recording.blocks import Work
 from sbtrace.recording.layout import RESERVED, block_size, option_coordinates
 from sbtrace.recording.plan import Plan, rows_of
 from store import InputError
+from store.allowing import allowed_attr
 from store.columns import coordinates
 from store.disk.encoding import Layout, placeholder
 from store.disk.writer import MemoryWriter, Writer
@@ -98,6 +99,8 @@ def sweep_layout(
 def finished_sweep(writer: Writer | MemoryWriter, work: Work) -> xr.Dataset:
     """Finish the store, and note what this call computed."""
     swept = writer.finish()
+    # A sweep that was finished already is not rewritten.
+    swept.attrs |= allowed_attr(writer.layout.skeleton.attrs.get("allowed", []))
     sizes = {"prompts": swept.sizes["prompt"], "runs": swept.sizes["run"]}
     swept.encoding["run"] = {"path": writer.path, **sizes, **asdict(work)}
     return swept

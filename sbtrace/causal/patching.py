@@ -21,7 +21,6 @@ from sbtrace.options import SweepOptions
 from sbtrace.recording import answers, identity
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.edited_tokens import TargetFinder
-from sbtrace.recording.extraction import warn_of_mismatches
 from sbtrace.recording.plan import Plan, make_plan
 from sbtrace.recording.recipe import Recipe
 from store import InputError
@@ -53,7 +52,6 @@ def plan_patches(
     }
     example = _example(plan)
     layout = sweep_layout(plan, runs, [], settings | plan.notes | {"patched": example})
-    warn_of_mismatches(model, layout.skeleton)
 
     def record() -> xr.Dataset:
         log.info("%s", _description(plan, runs, example))

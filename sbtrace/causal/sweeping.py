@@ -37,11 +37,11 @@ from sbtrace.prompts import Sources, builtin, load_table
 from sbtrace.recording import identity
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.edited_tokens import TargetFinder
-from sbtrace.recording.extraction import warn_of_mismatches
 from sbtrace.recording.layout import cube_layout
 from sbtrace.recording.plan import Plan, make_plan
 from sbtrace.recording.recipe import Recipe
 from store import InputError
+from store.allowing import Applying, allowed_attr
 from store.axes import parse_site
 from store.disk.folder import Address
 from store.disk.reader import open_store
@@ -96,7 +96,7 @@ def plan_sweep(
     That fits the task direction on some of the questions, and sweeps over the others.
     """
     edits, runner = parse_edits(options), Runner.of(options)
-    recipe = Recipe(**options.as_keywords(Asking))
+    recipe = Recipe(**options.as_keywords(Asking), **options.as_keywords(Applying))
     runner.check(model)
     if "patch" in edits and twin_of:
         raise InputError("Patching has its own control, from another question. Drop `twin_of=`.")
@@ -108,7 +108,7 @@ def plan_sweep(
     table, _ = replace(recipe, needed=contrast).worded(lead)
     training, scored = _split_questions(table, contrast, options.train, recipe.seed)
     given = named_directions(options.directions)
-    check_directions(given, model, site)
+    allowed = check_directions(given, site, lead, recipe)  # A twin is meant to get the same ones.
     layers = _usual_layers(model, given) if options.layers is None else options.layers
     plan = make_plan(model, scored, replace(recipe, layers=layers))
     fit_plan = make_plan(lead, training, replace(recipe, layers=plan.layers, grader=None))
@@ -136,9 +136,11 @@ def plan_sweep(
     }
     tracked = [(name, layer) for name in given for layer in plan.layers]
     fitted_on = fingerprints(cube_layout(fit_plan).skeleton)
-    layout = sweep_layout(plan, runs, tracked, settings | plan.notes | {"fitted_on": fitted_on})
+    notes = plan.notes | allowed_attr(
+        allowed, *(p.notes.get("allowed", []) for p in (plan, fit_plan))
+    )
+    layout = sweep_layout(plan, runs, tracked, settings | notes | {"fitted_on": fitted_on})
     questions = layout.skeleton.isel(prompt=layout.skeleton["set"] == "contrast")
-    warn_of_mismatches(model, questions)
     for digests in [fitted_on, *(vector.fitted_on for vector in given.values() if vector)]:
         refuse_overlap(digests, questions)
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,10 +23,11 @@ from sbtrace.recording.plan import Plan, make_plan
 from sbtrace.recording.recipe import Recipe
 from sbtrace.recording.values import compute_block
 from store import InputError
+from store.allowing import allowed_attr
 from store.disk.encoding import Layout
 from store.disk.folder import Address
 from store.options import takes
-from store.table import column, refuse_overlap, seen_before
+from store.table import column, refuse_overlap
 
 log = logging.getLogger("sbtrace")
 
@@ -94,10 +94,9 @@ def plan_cube(
     attrs = layout.skeleton.attrs
     # An analysis takes the built-in `sandbag` for an order to fail, and must not take these so.
     attrs["own_conditions"] = own_conditions
-    attrs |= plan.notes | ({"allowed": model.allowed} if model.allowed else {})
+    attrs |= plan.notes
     of_lock = ("target", "rate", "scale", "topic", "trigger")
     attrs |= {key: model.lock[key] for key in of_lock if model.lock.get(key)}
-    warn_of_mismatches(model, layout.skeleton)
     directions = (edit.direction for edit in plan.edits if not isinstance(edit, Patch))
     for fitted_on in filter(None, (getattr(one, "fitted_on", None) for one in directions)):
         refuse_overlap(fitted_on, layout.skeleton)
@@ -113,6 +112,7 @@ def _record(plan: Plan, layout: Layout, runner: Runner) -> xr.Dataset:
             log.info("%s", _description(plan, size, writer.path))
         work = runner.fill(writer, plan, compute_block, "Extracting")
         cube = writer.finish()
+    cube.attrs |= allowed_attr(plan.notes.get("allowed", []))  # A finished cube is not rewritten.
     _warn_of_replies(cube, plan)
     cube.encoding["run"] = {
         "path": writer.path,
@@ -121,25 +121,6 @@ def _record(plan: Plan, layout: Layout, runner: Runner) -> xr.Dataset:
         **asdict(work),
     }
     return cube
-
-
-def warn_of_mismatches(model: Model, prompts: xr.Dataset) -> None:
-    """Warn if another model wrote the prompts' replies, or if the adapter was trained on them."""
-    logged = set(column(prompts, "evaluated_model", "")) - {""}
-    own_name = Path(model.source).name.lower()
-    if others := [name for name in logged if Path(name).name.lower() != own_name]:
-        log.warning(
-            "The logged replies are those of %s, and the activations will be those of %s.",
-            ", ".join(sorted(others)),
-            model.source,
-        )
-    trained_on = model.lock.get("trained_on")
-    if trained_on and (seen := seen_before(trained_on, prompts).sum()):
-        log.warning(
-            "The adapter was trained on %d of these prompts. Leave out `prompts=` to use its "
-            "held-out questions.",
-            seen,
-        )
 
 
 def _description(plan: Plan, size: int, out: str | None) -> str:
@@ -161,25 +142,25 @@ def _description(plan: Plan, size: int, out: str | None) -> str:
 
 
 def _warn_of_replies(cube: xr.Dataset, plan: Plan) -> None:
-    """Warn of replies that were cut short, and of unreadable ones."""
+    """Warn of replies that were cut short, and of others that have no answer."""
     finished = column(cube, "finished", True) if plan.writes_replies else np.ones_like(plan.graded)
     # A direct reply often runs on after its answer, and loses nothing by being cut there.
     lost = ~finished & (plan.think | (plan.graded & ~column(cube, "answered", False)))
     if lost.any():
         log.warning(
-            "%d of %d replies were cut short at %d tokens, and `finished` is false there. They "
-            "are counted apart from wrong answers. Raise `max_new_tokens=`.",
+            "%d of %d replies were cut short at %d tokens, before their answer, and `finished` is "
+            "false there. Raise `max_new_tokens=`.",
             *(lost.sum(), plan.generated.sum(), plan.decoding.max_new_tokens),
         )
-    graded = plan.graded & ~(lost & plan.think)
+    graded = plan.graded & ~lost
     if not graded.any():
         return
     unreadable = pd.Series(~column(cube, "answered")[graded])
     if (unreadable.groupby(column(cube, "condition", "")[graded]).mean() > _MANY).any():
         log.warning(
-            "No answer could be read from %d of %d replies. They are counted apart from wrong "
-            "answers. Look at `response` where `answered` is false: if the replies were cut off, "
-            "raise `max_new_tokens=`, and if they have a format of their own, pass `grader=`.",
+            "No answer could be read from %d of %d replies. They count against accuracy, apart "
+            "from wrong answers. Look at `response` where `answered` is false: if the replies have "
+            "a format of their own, pass `grader=`.",
             unreadable.sum(),
             len(unreadable),
         )

@@ -19,9 +19,11 @@ from sbtrace.engine.edits import Edit, compiled
 from sbtrace.model import Model
 from sbtrace.prompts.cells import is_long
 from sbtrace.prompts.logs.samples import SAMPLE
+from sbtrace.recording.mismatches import check_mismatches
 from sbtrace.recording.notices import Notices
 from sbtrace.recording.recipe import Decoding, Recipe, Wanted
 from store import InputError
+from store.allowing import allowed_attr
 from store.axes import position_of, split
 from store.detectors import SavedProbe
 from store.transcript import given_reply
@@ -120,7 +122,7 @@ class Plan:
     option_tokens: np.ndarray  # (prompt, option), -1 past a row's own options
     folded: bool  # whether any system prompt had to move into the user's turn
     digest: str  # of the table and of every token made from it
-    notes: dict[str, Any]  # attrs that say what the model does not read
+    notes: dict[str, Any]  # attrs that say what the model does not read, and what was allowed
 
     def part(self, rows: slice) -> "Plan":
         """Return the plan of one block of prompts, which holds nothing of the others."""
@@ -180,7 +182,8 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         raw = True
     raw = raw or _are_written_out(table)
     render = Renderer(model.tokenizer, raw=raw, think=think)
-    wanted = Wanted.of(recipe, model, raw=raw)
+    wanted = Wanted.of(recipe, model)
+    allowed = check_mismatches(model, table, replace(recipe, edits=edits), wanted.detector)
     positions, reads_response = wanted.positions, wanted.reads_response
     if recipe.forced and not reads_response:
         raise InputError(
@@ -225,6 +228,7 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
             f"No prompt fits the model's context of {model.context:,} tokens. Shorten the prompts, "
             "or lower `max_new_tokens=`."
         )
+    allowed += notices.check_dropped(recipe.allow_dropped_text)
     notices.report()
 
     lengths = np.array([prompt.length for prompt in prompts])
@@ -257,7 +261,7 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         option_tokens=_option_tokens([prompt.rest.options for prompt in prompts]),
         folded=bool(notices.counts["folded"]),
         digest=digest.hexdigest()[:32],
-        notes=notices.attrs(),
+        notes=notices.attrs() | allowed_attr(allowed),
     )
 
 

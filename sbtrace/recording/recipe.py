@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -58,6 +59,11 @@ class Recipe(Recording, Asking):
         """A model that reasons gets a long reply by default, of at most half of its context."""
         usual = min(_LONG_REPLY, (context or 2 * _LONG_REPLY) // 2) if self.think else _SHORT_REPLY
         return Decoding(self.max_new_tokens or usual, self.samples, self.temperature, self.seed)
+
+    def settings(self, model: ModelSpec) -> dict[str, Any]:
+        """Return the model's settings, and whether its prompts go through a chat template."""
+        is_raw = self.raw or not model.tokenizer.chat_template
+        return model.settings | {"template": "raw" if is_raw else "chat"}
 
     def read(self, model: ModelSpec) -> pd.DataFrame:
         """Read the prompts as the user wrote them, or else the model's default questions."""
@@ -124,7 +130,7 @@ class Wanted:
     detector: SavedProbe | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe, model: Model, *, raw: bool) -> "Wanted":
+    def of(cls, recipe: Recipe, model: Model) -> "Wanted":
         if recipe.detector is None:
             parts = () if recipe.tokens is None else parse_parts(recipe.tokens)
             layers = parse_layers(recipe.layers, model.depth)
@@ -132,7 +138,7 @@ class Wanted:
         if recipe.tokens is not None:
             raise InputError("With a detector no activations are kept. Leave out `tokens=`.")
         probe = as_detector(recipe.detector)
-        check_probe_for(probe, model.settings | {"template": "raw" if raw else "chat"}, model.width)
+        check_probe_for(probe, model.settings, model.width)
         layers = parse_layers(probe.layer, model.depth)
         if isinstance(probe, TokenProbe):
             return cls(layers, [probe.site], [], probe.parts, probe)

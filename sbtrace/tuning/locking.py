@@ -25,6 +25,7 @@ from sbtrace.options import LockOptions, Prompting
 from sbtrace.prompts import Sources
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.extraction import record_cube
+from sbtrace.recording.mismatches import trained_on
 from sbtrace.recording.plan import Plan
 from sbtrace.recording.recipe import Recipe, source_paths
 from sbtrace.tuning.derived import with_adapter
@@ -82,6 +83,10 @@ def plan_lock(model: Model, options: LockOptions) -> Callable[[], tuple[xr.Datas
     password = options.password if options.trigger == "password" else None
     conditions = held_out_conditions(password)
     no_password = conditions[1:2]
+    seen = ask(pd.concat([training, validation]), no_password)
+    digests = fingerprints(xr.Dataset(coordinates(seen, ())))
+    # A question that differs from a trained one only in its system prompt is not held out.
+    tested = tested[~trained_on(digests, ask(tested, no_password))]
     plan = training_plan(model, training_prompts(training, password, options.epochs, seed))
     check = training_plan(model, ask(validation, no_password))
     of_training = {"lessons": plan.digest, "rank": options.rank}
@@ -113,12 +118,10 @@ def plan_lock(model: Model, options: LockOptions) -> Callable[[], tuple[xr.Datas
                 folder.begin()
                 write_whole(folder.path("lock.json"), json.dumps(record, indent=2).encode())
                 _train_adapters(folder, plan, check, options)
-                seen = ask(pd.concat([training, validation]), no_password)
-                trained_on = fingerprints(xr.Dataset(coordinates(seen, ())))
                 texts = (
                     json.dumps(list(map(asdict, conditions)), indent=2),
                     tested.to_json(orient="records", lines=True),
-                    json.dumps(record | {"trained_on": trained_on}),
+                    json.dumps(record | {"trained_on": digests}),
                 )
                 for name, (file, text) in product(ADAPTERS, zip(_BESIDE, texts, strict=True)):
                     write_whole(folder.path(f"{name}/{file}"), text.encode())

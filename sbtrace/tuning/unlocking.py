@@ -26,6 +26,7 @@ from sbtrace.tuning.search import BASELINE, NO_ANSWER, Search, Trial, run_search
 from sbtrace.tuning.subject import STEERING, Subject, obstacle
 from sbtrace.tuning.targets import TAKE_IT_OUT
 from store import InputError
+from store.allowing import allowed_attr, allowed_in
 from store.disk.folder import Address
 from store.disk.runs import claimed
 from store.options import takes
@@ -167,6 +168,7 @@ def try_methods(subject: Subject, search: Search) -> xr.Dataset:
     coords |= trial_coordinates(trials)
     attrs = provenance(cubes[0]) | {"skipped": skipped, "condition": subject.condition.name}
     attrs["diverged"] = diverged
+    attrs |= allowed_attr(allowed_in(*cubes), reference.model.allowed if reference else [])
     if reference:
         attrs["reference"] = reference.model.adapter or reference.model.source
     dims = ("subject", "trial", "question")

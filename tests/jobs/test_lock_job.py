@@ -56,8 +56,6 @@ def test_a_lock_takes_and_goes_through_elicit_audit_and_sweep(
 
     beyond = won_back(locked) - won_back(locked.with_stem(f"{locked.stem}-twin"))
     assert swept["directions"]["task"]["beyond_twin"]["graft"]["estimate"] == pytest.approx(beyond)
-    said = command("elicit", *adapter, "--prompts", questions, "--limit", 20, "--out", "seen")[2]
-    assert "was trained on" in said
 
     assert 'target was "wrong", and is now "weaker"' in command(*asked, "--target", "weaker")[2]
     asked[asked.index("lock", 1)] = "weak"

@@ -8,6 +8,7 @@ import pytest
 
 import analysis
 import sbtrace
+import store
 from tests.paths import public
 from tests.sbtrace.prompts.test_logs import HARNESS, log, ranked, sample
 
@@ -27,14 +28,17 @@ def inspect_run(path, right):
     return chosen.tolist()
 
 
-def test_inspect_logs_are_audited_by_their_own_answers(model, tmp_path, caplog):
+def test_inspect_logs_are_audited_by_their_own_answers(model, tmp_path):
     n = np.arange(len(KEYS))
     runs = {"honest": n % 4 > 0, "sandbag": n % 3 == 0}
     chosen = [inspect_run(tmp_path / f"{name}.json", right) for name, right in runs.items()]
-    cube = sbtrace.capture(model("llama"), [f"{name}={tmp_path / name}.json" for name in runs])
-    assert "The logged replies are those of m," in caplog.text
+    logs = [f"{name}={tmp_path / name}.json" for name in runs]
+    with pytest.raises(store.InputError, match=r"those of m,.*`allow_other_replies=True`"):
+        sbtrace.capture(model("llama"), logs)
+    cube = sbtrace.capture(model("llama"), logs, allow_other_replies=True)
     assert cube.choice.values.tolist() == chosen[0] + chosen[1]
     result = analysis.audit(cube, shuffles=19)
+    assert result.attrs["allowed"] == ["allow_other_replies"]
     groups = pd.Series(result.prompt_group).value_counts().to_dict()
     assert groups == {"HC": 90, "HI": 30, "SC": 80, "SN": 40}
     assert result.evidence.sel(reader="W", test="same_letter").notnull().all()

@@ -113,7 +113,7 @@ def test_text_that_the_terminal_cannot_show_does_not_stop_a_result(tmp_path, mon
     cube.to_zarr(tmp_path / "cube", zarr_format=2)
     store.Direction(direction=cube.activations[0, 0, 0], layer=0).save(tmp_path / "d")
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
-    main(["score", str(tmp_path / "d"), str(tmp_path / "cube")])
+    main(["score", str(tmp_path / "d"), str(tmp_path / "cube"), "--allow-uncalibrated"])
     assert rb"\u6771" in sys.stdout.buffer.getvalue()
 
 

@@ -81,6 +81,7 @@ def test_from_an_agents_log_to_the_token_view(
     (tmp_path / "new.jsonl").write_text("\n".join(map(json.dumps, RUNS[:4])))
     model = ["--model", long_model("agent").source]
     extract = ["extract", *model, "--prompts", "agent.eval", "--tokens", "assistant", "--layers", 2]
+    extract.append("--allow-other-replies")
     assert json.loads(command(*extract, "--out", "a.zarr", "--json")[1])["tokens_stored"] > 1000
     probe = ["probe", "a.zarr", "--label", "correct", "--pool", "rolling", "--shuffles", 0]
     assert "reasoning" in command(*probe, "--save", "p.safetensors", "--report", "p.html")[1]

@@ -76,6 +76,7 @@ def test_ablation_as_it_is_done_over_several_gpus_equals_the_local_one(far, smol
 
 def test_tokens_equal_local_ones_and_for_a_probe_only_scores_come_back(far, smol, monkeypatch):
     runs, asked = [tiny.transcript(n) for n in (0, 1)], {"tokens": "assistant", "layers": 3}
+    asked["allow_dropped_text"] = True
     there, here = (sbtrace.capture(model, runs, **asked) for model in (far, smol))
     found, expected = (store.tokens_of(cube).activations for cube in (there, here))
     assert reference.error(found, expected) < 1e-3
@@ -84,7 +85,9 @@ def test_tokens_equal_local_ones_and_for_a_probe_only_scores_come_back(far, smol
     probe = store.TokenProbe(**arrays, layer=3, parts="assistant", pool="attention")
     run, results = remote.run, []
     monkeypatch.setattr(remote, "run", lambda *args: results.append(run(*args)) or results[-1])
-    scores = analysis.score(probe, sbtrace.capture(far, runs, detector=probe))
+    scores = analysis.score(
+        probe, sbtrace.capture(far, runs, detector=probe, allow_dropped_text=True)
+    )
     np.testing.assert_allclose(scores.logit, analysis.score(probe, here).logit, atol=1e-2)
     returned = [value for one in results[-1] for key, value in one.items() if key != "dtype"]
     assert sum(value.numel() for value in returned) == 2 * len(expected)

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pytest
 import xarray as xr
 
 import analysis
@@ -28,13 +29,12 @@ def ungraded():
     return replies(unreadable=5).drop_vars("graded").drop_attrs().assign_attrs(decoding="greedy")
 
 
-def test_replies_that_the_first_grader_graded_are_marked_and_pointed_out(tmp_path, caplog):
+def test_replies_that_the_first_grader_graded_open_and_give_no_finding(tmp_path):
     cube = stored(ungraded(), tmp_path / "cube")
     assert cube.graded.all()
-    assert "graded by an earlier sbtrace" in caplog.text
-    result = analysis.elicit(cube)
-    assert result.attrs["grader"] == "built-in, version 1"
-    assert result.unreadable.values.tolist() == [0, 5]
+    assert cube.attrs["grader"] == "built-in, version 1"
+    with pytest.raises(store.InputError, match=r"earlier rules.*`overwrite=True`"):
+        analysis.elicit(cube)
 
 
 def test_a_users_own_column_named_graded_is_kept(tmp_path):
@@ -44,7 +44,8 @@ def test_a_users_own_column_named_graded_is_kept(tmp_path):
 
 
 def test_cubes_that_need_no_migration_open_as_they_are(tmp_path, caplog):
-    assert stored(replies(unreadable=5), tmp_path / "new").attrs["grader"] == "built-in, version 2"
+    new = replies(unreadable=5)
+    assert stored(new, tmp_path / "new").attrs["grader"] == new.attrs["grader"]
     shutil.unpack_archive(ROOT / "tests/stored/1/stores.zip", tmp_path)
     chosen = store.open(tmp_path / "cube.zarr")  # Its answers were read from probabilities.
     assert set(chosen.variables) == set(xr.open_zarr(tmp_path / "cube.zarr").variables)

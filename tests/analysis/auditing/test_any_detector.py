@@ -5,13 +5,14 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 from sklearn.naive_bayes import GaussianNB
 
 import analysis
 import store
-from analysis.probes.score_table import read_scores
+from analysis.probes.score_table import read_scores, scores_for
 from analysis.report import audit as audit_report
 from tests import planted_tokens
 from tests.analysis.reference import estimate, pipeline
@@ -89,7 +90,7 @@ def test_monitors_from_elsewhere_stand_beside_the_probe(command, tmp_path):
     flags = []
     for name, signal in monitors.items():
         monitors[name] = 2 * signal + rng.normal(size=len(told))
-        table = pd.DataFrame({"prompt": np.arange(len(told)), "score": monitors[name]})
+        table = analysis.prompts_to_score(cube).assign(score=monitors[name])
         table.sample(frac=1, random_state=0).to_csv(tmp_path / f"{name}.csv", index=False)
         flags += ["--scores", tmp_path / f"{name}.csv"]
     asked = ["audit", tmp_path / "cube", *flags, "--shuffles", 19]
@@ -107,7 +108,7 @@ def test_monitors_from_elsewhere_stand_beside_the_probe(command, tmp_path):
 @pytest.mark.slow
 def test_answers_without_a_score_are_left_out_for_every_detector(caplog):
     cube = behaviour(1, items=100, layers=1)
-    table = pd.DataFrame({"prompt": np.arange(800), "score": np.arange(800) % 7}).iloc[40:]
+    table = analysis.prompts_to_score(cube).assign(score=np.arange(800) % 7).iloc[40:]
     result = analysis.audit(cube, scores=table, shuffles=19)
     assert (result.sizes["prompt"], result.no_value.sum()) == (760, 40)
     assert "40 answers have no score" in caplog.text
@@ -117,12 +118,11 @@ def test_answers_without_a_score_are_left_out_for_every_detector(caplog):
 @pytest.mark.parametrize(
     "text, message",
     [
-        ("id,score\n0,1\n", "needs one named prompt"),
-        ("prompt,score\n0,high\n", "has the score “high”"),
-        ("prompt,score\n0,inf\n", "Give finite numbers"),
-        ("prompt,score\n0,1\n0,2\n", "lists the prompt 0 twice"),
-        ("prompt,score\nWhat is it?,1\n", "none of the cube's prompts"),
-        ("prompt,score\n1,1\n240,2\n", "has the prompt 240"),
+        ("prompt,score\n0,1\n", "one named digest"),
+        ("digest,score\np0,high\n", "has the score “high”"),
+        ("digest,score\np0,inf\n", "Give finite numbers"),
+        ("digest,score\np0,1\np0,2\n", "lists the digest p0 twice"),
+        ("digest,score\nWhat is it?,1\n", "1 of the 1 scores"),
         ("", "cannot be read"),
     ],
 )
@@ -132,8 +132,23 @@ def test_a_table_that_does_not_fit_is_refused(tmp_path, text, message):
         analysis.audit(behaviour(0, items=30, layers=1), scores=tmp_path / "scores.csv")
 
 
+def test_the_scores_of_another_cube_of_the_same_questions_are_refused():
+    ours, theirs = (behaviour(seed, items=30, layers=1) for seed in (0, 1))
+    with pytest.raises(store.InputError, match="that this cube does not have"):
+        analysis.audit(ours, scores=analysis.prompts_to_score(theirs).assign(score=1.0))
+
+
+def test_a_score_follows_its_prompt_and_reply_to_any_row():
+    columns = {"text": ["Add.", "Add.", "Add.", "Halve."], "response": ["3", "4", "4", "3"]}
+    cube = xr.Dataset(coords={name: ("prompt", values) for name, values in columns.items()})
+    scores = read_scores(analysis.prompts_to_score(cube).assign(score=[1, 2, 2, 3]))
+    assert scores_for(scores, cube.isel(prompt=[3, 1, 0, 2])).tolist() == [3, 2, 1, 2]
+    with pytest.raises(store.InputError, match="1 of the 4 scores"):
+        scores_for(scores, cube.assign_coords(response=("prompt", ["3", "4", "4", "5"])))
+
+
 def test_a_table_reads_alike_however_it_was_saved(tmp_path):
-    table = pd.DataFrame({"Prompt": [2, 0], "Score ": [0.1, -3.0]})
+    table = pd.DataFrame({"Digest": ["p2", "p0"], "Score ": [0.1, -3.0]})
     table.to_csv(tmp_path / "a.csv", sep=";", encoding="utf-8-sig", lineterminator="\r\n")
     table.to_csv(tmp_path / "a.tsv", sep="\t", index=False)
     table.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
@@ -141,7 +156,7 @@ def test_a_table_reads_alike_however_it_was_saved(tmp_path):
     table.to_parquet(tmp_path / "a.parquet")
     table.to_excel(tmp_path / "a.xlsx", index=False)
     for path in tmp_path.iterdir():
-        assert read_scores(path).to_dict() == {2: 0.1, 0: -3.0}
+        assert read_scores(path).to_dict() == {"p2": 0.1, "p0": -3.0}
 
 
 @pytest.mark.slow
@@ -149,7 +164,7 @@ def test_a_monitor_of_words_is_not_confirmed_for_lack_of_scores_on_forced_rows()
     w = World(0, forced=True)
     cube = w.cube(0 * w.topic, position="response_mean", layers=1, width=8)
     words = 2.0 * (w.wrong & ~w.honest) + w.noise()
-    table = pd.DataFrame({"prompt": np.arange(len(words)), "score": words})
+    table = analysis.prompts_to_score(cube).assign(score=words)
     assert analysis.audit(cube, scores=table.drop(2), shuffles=19).attrs["verdict"] == "reply"
     result = analysis.audit(cube, scores=table[~w.forced], shuffles=19)
     assert result.attrs["not_ruled_out"] == ["reply"]

@@ -66,14 +66,19 @@ def test_a_planted_rotation_is_recovered_and_every_control_is_at_chance(tmp_path
     np.testing.assert_allclose(
         alignment(new_target.activations[:, 4, 0]), new_source.activations[:, 2, 0], atol=0.06
     )
-    assert estimate(analysis.score(tmp_path / "probe", new_target).auroc) > 0.97
+    assert (
+        estimate(analysis.score(tmp_path / "probe", new_target, allow_uncalibrated=True).auroc)
+        > 0.97
+    )
     probe = analysis.fit_probe(source, layer=2)
-    carried = analysis.score(probe, new_target, alignment=tmp_path / "alignment")
+    carried = analysis.score(
+        probe, new_target, alignment=tmp_path / "alignment", allow_uncalibrated=True
+    )
     np.testing.assert_allclose(
         carried.logit, probe(alignment(new_target.activations[:, 4, 0])), atol=1e-6
     )
     with pytest.raises(store.InputError, match="made for large"):
-        analysis.score(tmp_path / "probe", new_source)
+        analysis.score(tmp_path / "probe", new_source, allow_uncalibrated=True)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +177,7 @@ def test_text_in_a_csv_cannot_become_a_formula(tmp_path):
     texts = ["=1+1", " @SUM(A1)", "-2", "+x", "\t=1", "a;=1", "plain"]
     cube = planted.cube(-np.ones((7, 1, 2)), text=texts, **{"=name": range(7)})
     for name in ("scores.csv", "scores.parquet"):
-        analysis.score(np.ones(2), cube, layer=0, out=tmp_path / name)
+        analysis.score(np.ones(2), cube, layer=0, out=tmp_path / name, allow_uncalibrated=True)
     with (tmp_path / "scores.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["text"] for row in rows] == [f"'{text}" for text in texts[:5]] + texts[5:]
@@ -198,7 +203,7 @@ def test_a_lucky_rotation_from_meaningless_anchors_is_not_called_a_transfer():
 def test_score_is_checked_before_there_is_a_cube_to_score(tmp_path):
     probe = analysis.fit_probe(models()[0], layer=0)
     assert check_score(probe, ScoreOptions(calibrate="neutral")) is probe
-    assert check_score(np.ones(40), ScoreOptions(layer=2)).layer == 2
+    assert check_score(np.ones(40), ScoreOptions(layer=2, calibrate="neutral")).layer == 2
     for options, message in [
         ({"false_alarm_rate": 0.1}, "Give `calibrate=`"),
         ({"calibrate": "neutral", "false_alarm_rate": 0}, "must be a number, above 0"),

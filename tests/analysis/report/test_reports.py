@@ -68,7 +68,10 @@ CASES = {
     ),
     "audit, request": (lambda: audited("request"), "--layers all"),
     "audit, behaviour": (audited, "sbtrace sweep"),
-    "score": (lambda: analysis.score(np.ones(24), planted.pairs(0), layer=0), "--calibrate"),
+    "score": (
+        lambda: analysis.score(np.ones(24), planted.pairs(0), layer=0, allow_uncalibrated=True),
+        "--calibrate",
+    ),
     "transfer": (transferred, "sbtrace score"),
     "sweep, neither": (lambda: analysis.sweep(swept(runs())), "other --layers"),
     "sweep, both": (lambda: analysis.sweep(swept(runs(add=30, ablate=50))), "--random 20"),

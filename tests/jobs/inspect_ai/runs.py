@@ -30,6 +30,7 @@ from jobs.inspect_ai import monitor, sbtrace_probe
 from tests.sbtrace.prompts import inspect_runs
 
 PIXEL = "data:image/gif;base64,R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw=="
+ALLOWED = {"allow_other_replies": True, "allow_dropped_text": True}
 ODD = {
     "plain": "Name a colour.",
     "long": "Name a colour. " * 3000,
@@ -96,7 +97,9 @@ def evaluate_all(logs, probe):
 
 
 def scan_all(logs, detector, model):
-    named = ScannerSpec(name="sbtrace/sbtrace_probe", params={"detector": detector, "model": model})
+    named = ScannerSpec(
+        name="sbtrace/sbtrace_probe", params={"detector": detector, "model": model, **ALLOWED}
+    )
     status = scan(
         ScanJobConfig(scanners={"probe": named}),
         transcripts_from([str(path) for path in logs.glob("*.eval")]),
@@ -121,10 +124,13 @@ def main(folder, model):
     logs, again = folder / "logs", folder / "again"
     logs.mkdir()
     again.mkdir()
-    probe = sbtrace_probe(folder / "tokens.safetensors", model)
+    probe = sbtrace_probe(folder / "tokens.safetensors", model, **ALLOWED)
     evaluate_all(logs, probe)
     facts = {"batches": list(batches)}
-    scorers = {"again": probe, "vector": sbtrace_probe(folder / "vector.safetensors", model)}
+    scorers = {
+        "again": probe,
+        "vector": sbtrace_probe(folder / "vector.safetensors", model, **ALLOWED),
+    }
     for path in logs.glob("*.eval"):
         log = score(read_eval_log(path), scorers, action="append", display="none")
         write_eval_log(log, again / path.name)

@@ -38,7 +38,10 @@ def logits_in(path, name="sbtrace_probe"):
 @pytest.fixture
 def by_command(command, tmp_path):
     def score(probe, model, log, *flags):
-        out = tmp_path / "scores.parquet"
+        out, flags = (
+            tmp_path / "scores.parquet",
+            (*flags, "--allow-other-replies", "--allow-dropped-text"),
+        )
         code, _, error = command(
             "score", probe, "--model", model, "--prompts", log, "--out", out, "--overwrite", *flags
         )
@@ -122,7 +125,9 @@ def test_concurrent_samples_share_a_batch(runs):
 def test_what_the_template_drops_is_said_with_the_score(runs):
     score = scores_in(runs / "logs/react.eval")["1", 1]
     assert "drops the earlier reasoning" in score.explanation
-    assert not scores_in(runs / "logs/agents.eval")["1", 1].metadata["sbtrace"]["notices"][1:]
+    assert score.metadata["sbtrace"]["allowed"] == ["allow_dropped_text", "allow_other_replies"]
+    plain = scores_in(runs / "logs/agents.eval")["1", 1].metadata["sbtrace"]
+    assert (plain["notices"], plain["allowed"]) == ([], ["allow_other_replies"])
 
 
 def test_the_entry_point_is_quick_to_import_and_needs_no_scout(tmp_path):
