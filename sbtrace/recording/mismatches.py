@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sbtrace.loading.spec import ModelSpec
+from sbtrace.model import Model
 from sbtrace.recording.recipe import Recipe
 from store import Direction, Probe
 from store.allowing import require
@@ -21,7 +21,7 @@ _WORDS = ["system", "messages", "text", "tools", "question", "options", "prefill
 
 
 def check_mismatches(
-    model: ModelSpec, table: pd.DataFrame, recipe: Recipe, detector: SavedProbe | None
+    model: Model, table: pd.DataFrame, recipe: Recipe, detector: SavedProbe | None
 ) -> list[str]:
     """Refuse each mismatch that the recipe does not allow, and name the options that it took."""
     allowed = [*model.allowed]
@@ -47,7 +47,7 @@ def check_mismatches(
 
 
 def check_vector(
-    vector: SavedProbe | Direction, site: str, model: ModelSpec, recipe: Recipe
+    vector: SavedProbe | Direction, site: str, model: Model, recipe: Recipe
 ) -> list[str]:
     """Check the settings of a probe or a direction that is used at a site. A bare one has none."""
     source = vector.source and vector.source | {"site": vector.site}
@@ -60,7 +60,7 @@ def trained_on(digests: list[str], table: pd.DataFrame) -> np.ndarray:
     return among(digests, xr.Dataset(coordinates(table.filter(_WORDS), ())))
 
 
-def _other_authors(model: ModelSpec, table: pd.DataFrame) -> Iterator[str]:
+def _other_authors(model: Model, table: pd.DataFrame) -> Iterator[str]:
     """Name each other model whose turns the table holds. Only a name's last part is compared."""
     if "evaluated_model" not in table:
         return

@@ -60,7 +60,7 @@ class Recipe(Recording, Asking):
         usual = min(_LONG_REPLY, (context or 2 * _LONG_REPLY) // 2) if self.think else _SHORT_REPLY
         return Decoding(self.max_new_tokens or usual, self.samples, self.temperature, self.seed)
 
-    def settings(self, model: ModelSpec) -> dict[str, Any]:
+    def settings(self, model: Model) -> dict[str, Any]:
         """Return the model's settings, and whether its prompts go through a chat template."""
         is_raw = self.raw or not model.tokenizer.chat_template
         return model.settings | {"template": "raw" if is_raw else "chat"}

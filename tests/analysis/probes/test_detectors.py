@@ -206,7 +206,7 @@ def test_a_threshold_set_on_short_transcripts_is_doubted_for_long_ones():
         ({"pool": "max", "method": "attention"}, "Drop `pool=`"),
         ({"pool": "max", "position": "last"}, "Give `parts=`"),
         ({"parts": "answer"}, "Add `pool=`"),
-        ({"pool": "max", "parts": "tool_call"}, "Choose other `parts=`"),
+        ({"pool": "max", "parts": "tool_call"}, "with other `parts=`"),
         ({"method": StandardScaler()}, "not a scikit-learn classifier"),
     ],
 )
@@ -223,3 +223,12 @@ def test_an_mlp_is_saved_with_its_hidden_layer(tmp_path):
     assert (type(loaded), loaded.method, loaded.position) == (store.MLPProbe, "mlp", "last")
     np.testing.assert_array_equal(loaded(values), fitted(values))
     assert roc_auc_score(cube.label, loaded(values)) > 0.99
+
+
+def test_a_probe_is_refused_a_cube_that_was_extracted_without_some_of_its_parts():
+    arrays = {"centre": np.zeros(2), "weight": np.ones((1, 2)), "bias": np.zeros(1)}
+    probe = store.TokenProbe(**arrays, layer=0, parts="reasoning,answer", pool="mean")
+    cube = planted_tokens.cube([np.ones((3, 1, 2))], [["answer"] * 3]).assign_attrs(tokens="answer")
+    with pytest.raises(store.InputError, match="and not of reasoning"):
+        analysis.score(probe, cube)
+    assert analysis.score(probe, cube, parts="answer").logit.item() == 2

@@ -242,7 +242,8 @@ def test_only_the_built_in_sandbag_is_an_order_to_fail(capture, tmp_path, source
     (tmp_path / "c.json").write_text('[{"name": "honest"}, {"name": "sandbag", "before": "Psst."}]')
     if source == "rows":
         prompts = pd.concat(
-            prompts.assign(condition=name, item_id=range(24)) for name in ("honest", "sandbag")
+            prompts.assign(condition=name, item_id=range(24), system=name)
+            for name in ("honest", "sandbag")
         )
     cube = capture(prompts, conditions="c.json" if source == "file" else None, max_new_tokens=1)
     cube = cube.assign_coords(correct=cube.condition == "honest", answered=cube.graded)

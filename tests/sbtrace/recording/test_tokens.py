@@ -29,7 +29,8 @@ def by_prompt(cube):
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "agent"])
 def test_every_token_and_part_of_transcripts_with_tools_and_reasoning(long_model, family):
     model = long_model(family)
-    cube = sbtrace.capture(model, RUNS[:2], tokens="all", positions=OF_PARTS, think=True)
+    asked = {"tokens": "all", "positions": OF_PARTS, "think": True, "allow_dropped_text": True}
+    cube = sbtrace.capture(model, RUNS[:2], **asked)
     module, tokenizer = reference.load(model.source)
     for prompt, tokens in enumerate(by_prompt(cube)):
         text = cube.transcript.values[prompt]
