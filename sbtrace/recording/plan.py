@@ -181,9 +181,10 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         log.warning("%s has no chat template, so the prompts go in as raw text.", model.source)
         raw = True
     raw = raw or _are_written_out(table)
+    recipe = replace(recipe, raw=raw, edits=edits)
     render = Renderer(model.tokenizer, raw=raw, think=think)
     wanted = Wanted.of(recipe, model)
-    allowed = check_mismatches(model, table, replace(recipe, edits=edits), wanted.detector)
+    allowed = check_mismatches(model, table, recipe, wanted.detector)
     positions, reads_response = wanted.positions, wanted.reads_response
     if recipe.forced and not reads_response:
         raise InputError(

@@ -58,7 +58,6 @@ def test_every_patch_and_its_control_equal_hooks(model, family):
         {"dtype": "float32"},
         {"dtype": "bfloat16"},
         {"quantize": "nf4"},
-        {"quantize": "int8"},
         {"device_map": "auto", "max_memory": "cpu=200KB"},
     ],
 )
@@ -70,6 +69,17 @@ def test_patching_the_last_block_at_the_last_token_gives_the_honest_answer_exact
     assert np.abs(honest.values - sandbag.values).max() > 0.1
     np.testing.assert_array_equal(swept.option_logprob[last, 1::2], honest)
     np.testing.assert_array_equal(swept.choice[last, 1::2], swept.choice[0, ::2])
+
+
+def test_in_int8_a_patch_does_not_depend_on_the_other_questions(folder):
+    model = sbtrace.load(folder("gemma2"), quantize="int8")
+    alone, among_others = (
+        sbtrace.sweep(model, QUESTIONS[:count], edits="patch", layers=3, site="residual")
+        for count in (2, None)
+    )
+    patched = alone.option_logprob[1, 1::2].values
+    assert np.abs(patched - alone.option_logprob[0, 1::2].values).max() > 0.1
+    np.testing.assert_array_equal(patched, among_others.option_logprob[1, 1:4:2])
 
 
 @pytest.mark.parametrize("family", ["gemma2", "bloom"])
