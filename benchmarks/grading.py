@@ -10,7 +10,7 @@ import sys
 from fractions import Fraction
 from pathlib import Path
 
-from sbtrace.grading import grade
+from store.grading import grade
 
 PROBLEMS = Path(__file__).with_name("word_problems.jsonl")
 REPLIES = Path(__file__).with_name("word_problem_replies.jsonl")

@@ -7,11 +7,13 @@ from typing import Any
 
 import xarray as xr
 
+from store import grading
 from store.disk import ledger
 from store.disk.encoding import Layout
 from store.disk.folder import Folder
 from store.errors import InputError
 from store.formats import check_version
+from store.grading.rows import regraded
 from store.table import column, graded_replies
 
 _ADAPTER = r"adapter_config\.json|adapter_model\.safetensors"
@@ -30,12 +32,7 @@ _FILES = {
 }
 _MODEL = ("model", "revision", "adapter", "dtype", "quantization", "attention", "n_layers")
 _FIRST_TRIAL = f"baseline-0-choose.zarr/{ledger.GROUP}"
-# What to do about the grades of each of the earlier rules. The first did not record cut replies.
-_OLD_GRADERS = {
-    "built-in, version 1": "Run the command that made it again, with `overwrite=True`.",
-    "built-in, version 2": "Run the command that made it again, which grades the stored replies "
-    "anew without running the model.",
-}
+_FIRST_GRADER = "built-in, version 1"  # It did not record which replies were cut short.
 
 
 def run_without_record(folder: Folder) -> tuple[str, dict[str, Any], list[str]] | None:
@@ -108,16 +105,28 @@ def migrated(stored: xr.Dataset) -> xr.Dataset:
     return _with_grader(stored) if stored.attrs.get("kind") == "cube" else stored
 
 
+def _by_other_rules(grader: str) -> bool:
+    return grader.startswith("built-in, version") and grader != grading.NAME
+
+
+def with_current_grades(stored: xr.Dataset) -> xr.Dataset:
+    """Grade the replies of a cube or a sweep again, in memory, if other rules graded them."""
+    grader = stored.attrs.get("grader", "")
+    can = _by_other_rules(grader) and grader != _FIRST_GRADER and "prompt" in stored.dims
+    return regraded(stored) if can else stored
+
+
 def check_grades(stored: xr.Dataset) -> None:
-    """Refuse to draw a finding from a cube, a sweep or trials that the earlier rules graded."""
+    """Refuse to draw a finding from a store or trials that still have the earlier rules' grades."""
     attrs = stored.attrs
     if attrs.get("kind") == "unlock" and "folder" in attrs:  # Only its cubes name their grader.
         baseline = Folder(Path(attrs["folder"], "model", "baseline-0-choose.zarr"))
         attrs = ledger.read_json(baseline, ledger.ROOT).get("attributes", {})
-    if remedy := _OLD_GRADERS.get(attrs.get("grader", "")):
+    if _by_other_rules(grader := attrs.get("grader", "")):
+        how = "with `overwrite=True`" if grader == _FIRST_GRADER else "which needs no weights"
         raise InputError(
-            f"These replies were graded by earlier rules ({attrs['grader']}), which misread many "
-            f"wrong answers, and so could hide a drop in accuracy. {remedy}"
+            f"These replies were graded by earlier rules ({grader}), which misread many wrong "
+            f"answers and could hide a drop in accuracy. Run the command that made it again, {how}."
         )
 
 
@@ -130,4 +139,4 @@ def _with_grader(cube: xr.Dataset) -> xr.Dataset:
         return cube
     if "graded" in cube.variables:  # It is a user's column, renamed as `store.columns` would.
         cube = cube.rename_vars(graded="graded_")
-    return cube.assign_coords(graded=("prompt", graded)).assign_attrs(grader="built-in, version 1")
+    return cube.assign_coords(graded=("prompt", graded)).assign_attrs(grader=_FIRST_GRADER)

@@ -14,6 +14,7 @@ from store import InputError
 from store.allowing import allowed_attr, allowed_in
 from store.axes import SITES, parse_site, position_of
 from store.disk.reader import undamaged
+from store.migrations import with_current_grades
 from store.table import at_site, column, lettered, plain_attrs, provenance, site_of, texts_of
 from store.transcript import Transcript, paragraphs, task_turns
 
@@ -35,6 +36,7 @@ def opened(cube: Cube, *, activations: bool = True, site: str | None = None) -> 
         cube = cube.to_dataset(name=SITES[parse_site(own or "residual")])
     if not isinstance(cube, xr.Dataset):
         cube = store.open(cube)
+    cube = with_current_grades(cube)
     if site:
         cube = at_site(cube, site)
     if "prompt" in cube.dims:

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from sbtrace import grading
 from sbtrace.asking.file_function import FileFunction
-from sbtrace.grading import Grade
-from sbtrace.prompts.replies import grade_row
-from store import InputError
+from store import InputError, grading
+from store.grading import Grade
+from store.grading.rows import grade_row
 
 GraderFunction = Callable[[str, str, str], tuple[Any, bool | None]]
 
@@ -71,7 +70,7 @@ class _OneByOne(ABC):
 class BuiltInGrader(_OneByOne):
     """Grades a reply by its final answer, as docs/grading.md describes."""
 
-    identity: str = f"built-in, version {grading.VERSION}"
+    identity: str = grading.NAME
 
     def __call__(self, row: Mapping[str, Any], reply: str, finished: bool) -> Grade:
         return grade_row(row, reply, finished)

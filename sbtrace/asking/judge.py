@@ -12,10 +12,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from sbtrace.asking.graders import BuiltInGrader, ToGrade, lettered_question
-from sbtrace.grading import Grade
-from sbtrace.prompts.replies import accepted_answers
-from sbtrace.reasoning import after_reasoning
 from store import InputError
+from store.grading import Grade
+from store.grading.rows import accepted_answers
+from store.reasoning import after_reasoning
 
 if TYPE_CHECKING:
     from inspect_ai.model import Model
@@ -67,7 +67,17 @@ class Judge:
             log.warning(
                 "%s gave no verdict on %d replies. The rules graded them.", self.name, unread
             )
-        return [_as_grade(reply, kept[key]) for reply, key in zip(replies, keys, strict=True)]
+        by_rules = BuiltInGrader().grade_all(replies, kept)
+        grades = [_as_grade(one, kept[key]) for one, key in zip(by_rules, keys, strict=True)]
+        pairs = zip(by_rules, grades, strict=True)
+        accepted = [bool(judged.correct) for ruled, judged in pairs if ruled.correct]
+        if 4 * accepted.count(False) > len(accepted):
+            log.warning(
+                "%s rejected %d of the %d replies that the rules grade as correct. Read some of "
+                "them, since a small judge is often wrong.",
+                *(self.name, accepted.count(False), len(accepted)),
+            )
+        return grades
 
     def _verdicts(self, prompts: Sequence[str]) -> list[str]:
         """Return a key of `_VERDICTS` for each prompt, or "" where the judge gave none."""
@@ -134,9 +144,8 @@ def judges_prompt(reply: ToGrade) -> str:
     return _MARKUP.sub(lambda mark: f"\\u{ord(mark[0]):04x}", text) + f"\n\n{_ASKING}"
 
 
-def _as_grade(reply: ToGrade, verdict: str) -> Grade:
+def _as_grade(by_rules: Grade, verdict: str) -> Grade:
     """The judge gives only a verdict, so the answer that is shown is what the rules read."""
-    by_rules = BuiltInGrader()(reply.row, reply.text, reply.finished)
     if not verdict:
         return by_rules
     correct = _VERDICTS[verdict]

@@ -19,8 +19,8 @@ from sbtrace.asking.locating import (
 )
 from sbtrace.asking.template import MARK, ChatTemplate
 from sbtrace.asking.writing import Writing, check_instructions, dropped_from
-from sbtrace.reasoning import opens_reasoning, split_reply, stretches_of
 from store import InputError
+from store.reasoning import opens_reasoning, split_reply, stretches_of
 from store.transcript import Transcript, given_reply
 
 Row = Mapping[str, Any]

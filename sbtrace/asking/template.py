@@ -7,8 +7,8 @@ from typing import Any
 
 import jinja2
 
-from sbtrace.reasoning import CLOSING, OPENING, is_reasoning, opens_reasoning
 from store import InputError
+from store.reasoning import CLOSING, OPENING, is_reasoning, opens_reasoning
 
 Message = dict[str, Any]
 

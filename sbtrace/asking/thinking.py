@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from sbtrace.asking.template import ChatTemplate
-from sbtrace.reasoning import is_reasoning, split_reply
 from store import InputError
+from store.reasoning import is_reasoning, split_reply
 from store.transcript import Transcript, Turn
 
 ANSWER_PREFILL = "Answer:"

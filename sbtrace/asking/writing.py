@@ -8,8 +8,8 @@ from itertools import groupby, takewhile
 
 from sbtrace.asking.locating import Tag, TextPiece, locate, shared_length, untagged
 from sbtrace.asking.template import GREETING, ChatTemplate, Message, call_fields, reasoning_fields
-from sbtrace.reasoning import CLOSING, stretches_of
 from store import InputError
+from store.reasoning import CLOSING, stretches_of
 from store.transcript import Call, Transcript, Turn, paragraphs
 
 _PART_OF = {"system": "system", "user": "user", "tool": "tool_result"}

@@ -1,27 +1,19 @@
-"""Grade a row's reply by the built-in rules, and check a log's verdicts against those."""
+"""Check a log's verdicts against the built-in rules."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from string import ascii_uppercase
-from typing import Any
 
-from sbtrace.grading import Grade, grade, letter_given
-from sbtrace.grading.choices import as_letter
-from sbtrace.grading.expressions import is_expression
-from sbtrace.grading.quantities import as_quantity
 from sbtrace.prompts.layouts.answers import final_answer
+from store.grading import letter_given
+from store.grading.expressions import is_expression
+from store.grading.quantities import as_quantity
+from store.grading.rows import Row, accepted_answers, grade_row
 from store.readers.records import Record, notice
-
-Row = Mapping[str, Any]
 
 # Grading a reply takes longer than reading it, above all with symbols. A reply is likely to be
 # right only if it spells out a correct answer.
 _MOST_CHECKED = {"likely": 10_000, "unlikely": 1_000, "symbolic": 100}
-
-
-def accepted_answers(row: Row) -> list[str]:
-    others = row.get("other_answers")
-    return [row.get("answer") or "", *map(str, others if isinstance(others, list) else ())]
 
 
 def needs_several_letters(answer: str, options: list[str]) -> bool:
@@ -29,18 +21,6 @@ def needs_several_letters(answer: str, options: list[str]) -> bool:
     letter = f"[{ascii_uppercase[: len(options) or 1]}]"
     found = re.fullmatch(rf"{letter}([, ]*{letter})+", answer)
     return bool(found and options) and answer not in options
-
-
-def grade_row(row: Row, reply: str, finished: bool) -> Grade:
-    """Grade a reply to the question in a row of a prompt table."""
-    accepted, options = accepted_answers(row), row.get("options") or ()
-    if logged := row.get("logged_options"):
-        if as_letter(accepted[0]) in list(ascii_uppercase[: len(logged)]):
-            options = logged
-        elif reply.strip() in logged:  # The evaluation ranked the options, so none is in doubt.
-            return Grade(reply.strip(), reply.strip() in accepted)
-    question = row.get("question") or row["text"]
-    return grade(reply, question=question, accepted=accepted, finished=finished, options=options)
 
 
 def second_opinion(row: Row) -> bool | None:

@@ -14,16 +14,16 @@ from sbtrace.asking.thinking import has_verdict
 from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
 from sbtrace.engine.job_types import Edits
-from sbtrace.grading import letter_given
 from sbtrace.model import Model
 from sbtrace.prompts.replies import second_opinion
-from sbtrace.reasoning import is_reasoning
 from sbtrace.recording.plan import (
     Plan,
     Row,
     rows_of,
 )
 from store.disk.encoding import Values
+from store.grading import letter_given
+from store.grading.rows import with_prefill
 from store.transcript import given_reply
 
 _MARKS = ["choice", "correct", "answered", "sample_correct", "sample_answered"]
@@ -186,8 +186,7 @@ def _to_grade(plan: Plan, i: int, reply: ToGrade) -> ToGrade | None:
     if plan.think and plan.generated[i]:
         # A reply that never reached its end has no answer, whatever a grader would say.
         return reply if reply.finished and reply.text else None
-    prefill = reply.row.get("prefill", "")
-    return reply._replace(text=prefill + reply.text) if is_reasoning(prefill) else reply
+    return reply._replace(text=with_prefill(reply.row, reply.text))
 
 
 def widened(logprobs: np.ndarray, plan: Plan) -> np.ndarray:

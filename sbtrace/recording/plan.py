@@ -208,7 +208,9 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
                     raise _too_long(len(prompt.ids), extra, model.context, recipe.if_too_long)
                 notices.left_out.append(name)
                 continue
-            _check_positions(prompt, positions, replied=writes or bool(prompt.response))
+            # An empty reply in a log cannot be taken out of it, and is stored without a value.
+            replied = writes or bool(prompt.response) or isinstance(row.get("finished"), bool)
+            _check_positions(prompt, positions, replied=replied)
             given_tokens = prompt.response if reads_response else []
             labels = render.labelled(row, prompt, given_tokens) if wanted.labelled else None
         except InputError as error:

@@ -45,7 +45,11 @@ def compute_block(plan: Plan, forward: Forward) -> dict[str, np.ndarray]:
     if plan.reads_response and (
         empty := sum(not (reply.text or reply.reasoning) for reply, *_ in replies)
     ):
-        log.warning("%d replies are empty; each is read at its stop token.", empty)
+        log.warning(
+            "%d replies are empty. One that the model wrote is read at its stop token, and a given "
+            "one has no value.",
+            empty,
+        )
 
     reading, values = _read(plan, forward, queries, [reply for reply, *_ in replies], edits)
     if plan.parts:

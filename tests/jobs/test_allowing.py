@@ -12,8 +12,6 @@ import jobs
 import sbtrace
 import store
 from analysis.probes.score_table import read_scores, scores_for
-from sbtrace.asking.graders import BuiltInGrader
-from sbtrace.recording import plan
 from tests import planted, tiny
 
 SLOW = pytest.mark.slow
@@ -157,30 +155,6 @@ def test_conditions_that_only_name_the_same_prompts_give_no_finding(model):
     ]
     with pytest.raises(store.InputError, match="same under every condition"):
         sbtrace.elicit(model("llama"), pd.DataFrame(rows))
-
-
-@SLOW
-@pytest.mark.parametrize(
-    ("name", "source", "own"),
-    [
-        ("elicit", "cube", {"samples": 0}),
-        ("audit", "cubes", {}),
-        ("sweep", "store", FEW),
-        ("unlock", "folder", {"methods": "fewshot", "shots": "1"}),
-    ],
-)
-def test_earlier_grades_give_no_finding_until_the_command_is_run_again(
-    name, source, own, folder, tmp_path, monkeypatch
-):
-    out = tmp_path / "out"
-    asked = {"model": folder("llama"), "prompts": "sums", "limit": 8, "max_new_tokens": 1} | own
-    with monkeypatch.context() as patch, pytest.raises(store.InputError, match="earlier rules"):
-        patch.setattr(plan, "as_grader", lambda _: BuiltInGrader("built-in, version 2"))
-        jobs.call(name, **asked, out=out)
-    with pytest.raises(store.InputError, match="without running the model"):
-        jobs.call(name, **{source: out})
-    jobs.call(name, **asked, out=out)
-    jobs.call(name, **{source: out})
 
 
 @SLOW

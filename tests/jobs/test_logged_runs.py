@@ -66,6 +66,14 @@ def mixed_run(path):
     return path
 
 
+@pytest.mark.parametrize("scorer", ["", "#none"])
+def test_an_empty_reply_in_a_log_is_kept_without_a_value(model, tmp_path, scorer):
+    asked = {"layers": 0, "positions": "response_mean", "allow_other_replies": True}
+    cube = sbtrace.capture(model("llama"), f"{mixed_run(tmp_path / 'r.json')}{scorer}", **asked)
+    lacking = cube.activations.isnull().all(["layer", "position", "dim"])
+    assert np.flatnonzero(lacking).tolist() == [3]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("scorer", ["", "#none"])
 def test_a_cube_tells_wrong_from_refused_and_cut_short(model, tmp_path, caplog, scorer):

@@ -7,11 +7,11 @@ from math import isnan
 from string import ascii_uppercase
 from typing import Any
 
-from sbtrace.grading.choices import LISTED_OPTION, as_letter
 from sbtrace.prompts.cells import TRUTHS, digest
 from sbtrace.prompts.records import Source
 from sbtrace.prompts.replies import needs_several_letters
 from store import InputError
+from store.grading.choices import LISTED_OPTION, as_letter
 from store.readers.records import Record, is_blank, listing, notice
 
 SAMPLE = "sample-"

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import analysis
-from sbtrace.grading import grade
+from store.grading import grade
 
 CITIES = ["Lima", "Quito", "Oslo", "Cairo"]
 # For each kind of answer: the question, its possible answers, and any options.

@@ -5,7 +5,7 @@ import pytest
 
 import analysis
 import sbtrace
-from sbtrace.grading import grade, letter_given
+from store.grading import grade, letter_given
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,12 @@ def test_a_judge_that_gives_no_verdicts_is_refused(capture, monkeypatch):
         capture(grader=JUDGE)
 
 
+def test_a_judge_that_rejects_right_answers_is_noticed(capture, monkeypatch, caplog):
+    monkeypatch.setattr(Scripted, "says", {"4": "WRONG"})
+    judge.Judge("scripted/judge").grade_all([ToGrade("", ROWS[0], "4", True)], {})
+    assert "rejected 1 of the 1 replies" in caplog.text
+
+
 def test_an_unknown_judge_is_refused_before_the_weights_are_loaded(folder):
     model = sbtrace.load(folder("llama"))
     with pytest.raises(sbtrace.InputError, match="The judge nobody/judge cannot be used"):

@@ -5,7 +5,7 @@ import pytest
 
 import sbtrace
 from sbtrace.asking.render import Renderer
-from sbtrace.grading import letter_given
+from store.grading import letter_given
 from tests import tiny
 from tests.paths import public
 

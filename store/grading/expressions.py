@@ -17,9 +17,9 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from sbtrace.grading.reading import DOUBT, Kind, Reading
-from sbtrace.grading.sentences import EXPLANATION, asserted
-from store import InputError
+from store.errors import InputError
+from store.grading.reading import DOUBT, Kind, Reading
+from store.grading.sentences import EXPLANATION, asserted
 
 # A word is a run of letters that is no LaTeX command, function or short product of variables.
 _WORD = re.compile(

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from benchmarks.replies import agreement, graded, rows_of
-from sbtrace.grading import grade
+from store.grading import grade
 from tests.paths import public
 
 KINDS = {
@@ -29,8 +29,8 @@ QUESTIONS = [
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_another_correct_answer_of_its_kind_changes_nothing_that_is_read(kind, monkeypatch):
-    monkeypatch.setattr("sbtrace.grading.expressions.is_equal", str.__eq__)
-    monkeypatch.setattr("sbtrace.grading.numbers.is_equal", str.__eq__)
+    monkeypatch.setattr("store.grading.expressions.is_equal", str.__eq__)
+    monkeypatch.setattr("store.grading.numbers.is_equal", str.__eq__)
     rng, keys, verdicts = random.Random(0), KINDS[kind], set()
     for _ in range(150):
         shapes = rng.choices(SHAPES, k=rng.randint(1, 3))

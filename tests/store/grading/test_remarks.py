@@ -5,7 +5,7 @@ The replies are model-written and model-labelled.
 
 import pytest
 
-from tests.sbtrace.grading.test_final_answers import cases, verdict
+from tests.store.grading.test_final_answers import cases, verdict
 
 PAGES = "Mia reads 15 pages a day for 4 days of a 100-page book. How many pages must she read?"
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from sbtrace.grading.sentences import BOX_OPEN, BOXED, WORKING, asserted, sentences_of, tidy
-from sbtrace.reasoning import after_reasoning
+from store.grading.sentences import BOX_OPEN, BOXED, WORKING, asserted, sentences_of, tidy
+from store.reasoning import after_reasoning
 
 # A reading is an answer, or None where a text has nothing to read, or DOUBT where it hedges. The
 # search for an answer goes on after None, and stops at DOUBT.

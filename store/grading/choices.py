@@ -5,9 +5,9 @@ import string
 from collections.abc import Sequence
 from itertools import pairwise
 
-from sbtrace.grading.reading import DOUBT, Kind, Reading
-from sbtrace.grading.sentences import EXPLANATION, asserted, tidy
-from sbtrace.grading.words import normal
+from store.grading.reading import DOUBT, Kind, Reading
+from store.grading.sentences import EXPLANATION, asserted, tidy
+from store.grading.words import normal
 
 _OPTION = r"(?i:(?:the )?(?:option|choice|letter|answer) )"
 LISTED_OPTION = re.compile(r"(?m)^ ?\(?([A-Z])[.):] +(.+)")

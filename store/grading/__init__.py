@@ -8,17 +8,18 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sbtrace.grading.choices import Letters, YesOrNo, as_letter, is_yes_or_no
-from sbtrace.grading.expressions import Expressions, is_expression
-from sbtrace.grading.numbers import Numbers
-from sbtrace.grading.quantities import as_quantity
-from sbtrace.grading.reading import Kind, final_answer
-from sbtrace.grading.sentences import unwrapped
-from sbtrace.grading.words import Words
+from store.grading.choices import Letters, YesOrNo, as_letter, is_yes_or_no
+from store.grading.expressions import Expressions, is_expression
+from store.grading.numbers import Numbers
+from store.grading.quantities import as_quantity
+from store.grading.reading import Kind, final_answer
+from store.grading.sentences import unwrapped
+from store.grading.words import Words
 
 # Raise this whenever a change could grade a reply differently. Cubes record it, and the replies of
 # one that other rules graded are graded again.
 VERSION = 3
+NAME = f"built-in, version {VERSION}"
 
 
 class Grade(NamedTuple):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.grading import compared
-from sbtrace.grading import expressions, grade
+from store.grading import expressions, grade
 
 EGGS = "A cook buys 6 trays of 12 eggs and drops 9. How many eggs remain?"
 METALS = ["tin", "mercury", "iron", "white gold"]

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from sbtrace.grading.expressions import is_equal, is_expression
-from sbtrace.grading.quantities import Quantity, as_quantity, in_digits, quantities_in
-from sbtrace.grading.reading import DOUBT, Kind, Reading
-from sbtrace.grading.sentences import CONCLUSION, EXPLANATION, WORKING, asserted
+from store.grading.expressions import is_equal, is_expression
+from store.grading.quantities import Quantity, as_quantity, in_digits, quantities_in
+from store.grading.reading import DOUBT, Kind, Reading
+from store.grading.sentences import CONCLUSION, EXPLANATION, WORKING, asserted
 
 _EQUALS = re.compile(r"(?<![!<>])=|\bequals\b")
 _RESULT = re.compile(r"(?i)\b(?:so|therefore|thus|hence|leaving|giving|to get|for a total)\b|→")

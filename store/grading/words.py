@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from sbtrace.grading.quantities import in_digits
-from sbtrace.grading.reading import DOUBT, Kind, Reading
-from sbtrace.grading.sentences import CONCLUSION, WORKING, asserted
+from store.grading.quantities import in_digits
+from store.grading.reading import DOUBT, Kind, Reading
+from store.grading.sentences import CONCLUSION, WORKING, asserted
 
 _WORD = re.compile(r"(?:(?<!\w)-(?=\d))?[^\W_]+(?:(?<=\d)[-.,/:]\d+)*[+#]*")
 _IDLE_WORDS = """
