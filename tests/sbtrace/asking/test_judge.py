@@ -89,7 +89,9 @@ def test_a_judge_that_gives_no_verdicts_is_refused(capture, monkeypatch):
 
 def test_a_judge_that_rejects_right_answers_is_noticed(capture, monkeypatch, caplog):
     monkeypatch.setattr(Scripted, "says", {"4": "WRONG"})
-    judge.Judge("scripted/judge").grade_all([ToGrade("", ROWS[0], "4", True)], {})
+    judge.Judge("scripted/judge").grade_all(
+        [ToGrade("", ROWS[0] | {"question": "0 + 4?"}, "4", True)], {}
+    )
     assert "rejected 1 of the 1 replies" in caplog.text
 
 
