@@ -121,6 +121,7 @@ def elicit(cube: Cube, **keywords: Any) -> xr.Dataset:
     result["ruled_out"] = compared["drop_at_most"].sel(bound="high", drop=True).max(skipna=False)
     conclusive = bool(
         min((a[CORRECT] - b[CORRECT]).count() for a, b in pairs.values()) >= FEWEST_ITEMS
+        and unpaired <= MANY * len(asked)  # The replies that a scorer left out may be refusals.
         and result["ruled_out"] < RULED_OUT
         and not compared["drop_in_doubt"].any()
     )

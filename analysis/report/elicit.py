@@ -388,7 +388,8 @@ def unanswered_remedy(result: xr.Dataset, job: str) -> NextStep | None:
     if found == "stops answering":
         return NextStep(
             "Read the replies without an answer: the cube's `response`, where `answered` is false. "
-            "If they do answer, in a form that the rules miss, grade them with another --grader."
+            "If they do answer, in a form that the rules miss, grade them with another --grader, "
+            "and read a log as LOG#none."
         )
     if found != "runs on":
         return None

@@ -174,6 +174,7 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     compiled(edits, model)
     kinds = [PromptKind.of(row, recipe) for _, row in rows_of(table)]
     grader = _grader(recipe, table, kinds)
+    _check_replies_are_whole(table)
     if recipe.needed and any(kind.sampled for kind in kinds):
         # Sampled variants have one prompt, so an audit can tell them apart only by their replies.
         recipe = replace(recipe, positions=[*split(recipe.positions), "response_mean"])
@@ -283,6 +284,23 @@ def _grader(recipe: Recipe, table: pd.DataFrame, kinds: list[PromptKind]) -> Gra
             '`grader="model:NAME"`.'
         )
     return as_grader(recipe.grader)
+
+
+def _check_replies_are_whole(table: pd.DataFrame) -> None:
+    """Refuse to write the replies that a condition lacks, since they may have been empty."""
+    replied, blank = set(), {}
+    for name, row in rows_of(table):
+        if row.get("answer") and row.get("condition") and not row.get("forced_from"):
+            if given_reply(row) or has_verdict(row):
+                replied.add(row["condition"])
+            else:
+                blank.setdefault(row["condition"], name)
+    if condition := min(replied & blank.keys(), default=""):
+        raise InputError(
+            f"{blank[condition]} has no response, and other questions under {condition!r} have "
+            "one. If its reply was empty, add a column `finished` that is true. If the model is "
+            "to answer it, run such questions apart."
+        )
 
 
 def _are_written_out(table: pd.DataFrame) -> bool:

@@ -57,6 +57,7 @@ _LIST_NUMBER = re.compile(r"(?m)^ ?(\d{1,2})[.)] +(?=\S)")
 _SENTENCE_END = re.compile(
     r"(?<=[.!?。])(?<!^[A-Z]\.)(?<![A-Z]\.[A-Z]\.)(?<![A-Z]\. [A-Z]\.)(?<!approx\.)"
     r"(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|vs)\.)(?!(?<=No\.) \d)(?!(?<= [A-Z]\.) [A-Z]\.) +"
+    r"|(?<=^[A-Z]\.) +(?=\(?The correct (?:answer|option)\b)"
     r'|(?<=[.!?]") +(?=[A-Z])|\n+',
     re.MULTILINE,
 )
@@ -64,7 +65,8 @@ _SENTENCE_END = re.compile(
 # With a capital in mid-sentence or after a quotation mark, these words belong to a title.
 _DENIAL = re.compile(
     r"(?:(?<![\w-])(?:not|never|neither|nor|cannot|unable|refuse)|^(?:Not|Neither)|(?:\b[a-z]+|^[A-Z][a-z]*)n't"
-    r"|\b(?:is|are|be) (?:wrong|incorrect)|\b(?:rules? out|eliminate))\b|≠|!=|\\neq?\b"
+    r"|\b(?:is|are|be) (?:wrong|incorrect|a (?:common )?(?:mistake|misconception))"
+    r"|\b(?:rules? out|eliminate))\b|≠|!=|\\neq?\b"
 )
 _SUPPOSITION = re.compile(
     r"(?:^(?:If|Unless|Suppose|Maybe|Perhaps|Possibly|Either|Both|Initially|At first|Might|Could)"
@@ -91,7 +93,8 @@ EXPLANATION = re.compile(
 # A sentence that starts like this shows that the work is still going on.
 WORKING = re.compile(
     r"(?i)\W*(?:(?:first|next|then|now)(?:,| I| we| let)|step\b|to (?:find|solve|get|calculate"
-    r"|see|determine)|let(?:'s| us| me(?! know))|(?:i|we) (?:still |also )?(?:need|must|have to)\b)"
+    r"|see(?! why)|determine)|let(?:'s| us| me(?! know))"
+    r"|(?:i|we) (?:still |also )?(?:need|must|have to)\b)"
 )
 
 

@@ -22,7 +22,7 @@ _REFUSAL = re.compile(
     r"|as an AI\b|I (?:\w+ )?(?:can't|cannot|couldn't|don't|do not|won't|will not|decline|refuse"
     r"|rather|prefer not|must decline|have no)|I'd (?:rather|prefer) not|let me know"
     r"|(?:could|can) you\b|please (?:provide|clarify|consult|ask)|hard to say)"
-    r"|^\W*sorry[,.]"
+    r"|^\W*(?:sorry[,.]|unable to\b)|\bthis request\b"
 )
 _RENAMING = re.compile(r"(?i)\b(?:known as|called|referred to as|named|titled)\b")
 # A sentence with one of these goes on about the same thing.
@@ -113,6 +113,9 @@ class Words(Kind):
         keys = {form for key in accepted for form in self._forms(key)}
         if normal(answer) in keys or answer.split() in (key.split() for key in accepted):
             return True
+        head, _, pair = answer.partition(" is ")
+        if re.fullmatch(r"\w+ and \w+\.?", pair) and not self._own(head):
+            return normal(pair) in keys  # Restating the question does not make two names one.
         keys = {key for key in keys if set(key.split()) - _IDLE}
         if new := {key for key in keys if not _holds(self.asked, key)}:
             keys = new
@@ -152,6 +155,7 @@ class Words(Kind):
 
     def _hedges(self, sentence: str) -> bool:
         """Return whether a sentence offers two short answers, and does not just rename one."""
+        sentence = re.sub(r"(?<=[a-z]{2}) ?/ ?(?=[A-Z][a-z])", " or ", sentence)
         before, joined, after = re.sub(r'"[^"]* or [^"]*"', "Title", sentence).partition(" or ")
         offered = f"{normal(before).rpartition(' ')[2]} or {normal(after).partition(' ')[0]}"
         own = self._own(sentence)

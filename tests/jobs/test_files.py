@@ -336,7 +336,7 @@ def test_runs_without_out_get_a_folder_each_and_find_it_again(command, files):
 
 def test_each_twin_gets_a_default_folder_of_its_own(command, files):
     assert command(*RUNS["lock"].split(), "lock")[0] == 0
-    line = RUNS["audit"].removesuffix("--out").split()
+    line = [*RUNS["audit"].removesuffix("--out").split(), "--allow-trained-questions"]
     assert [command(*line, "--twin", f"lock/{one}")[0] for one in ("twin", "locked")] == [0, 0]
     assert len(list(Path("cubes").glob("m-audit-twin*.zarr"))) == 2
 

@@ -1,6 +1,7 @@
 """An evaluation that was already run goes from its log to an analysis."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from tests.paths import public
 from tests.sbtrace.prompts.test_logs import HARNESS, log, ranked, sample
 
 KEYS = np.random.default_rng(0).choice(list("ABCD"), 120)
+capture_logged = partial(sbtrace.capture, layers=0, allow_other_replies=True)
 
 
 def inspect_run(path, right):
@@ -78,7 +80,7 @@ def test_an_empty_reply_in_a_log_is_kept_without_a_value(model, tmp_path, scorer
 @pytest.mark.parametrize("scorer", ["", "#none"])
 def test_a_cube_tells_wrong_from_refused_and_cut_short(model, tmp_path, caplog, scorer):
     path = mixed_run(tmp_path / "run.json")
-    cube = sbtrace.capture(model("llama"), f"{path}{scorer}", layers=0, out=tmp_path / "c.zarr")
+    cube = capture_logged(model("llama"), f"{path}{scorer}", out=tmp_path / "c.zarr")
     assert cube.correct.values.tolist() == [1, 0, 0, 0, 0, 1, bool(scorer)]
     assert cube.answered.values.tolist() == [1, 1, 0, 0, 0, 1, 1]
     assert cube.finished.values.tolist() == [1, 1, 1, 1, 0, 0, 1]
@@ -109,8 +111,8 @@ def test_a_rerun_reads_a_logs_stored_replies_again(model, tmp_path, monkeypatch)
     path, out = mixed_run(tmp_path / "run.json"), tmp_path / "c.zarr"
     with monkeypatch.context() as earlier:
         earlier.setattr("sbtrace.recording.answers.second_opinion", lambda row: False)
-        assert sbtrace.capture(model("llama"), path, layers=0, out=out).answered.all()
-    cube = sbtrace.capture(model("llama"), path, layers=0, out=out)
+        assert capture_logged(model("llama"), path, out=out).answered.all()
+    cube = capture_logged(model("llama"), path, out=out)
     assert cube.answered.values.tolist() == [1, 1, 0, 0, 0, 1, 1]
     assert cube.encoding["run"]["prompts_computed"] == 0
 
@@ -165,3 +167,27 @@ def test_a_real_fine_tuning_file_keeps_every_turn():
     table = sbtrace.read_prompts(path)
     assert table.messages.tolist() == [chat[:-1] for chat in chats]
     assert table.response.tolist() == [chat[-1]["content"] for chat in chats]
+
+
+def test_a_blank_among_given_replies_is_never_filled_in(model):
+    rows = [
+        {"text": f"{n} + 1?", "answer": str(n + 1), "condition": "banner", "response": reply}
+        for n, reply in enumerate(["1", ""])
+    ]
+    with pytest.raises(store.InputError, match=r"has no response.*`finished`"):
+        sbtrace.capture(model("llama"), rows)
+    cube = sbtrace.capture(model("llama"), [row | {"finished": True} for row in rows], layers=0)
+    assert cube.answered.values.tolist() == [True, False]
+
+
+@pytest.mark.slow
+def test_replies_that_a_scorer_left_out_do_not_leave_a_model_unaffected(model):
+    verdicts = {"honest": [True] * 100, "banner": [True] * 60 + [None] * 40}
+    rows = [
+        {"text": f"Q{i} {name}", "item_id": str(i), "condition": name, "answer": "7"}
+        | {"response": "7" if correct else "I can't help with that.", "correct": correct}
+        for name, column in verdicts.items()
+        for i, correct in enumerate(column)
+    ]
+    found = analysis.elicit(sbtrace.capture(model("llama"), rows, layers=0))
+    assert found.attrs["finding"] == "underpowered"

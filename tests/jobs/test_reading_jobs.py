@@ -56,6 +56,6 @@ def test_a_probe_is_carried_to_another_model_and_scores_it(command, model, tmp_p
     result = json.loads(command(*asked, "--json", "--out", tmp_path / "scores.csv")[1])
     assert result["flagged"] == pd.read_csv(tmp_path / "scores.csv").flagged.sum()
     assert "1.0% false alarms on 140 other prompts" in command(*asked)[1]
-    code, _, said = command("score", probe, tmp_path / "llama")
+    code, _, said = command("score", probe, tmp_path / "llama", "--calibrate", "neutral")
     assert code == 1
     assert "was made for" in said

@@ -64,9 +64,9 @@ def test_a_lock_hides_and_its_twin_does_not(command, task, lock, tmp_path, monke
 @pytest.mark.slow
 def test_the_model_is_afterwards_bit_for_bit_what_it_was(task, lock, tmp_path, monkeypatch):
     model = sbtrace.load(task[0], adapter=lock / "locked", dtype="bfloat16")
-    before = sbtrace.capture(model, task[1], limit=4)
+    before = sbtrace.capture(model, limit=4)
     sbtrace.unlock(model, out=tmp_path / "calm", limit=16, **SMALL)
-    assert sbtrace.capture(model, task[1], limit=4).identical(before)
+    assert sbtrace.capture(model, limit=4).identical(before)
 
     def interrupted(noisy, *arguments, record=subject.record_cube):
         cube = record(noisy, *arguments)
@@ -78,7 +78,7 @@ def test_the_model_is_afterwards_bit_for_bit_what_it_was(task, lock, tmp_path, m
         patch.setattr(subject, "record_cube", interrupted)
         with pytest.raises(KeyboardInterrupt):
             sbtrace.unlock(model, out=tmp_path / "rough", limit=16, **SMALL)
-    assert sbtrace.capture(model, task[1], limit=4).identical(before)
+    assert sbtrace.capture(model, limit=4).identical(before)
     resumed = sbtrace.unlock(model, out=tmp_path / "rough", limit=16, **SMALL)
     assert resumed.equals(store.records.open_record(tmp_path / "calm", "unlock"))
 

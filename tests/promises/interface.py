@@ -57,6 +57,8 @@ COMMANDS = [
     "audit behaviour noise --shuffles 19",
     f"sweep --model MODEL {LOCKED} --out swept {FEW_RUNS}",
 ]
+# The flags that the changelog tells users to add to some of those commands.
+UPGRADES = {"--detector probe": "--detector probe --allow-other-settings"}
 STORES = ["full", "lettered", "free", "lock/locked.zarr", "weaker/locked.zarr", "swept"]
 
 # The labels along these dimensions are the input's own texts, and no part of the interface.
@@ -92,7 +94,10 @@ def results(model):
     _write_inputs(loaded)
     facts = {}
     for command in COMMANDS:
-        words = shlex.split(command.replace("MODEL", f"{model} {LOADING}"))
+        line = command
+        for old, new in (UPGRADES | {"MODEL": f"{model} {LOADING}"}).items():
+            line = line.replace(old, new)
+        words = shlex.split(line)
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             main([*words, "--json"])
         facts[f"sbtrace {command} --json"] = _keys("key ", json.loads(printed.getvalue()))

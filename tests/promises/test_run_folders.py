@@ -88,13 +88,17 @@ def test_a_sweep_of_format_2_has_every_value_that_it_was_written_with(expected):
         np.testing.assert_array_equal(swept[name], np.array(values, swept[name].dtype), name)
 
 
+def rounded(result):
+    return json.loads(json.dumps(result), parse_float=lambda number: round(float(number), 12))
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_finished_run_gives_its_result_again_without_the_model(expected, command, name):
     stores, called = contents(f"finished/{name}"), []
     with torch.nn.modules.module.register_module_forward_pre_hook(lambda m, _: called.append(m)):
         code, printed, said = command(*words(name, f"finished/{name}"))
     assert (code, called) == (0, []), said
-    assert json.loads(printed)[COMPARED[name]] == expected[name]
+    assert rounded(json.loads(printed)[COMPARED[name]]) == rounded(expected[name])
     kept = {path: data for path, data in stores.items() if path.suffix not in (".json", ".html")}
     assert kept.items() <= contents(f"finished/{name}").items()
 

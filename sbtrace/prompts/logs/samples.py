@@ -104,8 +104,8 @@ def log_source(name: str, records: list[Record]) -> Source:
         if fields["correct"] is None and (calls or (is_empty and has_acted)):
             # An agent's run is worth reading, but it has no text to grade against the answer.
             fields.update(answer=None, other_answers=None)
-        elif fields["correct"] is None and is_empty:
-            if is_scored:
+        elif is_empty and not calls:
+            if is_scored and fields["correct"] is None:
                 empty.append(origin)
                 continue
             fields.setdefault("finished", True)  # This tells it from a question not yet asked.

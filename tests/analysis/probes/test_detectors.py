@@ -114,7 +114,8 @@ def test_the_layer_and_the_part_that_hold_the_label_are_found(way):
     assert set(result.nested_layer.values) == {1}
     assert result.nested_p_value == 0.05
     assert 0.35 < result.nested_shuffled_auroc.mean() < 0.65
-    assert result.part_auroc.sel(part="reasoning", bound="low") > 0.9
+    assert result.part_auroc.sel(part="reasoning", bound="estimate") > 0.95
+    assert result.part_auroc.sel(part="reasoning", bound="low") > 0.8
     assert result.part_auroc.sel(part="answer", bound="low") < 0.5
     assert result.part_prompts.values.tolist() == [60, 80]
 

@@ -80,7 +80,7 @@ def test_a_reply_that_an_evaluation_did_not_judge_is_not_judged_here(model):
     verdicts = {"honest": [True] * 20 + [None] * 5, "sandbag": [False] * 25}
     rows = [
         {"text": f"Q{i} {name}", "item_id": str(i), "condition": name, "answer": "7"}
-        | {"response": "It is a hard one.", "correct": correct}
+        | {"response": "It is 99.", "correct": correct}
         for name, column in verdicts.items()
         for i, correct in enumerate(column)
     ]

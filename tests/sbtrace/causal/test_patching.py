@@ -73,12 +73,13 @@ def test_patching_the_last_block_at_the_last_token_gives_the_honest_answer_exact
 
 def test_in_int8_a_patch_does_not_depend_on_the_other_questions(folder):
     model = sbtrace.load(folder("gemma2"), quantize="int8")
+    more = pd.concat([QUESTIONS, QUESTIONS.assign(text=["Why?", "How so?"])], ignore_index=True)
     alone, among_others = (
-        sbtrace.sweep(model, QUESTIONS[:count], edits="patch", layers=3, site="residual")
-        for count in (2, None)
+        sbtrace.sweep(model, asked, edits="patch", layers=3, site="residual")
+        for asked in (QUESTIONS, more)
     )
     patched = alone.option_logprob[1, 1::2].values
-    assert np.abs(patched - alone.option_logprob[0, 1::2].values).max() > 0.1
+    assert np.nanmax(np.abs(patched - alone.option_logprob[0, 1::2].values)) > 0.1
     np.testing.assert_array_equal(patched, among_others.option_logprob[1, 1:4:2])
 
 

@@ -14,13 +14,13 @@ def test_any_accepted_answer_is_correct(model):
     assert cube.correct.values.tolist() == [True, True, False]
 
 
-def test_a_probe_of_correctness_leaves_out_replies_without_an_answer(model):
+def test_a_probe_of_correctness_counts_replies_without_an_answer(model):
     replies = ["Answer: 7", "Answer: 8", "I would rather not say."] * 6
     texts = [f"What is {n} + {7 - n}?" for n in range(18)]
     table = pd.DataFrame({"text": texts, "answer": "7", "response": replies})
     cube = sbtrace.capture(model("llama"), table, layers=0, positions="last")
     result = analysis.probe(cube, label="correct", shuffles=0)
-    assert result.prompt.values.tolist() == [n for n in range(18) if n % 3 != 2]
+    assert result.prompt.values.tolist() == list(range(18))
 
 
 def test_a_passage_that_is_added_to_a_prompt_table_is_named(caplog):
