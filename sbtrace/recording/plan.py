@@ -288,7 +288,8 @@ def _grader(recipe: Recipe, table: pd.DataFrame, kinds: list[PromptKind]) -> Gra
 
 def _check_replies_are_whole(table: pd.DataFrame) -> None:
     """Refuse to write the replies that a condition lacks, since they may have been empty."""
-    replied, blank = set(), {}
+    replied: set[str] = set()
+    blank: dict[str, str] = {}
     for name, row in rows_of(table):
         if row.get("answer") and row.get("condition") and not row.get("forced_from"):
             if given_reply(row) or has_verdict(row):

@@ -144,7 +144,11 @@ def _python_results(model):
         "analysis.compare": analysis.compare("lettered", "lettered"),
         "analysis.lock": analysis.lock("lock/locked.zarr", "lock/twin.zarr"),
         "analysis.audit, with a detector and a twin": analysis.audit(
-            "audited", twin="audited-twin.zarr", detector="probe", shuffles=19
+            "audited",
+            twin="audited-twin.zarr",
+            detector="probe",
+            shuffles=19,
+            allow_other_settings=True,
         ),
         "analysis.audit, of several cubes": analysis.audit("noise", "noise", shuffles=19),
         "analysis.sweep": analysis.sweep("swept", twin="swept-twin.zarr"),
