@@ -190,7 +190,7 @@ def test_killing_the_server_mid_run_and_starting_again_gives_the_same_cube(
     server, far, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(layout, "_BLOCK_PROMPTS", 1)
-    asked = {"limit": 4, "layers": 2}
+    asked = {"prompts": "pairs", "limit": 4, "layers": 2}
     expected = sbtrace.capture(far, **asked)
     keep = remote._Submission._keep
 
