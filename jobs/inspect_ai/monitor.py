@@ -245,7 +245,8 @@ class Monitor:
 
 def _has_output(record: Record) -> bool:
     turns = stored_turns(record.fields.get("messages"))
-    return bool(given_reply(record.fields)) or any(turn.role == "assistant" for turn in turns)
+    reply = given_reply(record.fields)
+    return bool(reply and reply.words()) or any(turn.role == "assistant" for turn in turns)
 
 
 def _unscored(reason: str) -> Finding:
