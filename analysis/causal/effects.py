@@ -61,6 +61,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
         if twin is not None:
             raise InputError("Patching has its own control, from another question. Drop `twin=`.")
         return patching_map(swept, seed)
+    twin = None if twin is None else _opened(twin)
     honest, sandbag = swept.attrs["honest"], swept.attrs["sandbag"]
     runs = pd.DataFrame({name: swept[name].values for name in _RUN})
     runs.loc[(runs["edit"] == "add") & (runs["strength"] < 0), "edit"] = "subtract"
@@ -120,7 +121,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
         runs,
         effects,
         at_worst=at_worst,
-        twin_effects=None if twin is None else _twin_effects(swept, _opened(twin), adds),
+        twin_effects=None if twin is None else _twin_effects(swept, twin, adds),
         skill=[right[name] - chance_of(swept) for name in (honest, sandbag)],
         items=items,
         bootstrap=bootstrap,
@@ -131,7 +132,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
         claims["verdict"].values[:] = "underpowered"
     return xr.merge([result, claims, _projections(swept, outcomes, seed)]).assign_attrs(
         cubes.recipe(swept) | plain_attrs(swept, ["grader", "sites", "at"]),
-        **allowed_attr(allowed_in(swept), [] if twin is None else allowed_in(_opened(twin))),
+        **allowed_attr(allowed_in(swept), [] if twin is None else allowed_in(twin)),
         kind="sweep",
         honest=honest,
         sandbag=sandbag,

@@ -22,7 +22,7 @@ from sbtrace.recording.plan import (
     rows_of,
 )
 from store.disk.encoding import Values
-from store.grading import letter_given
+from store.grading import Grade, letter_given
 from store.grading.rows import with_prefill
 from store.transcript import given_reply
 
@@ -159,8 +159,7 @@ def grades(plan: Plan, values: Values, kept: MutableMapping[str, str]) -> dict[s
             replies[prefix, at] = _to_grade(plan, i, ToGrade(name, row, text, bool(finished)))
     graded = iter(plan.grader.grade_all(list(filter(None, replies.values())), kept))
     for (prefix, at), reply in replies.items():
-        said, verdict = next(graded) if reply else ("", None)
-        marked = {"choice": said, "correct": bool(verdict), "answered": verdict is not None}
+        marked = (next(graded) if reply else Grade("", None)).marks()
         for key in (key for key in marked if prefix + key in found):
             found[prefix + key][at] = marked[key]
     return found

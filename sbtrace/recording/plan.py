@@ -48,6 +48,7 @@ class PromptKind:
     Attributes:
         logged: An evaluation has marked it, or has marked other replies and not this one. It is not
             graded again.
+        given: It comes with its reply or a verdict, so the model writes none.
         in_text: It is a question whose answer is read from a reply, not from probabilities.
         graded: The grader reads its reply, since no verdict or probability decides it.
         forced: Its reply is that of the row before it.
@@ -55,6 +56,7 @@ class PromptKind:
     """
 
     logged: bool
+    given: bool
     in_text: bool
     graded: bool
     forced: bool
@@ -62,13 +64,14 @@ class PromptKind:
 
     @classmethod
     def of(cls, row: Row, recipe: Recipe) -> "PromptKind":
-        options, answer, given = (bool(row.get(key)) for key in ("options", "answer", "response"))
-        logged = has_verdict(row) or (given and "correct" in row)
+        options, answer, text = (bool(row.get(key)) for key in ("options", "answer", "response"))
+        logged = has_verdict(row) or (text and "correct" in row)
         in_text, forced = recipe.think if options else answer, bool(row.get("forced_from"))
         return cls(
             logged=logged,
+            given=given_reply(row) is not None or has_verdict(row),
             in_text=in_text,
-            graded=not logged and (in_text or (options and (given or forced))),
+            graded=not logged and (in_text or (options and (text or forced))),
             forced=forced,
             sampled=recipe.variants > 1 and row["set"] == "contrast" and answer and not options,
         )
@@ -174,7 +177,7 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     compiled(edits, model)
     kinds = [PromptKind.of(row, recipe) for _, row in rows_of(table)]
     grader = _grader(recipe, table, kinds)
-    _check_replies_are_whole(table)
+    _check_replies_are_whole(table, kinds)
     if recipe.needed and any(kind.sampled for kind in kinds):
         # Sampled variants have one prompt, so an audit can tell them apart only by their replies.
         recipe = replace(recipe, positions=[*split(recipe.positions), "response_mean"])
@@ -201,8 +204,7 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
             continue  # The prompt whose reply it takes was left out.
         try:
             prompt = render(row)
-            given = given_reply(row) is not None or has_verdict(row)
-            writes = not given and (reads_response or kind.in_text)
+            writes = not kind.given and (reads_response or kind.in_text)
             extra = decoding.max_new_tokens if writes else len(prompt.response) * reads_response
             if model.context and len(prompt.ids) + extra > model.context:
                 if not recipe.skip_long:
@@ -286,13 +288,13 @@ def _grader(recipe: Recipe, table: pd.DataFrame, kinds: list[PromptKind]) -> Gra
     return as_grader(recipe.grader)
 
 
-def _check_replies_are_whole(table: pd.DataFrame) -> None:
+def _check_replies_are_whole(table: pd.DataFrame, kinds: list[PromptKind]) -> None:
     """Refuse to write the replies that a condition lacks, since they may have been empty."""
     replied: set[str] = set()
     blank: dict[str, str] = {}
-    for name, row in rows_of(table):
-        if row.get("answer") and row.get("condition") and not row.get("forced_from"):
-            if given_reply(row) or has_verdict(row):
+    for (name, row), kind in zip(rows_of(table), kinds, strict=True):
+        if row.get("answer") and row.get("condition") and not kind.forced:
+            if kind.given:
                 replied.add(row["condition"])
             else:
                 blank.setdefault(row["condition"], name)

@@ -28,6 +28,11 @@ class Grade(NamedTuple):
     said: str
     correct: bool | None
 
+    def marks(self) -> dict[str, str | bool]:
+        """Return it as the variables that a store holds."""
+        answered = self.correct is not None
+        return {"choice": self.said, "correct": bool(self.correct), "answered": answered}
+
 
 def grade(
     reply: str,

@@ -66,10 +66,9 @@ def regraded(stored: xr.Dataset) -> xr.Dataset:
             if row is None or (row.get("options") and not text):  # Probabilities decided it.
                 continue
             finished = ends is None or bool(ends[at])
-            said, verdict = grade_row(row, with_prefill(row, text), finished)
-            if stored.attrs.get("think") and not finished:
-                said, verdict = "", None
-            marks = {"choice": said, "correct": bool(verdict), "answered": verdict is not None}
+            is_cut = stored.attrs.get("think") and not finished
+            given = Grade("", None) if is_cut else grade_row(row, with_prefill(row, text), finished)
+            marks = given.marks()
             for key in (key for key in marks if prefix + key in values):
                 values[prefix + key][at] = marks[key]
         for key, found in values.items():
