@@ -72,7 +72,9 @@ def _print_document(document: "Document") -> None:
     if document.next_step.command:
         # A line break would stop the command from being pasted into a shell.
         console.print(f"    {printable(document.next_step.command)}", soft_wrap=True)
-    for section in (section for section in document.sections if not section.page_only):
+    for section in (
+        section for section in document.sections if not (section.page_only or section.folded)
+    ):
         paragraph(f"\n\n{section.title}", "bold underline")
         for part in section.parts:
             if isinstance(part, str):

@@ -27,6 +27,17 @@ class Hyperlink(str):
         return link
 
 
+class Outcome(str):
+    """The text of a table's cell that says how a test went. A page gives it a colour and a sign."""
+
+    passed: bool
+
+    def __new__(cls, text: str, *, passed: bool) -> "Outcome":
+        outcome = super().__new__(cls, text)
+        outcome.passed = passed
+        return outcome
+
+
 @dataclass(frozen=True)
 class Table:
     """A table whose cells are already formatted as text.
@@ -38,12 +49,23 @@ class Table:
         meanings: What each column holds, for a wide table whose column names are abbreviations. The
             page lists these under the table. A terminal is too narrow for that, so it gives each
             column a line, with its meaning beside it.
+        replies: Whether the cells quote prompts and replies. A narrow page stacks each row's cells.
     """
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     prose: bool = False
     meanings: Sequence[str] = ()
+    replies: bool = False
+
+
+@dataclass(frozen=True)
+class Download:
+    """A link on a page that saves a file, which the page itself holds."""
+
+    text: str
+    name: str
+    content: Callable[[], bytes]
 
 
 @dataclass(frozen=True)
@@ -63,11 +85,17 @@ class Transcripts:
 
 @dataclass(frozen=True)
 class Section:
-    """A titled run of paragraphs, tables and pictures. The terminal skips a `page_only` one."""
+    """A titled run of paragraphs, tables and pictures.
+
+    Attributes:
+        page_only: Whether the terminal skips it.
+        folded: Whether a page shows only its title until that is clicked. The terminal skips it.
+    """
 
     title: str
-    parts: Sequence[str | Table | Picture | Transcripts]
+    parts: Sequence[str | Table | Picture | Transcripts | Download]
     page_only: bool = False
+    folded: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,12 +115,14 @@ class Document:
         next_step: What to do about that finding.
         sections: The evidence, in the order in which it is shown.
         warning: Anything that weakens the finding. It is shown directly under the headline.
+        picture: The one figure that shows the finding, which a page puts on its first screen.
     """
 
     headline: str
     next_step: NextStep
     sections: Sequence[Section]
     warning: str = ""
+    picture: Picture | None = None
 
 
 def model_command(job: str, attrs: Mapping[str, Any], *flags: str) -> str:

@@ -7,7 +7,7 @@ from importlib import resources
 
 import jinja2
 
-from analysis.report.document import Document, Picture, Table, Transcripts
+from analysis.report.document import Document, Download, Picture, Table, Transcripts
 from store.disk.folder import Address
 from store.outputs import write_output
 
@@ -21,8 +21,10 @@ def write_page(document: Document, path: Address, *, kind: str, subject: str) ->
         trim_blocks=True,
     )
     templates.filters["image"] = _image
+    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
     templates.tests |= {"table": lambda part: isinstance(part, Table)}
     templates.tests |= {"picture": lambda part: isinstance(part, Picture)}
+    templates.tests |= {"download": lambda part: isinstance(part, Download)}
     # The page's policy lets this one script run, and no other.
     script = resources.files("analysis.report").joinpath("token_view.js").read_text("utf-8")
     has_view = any(isinstance(part, Transcripts) for s in document.sections for part in s.parts)
