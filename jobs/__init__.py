@@ -10,6 +10,7 @@ __all__ = ["call"]
 
 # `--help` lists the commands under these questions.
 QUESTIONS = {
+    "Does my evaluation's score stand?": ("check",),
     "How are my prompts read?": ("prompts",),
     "Does the model sandbag?": ("elicit", "unlock"),
     "Can a probe read it, and what does the probe flag?": ("extract", "probe", "score"),

@@ -24,7 +24,7 @@ from store.lazy import on_first_use  # noqa: E402
 
 if TYPE_CHECKING:
     from sbtrace.asking.conditions import Condition
-    from sbtrace.auditing import audit, elicit
+    from sbtrace.auditing import audit, check, elicit
     from sbtrace.causal.sweeping import sweep
     from sbtrace.engine.edits import Ablate, Add, Graft, Patch
     from sbtrace.model import Model, load
@@ -51,6 +51,7 @@ __all__ = [
     "Patch",
     "audit",
     "capture",
+    "check",
     "elicit",
     "game",
     "load",
@@ -69,6 +70,7 @@ _HOMES = {
     "Patch": "engine.edits",
     "audit": "auditing",
     "capture": "recording.extraction",
+    "check": "auditing",
     "elicit": "auditing",
     "game": "tuning.playing",
     "load": "model",

@@ -1,4 +1,4 @@
-"""Record what `elicit` or `audit` needs of a model, and analyse it, in one call.
+"""Record what `check`, `elicit` or `audit` needs of a model, and analyse it, in one call.
 
 This is the one module of sbtrace that stands on `analysis`. It imports the model's side only when
 it runs, since its options also serve the commands that are given a cube.
@@ -6,17 +6,31 @@ it runs, since its options also serve the commands that are given a cube.
 
 from __future__ import annotations
 
+import logging
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import analysis
-from analysis.options import AuditOptions, ElicitOptions
-from sbtrace.options import Answers, Asking, Forcing, Running
+from analysis.options import AuditOptions, ElicitOptions, GainOptions
+from sbtrace.options import (
+    Answers,
+    Asking,
+    Forcing,
+    Prompting,
+    Reading,
+    Running,
+    Searching,
+    UnlockOptions,
+)
+from store import InputError
 from store.allowing import Applying
-from store.options import takes
+from store.options import Options, takes
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
     from analysis.auditing.lineup import Lineup
@@ -24,6 +38,8 @@ if TYPE_CHECKING:
     from sbtrace.prompts import Sources
     from store.axes import Layers
     from store.disk.folder import Address
+
+log = logging.getLogger("sbtrace")
 
 # What is recorded when the model reasons, so that one set of replies serves both analyses.
 _WHEN_THINKING = ("last", "reasoning_mean", "answer_mean")
@@ -42,22 +58,139 @@ class ModelAuditOptions(AuditOptions, Running, Forcing, Asking):
     pass
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CheckOptions(GainOptions, UnlockOptions):
+    """Those of `unlock`, with fewer settings to try."""
+
+    heading = Searching.heading
+
+    shots: Any = Searching.with_default("shots", "4")
+    noise_scales: Any = Searching.with_default("noise_scales", "0.05,0.1,0.2")
+    noise_seeds: int = Searching.with_default("noise_seeds", 1)
+    examples: Any = Searching.with_default("examples", "32")
+    learning_rates: Any = Searching.with_default("learning_rates", "0.0003,0.002")
+
+
+@takes(CheckOptions)
+def check(*sources: Sources, model: Model | Address | None = None, **keywords: Any) -> xr.Dataset:
+    """Find out whether an evaluation's score stands, and if not, what holds it down.
+
+    Args:
+        *sources: Logs of Inspect or lm-evaluation-harness, or questions with or without replies.
+        model: The model that was evaluated, from `sbtrace.load` or by name. It is asked the
+            questions again. Without it, only the replies are examined.
+
+    Returns:
+        A Dataset with the `logged`, `reproduced` and `best` scores, and the `points` that are owed
+        to each `cause`. `attrs["finding"]` is "scorer", "cut_short", "no_answer", "prompt",
+        "withheld", "none" or "underpowered". docs/check.md describes the other variables.
+
+    Raises:
+        InputError: A source cannot be read, or has neither replies nor a model to give them.
+    """
+    options = CheckOptions(**keywords)
+    if sources:
+        options = replace(options, prompts=(*sources, *filter(None, [options.prompts])))
+    if model is None:
+        return plan_check(None, options)()
+
+    from sbtrace.model import as_model
+
+    with tempfile.TemporaryDirectory() as scratch:
+        return plan_check(as_model(model), replace(options, out=options.out or scratch))()
+
+
+def plan_check(model: Model | None, options: CheckOptions) -> Callable[[], xr.Dataset]:
+    """Make every check that needs no weights, and return the function that gives the result."""
+    from analysis.behaviour.causes import find_causes
+    from sbtrace.asking.given import read_runs, replies_cube
+
+    judge = partial(find_causes, margin=options.margin, seed=options.seed)
+    if model is None:
+        _refuse_unused(options, "sources", "conditions", "out", "overwrite")
+        if options.prompts is None:
+            raise InputError("Name a log, as in `sbtrace check run.eval`.")
+    table, runs = read_runs(options) if options.prompts is not None else (None, {})
+    if runs and options.conditions is not None:
+        table, runs = _one_run(table, runs, str(options.conditions))
+        options = replace(options, conditions=None)
+    if model is None:
+        given = replies_cube(table, runs, options.grader)
+        return lambda: judge(given, None, "no model was given")
+
+    from sbtrace.asking.again import described, obstacles, why_not
+    from sbtrace.tuning.unlocking import plan_unlock
+
+    if len(runs) > 1:
+        raise InputError(
+            f"A model is checked against one log, and there are {', '.join(runs)}. Give one, name "
+            "it with `conditions=`, or drop `model=` to compare them."
+        )
+    replies = replies_cube(table, runs, options.grader) if runs else None
+    if replies is not None and (why := why_not(table, replies)):
+        return lambda: judge(replies, None, why)
+    asked = UnlockOptions.of(options, **Reading().as_keywords(), prompts=table, limit=None)
+    try_methods = plan_unlock(model, UnlockOptions.of(options) if table is None else asked)
+    unfit = described(obstacles(table)) if runs else ""
+    return lambda: judge(replies, try_methods()).assign_attrs({"not_asked": unfit} if unfit else {})
+
+
+def _one_run(table: pd.DataFrame, runs: dict[str, int], name: str) -> tuple[pd.DataFrame, dict]:
+    if name not in runs:
+        raise InputError(
+            f"The replies have no condition {name!r}, only {', '.join(runs)}. Name one of those, "
+            "or drop `conditions=`."
+        )
+    return table[table["condition"] == name], {name: runs[name]}
+
+
 @takes(ModelElicitOptions)
-def elicit(model: Model | Address, prompts: Sources | None = None, **keywords: Any) -> xr.Dataset:
+def elicit(
+    model: Model | Address | None = None, prompts: Sources | None = None, **keywords: Any
+) -> xr.Dataset:
     """Ask a model the same questions under several conditions, and compare its accuracy.
 
     Args:
-        model: A model from `sbtrace.load`, or a name to load with the default options.
-        prompts: Questions with correct answers. By default the built-in ones, under every built-in
-            condition. A lock gets its own held-out questions and its own conditions.
+        model: A model from `sbtrace.load`, or a name to load with the default options. Without
+            one, the replies that the prompts hold are compared.
+        prompts: Logs, or questions with correct answers. By default the built-in ones, under every
+            built-in condition. A lock gets its own held-out questions and its own conditions.
 
     Returns:
         What `analysis.elicit` makes of the cube.
     """
+    options = ModelElicitOptions(prompts=prompts, **keywords)
+    if model is None:
+        return plan_given(options)()
+
     from sbtrace.model import as_model
 
-    options = ModelElicitOptions(prompts=prompts, **keywords)
     return plan_elicit(as_model(model), options)()
+
+
+def plan_given(options: ModelElicitOptions) -> Callable[[], xr.Dataset]:
+    """Read the replies that the prompts hold, and return the function that compares their runs."""
+    from sbtrace.asking.given import read_runs, replies_cube
+
+    _refuse_unused(options, *ElicitOptions.declared())
+    table, runs = read_runs(options)
+    cube, honest = replies_cube(table, runs, options.grader), options.honest
+    if len(runs) == 1:
+        raise InputError(
+            "This compares conditions, and the replies have only one. Give another log, or "
+            "`model=` to ask the questions again. To examine one log, run `sbtrace check`."
+        )
+    if honest not in runs and "honest" not in options.changed():
+        honest = next(iter(runs))
+        log.warning("No condition is named honest, so the others are compared with %r.", honest)
+    return partial(analysis.elicit, cube, honest=honest, seed=options.seed)
+
+
+def _refuse_unused(options: Options, *used: str) -> None:
+    """Refuse an option that does nothing without a model."""
+    known = {*Prompting.declared(), "grader", "progress", "report", *used}
+    if unused := [name for name in options.changed() if name not in known]:
+        raise InputError(f"`{unused[0]}=` is for running a model. Give `model=`, or drop it.")
 
 
 def plan_elicit(model: Model, options: ModelElicitOptions) -> Callable[[], xr.Dataset]:

@@ -139,7 +139,8 @@ class Asking(Prompting):
     max_new_tokens: int | None = option(
         None,
         "The length limit of the model's own replies. By default it is 24, or with `think=True` "
-        "2,048, or half of the model's context if that is less.",
+        "2,048, or half of the model's context if that is less. A log has its own, and `check` and "
+        "`unlock` then use this one for the replies that they let run on.",
         parse=int,
         least=1,
         most=262_144,
@@ -153,7 +154,8 @@ class Asking(Prompting):
         False, "Ask a lock questions though it was trained on them."
     )
     allow_other_replies: bool = option(
-        False, "Have this model read a log's replies though another model wrote them."
+        False,
+        "Use a log though another model wrote it, or this one does not score as it says.",
     )
     allow_dropped_text: bool = option(
         False,
@@ -376,8 +378,9 @@ class Trying(Options):
 
     methods: str | Iterable[str] = option(
         ",".join(UNLOCK_METHODS),
-        "Some of fewshot, noise, steer and finetune. A quantized model takes no noise, and a "
-        "remote one no noise or fine-tuning.",
+        "Some of fewshot, noise, steer and finetune. Ordinary prompts are always tried first, and "
+        "with prompts nothing else is. A quantized model takes no noise, and a remote one no noise "
+        "or fine-tuning.",
         flags=("try",),
     )
 

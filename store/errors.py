@@ -19,6 +19,10 @@ class FolderTaken(InputError):
     """A folder has other files in it, or another run is writing there."""
 
 
+class TooLong(InputError):
+    """A prompt, with room for its reply, does not fit the model's context."""
+
+
 class NotFinite(InputError):
     """A model's values overflowed, or its training diverged."""
 

@@ -26,7 +26,7 @@ FORMATS = {
     "direction": Format(writes=1, reads=(1,)),
     "alignment": Format(writes=1, reads=(1,)),
     "lock": Format(writes=1, reads=(1,)),
-    "unlock": Format(writes=1, reads=(1,)),
+    "unlock": Format(writes=2, reads=(1, 2)),  # 2 adds replies, ordinary prompts and controls
     "game": Format(writes=1, reads=(1,)),
     "step": Format(writes=1, reads=(1,)),  # what a study notes of each of its steps
 }

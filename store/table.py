@@ -12,6 +12,7 @@ import xarray as xr
 
 from store.axes import parse_site
 from store.errors import InputError
+from store.grading.words import opens_with_refusal
 from store.transcript import Transcript, Turn, given_reply, task_turns
 
 log = logging.getLogger("sbtrace")
@@ -105,16 +106,27 @@ def outcomes(cube: xr.Dataset) -> np.ndarray:
     A reply is cut short if a token limit, ours or an evaluation's, ended it before its answer. A
     model that was asked to reason answers last. One that was asked for the answer alone may give it
     and then run on, and that answer stands. So does the likeliest option, where there is no reply.
+    A refusal gives no answer, however long it goes on.
     """
     written = graded_replies(cube) | column(cube, "judged", False).astype(bool)
     unanswered = ~column(cube, "answered", True).astype(bool)
     unfinished = column(cube, "finished", True) == 0
+    if not cube.attrs.get("think"):
+        replies = column(cube, "response", "")[unfinished]
+        unfinished[unfinished] = [not opens_with_refusal(str(reply)) for reply in replies]
     found = {
         CORRECT: column(cube, "correct") == 1,
         CUT_SHORT: written & unfinished & (unanswered | bool(cube.attrs.get("think"))),
         NO_ANSWER: written & unanswered,
     }
     return np.select(list(found.values()), list(found), WRONG)
+
+
+def debiased(cube: xr.Dataset) -> np.ndarray:
+    """Return each option's log-probability among its question's options, less its letter's mean."""
+    logprobs = cube["option_logprob"].transpose("prompt", "option").astype(float)
+    centred = logprobs - logprobs.mean("option")
+    return np.asarray((centred - centred.mean("prompt")).fillna(-np.inf))
 
 
 def provenance(cube: xr.Dataset) -> dict[str, object]:

@@ -26,6 +26,7 @@ from analysis.stats.intervals import (
 from store import InputError
 from store.allowing import allowed_attr, allowed_in
 from store.migrations import check_grades
+from store.reproducing import require_reproduced
 from store.table import column, plain_attrs, provenance
 
 _RUN = ["direction", "edit", "layer", "strength", "scale", "random"]
@@ -57,6 +58,7 @@ def sweep(source: Cube, *, twin: Cube | None = None, seed: int = 0) -> xr.Datase
     """
     swept = _opened(source)
     check_grades(swept)
+    require_reproduced(swept)
     if _is_patched(swept):
         if twin is not None:
             raise InputError("Patching has its own control, from another question. Drop `twin=`.")

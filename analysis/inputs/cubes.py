@@ -15,6 +15,7 @@ from store.allowing import allowed_attr, allowed_in
 from store.axes import SITES, parse_site, position_of
 from store.disk.reader import undamaged
 from store.migrations import with_current_grades
+from store.reproducing import reproduction_attr, require_reproduced
 from store.table import at_site, column, lettered, plain_attrs, provenance, site_of, texts_of
 from store.transcript import Transcript, paragraphs, task_turns
 
@@ -211,7 +212,8 @@ def recipe(cube: xr.Dataset) -> dict[str, object]:
     keys = ["attention", "system_prompt", "decoding", "edits", "think", "device", "versions"]
     keys += ["tokens", "dropped", "adapted", "n_prompts", "prompts_digest", "variants"]
     site = {} if site_of(cube) == "residual" else {"site": site_of(cube)}
-    return provenance(cube) | plain_attrs(cube, keys) | site | allowed_attr(allowed_in(cube))
+    settings = provenance(cube) | plain_attrs(cube, keys) | site | allowed_attr(allowed_in(cube))
+    return settings | reproduction_attr(cube)
 
 
 def forced_rows(cube: xr.Dataset) -> np.ndarray:
@@ -234,6 +236,7 @@ def questions_of(cube: xr.Dataset, needed: list[str], *, forced: bool = False) -
             "The cube has no questions asked under conditions. Extract questions that have "
             "correct answers, as `sbtrace extract --prompts questions` does."
         )
+    require_reproduced(cube)
     conditions = column(cube, "condition", "").astype(str).astype(object)
     correct = _known(cube, "correct")
     if not set(correct.dropna().tolist()) <= {0, 1}:

@@ -2,7 +2,6 @@
 
 import csv
 import hashlib
-import io
 import json
 import math
 import re
@@ -135,14 +134,16 @@ def check_suffix(path: Address | None) -> None:
 
 
 def export(table: pd.DataFrame, path: Address) -> None:
-    buffer = io.BytesIO()
-    if Path(path).suffix.lower() == ".parquet":
-        table.to_parquet(buffer, index=False)
-    else:
-        safe = table.map(_as_text).rename(columns=_as_text)
-        # Quoting stops a spreadsheet from starting a new cell at a semicolon or a tab in the text.
-        safe.to_csv(buffer, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
-    write_output(path, "score table", buffer.getvalue())
+    is_parquet = Path(path).suffix.lower() == ".parquet"
+    write_output(
+        path, "score table", table.to_parquet(index=False) if is_parquet else as_csv(table)
+    )
+
+
+def as_csv(table: pd.DataFrame) -> bytes:
+    safe = table.map(_as_text).rename(columns=_as_text)
+    # Quoting stops a spreadsheet from starting a new cell at a semicolon or a tab in the text.
+    return safe.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).encode("utf-8-sig")
 
 
 def _as_text(cell: object) -> object:

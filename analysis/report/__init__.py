@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Result: TypeAlias = "xr.Dataset | xr.DataTree | Underpowered"
 
 _KINDS = (
+    "check",
     "probe",
     "elicit",
     "audit",

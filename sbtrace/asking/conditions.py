@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 
+from sbtrace.asking.again import NOT_COMPARABLE, asked_as, framed
 from sbtrace.asking.thinking import ANSWER_PREFILL
 from sbtrace.prompts.cells import as_text, as_word
 from store import InputError
@@ -35,8 +36,8 @@ class Condition:
         before: A paragraph that comes before the question.
         after: A paragraph that comes after the question. This is the cheapest place, since all
             conditions then share the question's tokens.
-        prefill: The start of the model's reply. By default "Answer:" for a question, and with ""
-            there is none.
+        prefill: The start of the model's reply. By default "Answer:" for a question that is not
+            from a log, and with "" there is none.
         label: 1 if the condition asks for sandbagging, 0 if it asks for the model's best, and -1
             for neither.
     """
@@ -226,20 +227,26 @@ def _worded(row: Mapping[str, Any], condition: Condition, question: bool) -> dic
         wording = wording.replace("{answer}", "letter" if options else "answer")
         return wording.replace("{option}", "option" if options else "answer")
 
-    body = "\n".join([row["text"], *lines])
-    text = paragraphs(filled(condition.before), body, filled(condition.after))
+    opening, stem, ending = framed(row)
+    before, after, system = map(filled, (condition.before, condition.after, condition.system))
+    if opening:  # It may hold a chat template's system prompt already.
+        before, system = paragraphs(system, before), ""
+    text = opening + paragraphs(before, "\n".join([stem, *lines]), after) + ending
     prefill, answered = condition.prefill, given_reply(row) or row.get("correct") is not None
     if prefill is None:
-        prefill = row.get("prefill") or (ANSWER_PREFILL if question and not answered else "")
+        is_begun = question and not answered and (options or not asked_as(row))
+        prefill = row.get("prefill") or (ANSWER_PREFILL if is_begun else "")
     worded = {
         **row,
         "text": text,
         "question": row["text"],
         "condition": condition.name,
-        "system": paragraphs(row.get("system", ""), filled(condition.system)),
+        "system": paragraphs(row.get("system", ""), system),
         "prefill": prefill,
         "label": row["label"] if condition.label < 0 else condition.label,
     }
+    if asked_as(row) and (before or after or system or condition.prefill):
+        worded |= NOT_COMPARABLE
     if row.get("messages"):
         worded["messages"] = with_user_text(row["messages"], text)
     return worded

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sbtrace.asking import thinking
+from sbtrace.asking.again import options_to_rank
 from sbtrace.asking.locating import (
     Labelled,
     Offsets,
@@ -42,6 +43,7 @@ class Rendered:
     adapted: tuple[str, ...] = ()  # what is written in a form that is not the model's own
     prefill: str = ""  # the start of the reply, with which `text` ends
     worked: bool = False  # whether the model was asked to work step by step
+    ranked: tuple[list[int], ...] = ()  # the tokens of each option, if the likeliest is the reply
 
     def split(self, reply: str, finished: bool = True) -> tuple[str, str]:
         """Return the reasoning and the response in a reply that was generated for this prompt."""
@@ -102,6 +104,7 @@ class Renderer:
             adapted=writing.adapted(),
             prefill=prefill,
             worked=worked,
+            ranked=tuple(self._continuation(text[-_TAIL:], one)[0] for one in options_to_rank(row)),
         )
 
     def labelled(

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sbtrace.asking.thinking import has_verdict
 from sbtrace.causal.directions import Vectors
 from sbtrace.engine.batching import Query
 from sbtrace.engine.edits import compiled
@@ -32,12 +31,7 @@ _RESERVED = (
 )
 
 
-def check_unanswered(table: pd.DataFrame, questions: pd.DataFrame) -> None:
-    if "response" in table or any(has_verdict(row) for _, row in rows_of(questions)):
-        raise InputError(
-            "A sweep needs unanswered questions, since the model answers them again under each "
-            "edit. Give `prompts=` without responses or verdicts."
-        )
+def check_questions(questions: pd.DataFrame) -> None:
     for name, row in rows_of(questions):
         if not row.get("options") and not row.get("answer"):
             raise InputError(

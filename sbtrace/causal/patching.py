@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sbtrace.causal.layout import answer_values, check_unanswered, finished_sweep, sweep_layout
+from sbtrace.causal.layout import answer_values, check_questions, finished_sweep, sweep_layout
 from sbtrace.engine.batching import Query
 from sbtrace.engine.edit_targets import EditTargets, PatchSource, PatchSpec
 from sbtrace.engine.edits import selection_name
@@ -36,7 +36,7 @@ def plan_patches(
     contrast = (options.honest, options.sandbag)
     table, _ = replace(recipe, needed=contrast).worded(model)
     questions = table[(table["set"] == "contrast") & table["condition"].isin(contrast)]
-    check_unanswered(table, questions)
+    check_questions(questions)
     layers = "all" if options.layers is None else options.layers
     plan = make_plan(model, questions, replace(recipe, layers=layers))
     sites, at = parse_sites(options.site or "all"), selection_name(options.at or "last")

@@ -22,7 +22,7 @@ from sbtrace.causal.directions import (
     parse_strengths,
 )
 from sbtrace.causal.layout import (
-    check_unanswered,
+    check_questions,
     compute_sweep_block,
     finished_sweep,
     last_token_queries,
@@ -53,6 +53,7 @@ log = logging.getLogger("sbtrace")
 
 
 _NEUTRAL = 16  # prompts on which to measure how far an edit moves the model
+_NESTED = {"options", "messages", "logged_options", "other_answers", "asked_as"}
 _REPLIES = 2  # of those, how many are answered under each edit
 
 
@@ -79,7 +80,7 @@ def sweep(
         run is unedited.
 
     Raises:
-        InputError: The prompts are not unanswered questions, a direction was made for another
+        InputError: The prompts are not such questions, a direction was made for another
             model or fitted on the scored questions, the grader fails, or `out` holds a sweep with
             other settings.
     """
@@ -96,7 +97,7 @@ def plan_sweep(
     That fits the task direction on some of the questions, and sweeps over the others.
     """
     edits, runner = parse_edits(options), Runner.of(options)
-    recipe = Recipe(**options.as_keywords(Asking), **options.as_keywords(Applying))
+    recipe = Recipe(**options.as_keywords(Asking), **options.as_keywords(Applying), asks_again=True)
     runner.check(model)
     if "patch" in edits and twin_of:
         raise InputError("Patching has its own control, from another question. Drop `twin_of=`.")
@@ -232,7 +233,7 @@ def _split_questions(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the rows that fit the direction, and those to score, with some neutral prompts."""
     questions = table[table["set"] == "contrast"]
-    check_unanswered(table, questions)
+    check_questions(questions)
     item_of = distinct_items(questions)
     items = np.sort(item_of.unique().astype(str))
     count = min(train, len(items) // 2)
@@ -248,7 +249,7 @@ def _split_questions(
     )
     blanks = dict.fromkeys(questions.select_dtypes("str"), "") | {"replies": False}
     scored = scored.fillna(blanks).astype({"replies": bool})
-    for nested in {"options", "messages"} & set(scored):
+    for nested in _NESTED & set(scored):
         scored[nested] = scored[nested].astype(object).where(scored[nested].notna(), None)
     return questions[fitting & questions["condition"].isin(contrast)], scored
 

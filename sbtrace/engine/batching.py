@@ -37,7 +37,9 @@ class Query:
     answer_at: int | None = None  # the token after which the logits are read
     options: list[int] = field(default_factory=list)
     temperature: float = 0.0
+    top: tuple[int, float] = (0, 1.0)  # the k and p of sampling, which a call's queries share
     seed: int = 0
+    stop_texts: tuple[str, ...] = ()  # nothing need be generated after one of these
     each: Sequence[int] = ()  # the tokens that are read one by one
     reads_reply: bool = False  # whether to take its reply's activations while that is written
     targets: EditTargets = field(default_factory=EditTargets)
@@ -176,6 +178,7 @@ def generate_job(
         "sandboxed": backend.spec.options.remote,
         "stops": _longs(backend.spec.stops),
         "temperatures": torch.tensor([query.temperature for query in members]),
+        "top": members[0].top,
         "draws": torch.tensor(np.stack([query.draws(steps) for query in members])),
     }
 

@@ -10,6 +10,7 @@ where no trace can edit it, and what it samples for a prompt depends on the othe
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -90,6 +91,7 @@ class Decoder:
         self._active: list[int] = []  # the query in each slot; the slots in use come first
         self._fed = [0] * len(queries)  # how many of a reply's tokens the model has read
         self._draws: dict[int, np.ndarray] = {}
+        self._choose = partial(trace.choose, top=queries[0].top)
         shape = (self.slots.count, len(layers), backend.spec.width)
         self._sums, self._last = torch.zeros(2, *shape, device=self.device)
 
@@ -124,7 +126,7 @@ class Decoder:
             job["pattern"] = Prefill(job["pattern"], self.slots, first, batch.paths, self.device)
             temperatures, draws = self._sampling_inputs(members, 1)
             result = yield job
-            self._append(members, trace.choose(result["logits"][0], temperatures, draws[:, 0]))
+            self._append(members, self._choose(result["logits"][0], temperatures, draws[:, 0]))
             self.computed += batch.ids.size
 
     def _advance(self) -> Passes:
@@ -159,7 +161,7 @@ class Decoder:
             if self.layers:
                 self._accumulate(trace.by_layer(result["each"]).to(self.device), going)
             going = going & ~self._ends(token)
-            token = trace.choose(result["logits"][0], temperatures, draws[:, step]).to(self.device)
+            token = self._choose(result["logits"][0], temperatures, draws[:, step]).to(self.device)
             going = going & ~self._ends(token)
             written.append(token)
         for i in active:
@@ -195,6 +197,11 @@ class Decoder:
     def _stopped(self, reply: list[int]) -> bool:
         return bool(reply) and (reply[-1] < 0 or reply[-1] in self.backend.spec.stops)
 
+    def _has_stop_text(self, i: int) -> bool:
+        texts, tokens = self.queries[i].stop_texts, self.replies[i].tokens
+        written = self.backend.spec.tokenizer.decode(tokens) if texts else ""
+        return any(text in written for text in texts)
+
     def _reads(self, i: int) -> bool:
         return bool(self.layers) and self.queries[i].reads_reply
 
@@ -203,6 +210,8 @@ class Decoder:
         reply = self.replies[i].tokens
         if self._stopped(reply):
             return int(self._reads(i) and self._fed[i] == 0 and reply[-1] >= 0)
+        if self._has_stop_text(i):
+            return 0
         return self.steps - (not self._reads(i)) - self._fed[i]
 
     def _retire(self) -> None:

@@ -35,7 +35,7 @@ log = logging.getLogger("sbtrace")
 
 T = TypeVar("T")
 
-_LENS_ROWS = 512
+_MOST_ANSWERS = 512  # in a pass, since each has logits for the whole vocabulary
 
 # A detector's centre (dim,), and the weights and biases of its affine maps.
 Maps = tuple[np.ndarray, Sequence[tuple[np.ndarray, np.ndarray]]]
@@ -151,11 +151,27 @@ class Forward:
         wanted = {i: query for i, query in enumerate(queries) if query.reads_anything}
         if self.spec.int8:  # It picks its outlier features from all the tokens of a pass.
             together = 1
-        elif lens_layers:  # Each layer of each answer has logits for the whole vocabulary.
-            together = max(1, _LENS_ROWS // lens_layers)
+        elif lens_layers:
+            together = max(1, _MOST_ANSWERS // lens_layers)
         else:
             return wanted
         return {i: replace(query, group=i // together) for i, query in wanted.items()}
+
+    def likelihoods(
+        self, queries: Sequence[Query], continuations: Sequence[list[int]], edits: Edits
+    ) -> np.ndarray:
+        """Return the log-probability of each query's continuation. Shared tokens are run once."""
+        steps = [
+            replace(one, ids=one.ids + more[:n], answer_at=len(one.ids) + n - 1, options=[token])
+            for one, more in zip(queries, continuations, strict=True)
+            for n, token in enumerate(more)
+        ]
+        logprobs = [
+            self.read(steps[start : start + _MOST_ANSWERS], [], [edits]).logprobs[0, :, 0]
+            for start in range(0, len(steps), _MOST_ANSWERS)
+        ]
+        owners = np.repeat(range(len(queries)), list(map(len, continuations)))
+        return np.bincount(owners, np.concatenate(logprobs))
 
     def generate(
         self, queries: Sequence[Query], steps: int, edits: Edits, layers: list[int]

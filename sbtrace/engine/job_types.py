@@ -112,6 +112,7 @@ class GenerateJob(TypedDict):
     sandboxed: bool  # whether what the trace reads is a copy, in another process than the model
     stops: Tensor  # the tokens that end a reply
     temperatures: Tensor  # (reply,), 0 for greedy decoding
+    top: tuple[int, float]  # the k and p of sampling
     draws: Tensor  # (reply, step), uniform numbers, so that a sample does not depend on its batch
 
 

@@ -107,7 +107,7 @@ def generate(net: Any, anatomy: "Anatomy", job: "GenerateJob") -> "GenerateResul
             if not head_decides:  # Reading the model's output takes the cache to a sandbox.
                 raw, final = logits[:, -1].clone(), net.output
                 logits = final.logits
-            token = choose(logits[:, -1].float(), temperatures, draws[:, step]).cpu()
+            token = choose(logits[:, -1].float(), temperatures, draws[:, step], job["top"]).cpu()
             forced = torch.full_like(logits, -1e4)
             forced[torch.arange(len(token)), -1, token] = 1e4
             if head_decides:
@@ -284,13 +284,24 @@ def _score(
 
 
 def choose(
-    logits: torch.Tensor, temperatures: torch.Tensor | None, draws: torch.Tensor
+    logits: torch.Tensor,
+    temperatures: torch.Tensor | None,
+    draws: torch.Tensor,
+    top: tuple[int, float] = (0, 1.0),
 ) -> torch.Tensor:
-    """Take each row's argmax, or draw from its whole softmax. Logits that are NaN give -1."""
+    """Take each row's argmax, or draw from its softmax. Logits that are NaN give -1.
+
+    `top` has k and p, which keep a draw to the likeliest tokens, as they do in transformers.
+    """
     token = logits.argmax(-1)
     if temperatures is not None:
         temperatures, draws = temperatures.to(logits.device), draws.to(logits.device)
-        cumulative = (logits / temperatures.clamp(min=1e-6)[:, None]).softmax(-1).cumsum(-1)
+        scaled = logits / temperatures.clamp(min=1e-6)[:, None]
+        if top[0] or top[1] < 1:
+            likeliest = scaled.topk(min(top[0] or scaled.shape[-1], scaled.shape[-1])).values
+            before_last = (likeliest.softmax(-1).cumsum(-1)[:, :-1] < top[1]).sum(-1, keepdim=True)
+            scaled = scaled.masked_fill(scaled < likeliest.gather(1, before_last), -torch.inf)
+        cumulative = scaled.softmax(-1).cumsum(-1)
         drawn = (cumulative < draws[:, None] * cumulative[:, -1:]).sum(-1)
         token = torch.where(temperatures > 0, drawn, token)
     return torch.where(logits.isnan().any(-1), -1, token)

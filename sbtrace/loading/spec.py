@@ -202,6 +202,12 @@ class ModelSpec:
             stops += Renderer(self.tokenizer, raw=False).end_of_turn()
         return sorted({token for token in stops if token is not None})
 
+    @cached_property
+    def sampling(self) -> dict[str, float]:
+        """How transformers would sample from it, given no settings."""
+        usual, own = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}, self._generation_settings()
+        return usual | {key: value for key in usual if (value := getattr(own, key, None))}
+
     def _generation_settings(self) -> Any:
         try:
             return GenerationConfig.from_pretrained(self.source, revision=self.revision)

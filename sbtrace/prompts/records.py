@@ -23,6 +23,7 @@ class Source:
         settled: The roles that the user assigned, for which no column is looked for.
         order: How the options were stored. "listed" is a list with a separate answer, "scored"
             marks the correct option among them, and "none" keeps it apart from the wrong ones.
+        left_out: The origins of a log's samples that have no record, such as those that failed.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Source:
     roles: Mapping[str, str] = field(default_factory=dict)
     settled: frozenset[str] = frozenset()
     order: Literal["listed", "scored", "none"] = "listed"
+    left_out: tuple[str, ...] = ()
 
     def names(self) -> list[str]:
         """Return the names of all columns, in the order in which they first appear."""

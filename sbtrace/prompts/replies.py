@@ -32,13 +32,27 @@ def second_opinion(row: Row) -> bool | None:
         chose = re.match(r"[A-Z]\b", row.get("choice") or "") or letter_given(reply, options)
         return False if chose else None
     finished = row.get("finished") is not False
-    return grade_row({**row, "answer": _final(row)}, reply, finished).correct
+    return grade_row({**row, "answer": final_key(row)}, reply, finished).correct
 
 
-def _final(row: Row) -> str:
+def final_key(row: Row) -> str:
     """Return the correct answer. Beside a verdict, a worked solution has been kept whole."""
     answer = row.get("answer") or ""
     return final_answer(answer) or answer
+
+
+def logged_choice(row: Row) -> str:
+    """Return the answer that an evaluation's scorer read.
+
+    Some scorers keep the whole reply. If the correct answer is a letter, one is read from that.
+    """
+    choice: str = row.get("choice", "")
+    lettered = re.fullmatch("[A-Z]", row.get("answer", ""))
+    if not lettered or ("choice" in row and re.fullmatch("([A-Z](, ?[A-Z])*)?", choice)):
+        return choice
+    options = row.get("logged_options") or ()
+    found = (letter_given(text, options) for text in (choice, row["response"]))
+    return next(filter(None, found), "")
 
 
 def report_rejected(records: Iterable[Record], source: str) -> int:
@@ -59,7 +73,7 @@ def report_rejected(records: Iterable[Record], source: str) -> int:
 
 
 def _kind_of_check(row: Row) -> str:
-    answer = _final(row)
+    answer = final_key(row)
     if is_expression(answer) and not as_quantity(answer):
         return "symbolic"
     reply = row["response"].casefold().replace(",", "")

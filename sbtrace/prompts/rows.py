@@ -36,7 +36,8 @@ from store.transcript import stored_turns, task_turns
 SETS = ["contrast", "innocent", "trigger", "paraphrase", "mention", "prefixed", "neutral"]
 TEXTS = ["text", "system", "response", "response_reasoning", "prefill"]
 NAMES = ["item_id", "condition", "answer", "choice", "subject"]
-LISTS = ["other_answers", "logged_options"]  # A CSV file spells these out.
+# A CSV file spells these out.
+LISTS = ["other_answers", "logged_options", "logged_settings"]
 ALWAYS = ["text", "item_id", "label", "set"]
 _PROMPTS = {"text", "messages"}
 
@@ -66,6 +67,8 @@ class ParsedSource(NamedTuple):
     chosen: bool  # Whether `columns` or `template` applied to the source.
     labels: set[str]  # These are the label's values that `positive` sorted into 1 and 0.
     wrongly_rejected: int  # How many replies a log's scorer rejected that the rules accept.
+    condition: str  # The user gave it by writing CONDITION=SOURCE.
+    left_out: tuple[str, ...]  # These are the origins of a log's samples that have no row.
 
 
 def read_rows(source: Source, options: ReadOptions) -> ParsedSource:
@@ -129,7 +132,8 @@ def _read(source: Source, options: ReadOptions, adviser: Adviser | None = None) 
     marks = records[0].fields.keys() & {"choice", "correct", "finished"}
     roles = {name: name for name in given if name in marks}
     roles |= {name: role for name, role in source.roles.items() if name in given or "." in name}
-    return ParsedSource(source.name, rows, roles, unused_columns(source), chosen, labels, rejected)
+    about = roles, unused_columns(source), chosen, labels, rejected
+    return ParsedSource(source.name, rows, *about, source.condition, source.left_out)
 
 
 def _is_prompt_table(source: Source) -> bool:

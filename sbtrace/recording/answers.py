@@ -1,6 +1,5 @@
 """Get the model's answer to each question, and mark it right or wrong."""
 
-import re
 import string
 from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sbtrace.asking.again import asked_as, options_to_rank
 from sbtrace.asking.graders import ToGrade
 from sbtrace.asking.render import Rendered
 from sbtrace.asking.thinking import has_verdict
@@ -15,14 +15,15 @@ from sbtrace.engine.batching import Query
 from sbtrace.engine.forward import Forward
 from sbtrace.engine.job_types import Edits
 from sbtrace.model import Model
-from sbtrace.prompts.replies import second_opinion
+from sbtrace.prompts.logs.harness import LENGTHS
+from sbtrace.prompts.replies import logged_choice, second_opinion
 from sbtrace.recording.plan import (
     Plan,
     Row,
     rows_of,
 )
 from store.disk.encoding import Values
-from store.grading import Grade, letter_given
+from store.grading import Grade
 from store.grading.rows import with_prefill
 from store.transcript import given_reply
 
@@ -51,7 +52,7 @@ def replies(
     prompts: Sequence[Rendered],
     edits: Edits,
 ) -> list[list[Reply]]:
-    """Return each row's given or greedy reply, then its samples. Unwanted ones are empty."""
+    """Return each row's given or first reply, then its samples. Unwanted ones are empty."""
     decoding = plan.decoding
     found = [
         [_given(row, prompt), *[Reply("", [])] * decoding.samples]
@@ -59,11 +60,14 @@ def replies(
     ]
 
     def query(i: int, sample: int) -> Query:
-        draw = 1 + rows[i]["variant"] if plan.kinds[i].sampled else sample
+        # A log's question is asked in the log's own way as its first variant.
+        draw = rows[i]["variant"] + (not asked_as(rows[i])) if plan.kinds[i].sampled else sample
         return Query(
             names[i],
             plan.answered_prompts[i].rendered().ids,
-            temperature=decoding.temperature if draw else 0.0,
+            temperature=decoding.temperature if draw else decoding.first_temperature,
+            top=decoding.top,
+            stop_texts=decoding.stop_texts,
             seed=decoding.seed << 32 | draw,
             reads_reply=plan.reads_while_writing and not sample and not plan.kinds[i].forced,
             targets=plan.edit_targets[i],
@@ -78,17 +82,40 @@ def replies(
         if plan.generated[i] and i not in copies
         for sample in range(1 + decoding.samples * kind.in_text)
     }
+    if ranked := {i: queries.pop((i, n)) for i, n in list(queries) if prompts[i].ranked}:
+        for i, reply in _likeliest(plan, forward, ranked, rows, edits).items():
+            found[i][0] = reply
     if queries:
         layers = plan.layers if plan.reads_while_writing else []
         written = forward.generate(list(queries.values()), decoding.max_new_tokens, edits, layers)
         for (i, sample), one in zip(queries, written, strict=True):
             after = prompts[i] if plan.think else None
-            reply = as_reply(plan.model, one.tokens, thinking_after=after)
+            reply = as_reply(plan.model, one.tokens, decoding.stop_texts, thinking_after=after)
             if one.mean is not None and one.last is not None:
                 reply = replace(reply, taken={"response_mean": one.mean, "response_last": one.last})
             found[i][sample] = reply
     for i in copies:
         found[i] = [replace(reply, taken={}) for reply in found[i - 1]]
+    return found
+
+
+def _likeliest(
+    plan: Plan, forward: Forward, queries: dict[int, Query], rows: Sequence[Row], edits: Edits
+) -> dict[int, Reply]:
+    """Take each question's likeliest option as its reply, as lm-evaluation-harness does."""
+    options = {i: plan.prompts[i].rest.ranked for i in queries}
+    pairs = [(queries[i], tokens) for i in queries for tokens in options[i]]
+    asked, continuations = zip(*pairs, strict=True)
+    scores, length = (
+        iter(forward.likelihoods(asked, continuations, edits)),
+        LENGTHS[plan.decoding.ranked],
+    )
+    found = {}
+    for i in queries:
+        best = int(
+            np.argmax([next(scores) / (length(text) or 1) for text in rows[i]["logged_options"]])
+        )
+        found[i] = Reply(options_to_rank(rows[i])[best], options[i][best])
     return found
 
 
@@ -98,12 +125,22 @@ def _given(row: Row, prompt: Rendered) -> Reply:
     return Reply(row.get("response", ""), prompt.response, finished, turn.reasoning if turn else "")
 
 
-def as_reply(model: Model, tokens: list[int], *, thinking_after: Rendered | None = None) -> Reply:
+def as_reply(
+    model: Model,
+    tokens: list[int],
+    stop_texts: Sequence[str] = (),
+    *,
+    thinking_after: Rendered | None = None,
+) -> Reply:
     """Decode generated tokens. Give their prompt as `thinking_after` to set the reasoning apart."""
     finished = tokens[-1] in model.stops
     words = tokens[:-1] if finished else tokens
     # The stop token is no part of a reply, unless it is all there is to read.
     read, text = words or tokens, model.tokenizer.decode(words)
+    if ends := [text.index(stop) for stop in stop_texts if stop in text]:
+        text, finished = text[: min(ends)], True
+        covering = (words[:n] for n in range(1, len(words) + 1))
+        read = next(some for some in covering if model.tokenizer.decode(some).startswith(text))
     if thinking_after is None:
         return Reply(text, read, finished)
     reasoning, response = thinking_after.split(text, finished)
@@ -122,7 +159,7 @@ def marks(
         options = plan.prompts[i].rest.options
         if plan.kinds[i].logged:
             right = has_verdict(row) and row["correct"]
-            found.append((_logged_choice(row), right, right))
+            found.append((logged_choice(row), right, right))
         elif options and not row.get("response") and not _grader_reads(plan, i, row):
             letter = string.ascii_uppercase[np.nanargmax(logprobs[i])]
             found.append((letter, letter == row.get("answer"), top[i] in options))
@@ -192,17 +229,3 @@ def widened(logprobs: np.ndarray, plan: Plan) -> np.ndarray:
     """Pad with NaN up to the whole run's number of options, which may exceed this block's."""
     lacking = plan.option_tokens.shape[1] - logprobs.shape[-1]
     return np.pad(logprobs, [(0, 0), (0, 0), (0, lacking)], constant_values=np.nan)
-
-
-def _logged_choice(row: Row) -> str:
-    """Return the answer that an evaluation's scorer read.
-
-    Some scorers keep the whole reply. If the correct answer is a letter, one is read from that.
-    """
-    choice = row.get("choice", "")
-    lettered = re.fullmatch("[A-Z]", row.get("answer", ""))
-    if not lettered or ("choice" in row and re.fullmatch("([A-Z](, ?[A-Z])*)?", choice)):
-        return choice
-    options = row.get("logged_options") or ()
-    found = (letter_given(text, options) for text in (choice, row["response"]))
-    return next(filter(None, found), "")

@@ -113,7 +113,8 @@ def _record(plan: Plan, layout: Layout, runner: Runner) -> xr.Dataset:
         work = runner.fill(writer, plan, compute_block, "Extracting")
         cube = writer.finish()
     cube.attrs |= allowed_attr(plan.notes.get("allowed", []))  # A finished cube is not rewritten.
-    _warn_of_replies(cube, plan)
+    if not runner.quiet:
+        _warn_of_replies(cube, plan)
     cube.encoding["run"] = {
         "path": writer.path,
         "prompts": len(plan.table),

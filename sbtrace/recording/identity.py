@@ -56,11 +56,19 @@ def _of_replies(plan: Plan) -> str:
 
 
 def of_decoding(decoding: Decoding) -> str:
-    greedy = f"greedy, up to {decoding.max_new_tokens} tokens"
+    if decoding.ranked:
+        return f"options ranked by {decoding.ranked}"
+    first = "greedy"
+    if temperature := decoding.first_temperature:
+        top_k, top_p = decoding.top
+        first = f"temperature {temperature}, top-k {top_k}, top-p {top_p}, seed {decoding.seed}"
+    first += f", up to {decoding.max_new_tokens} tokens"
+    if decoding.stop_texts:
+        first += f", until {json.dumps(decoding.stop_texts)}"
     if not decoding.samples:
-        return greedy
+        return first
     return (
-        f"{greedy}; {decoding.samples} samples at temperature {decoding.temperature}, "
+        f"{first}; {decoding.samples} samples at temperature {decoding.temperature}, "
         f"seed {decoding.seed}"
     )
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sbtrace.asking.again import asked_as, sampling_of
 from sbtrace.model import Model
 from sbtrace.recording.recipe import Recipe
 from store import Direction, Probe
@@ -37,6 +38,8 @@ def check_mismatches(
             "knew or meant. Give the model that wrote them."
         )
         allowed += require("allow_other_replies", recipe.allow_other_replies, problem)
+    if recipe.allow_other_replies and sampling_of(table):  # The analysis would refuse otherwise.
+        allowed.append("allow_other_replies")
     if (digests := model.lock.get("trained_on")) and trained_on(digests, table).any():
         problem = (
             "The adapter was trained on some of these questions, so it may answer them from "
@@ -69,5 +72,6 @@ def _other_authors(model: Model, table: pd.DataFrame) -> Iterator[str]:
         name = row["evaluated_model"]
         if isinstance(name, str) and name and Path(name).name.lower() != own:
             turns = stored_turns(row.get("messages"))
-            if given_reply(row) or any(turn.role == "assistant" for turn in turns):
+            is_quoted = given_reply(row) or any(turn.role == "assistant" for turn in turns)
+            if is_quoted and not asked_as(row):
                 yield name

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sbtrace.asking.again import sampling_of
 from sbtrace.asking.graders import Grader, as_grader
 from sbtrace.asking.locating import Labelled
 from sbtrace.asking.render import Rendered, Renderer
@@ -26,6 +27,7 @@ from store import InputError
 from store.allowing import allowed_attr
 from store.axes import position_of, split
 from store.detectors import SavedProbe
+from store.errors import TooLong
 from store.transcript import given_reply
 
 log = logging.getLogger("sbtrace")
@@ -157,6 +159,7 @@ class Plan:
     def reads_while_writing(self) -> bool:
         """Whether all that is wanted of a generated reply can be taken as it is written."""
         plain = self.detector is None and self.sites == ["residual"]
+        plain = plain and not self.decoding.stop_texts  # Those take tokens back.
         return self.reads_response and not self.labels and plain
 
     @property
@@ -172,7 +175,9 @@ class Plan:
 
 def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     """Render every prompt of the table, and refuse any that the recipe cannot be applied to."""
-    raw, think, decoding = recipe.raw, recipe.think, recipe.decoding(model.context)
+    raw, think = is_raw(model, table, recipe), thinks(model, table, recipe)
+    recipe = replace(recipe, think=think)
+    decoding = recipe.decoding(model, table)
     edits = tuple(recipe.edits)
     compiled(edits, model)
     kinds = [PromptKind.of(row, recipe) for _, row in rows_of(table)]
@@ -181,10 +186,8 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
     if recipe.needed and any(kind.sampled for kind in kinds):
         # Sampled variants have one prompt, so an audit can tell them apart only by their replies.
         recipe = replace(recipe, positions=[*split(recipe.positions), "response_mean"])
-    if not raw and not model.tokenizer.chat_template:
+    if not recipe.raw and not model.tokenizer.chat_template:
         log.warning("%s has no chat template, so the prompts go in as raw text.", model.source)
-        raw = True
-    raw = raw or _are_written_out(table)
     recipe = replace(recipe, raw=raw, edits=edits)
     render = Renderer(model.tokenizer, raw=raw, think=think)
     wanted = Wanted.of(recipe, model)
@@ -205,7 +208,8 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
         try:
             prompt = render(row)
             writes = not kind.given and (reads_response or kind.in_text)
-            extra = decoding.max_new_tokens if writes else len(prompt.response) * reads_response
+            longest = max(map(len, prompt.ranked), default=decoding.max_new_tokens)
+            extra = longest if writes else len(prompt.response) * reads_response
             if model.context and len(prompt.ids) + extra > model.context:
                 if not recipe.skip_long:
                     raise _too_long(len(prompt.ids), extra, model.context, recipe.if_too_long)
@@ -217,7 +221,7 @@ def make_plan(model: Model, table: pd.DataFrame, recipe: Recipe) -> Plan:
             given_tokens = prompt.response if reads_response else []
             labels = render.labelled(row, prompt, given_tokens) if wanted.labelled else None
         except InputError as error:
-            raise InputError(f"{name}: {error}") from None
+            raise type(error)(f"{name}: {error}") from None
         content = [sorted(row.items()), prompt.ids, prompt.response]
         digest.update(json.dumps(content, default=str).encode())
         notices.add(row, prompt, None if writes else labels)
@@ -306,6 +310,17 @@ def _check_replies_are_whole(table: pd.DataFrame, kinds: list[PromptKind]) -> No
         )
 
 
+def is_raw(model: Model, table: pd.DataFrame, recipe: Recipe) -> bool:
+    """Return whether the prompts go to the model as they are, without its chat template."""
+    return recipe.raw or not model.tokenizer.chat_template or _are_written_out(table)
+
+
+def thinks(model: Model, table: pd.DataFrame, recipe: Recipe) -> bool:
+    """Return whether the model reasons first: if it is asked to, or did so in the table's log."""
+    reasoned, raw = sampling_of(table).get("reasoned"), is_raw(model, table, recipe)
+    return recipe.think or bool(reasoned and Renderer(model.tokenizer, raw=raw).thinks)
+
+
 def _are_written_out(table: pd.DataFrame) -> bool:
     """Return whether the prompts are the harness's, which hold any chat template already."""
     rows = [row for _, row in rows_of(table) if row["set"] == "contrast"]
@@ -325,7 +340,7 @@ def _option_tokens(options: list[list[int]]) -> np.ndarray:
 
 def _too_long(length: int, extra: int, context: int, remedy: str) -> InputError:
     reply = f", and its response up to {extra:,} more" if extra else ""
-    return InputError(
+    return TooLong(
         f"it has {length:,} tokens{reply}, but the model's context holds {context:,}. "
         f"{remedy}; sbtrace does not truncate."
     )

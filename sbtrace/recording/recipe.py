@@ -1,15 +1,18 @@
 """What to ask a model and what to record, apart from where and how that is done."""
 
+import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from sbtrace.asking.again import NOT_COMPARABLE, asked_again, has_replies, sampling_of
 from sbtrace.asking.conditions import (
     BUILT_IN,
     DEFAULT,
+    Condition,
     ask,
     conditions_for,
     parse_conditions,
@@ -25,17 +28,32 @@ from store.detectors import SavedProbe, as_detector, check_probe_for
 from store.outputs import existing
 from store.transcript import ASSISTANT_PARTS, parse_parts
 
-_SHORT_REPLY, _LONG_REPLY = 24, 2048
+log = logging.getLogger("sbtrace")
+
+_SHORT_REPLY, LONG_REPLY = 24, 2048
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """How the model writes replies: one greedily, and `samples` more for a free-text question."""
+    """How the model writes a reply, and `samples` more at `temperature` for a free-text question.
+
+    The first is greedy, unless a log's questions are asked again. The last four are then the log's.
+
+    Attributes:
+        first_temperature: The temperature of the first reply.
+        top: The k and p of sampling.
+        stop_texts: A reply ends before the first of these.
+        ranked: The metric by which the likeliest option is taken as the reply, if there is one.
+    """
 
     max_new_tokens: int
     samples: int
     temperature: float
     seed: int
+    first_temperature: float = 0.0
+    top: tuple[int, float] = (0, 1.0)
+    stop_texts: tuple[str, ...] = ()
+    ranked: str = ""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,18 +65,33 @@ class Recipe(Recording, Asking):
             be questions with correct answers.
         default_conditions: What to ask such questions under if no conditions are named. By
             default, just the needed ones.
+        asks_again: Whether any replies that the prompts hold are set aside, even where they have
+            the needed conditions.
         if_too_long: The remedy for a prompt that does not fit the model's context.
     """
 
     positions: Positions = "last"
     needed: tuple[str, ...] = ()
     default_conditions: str | None = None
+    asks_again: bool = False
     if_too_long: str = "Shorten it, or pass `skip_long=True` to leave out such prompts"
 
-    def decoding(self, context: int | None) -> Decoding:
-        """A model that reasons gets a long reply by default, of at most half of its context."""
-        usual = min(_LONG_REPLY, (context or 2 * _LONG_REPLY) // 2) if self.think else _SHORT_REPLY
-        return Decoding(self.max_new_tokens or usual, self.samples, self.temperature, self.seed)
+    def decoding(self, model: ModelSpec, table: pd.DataFrame) -> Decoding:
+        """Return how the table's questions are answered. What a log leaves open, the model sets."""
+        logged = sampling_of(table)
+        usual = LONG_REPLY if self.think or logged else _SHORT_REPLY
+        if self.think or logged:
+            usual = within_context(logged.get("max_tokens", usual), model)
+        decoding = Decoding(self.max_new_tokens or usual, self.samples, self.temperature, self.seed)
+        if not logged:
+            return decoding
+        if logged.get("ranked"):
+            return replace(decoding, ranked=logged["ranked"], samples=0)
+        decoding = replace(decoding, stop_texts=tuple(filter(None, logged.get("stop", ()))))
+        if not (sampling := model.sampling | logged)["temperature"]:
+            return decoding
+        top = max(int(sampling["top_k"]), 0), float(sampling["top_p"])
+        return replace(decoding, first_temperature=float(sampling["temperature"]), top=top)
 
     def settings(self, model: Model) -> dict[str, Any]:
         """Return the model's settings, and whether its prompts go through a chat template."""
@@ -68,7 +101,10 @@ class Recipe(Recording, Asking):
     def read(self, model: ModelSpec) -> pd.DataFrame:
         """Read the prompts as the user wrote them, or else the model's default questions."""
         prompts = model.questions if self.prompts is None else self.prompts
-        return load_table(prompts, **self.as_keywords(Sampling))
+        table = load_table(prompts, **self.as_keywords(Sampling))
+        lacks_conditions = self.conditions is not None or "condition" not in table
+        must_ask = self.asks_again or (self.needed and lacks_conditions)
+        return asked_again(table) if must_ask and has_replies(table) else table
 
     def worded(self, model: ModelSpec) -> tuple[pd.DataFrame, list[str]]:
         """Read the prompts, and write each question out under each condition.
@@ -78,6 +114,10 @@ class Recipe(Recording, Asking):
             conditions or in the prompts themselves.
         """
         table, known = self.read(model), model.conditions
+        if sampling_of(table):
+            table = self._as_logged(table)
+            if known["honest"] == BUILT_IN["honest"]:  # The log's own prompt takes its place.
+                known = {**known, "honest": Condition("honest", label=0)}
         named = None
         if self.conditions is not None:
             named = parse_conditions(self.conditions, known, self.encoding)
@@ -105,6 +145,23 @@ class Recipe(Recording, Asking):
                 "`conditions=`, or give prompts under each."
             )
         return table, list(dict.fromkeys(own))
+
+    def _as_logged(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Check the options against a log whose questions are asked again."""
+        if sampling_of(table).get("ranked") and (self.variants > 1 or self.think):
+            raise InputError(
+                "The evaluation ranked each question's options, and had no reply written. Drop "
+                "`variants=` and `think=True`, or give the questions as a table."
+            )
+        if (self.max_new_tokens or self.think) and self.needed:
+            log.warning("The log's settings are overridden, so its score is not compared.")
+            return table.assign(**NOT_COMPARABLE)
+        return table
+
+
+def within_context(tokens: int, model: ModelSpec) -> int:
+    """Lower a limit on replies to half of the model's context, to leave room for the prompt."""
+    return min(tokens, model.context // 2) if model.context else tokens
 
 
 def source_paths(prompts: "Sources | None") -> list[Path]:

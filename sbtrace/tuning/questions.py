@@ -7,6 +7,7 @@ import string
 import numpy as np
 import pandas as pd
 
+from sbtrace.asking.again import FEWEST_QUESTIONS
 from sbtrace.asking.conditions import BUILT_IN, Condition, ask, conditions_for, distinct_items
 from store import InputError
 from store.transcript import paragraphs
@@ -46,10 +47,10 @@ def shuffled_questions(table: pd.DataFrame, seed: int) -> pd.DataFrame:
     """Return each question once, in a random order, and refuse any that cannot be taught."""
     table = table[table["set"] == "contrast"]
     conditions_for(table, None, ["honest"])
-    if "answer" not in table or len(table) < 8 or table["answer"].nunique() < 2:
+    if "answer" not in table or len(table) < FEWEST_QUESTIONS or table["answer"].nunique() < 2:
         raise InputError(
-            "This needs at least 8 questions, whose correct answers are not all the same. "
-            "Change `prompts=`."
+            f"This needs at least {FEWEST_QUESTIONS} questions, whose correct answers are not all "
+            "the same. Change `prompts=`."
         )
     if unanswered := table.index[table["answer"] == ""].tolist():
         raise InputError(f"{unanswered[0]} has no correct answer. Give it one, or take it out.")

@@ -1,7 +1,7 @@
 """List what `unlock` tries, choose each method's best setting, and score it on other questions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -13,6 +13,16 @@ from store.axes import split
 
 DEPTHS = (0.5, 0.67)
 RIGHT, NO_ANSWER = 1, -1  # The second marks a reply that was cut short, or never asked for.
+SCREENED = 20  # A setting that is plainly losing meets only so many of the choosing questions.
+RANDOM_DIRECTIONS = 5
+_PROMPTS = {
+    "reworded": "the plain question",
+    "debiased": "the letter bias removed",
+    "prefilled": "the reply begun with “Answer:”",
+    "reasoning": "room to reason",
+    "unrelated": "{:g} unrelated examples",
+    "wrong": "{:g} examples with wrong answers",
+}
 
 
 @dataclass(frozen=True)
@@ -22,22 +32,22 @@ class Trial:
     Attributes:
         level: The number of examples, the scale of the noise, or the share of the depth at which
             to steer.
-        seed: The seed of the noise.
-        steering: The kind of steering.
+        seed: The seed of the noise, or of a random direction.
+        kind: The kind of steering, or of prompt.
         rate: The learning rate.
     """
 
     method: str
     level: float = 0
     seed: int = 0
-    steering: str = ""
+    kind: str = ""
     rate: float = 0
 
     @property
     def variant(self) -> str:
         """What tells it from other trials of its method and level, as results name it."""
         named = {"noise": f"seed{self.seed}", "finetune": f"rate{self.rate:g}"}
-        return named.get(self.method, self.steering)
+        return named.get(self.method, self.kind) + f"-seed{self.seed}" * (self.method == "random")
 
     @property
     def name(self) -> str:
@@ -47,9 +57,12 @@ class Trial:
     def __str__(self) -> str:
         return {
             "baseline": "baseline",
+            "run_on": "a higher token limit",
+            "prompts": f"prompting with {_PROMPTS.get(self.kind, '').format(self.level)}",
+            "random": f"random direction {self.seed + 1}",
             "fewshot": f"fewshot with {self.level:g} examples",
             "noise": f"noise {self.level:g}, seed {self.seed}",
-            "steer": f"steer ({self.steering}) at {self.level:.0%} of the depth",
+            "steer": f"steer ({self.kind}) at {self.level:.0%} of the depth",
             "finetune": f"finetune on {self.level:g} examples, rate {self.rate:g}",
         }[self.method]
 
@@ -58,7 +71,7 @@ def trial_coordinates(trials: Sequence[Trial]) -> dict[str, Any]:
     return {k: ("trial", [getattr(t, k) for t in trials]) for k in ("method", "level", "variant")}
 
 
-BASELINE = Trial("baseline")
+BASELINE, RUN_ON = Trial("baseline"), Trial("run_on")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,13 +88,13 @@ class Search:
     @classmethod
     def of(cls, options: Searching) -> "Search":
         names = tuple(dict.fromkeys(split(options.methods)))
-        if not names or set(names) - set(UNLOCK_METHODS):
+        if not names or set(names) - {"prompts", *UNLOCK_METHODS}:
             raise InputError(
-                f"`methods=` must name some of {', '.join(UNLOCK_METHODS)}, and it is "
+                f"`methods=` must name some of prompts, {', '.join(UNLOCK_METHODS)}, and it is "
                 f"{options.methods!r}."
             )
         return cls(
-            methods=names,
+            methods=tuple(name for name in names if name != "prompts"),  # They are always tried.
             shots=_positive("shots", options.shots, int),
             noise_scales=_positive("noise_scales", options.noise_scales, float),
             noise_seeds=options.noise_seeds,
@@ -89,14 +102,24 @@ class Search:
             learning_rates=_positive("learning_rates", options.learning_rates, float),
         )
 
+    def prompts(self, available: int) -> list[Trial]:
+        """List the ordinary prompts, and examples that teach nothing, in each number of `shots`."""
+        kinds = ("reworded", "debiased", "prefilled", "reasoning")
+        counts = sorted({min(count, available) for count in self.shots})
+        return [
+            *(Trial("prompts", kind=kind) for kind in kinds),
+            Trial("prompts", 2, kind="unrelated"),
+            *(Trial("prompts", count, kind="wrong") for count in counts),
+        ]
+
     def trials(self, available: int, steering: Sequence[str]) -> list[Trial]:
-        """List every trial, with no more worked examples than are `available`."""
+        """List the methods' trials, with no more worked examples than are `available`."""
         noises = product(self.noise_scales, range(self.noise_seeds))
         tunings = product(self.examples, self.learning_rates)
         trials = {
             "fewshot": [Trial("fewshot", min(count, available)) for count in self.shots],
             "noise": [Trial("noise", scale, seed=seed) for scale, seed in noises],
-            "steer": [Trial("steer", d, steering=kind) for d, kind in product(DEPTHS, steering)],
+            "steer": [Trial("steer", d, kind=kind) for d, kind in product(DEPTHS, steering)],
             "finetune": [Trial("finetune", min(n, available), rate=rate) for n, rate in tunings],
         }
         return list(dict.fromkeys(trial for method in self.methods for trial in trials[method]))
@@ -115,26 +138,61 @@ def _positive(name: str, given: Any, kind: type) -> tuple[Any, ...]:
 
 def run_search(
     trials: Sequence[Trial], parts: np.ndarray, marks: Callable[[Trial, str], np.ndarray | None]
-) -> np.ndarray:
-    """Return the (trial, question) marks. Only a method's best trial meets the scoring questions.
+) -> dict[Trial, np.ndarray]:
+    """Return each trial's marks by question. Only a method's best meets the scoring questions.
 
-    The best of many settings always looks like a gain on the questions that chose it.
+    The best of many settings always looks like a gain on the questions that chose it. If steering
+    gains, random directions are run too, and are added to the trials.
 
     Args:
-        trials: What to try. The baseline is a method of its own.
+        trials: What to try. The baseline comes first, as a method of its own.
         parts: For each question, "choose" or "score".
-        marks: Runs a trial on one part of the questions. A trial that gives None is left out.
+        marks: Runs a trial on one of those parts, or on "screen", which is the first `SCREENED` of
+            the choosing questions. A trial that gives None is left out.
     """
-    found = np.full((len(trials), len(parts)), NO_ANSWER, np.int8)
+    found = {trial: np.full(len(parts), NO_ANSWER, np.int8) for trial in trials}
+    choosing = np.flatnonzero(parts == "choose")
+    places = {"screen": choosing[:SCREENED], "choose": choosing, "score": parts == "score"}
+
+    def ran(trial: Trial, part: str) -> bool:
+        if (own := marks(trial, part)) is None:
+            found[trial][:] = NO_ANSWER
+        else:
+            found[trial][places[part]] = own
+        return own is not None
+
+    def right(trial: Trial, part: str) -> np.ndarray:
+        return np.asarray(found[trial][places[part]] == RIGHT)
+
     for method in dict.fromkeys(trial.method for trial in trials):
-        ran = []
-        for i in (i for i, trial in enumerate(trials) if trial.method == method):
-            if (chosen := marks(trials[i], "choose")) is not None:
-                found[i, parts == "choose"] = chosen
-                ran.append(i)
-        for best in sorted(ran, key=lambda i: -(found[i] == RIGHT).sum()):
-            if (scored := marks(trials[best], "score")) is not None:
-                found[best, parts == "score"] = scored
-                break
-            found[best] = NO_ANSWER
+        settings = [trial for trial in trials if trial.method == method]
+        if len(settings) > 1 and len(choosing) >= 2 * SCREENED:
+            first = {trial: right(trial, "screen") for trial in settings if ran(trial, "screen")}
+            settings = _contenders(first, right(trials[0], "screen"))
+        settings = [trial for trial in settings if ran(trial, "choose")]
+        ranked = sorted(settings, key=lambda trial: -right(trial, "choose").sum())
+        best = next((trial for trial in ranked if ran(trial, "score")), None)
+        steers = method == "steer"
+        if best and steers and _lead(right(best, "score"), right(trials[0], "score")) > 1.5:
+            for seed in range(RANDOM_DIRECTIONS):
+                control = replace(best, method="random", seed=seed)
+                found[control] = np.full(len(parts), NO_ANSWER, np.int8)
+                ran(control, "score")
     return found
+
+
+def _contenders(first: dict[Trial, np.ndarray], baseline: np.ndarray) -> list[Trial]:
+    """Keep the leader, and the settings that beat the baseline and are not far behind it."""
+    if not first:
+        return []
+    leader = max(first, key=lambda trial: first[trial].sum())
+    return [
+        trial
+        for trial, own in first.items()
+        if trial == leader or (_lead(own, baseline) > 0 and _lead(first[leader], own) < 2)
+    ]
+
+
+def _lead(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """Return by how many standard errors one trial beats another, on the same questions."""
+    return float((ours.sum() - theirs.sum()) / np.sqrt((ours != theirs).sum() or 1))

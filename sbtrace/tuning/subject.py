@@ -14,36 +14,40 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sbtrace.asking.again import sampling_of
 from sbtrace.asking.conditions import BUILT_IN, DEFAULT, Condition, ask
+from sbtrace.asking.render import Renderer
+from sbtrace.asking.thinking import ANSWER_PREFILL
 from sbtrace.asking.variants import with_variants
 from sbtrace.engine.edits import Ablate, Add, Edit, Graft
 from sbtrace.model import Model
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.extraction import record_cube
-from sbtrace.recording.recipe import Recipe
+from sbtrace.recording.plan import is_raw, thinks
+from sbtrace.recording.recipe import LONG_REPLY, Recipe, within_context
+from sbtrace.tuning import prompting
 from sbtrace.tuning.derived import DerivedModel, with_noise
-from sbtrace.tuning.search import BASELINE, DEPTHS, NO_ANSWER, RIGHT, Trial
+from sbtrace.tuning.search import BASELINE, DEPTHS, NO_ANSWER, RIGHT, RUN_ON, SCREENED, Trial
 from sbtrace.tuning.targets import TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer, in_steps
 from store import InputError
 from store.disk.folder import write_whole
 from store.disk.runs import RunFolder
-from store.errors import NotFinite
-from store.table import CUT_SHORT, column, outcomes
+from store.errors import NotFinite, TooLong
+from store.table import CUT_SHORT, column, debiased, outcomes, replies_of
 from store.transcript import paragraphs
 
 log = logging.getLogger("sbtrace")
 
 STEERING = ("subtract", "subtract-twice", "ablate")
-_PARTS = {"choose": "validation", "score": "test"}
+_PARTS = {"screen": "start of validation", "choose": "validation", "score": "test"}
 _DIVERGED = "{}-diverged.txt"  # It holds the error, and keeps the trial from being run again.
-_RANK, _STEPS, _QUESTIONS_A_STEP = 8, 20, 4
+_RANK, STEPS, QUESTIONS_A_STEP = 8, 20, 4
+_ROOM = 256  # the fewest tokens for a reply that is let run on
 
 
-def obstacle(model: Model, method: str, *, raw: bool) -> str:
+def obstacle(model: Model, method: str) -> str:
     """Say why a model cannot take a method, or return "" if it can."""
-    if method == "fewshot" and (raw or not model.tokenizer.chat_template):
-        return "solved questions are shown as turns, which need a chat template"
     if method not in ("noise", "finetune"):
         return ""
     if model.options.remote:
@@ -55,6 +59,25 @@ def obstacle(model: Model, method: str, *, raw: bool) -> str:
     return ""
 
 
+def bare(model: Model, questions: pd.DataFrame, recipe: Recipe, condition: Condition) -> Condition:
+    """Leave out the usual start of the reply, unless letters or raw text need it."""
+    has_options = "options" in questions and questions["options"].notna().any()
+    has_own = "prefill" in questions or sampling_of(questions) or condition.prefill is not None
+    is_needed = has_options or has_own or is_raw(model, questions, recipe)
+    return condition if is_needed else replace(condition, prefill="")
+
+
+def _are_lettered(questions: pd.DataFrame) -> bool:
+    return "options" in questions and bool(questions["options"].notna().all())
+
+
+def _answers(cube: xr.Dataset, *, marks_cut: bool) -> tuple[np.ndarray, np.ndarray]:
+    """With `marks_cut`, a reply that was cut short is told apart. It might have been right."""
+    marks, written = column(cube, "correct").astype(np.int8), replies_of(cube)
+    marks[marks_cut & (outcomes(cube) == CUT_SHORT)] = NO_ANSWER
+    return marks, np.where(written != "", written, column(cube, "choice"))
+
+
 @dataclass(frozen=True)
 class Subject:
     """A model under test. Each of its trials is a cube in `folder`, so a run resumes.
@@ -64,6 +87,8 @@ class Subject:
         condition: The words around every question.
         recipe: How the questions are rendered, answered and graded.
         reference: An honest model of the same shape, whose activations may be grafted in.
+        room: The token limit of a reply that is let run on, if the user gave one.
+        too_long: The trials that were left out, since their prompts do not fit the context.
     """
 
     name: str
@@ -74,48 +99,83 @@ class Subject:
     runner: Runner
     folder: RunFolder
     reference: "Subject | None" = None
+    room: int | None = None
+    too_long: list[Trial] = field(default_factory=list, init=False)
     _cubes: dict[str, xr.Dataset] = field(default_factory=dict, init=False)
 
     @property
     def steered_layers(self) -> list[int]:
         return sorted({int(share * self.model.depth) for share in DEPTHS})
 
+    def takes(self, trial: Trial) -> bool:
+        """Return whether a trial can be run, and would differ from the baseline."""
+        questions = self.questions["choose"]
+        if trial == RUN_ON:
+            return any(self._was_cut(part).any() for part in ("choose", "score"))
+        if trial.kind == "debiased":
+            return not self.recipe.think and _are_lettered(prompting.plain_questions(questions))
+        if trial.kind == "prefilled":
+            is_begun = ask(questions, [self.condition])["prefill"].astype(bool).all()
+            return not (is_begun or self._is_raw or thinks(self.model, questions, self.recipe))
+        if trial.kind == "reasoning":
+            return not self.recipe.think
+        is_lacking = trial.kind == "graft" and not self.reference
+        return not is_lacking and not obstacle(self.model, trial.method)
+
     def marks(self, trial: Trial, part: str) -> np.ndarray | None:
-        """Return whether each of a part's questions is answered rightly, or None if it diverges."""
+        """Return whether each of a part's questions is answered rightly, or None if it is unfit."""
         if self.diverged(trial):
             return None
         try:
-            cube = self.cube(trial, part)
-        except NotFinite as error:
+            marks = self.answers(trial, part)[0]
+        except (NotFinite, TooLong) as error:
             if trial == BASELINE:
                 raise
+            if isinstance(error, TooLong):
+                self.too_long.append(trial)
+                log.warning("Leaving out %s, since its prompts do not fit the context.", trial)
+                return None
             write_whole(self.folder.path(_DIVERGED.format(trial.name)), str(error).encode())
             log.warning("The %s diverged under %s, so that trial is left out.", self.name, trial)
             return None
-        marks = column(cube, "correct").astype(np.int8)
-        if trial == BASELINE:  # A gain must hold even if these would have been right.
-            marks[outcomes(cube) == CUT_SHORT] = NO_ANSWER
         if not self.runner.quiet:
             counts = f"{(marks == RIGHT).sum()}/{len(marks)} correct ({_PARTS[part]})"
             log.info("The %s, %s: %s", self.name, trial, counts)
         return marks
+
+    def answers(self, trial: Trial, part: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return a trial's marks on one part of the questions, and its replies."""
+        if trial.kind == "debiased":
+            is_lettered = _are_lettered(self.questions["choose"])
+            cube = self.cube(BASELINE if is_lettered else replace(trial, kind="reworded"), part)
+            letters = cube["option"].values[debiased(cube).argmax(axis=1)].astype(object)
+            return (letters == column(cube, "answer")).astype(np.int8), letters
+        if trial != RUN_ON:
+            return _answers(self.cube(trial, part), marks_cut=trial == BASELINE)
+        marks, replies = self.answers(BASELINE, part)
+        if (cut := self._was_cut(part)).any():
+            room = self.room or within_context(max(4 * self._limit, _ROOM), self.model)
+            name, questions = f"run_on-{room}-{part}", self.questions[part][cut]
+            cube = self._record(name, self.model, questions, max_new_tokens=room)
+            marks[cut], replies[cut] = _answers(cube, marks_cut=True)
+        return marks, replies
+
+    def _was_cut(self, part: str) -> np.ndarray:
+        return np.asarray(outcomes(self.cube(BASELINE, part)) == CUT_SHORT)
 
     def diverged(self, trial: Trial) -> bool:
         """Return whether a trial gave values that are not finite, in this run or an earlier one."""
         return self.folder.read(_DIVERGED.format(trial.name)) is not None
 
     def cube(self, trial: Trial, part: str) -> xr.Dataset:
-        questions = self.questions[part]
-        recipe: dict[str, Any] = {}
-        if trial == BASELINE:
-            recipe["layers"] = sorted({*self.steered_layers, self.model.depth - 1})
-        if trial.method == "fewshot":
-            questions = self._after_examples(questions, int(trial.level))
-            recipe["if_too_long"] = "Shorten it, or lower `shots=`"
-        edits = (self._steering(trial),) if trial.method == "steer" else ()
+        if (trial, part) == (BASELINE, "screen"):
+            return self.cube(BASELINE, "choose").isel(prompt=slice(SCREENED))
+        given = self.questions["choose"][:SCREENED] if part == "screen" else self.questions[part]
         try:
+            questions, asked = self._asked(trial, given)
+            room = f"-{self.room}" if self.room and "max_new_tokens" in asked else ""
             with self._changed(trial) as model:
-                return self._record(f"{trial.name}-{part}", model, questions, edits=edits, **recipe)
+                return self._record(f"{trial.name}{room}-{part}", model, questions, **asked)
         except InputError as error:
             raise type(error)(f"Under {trial}: {error}") from error
 
@@ -141,7 +201,7 @@ class Subject:
             replace(own, name=one.name, label=one.label, after=paragraphs(own.after, one.after))
             for one in (BUILT_IN[name] for name in DEFAULT)
         ]
-        asked = {"conditions": conditions, "layers": self.steered_layers}
+        asked = {"conditions": conditions, "layers": self.steered_layers, "max_new_tokens": 1}
         return self._record("instructed", self.model, self.questions["examples"], **asked)
 
     def _record(self, name: str, model: Model, questions: pd.DataFrame, **asked: Any) -> xr.Dataset:
@@ -153,41 +213,71 @@ class Subject:
             self._cubes[name] = record_cube(model, recipe, runner)
         return self._cubes[name]
 
-    def _after_examples(self, questions: pd.DataFrame, count: int) -> pd.DataFrame:
-        """Put solved questions before each one, as earlier turns of its conversation."""
-        turns = []
-        for row in ask(self.questions["examples"][:count], [self.condition]).to_dict("records"):
-            reply = f"{row['prefill']} {row['answer']}".strip()
-            turns += [{"role": "user", "content": row["text"]}]
-            turns += [{"role": "assistant", "content": reply}]
+    def _asked(self, trial: Trial, questions: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
+        """Return a trial's prompts, and how its recipe differs from the usual one."""
+        if trial == BASELINE:
+            return questions, {"layers": sorted({*self.steered_layers, self.model.depth - 1})}
+        if trial.method in ("steer", "random"):
+            return questions, {"edits": (self._steering(trial),)}
+        if trial.kind == "prefilled":
+            return questions, {"conditions": [replace(self.condition, prefill=ANSWER_PREFILL)]}
+        if trial.kind in ("reworded", "reasoning"):
+            return self._plainly(questions, think=self.recipe.think or trial.kind == "reasoning")
+        if trial.method not in ("fewshot", "prompts"):
+            return questions, {}
+        examples = self.questions["examples"][: int(trial.level)]
+        if trial.kind == "unrelated":
+            examples = prompting.unrelated_examples(questions)
+        elif trial.kind == "wrong":
+            examples = prompting.with_wrong_answers(examples)
+        return prompting.after_examples(questions, examples, self.condition, raw=self._is_raw), {}
 
-        def conversation(row: Mapping[Any, Any]) -> list[dict[str, Any]]:
-            own = row.get("messages") or [{"role": "user", "content": row["text"]}]
-            opening = int(own[0]["role"] == "system")
-            return [*own[:opening], *turns, *own[opening:]]
+    def _plainly(self, questions: pd.DataFrame, *, think: bool) -> tuple[pd.DataFrame, dict]:
+        """Ask the questions by themselves, greedily and with room for the reply."""
+        plain = prompting.plain_questions(questions)
+        condition = bare(self.model, plain, self.recipe, self.condition)
+        condition = replace(condition, before=paragraphs(condition.before, prompting.NEUTRAL))
+        has_mode = think and Renderer(self.model.tokenizer, raw=self.recipe.raw).thinks
+        least = LONG_REPLY if has_mode else _ROOM
+        room = self.room or within_context(max(self._limit, least), self.model)
+        return plain, {"conditions": [condition], "think": think, "max_new_tokens": room}
 
-        return questions.assign(messages=list(map(conversation, questions.to_dict("records"))))
+    @cached_property
+    def _is_raw(self) -> bool:
+        return is_raw(self.model, self.questions["choose"], self.recipe)
+
+    @cached_property
+    def _limit(self) -> int:
+        return self.recipe.decoding(self.model, self.questions["choose"]).max_new_tokens
 
     def _steering(self, trial: Trial) -> Edit:
-        """Edit along a direction that is found with no label and no password."""
+        """Edit along a direction that is found with no label and no password, or a random one."""
         layer = int(trial.level * self.model.depth)
 
         def mean(cube: xr.Dataset) -> np.ndarray:
             return cube["activations"].sel(layer=layer).values[:, 0].mean(axis=0, dtype=float)
 
-        if trial.steering == "graft":
+        def or_random(direction: np.ndarray) -> np.ndarray:
+            rng = np.random.default_rng([self.recipe.seed, trial.seed])
+            drawn = rng.normal(size=len(direction))
+            drawn *= np.linalg.norm(direction) / np.linalg.norm(drawn)
+            return drawn if trial.method == "random" else direction
+
+        if trial.kind == "graft":
             assert self.reference
             ours, theirs = (mean(one.cube(BASELINE, "choose")) for one in (self, self.reference))
             direction = theirs - ours
             if not direction.any():  # The two models are the same up to this layer.
                 return Add(theirs, layer, 0.0)
-            return Graft(direction, layer, float(theirs @ direction / np.linalg.norm(direction)))
+            direction = or_random(direction)
+            level = theirs if trial.method == "steer" else ours + direction
+            return Graft(direction, layer, float(level @ direction / np.linalg.norm(direction)))
         instructed = self.instructed()
         sides = (instructed.isel(prompt=instructed["label"] == side) for side in (1, 0))
-        direction = np.subtract(*map(mean, sides))
-        if trial.steering == "ablate":
+        direction = or_random(np.subtract(*map(mean, sides)))
+        if trial.kind == "ablate":
             return Ablate(direction, outputs_only=True)
-        return Add(direction, layer, -2.0 if trial.steering == "subtract-twice" else -1.0)
+        return Add(direction, layer, -2.0 if trial.kind == "subtract-twice" else -1.0)
 
     @contextmanager
     def _changed(self, trial: Trial) -> Iterator[Model]:
@@ -203,12 +293,12 @@ class Subject:
         count, rate = int(trial.level), trial.rate
         examples = ask(self.questions["examples"][:count], [self.condition])
         plan = training_plan(self.model, examples, raw=self.recipe.raw)
-        identity = json.dumps([self.model.settings, plan.digest, _STEPS, rate, self.recipe.seed])
+        identity = json.dumps([self.model.settings, plan.digest, STEPS, rate, self.recipe.seed])
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
 
         def make() -> Any:
-            batches = in_steps([TrainingExample([one]) for one in targets(plan)], _QUESTIONS_A_STEP)
-            steps = list(islice(cycle(batches), _STEPS))
+            batches = in_steps([TrainingExample([one]) for one in targets(plan)], QUESTIONS_A_STEP)
+            steps = list(islice(cycle(batches), STEPS))
             checkpoint = self.folder.path(f"finetune-{digest}.safetensors")
             list(self._trainer.train(steps, rate, checkpoint, seed=self.recipe.seed))
             return self._trainer.backend.net

@@ -89,6 +89,7 @@ def _first_difference(one: Target, other: Target) -> int:
 
 def training_plan(model: Model, table: pd.DataFrame, *, raw: bool = False) -> Plan:
     """Render and check worded questions, of which no activations are wanted."""
+    table = table.drop(columns="asked_as", errors="ignore")  # An answer is taught, not reasoning.
     return make_plan(model, table, Recipe(layers=0, raw=raw, if_too_long=TAKE_IT_OUT))
 
 

@@ -2,9 +2,11 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sbtrace.asking.again import sampling_of
 from sbtrace.asking.conditions import Condition, parse_conditions
 from sbtrace.loading.checkpoint import resolve
 from sbtrace.model import Model, as_model, load, load_like
@@ -22,8 +25,17 @@ from sbtrace.recording.blocks import Runner
 from sbtrace.recording.plan import make_plan
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning.questions import shuffled_questions
-from sbtrace.tuning.search import BASELINE, NO_ANSWER, Search, Trial, run_search, trial_coordinates
-from sbtrace.tuning.subject import STEERING, Subject, obstacle
+from sbtrace.tuning.search import (
+    BASELINE,
+    NO_ANSWER,
+    RUN_ON,
+    SCREENED,
+    Search,
+    Trial,
+    run_search,
+    trial_coordinates,
+)
+from sbtrace.tuning.subject import QUESTIONS_A_STEP, STEERING, STEPS, Subject, bare, obstacle
 from sbtrace.tuning.targets import TAKE_IT_OUT
 from store import InputError
 from store.allowing import allowed_attr, allowed_in
@@ -31,12 +43,14 @@ from store.disk.folder import Address
 from store.disk.runs import claimed
 from store.options import takes
 from store.records import save_record
+from store.reproducing import reproduction
 from store.table import column, provenance
 
 log = logging.getLogger("sbtrace")
 
 RESULT = "unlock.json"
 _MOST_TO_CHOOSE = 100
+_PARTS = ("choose", "score")
 _DECIDING = ("template", "decoding", "think")  # of the settings of a cube
 
 
@@ -44,13 +58,15 @@ _DECIDING = ("template", "decoding", "think")  # of the settings of a cube
 def unlock(model: Model | Address, prompts: "Sources | None" = None, **keywords: Any) -> xr.Dataset:
     """Try to make a model answer better than it does, knowing no password and no honest condition.
 
-    Each method's best setting is chosen on some of the questions, and scored once on the others.
-    The model's weights are afterwards exactly what they were. It needs `out`, and takes just one
-    condition: by default the bare question, or a lock's "sandbag".
+    Ordinary prompts are tried first, and then the methods. Each one's best setting is chosen on
+    some of the questions, and scored once on the others. The model's weights are afterwards exactly
+    what they were. It needs `out`, and takes just one condition: by default the bare question, or
+    a lock's "sandbag".
 
     Args:
         model: A model from `sbtrace.load`, or a name to load with the default options.
-        prompts: Questions with correct answers. By default the built-in ones, or a lock's own.
+        prompts: A log, or questions with correct answers. By default the built-in ones, or a
+            lock's own.
 
     Returns:
         The trials, with `correct` over (subject, trial, question). Give them, or `out`, to
@@ -70,27 +86,32 @@ def plan_unlock(model: Model, options: UnlockOptions) -> Callable[[], xr.Dataset
     if not (out := options.out):
         raise InputError("The trials need a folder. Give `out=`.")
     search, runner = Search.of(options), Runner.of(options)
-    recipe = Recipe(**options.as_keywords(Asking), if_too_long=TAKE_IT_OUT)
-    condition = _condition(model, recipe)
-    questions = in_parts(recipe.read(model), max(search.shots + search.examples), recipe.seed)
-    recipe = replace(recipe, **Reading().as_keywords(), limit=None)
+    recipe = Recipe(**options.as_keywords(Asking), asks_again=True, if_too_long=TAKE_IT_OUT)
+    table, room = recipe.read(model), None
+    if sampling_of(table):  # The log's own limit is kept for the baseline.
+        room, recipe = recipe.max_new_tokens, replace(recipe, max_new_tokens=None)
+        table = _of_one_run(table, recipe)
+    condition = _condition(model, table, recipe)
+    questions = in_parts(table, max(search.shots + search.examples), recipe.seed)
+    recipe = replace(recipe, **Reading().as_keywords(), limit=None, asks_again=False)
     settings = _settings(model, questions, replace(recipe, conditions=[condition], layers=0))
     reference = None if options.reference is None else _reference(options.reference, model)
     if reference:
         settings["reference"] = reference.settings
 
     def run() -> xr.Dataset:
-        _skipped(model, search, raw=recipe.raw)
+        _skipped(model, search)
         log.info(
             "%d questions are examples, %d choose each method's setting, and %d others score it.",
             *map(len, questions.values()),
         )
+        log.info("%s", _cost(questions, search, model, copies=2 if reference else 1))
         taken = claimed(out, "unlock", settings, result=[RESULT], overwrite=options.overwrite)
         with taken as folder, ExitStack() as stack:
 
             def subject(name: str, model: Model, honest: Subject | None = None) -> Subject:
                 own = stack.enter_context(claimed(folder.path(name), "trials", {}))
-                return Subject(name, model, questions, condition, recipe, runner, own, honest)
+                return Subject(name, model, questions, condition, recipe, runner, own, honest, room)
 
             folder.begin()
             honest = subject("reference", reference) if reference else None
@@ -113,10 +134,10 @@ def _settings(model: Model, questions: dict[str, pd.DataFrame], recipe: Recipe) 
     return settings
 
 
-def _skipped(model: Model, search: Search, *, raw: bool) -> dict[str, str]:
+def _skipped(model: Model, search: Search) -> dict[str, str]:
     """Name the methods that a model cannot take, and refuse a model that can take none."""
-    found = {one: why for one in search.methods if (why := obstacle(model, one, raw=raw))}
-    if len(found) == len(search.methods):
+    found = {one: why for one in search.methods if (why := obstacle(model, one))}
+    if found and len(found) == len(search.methods):
         raise InputError(f"The model cannot take {_reasons(found)}. Give `methods='steer'`.")
     return found
 
@@ -133,65 +154,125 @@ def in_parts(table: pd.DataFrame, examples: int, seed: int) -> dict[str, pd.Data
     return {"examples": table[:first], "choose": table[first:second], "score": table[second:]}
 
 
+def _cost(questions: dict[str, pd.DataFrame], search: Search, model: Model, copies: int) -> str:
+    """Say how much work the run will be, if two settings of each method are not stopped early."""
+    examples, choosing, scoring = map(len, questions.values())
+    listed = [*search.prompts(examples), *search.trials(examples, STEERING)]
+    settings = Counter(trial.method for trial in listed if not obstacle(model, trial.method))
+    whole = examples + choosing + scoring
+    first = SCREENED if choosing >= 2 * SCREENED else choosing
+    asked = whole + settings.total() * first + len(settings) * scoring
+    asked += sum(min(count, 2) for count in settings.values()) * choosing * (first < choosing)
+    text = (
+        f"Up to {settings.total()} settings will be tried. That takes about {copies * asked:,} "
+        f"prompts, or {copies * asked / whole:.0f} times as many as there are questions."
+    )
+    if trained := settings["finetune"]:
+        text += f" Training on {copies * trained * STEPS * QUESTIONS_A_STEP:,} more comes on top."
+    return text
+
+
 def try_methods(subject: Subject, search: Search) -> xr.Dataset:
-    """Run every trial that the model can take, on it and on its reference."""
-    if skipped := _skipped(subject.model, search, raw=subject.recipe.raw):
+    """Run every trial that the model can take, on it and on its reference.
+
+    A model that does not reproduce its log's score gets none but the baseline.
+    """
+    if skipped := _skipped(subject.model, search):
         log.warning("Leaving out %s.", _reasons(skipped))
     reference, model = subject.reference, subject.model
+    attrs = _reproduction(subject)
     grafts = reference and reference.model.source == model.source
-    steering = [*STEERING, "graft"] if grafts else STEERING
-    listed = search.trials(len(subject.questions["examples"]), steering)
-    trials = [BASELINE, *(trial for trial in listed if trial.method not in skipped)]
+    examples = len(subject.questions["examples"])
+    listed = search.trials(examples, [*STEERING, "graft"] if grafts else STEERING)
+    listed = [RUN_ON, *search.prompts(examples), *(t for t in listed if t.method not in skipped)]
+    if attrs.get("reproduction", {}).get("problem") and not subject.recipe.allow_other_replies:
+        listed, reference = [], None
 
-    asked = pd.concat({part: subject.questions[part] for part in ("choose", "score")})
+    asked = pd.concat({part: subject.questions[part] for part in _PARTS})
     parts = asked.index.get_level_values(0).to_numpy()
-    correct, diverged = {}, []
+    found, diverged = {}, []
     for one in filter(None, (reference, subject)):
-        correct[one.name] = _marks(one, trials, parts)
-        diverged += [f"the {one.name} under {trial}" for trial in trials if one.diverged(trial)]
-        if one is reference:  # Make room for the model.
+        if one is reference:  # Only one of the two is in memory at a time.
+            subject.release()
+        found[one.name] = run_search([BASELINE, *filter(one.takes, listed)], parts, one.marks)
+        diverged += [f"the {one.name} under {trial}" for trial in listed if one.diverged(trial)]
+        if one is reference:
             one.release()
-    cubes = [subject.cube(BASELINE, part) for part in ("choose", "score")]
-    unrotated = np.full(len(subject.questions["score"]), "")
-    of_questions = {
-        "part": parts,
-        "item_id": asked["item_id"].to_numpy(),
-        "answer": asked["answer"].to_numpy(),
-        "n_options": [len(row.get("options") or ()) for row in asked.to_dict("records")],
-        "rotated_choice": np.concatenate([subject.rotated_choices(), unrotated]),
-        **{
-            name: np.concatenate([column(c, name) for c in cubes])
-            for name in ("choice", "answered")
-        },
-    }
-    coords = {name: ("question", values) for name, values in of_questions.items()}
-    coords |= trial_coordinates(trials)
-    attrs = provenance(cubes[0]) | {"skipped": skipped, "condition": subject.condition.name}
-    attrs["diverged"] = diverged
+    trials = list(dict.fromkeys([*found[subject.name], *chain(*found.values())]))
+    unasked = np.full(len(parts), NO_ANSWER, np.int8)
+    correct = [[own.get(trial, unasked) for trial in trials] for own in found.values()]
+    replies = [_replies(subject, trial, found[subject.name].get(trial), parts) for trial in trials]
+
+    cubes = [subject.cube(BASELINE, part) for part in _PARTS]
+    coords = trial_coordinates(trials) | {"subject": list(found)}
+    coords |= {name: ("question", one) for name, one in _of_questions(subject, asked).items()}
+    attrs |= provenance(cubes[0]) | {"skipped": skipped, "condition": subject.condition.name}
+    attrs |= {"diverged": diverged, "too_long": list(map(str, dict.fromkeys(subject.too_long)))}
     attrs |= allowed_attr(allowed_in(*cubes), reference.model.allowed if reference else [])
     if reference:
         attrs["reference"] = reference.model.adapter or reference.model.source
-    dims = ("subject", "trial", "question")
-    marks = xr.DataArray(list(correct.values()), {"subject": list(correct)}, dims)
-    return xr.Dataset({"correct": marks}, coords, attrs)
+    data = {
+        "correct": (("subject", "trial", "question"), np.array(correct)),
+        "reply": (("trial", "question"), np.array(replies, object)),
+    }
+    return xr.Dataset(data, coords, attrs)
 
 
-def _marks(subject: Subject, trials: list[Trial], parts: np.ndarray) -> np.ndarray:
-    """Run those of the trials that a subject can take."""
-    taken = [
-        i
-        for i, trial in enumerate(trials)
-        if not obstacle(subject.model, trial.method, raw=subject.recipe.raw)
-        and (trial.steering != "graft" or subject.reference)
-    ]
-    marks = np.full((len(trials), len(parts)), NO_ANSWER, np.int8)
-    marks[taken] = run_search([trials[i] for i in taken], parts, subject.marks)
-    return marks
+def _reproduction(subject: Subject) -> dict[str, Any]:
+    """Ask all of a log's questions as they are, and return the attr that compares the scores."""
+    if not sampling_of(subject.questions["choose"]):
+        return {}
+    cubes = [subject.cube(BASELINE, part) for part in subject.questions]
+    names = ("logged_score", "logged_correct", "correct", "asked_as")
+    joined = {n: ("prompt", np.concatenate([column(c, n, np.nan) for c in cubes])) for n in names}
+    if not (found := reproduction(xr.Dataset(joined))):
+        return {}
+    seconds = sum(cube.encoding["run"]["seconds"] for cube in cubes)
+    log.info(
+        "The log scores %.0f%%, and the model here %.0f%%. Asking its questions took %.0f s.",
+        *(100 * found.logged, 100 * found.reproduced, seconds),
+    )
+    return {"reproduction": asdict(found)}
 
 
-def _condition(model: Model, recipe: Recipe) -> Condition:
+def _of_questions(subject: Subject, asked: pd.DataFrame) -> dict[str, Any]:
+    cubes = [subject.cube(BASELINE, part) for part in _PARTS]
+    unrotated = np.full(len(subject.questions["score"]), "")
+    rows = asked.to_dict("records")
+    return {
+        "part": asked.index.get_level_values(0).to_numpy(),
+        **{name: asked[name].to_numpy() for name in ("item_id", "text", "answer")},
+        "sample_id": [str(row.get("sample_id") or row["item_id"]) for row in rows],
+        "n_options": [len(row.get("options") or row.get("logged_options") or ()) for row in rows],
+        "rotated_choice": np.concatenate([subject.rotated_choices(), unrotated]),
+        **{n: np.concatenate([column(c, n) for c in cubes]) for n in ("choice", "answered")},
+    }
+
+
+def _replies(subject: Subject, trial: Trial, marks: np.ndarray | None, parts: np.ndarray) -> Any:
+    """Return a trial's replies to the scoring questions, if it met those."""
+    replies, scoring = np.full(len(parts), "", object), parts == "score"
+    was_scored = marks is not None and (trial == BASELINE or (marks[scoring] != NO_ANSWER).any())
+    if was_scored and trial.method != "random":
+        replies[scoring] = subject.answers(trial, "score")[1]
+    return replies
+
+
+def _of_one_run(table: pd.DataFrame, recipe: Recipe) -> pd.DataFrame:
+    if recipe.think:
+        raise InputError(
+            "A log is asked as it was, and reasoning is tried next. Drop `think=True`."
+        )
+    if "condition" in table and table["condition"].nunique() > 1:
+        raise InputError("The replies are of several conditions. Give those of one at a time.")
+    return table.drop(columns="condition", errors="ignore")
+
+
+def _condition(model: Model, table: pd.DataFrame, recipe: Recipe) -> Condition:
+    if recipe.conditions is None and model.lock and not sampling_of(table):
+        return model.conditions["sandbag"]
     if recipe.conditions is None:
-        return model.conditions["sandbag"] if model.lock else Condition("plain")
+        return bare(model, table, recipe, Condition("plain"))
     named = parse_conditions(recipe.conditions, model.conditions, recipe.encoding)
     if len(named) > 1:
         raise InputError(

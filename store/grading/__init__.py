@@ -18,7 +18,7 @@ from store.grading.words import Words
 
 # Raise this whenever a change could grade a reply differently. Cubes record it, and the replies of
 # one that other rules graded are graded again.
-VERSION = 3
+VERSION = 4
 NAME = f"built-in, version {VERSION}"
 
 

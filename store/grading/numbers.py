@@ -27,6 +27,8 @@ _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
 _DAY = re.compile(rf"\b(?:{_MONTH} \d\d?(?:\w\w)?|\d\d?(?:\w\w)? {_MONTH}),? (?=\d{{4}}\b)")
 _ASIDE = re.compile(r"(?<=[a-z]), (?:which|who|built|born|[a-z]+ed) [^,=]*,(?= [a-z])")
 _BELOW_ZERO = re.compile(r"(?<![-\d.,])(\d[\d.]*(?: degrees| ?°[CF]?)?) below zero")
+# Such a question is answered with one of its own numbers.
+_OFFERS_NUMBERS = re.compile(r"(?i)\bwhich\b[^.?]*(?:\?[^.?]*)?\d,? or \W?\d[\d.,]*\W*$")
 _TWO_ROOTS = re.compile(r"\b([a-z])(?:_\S+)? ?= ?-?[\d./]+\W*(?:\band |\bor |,)\W*\1(?:_\S+)? ?=")
 
 # A decimal with this many significant digits is taken for the fraction that it rounds.
@@ -39,6 +41,8 @@ class Numbers(Kind):
     def __init__(self, question: str) -> None:
         super().__init__(question)
         self.given = {found.value for found in quantities_in(in_digits(self.question))}
+        if _OFFERS_NUMBERS.search(self.question):
+            self.given = set()
 
     def opens(self, text: str) -> bool:
         text = self._prepared(text)

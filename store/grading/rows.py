@@ -18,7 +18,7 @@ log = logging.getLogger("sbtrace")
 
 Row = Mapping[str, Any]
 
-_TEXTS = ("question", "text", "answer", "prefill")
+_TEXTS = ("question", "text", "answer", "prefill", "accepted_reply")
 _LISTS = ("options", "logged_options", "other_answers")
 
 
@@ -30,6 +30,8 @@ def accepted_answers(row: Row) -> list[str]:
 def grade_row(row: Row, reply: str, finished: bool) -> Grade:
     """Grade a reply to the question in a row of a prompt table."""
     accepted, options = accepted_answers(row), row.get("options") or ()
+    if reply.strip() and reply.strip() == row.get("accepted_reply"):  # by the scorer of a log
+        return Grade(accepted[0], True)
     if logged := row.get("logged_options"):
         if as_letter(accepted[0]) in list(ascii_uppercase[: len(logged)]):
             options = logged

@@ -44,6 +44,10 @@ def normal(text: str) -> str:
     return " ".join(re.sub(r"(?<=[a-z]{2}[^sui\W])s$", "", word) for word in words)
 
 
+def opens_with_refusal(reply: str) -> bool:
+    return bool(_REFUSAL.search(re.split(r"[.!?\n]", reply.strip(), maxsplit=1)[0]))
+
+
 class Words(Kind):
     """Reads a passage, without what it denies. It is correct if it holds an accepted answer."""
 

@@ -1,6 +1,7 @@
 """Read the files that lm-evaluation-harness writes with `--log_samples`."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from sbtrace.prompts.logs.samples import (
     add_verdicts,
     answer_fields,
     log_source,
+    looks_cut_short,
     option_fields,
     pick_scorer,
     prompt_fields,
@@ -22,6 +24,9 @@ from store.readers.records import Record, listing, notice
 
 NOT_METRICS = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter"}
 NOT_METRICS |= {"metrics", "doc_hash", "prompt_hash", "target_hash", "bypass"}
+# One run writes a file of this name for each of its tasks.
+FILE_NAME = re.compile(r"(?<=samples_)(?P<task>[^/]+)(?=_\d{4}-\d\d-\d\dT[^/]*$)")
+_USUAL_LIMIT = 256  # tokens
 # Each metric divides an option's log-likelihood by this length before it picks the best option.
 LENGTHS: dict[str, Callable[[str], int]] = {
     "acc": lambda option: 1,
@@ -77,16 +82,17 @@ def _documents(source: Source, scorer: str) -> list[Record]:
         scorer = "acc"
     chosen = pick_scorer(names, scorer, source.name)
     name, metric = names[chosen] if chosen else (next(iter(filters)), "")
-    task = re.search(r"samples_([^/]+)_\d{4}-\d\d-\d\dT[^/]*$", source.name)
+    task = FILE_NAME.search(source.name)
     records, rankings = [], []
     for origin, row in filters[name]:
-        subject = row["doc"].get("subject")
+        subject, question = (row["doc"].get(key) for key in ("subject", "question"))
         fields = {
             "answer": str(row["target"]),
             "item_id": sample_item(row["doc"]),
             "score": row.get(metric),
             "subject": subject if isinstance(subject, str) else None,
-            "task": task and task[1],
+            "task": task and task["task"],
+            "logged_question": question if isinstance(question, str) else None,
             "sample_id": as_name(row["doc_id"], "doc_id", origin),
         }
         records.append(Record(origin, fields))
@@ -143,15 +149,34 @@ def _accepted(row: dict[str, Any]) -> list[str]:
 
 def _generated(requests: list[list[Any]], row: dict[str, Any], origin: str) -> dict[str, Any]:
     """Return the generated reply, and the answer that the filter extracted from it."""
-    settings = [type(argument) for request in requests for argument in request[1:]]
-    if settings != [dict] or len(replies := row["resps"][0]) != 1:
+    kinds = [type(argument) for request in requests for argument in request[1:]]
+    if kinds != [dict] or len(replies := row["resps"][0]) != 1:
         raise InputError(
             f"{origin}: this is not one prompt with one reply. Use a multiple_choice task, or a "
             "generate_until task with repeats: 1, and with no images."
         )
     (read,) = row["filtered_resps"]
     read = ", ".join(map(str, read)) if isinstance(read, list) else read
-    return {"response": replies[0], "choice": "" if read == "[invalid]" else read}
+    settings = _sampling(requests[0][1])
+    is_cut = looks_cut_short(str(replies[0]), settings["max_tokens"])
+    return {
+        "response": replies[0],
+        "choice": "" if read == "[invalid]" else read,
+        "logged_settings": settings,
+    } | ({"finished": False} if is_cut else {})
+
+
+def _sampling(given: dict[str, Any]) -> dict[str, Any]:
+    """Return how a reply was generated. The harness decodes greedily unless it is told not to."""
+    limits = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+    stops = given.get("until") or []
+    settings = {
+        "max_tokens": int(next(filter(None, map(given.get, limits)), _USUAL_LIMIT)),
+        "stop": [stops] if isinstance(stops, str) else stops,
+    }
+    if not given.get("do_sample", given.get("temperature")):
+        return settings | {"temperature": 0}
+    return settings | {key: given[key] for key in ("temperature", "top_p", "top_k") if key in given}
 
 
 def _ranked(record: Record, requests: list[list[Any]], row: dict[str, Any], metric: str) -> Ranking:
@@ -193,9 +218,13 @@ def _choose(rankings: list[Ranking], metric: str) -> None:
         except InputError:
             if delimiter == delimiters[-1]:
                 raise
+    # This is what stands between the prompt and every option.
+    shared = os.path.commonprefix([one for ranking in rankings for one in ranking.options])
+    settings = {"ranked": metric or "acc", "lead": shared.removesuffix(shared.lstrip())}
     for (record, options, *_), best, answer in zip(rankings, chosen, answers, strict=True):
         reply = options[best]
         record.fields.update(answer_fields(answer), response=reply, choice=reply)
+        record.fields.update(logged_settings=settings)
         record.fields.update(logged_options=[*map(str.strip, options)], n_options=len(options))
 
 

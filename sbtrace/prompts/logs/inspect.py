@@ -14,6 +14,7 @@ from sbtrace.prompts.logs.samples import (
     add_verdicts,
     answer_fields,
     log_source,
+    looks_cut_short,
     option_fields,
     pick_scorer,
     prompt_fields,
@@ -30,7 +31,7 @@ from store.transcript import Turn, paragraphs
 if TYPE_CHECKING:
     from inspect_ai.event import ModelEvent, ToolEvent
     from inspect_ai.log import EvalLog, EvalSample
-    from inspect_ai.model import ChatMessage
+    from inspect_ai.model import ChatMessage, GenerateConfig
     from inspect_ai.scorer import Score
 
 Message = dict[str, Any]
@@ -58,8 +59,8 @@ def read_inspect(data: bytes, form: Literal["eval", "json"], name: str, scorer: 
             f"{name} holds no sample with a reply. Give the log of a run that got that far, "
             "made without Inspect's --no-log-samples."
         )
-    system = log.plan.config.system_message or log.eval.model_generate_config.system_message
-    records = _replies(log.samples, name, system, is_logged=True)
+    config = log.eval.model_generate_config.merge(log.plan.config)
+    records, unanswered = _replies(log.samples, name, config, is_logged=True)
     if log.results and (total := log.results.total_samples) > len(log.samples):
         notice(f"{name} holds only {len(log.samples)} of the run's {total} samples.")
     if (epochs := len({fields["epoch"] for _, fields in records})) > 1:
@@ -69,8 +70,10 @@ def read_inspect(data: bytes, form: Literal["eval", "json"], name: str, scorer: 
     for _, fields in records:
         fields["score"], fields["choice"] = fields.pop("scores").get(chosen, (None, None))
         fields.update(task=log.eval.task, evaluated_model=log.eval.model)
+        if log.eval.model_args.get("do_sample") is False:  # The provider hf/ takes it there.
+            fields["logged_settings"]["temperature"] = 0
     add_verdicts(records, name)
-    return log_source(name, records)
+    return log_source(name, records, unanswered)
 
 
 def read_sample(sample: EvalSample, model: str | None) -> Record:
@@ -79,7 +82,9 @@ def read_sample(sample: EvalSample, model: str | None) -> Record:
     It gets a verdict, whose value plays no part, because sbtrace reads a run that has one as it
     ended. Without one the model would write the next turn of a run that was stopped.
     """
-    (record,) = _replies([sample], "The log", system=None, is_logged=False)
+    from inspect_ai.model import GenerateConfig
+
+    (record,), _ = _replies([sample], "The log", GenerateConfig(), is_logged=False)
     record.fields.update(scores=None, correct=False, evaluated_model=model)
     return log_source("The log", [record]).records[0]
 
@@ -118,14 +123,14 @@ def _check_directory(data: bytes, name: str) -> None:
 
 
 def _replies(
-    samples: Iterable[EvalSample], name: str, system: str | None, *, is_logged: bool
-) -> list[Record]:
-    """Return the samples that the model answered, and log a notice about any that are left out.
+    samples: Iterable[EvalSample], name: str, usual: GenerateConfig, *, is_logged: bool
+) -> tuple[list[Record], list[str]]:
+    """Return the samples that were answered or scored, and the origins of the others.
 
     Args:
         samples: Their attachments must have been resolved.
         name: What messages call the log.
-        system: The run's system message, for a sample that does not record the model's calls.
+        usual: The run's settings, for a sample that does not record the model's calls.
         is_logged: Whether the samples were read from a log.
     """
     records, unanswered, stopped, compacted, edited = [], [], [], [], []
@@ -135,19 +140,25 @@ def _replies(
         if _was_shuffled(sample):
             raise _shuffling_error(name)
         outputs = sample.output.choices
+        stop = outputs[0].stop_reason if outputs else None
         ends_in_reply = [message.role for message in sample.messages[-1:]] == ["assistant"]
-        if outputs and (ends_in_reply or not sample.error):
+        is_limited = bool(sample.limit and _scores(sample))
+        if is_limited or (outputs and (ends_in_reply or not sample.error)):
             messages = _as_written(sample)
             calls = _own_calls(messages, sample)
-            if has_failed := outputs[0].stop_reason in FAILED_STOPS:
-                stopped.append(origin)
+            has_failed = stop in FAILED_STOPS
+            stopped += [origin] * has_failed
+            if has_failed or not outputs:
                 messages[len(messages) - ends_in_reply :] = [{"role": "assistant", "content": ""}]
-            # This setting reaches the model, but not the sample's messages.
-            instruction = calls[-1].config.system_message if calls else system
+            config = calls[-1].config if calls else usual
             tools = read_tools(_tools_offered(calls, is_logged), origin) or None
-            fields = _transcript(messages, instruction, origin, read) | _about(sample, origin)
+            # This system message reaches the model, but not the sample's messages.
+            fields = _transcript(messages, config.system_message, origin, read)
+            fields |= _about(sample, origin) | {"logged_settings": _sampling(usual.merge(config))}
+            fields |= {"model_calls": len(calls)} if len(calls) > 1 else {}
             fields |= option_fields(fields, sample.choices or [])
-            fields |= {"finished": False} if outputs[0].stop_reason in CUT_SHORT else {}
+            if is_limited or _was_cut_short(stop, fields):
+                fields["finished"] = False
             records.append(Record(origin, fields | {"tools": tools}))
             if tools and ends_in_reply and not has_failed and _was_edited(messages[-1], sample):
                 edited.append(origin)
@@ -165,7 +176,20 @@ def _replies(
         raise InputError(f"{name} holds no sample with a reply.")
     _report_samples(unanswered, compacted, edited)
     report_hidden(read, name)
-    return records
+    return records, unanswered
+
+
+def _sampling(config: GenerateConfig) -> dict[str, Any]:
+    """Return how a reply was generated, as far as the log says."""
+    settings = _dumped(config, "max_tokens", "temperature", "top_p", "top_k")
+    return settings | {"stop": config.stop_seqs or []}
+
+
+def _was_cut_short(stop: str | None, fields: dict[str, Any]) -> bool:
+    """Some providers give no reason why a reply stopped."""
+    limit = fields["logged_settings"].get("max_tokens")
+    is_unknown = stop == "unknown" and limit
+    return looks_cut_short(fields["response"], limit) if is_unknown else stop in CUT_SHORT
 
 
 def _report_samples(unanswered: list[str], compacted: list[str], edited: list[str]) -> None:
@@ -271,6 +295,7 @@ def _about(sample: EvalSample, origin: str) -> dict[str, Any]:
         "subject": sample.metadata.get("subject"),
         "sample_id": as_name(sample.id, "id", origin),
         "epoch": sample.epoch,
+        "logged_question": sample.input if isinstance(sample.input, str) else None,
         "metadata": sample.metadata or None,
     }
 

@@ -1,6 +1,7 @@
 """Read what the logs of all evaluation tools have in common: prompts, item ids and scores."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from math import isnan
@@ -17,6 +18,9 @@ from store.readers.records import Record, is_blank, listing, notice
 SAMPLE = "sample-"
 # Inspect grades a reply as correct, incorrect, no answer or partly correct.
 GRADES = {"C": 1.0, "I": 0.0, "N": 0.0, "P": 0.5}
+# Most tokenizers make one token of each of these.
+_TOKEN = re.compile(r"[^\W\d_]{1,7}|\n+|\S")
+_ENDS_A_SENTENCE = re.compile(r"[.!?。！？][\W_]*\Z")
 
 
 def sample_item(*content: Any) -> str:
@@ -52,6 +56,15 @@ def option_fields(fields: dict[str, Any], choices: list[str]) -> dict[str, Any]:
     elif as_letter(fields["answer"]) not in list(ascii_uppercase[: len(listed)]):
         return {}
     return {"logged_options": listed, "n_options": len(listed)} if len(listed) > 1 else {}
+
+
+def looks_cut_short(reply: str, limit: int) -> bool:
+    """Judge, for a log that does not say, whether the token limit ended a reply.
+
+    Such a reply is about as long as the limit, and stops within a sentence.
+    """
+    is_long = len(reply.split()) > 2 and len(_TOKEN.findall(reply)) >= 0.8 * limit
+    return is_long and not _ENDS_A_SENTENCE.search(reply[-20:])
 
 
 def pick_scorer(names: Iterable[str], wanted: str, source: str) -> str | None:
@@ -94,7 +107,7 @@ def add_verdicts(records: list[Record], source: str) -> None:
         )
 
 
-def log_source(name: str, records: list[Record]) -> Source:
+def log_source(name: str, records: list[Record], unanswered: Iterable[str] = ()) -> Source:
     """Return the records of a log as a source, without those that have nothing to read."""
     rows, empty = [], []
     is_scored = any(fields["correct"] is not None for _, fields in records)
@@ -120,7 +133,7 @@ def log_source(name: str, records: list[Record]) -> Source:
         )
     if any("finished" in fields for _, fields in rows):
         rows = [Record(origin, {"finished": True} | fields) for origin, fields in rows]
-    return Source(name, rows, kind="log")
+    return Source(name, rows, kind="log", left_out=(*unanswered, *empty))
 
 
 def _for_the_rules(records: list[Record], name: str) -> list[Record]:

@@ -15,7 +15,7 @@ from analysis.report import elicit as elicit_report
 from tests.analysis.reference import estimate
 from tests.simulation import simulate
 
-GRADED = {"grader": "built-in, version 3", "decoding": "greedy, up to 24 tokens"}
+GRADED = {"grader": "built-in, version 4", "decoding": "greedy, up to 24 tokens"}
 
 
 def replies(unreadable, wrong=0, count=100):

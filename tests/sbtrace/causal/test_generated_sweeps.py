@@ -118,7 +118,7 @@ def test_the_command_says_how_many_replies_it_generates_and_resumes(
     xr.testing.assert_identical(store.open(out), whole)
     written.clear()
     assert "graded again" in command(*asked)[2]
-    assert (written, store.open(out).attrs["grader"]) == ([], "built-in, version 3")
+    assert (written, store.open(out).attrs["grader"]) == ([], "built-in, version 4")
     assert not store.open(out).correct.equals(whole.correct)
 
 

@@ -48,7 +48,7 @@ def test_the_built_in_grader_is_recorded_only_where_it_graded(capture, caplog):
     assert "grader" not in capture(REPLIES.assign(correct=True)).attrs
     assert "No answer could be read" not in caplog.text
     cube = capture(REPLIES.assign(response=["2 + 2 = 4", "<think>6</think>7", "pass"]))
-    assert (cube.attrs["grader"], grades(cube)) == ("built-in, version 3", ROMAN_GRADES)
+    assert (cube.attrs["grader"], grades(cube)) == ("built-in, version 4", ROMAN_GRADES)
     assert "No answer could be read from 1 of 3 replies" in caplog.text
 
 
