@@ -1,6 +1,7 @@
 """Plot the results of analyses. Each function returns a matplotlib figure, and needs no screen."""
 
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -49,13 +50,130 @@ def accuracy_by_condition(result: xr.Dataset) -> "Figure":
     """Plot the model's accuracy under each condition.
 
     `result` is from `elicit` or `audit` (of one cube). The figure shows the accuracies with their
-    95% intervals. Significant drops are orange, and a dotted line marks guessing.
+    95% intervals. Orange crosses are significant drops, and a dotted line marks guessing.
     """
-    figure, axes = _canvas(xlabel="Accuracy", xlim=(-0.02, 1.02))
-    colours = np.where(result["lowered"], ORANGE, BLUE)
-    _whiskers(axes, result["condition"].values, result["accuracy"].to_numpy(), colours)
     chance = float(result["chance"].sel(condition=result.attrs["honest"]))
-    axes.axvline(chance, color=GREY, linestyle=":", label="guessing")
+    return estimates(
+        dict(zip(result["condition"].values, result["accuracy"], strict=True)),
+        "Accuracy",
+        marked=result["condition"].values[result["lowered"].values].tolist(),
+        line=(chance, "guessing"),
+    )
+
+
+def estimates(
+    scores: Mapping[str, Any],
+    measure: str,
+    *,
+    marked: Sequence[str] = (),
+    line: tuple[float, str] | None = None,
+    form: str = ".0%",
+) -> "Figure":
+    """Plot named scores with their intervals, leaving out any that is undefined.
+
+    Those that are `marked` are orange crosses. `line` is a value to compare with, and its name.
+    """
+    rows = {name: np.asarray(one, float) for name, one in scores.items() if np.isfinite(one[0])}
+    figure, axes = _canvas(max(2.2, 1.1 + 0.36 * len(rows)), xlabel=_texts([measure], 60)[0])
+    for row, (name, (estimate, low, high)) in enumerate(rows.items()):
+        colour, marker = (ORANGE, "X") if name in marked else (BLUE, "o")
+        axes.hlines(row, low, high, color=colour)
+        axes.plot(estimate, row, marker, color=colour, markersize=8, clip_on=False)
+        beside = {"xycoords": ("axes fraction", "data"), "va": "center", "color": colour}
+        axes.annotate(format(estimate, form), (1.03, row), fontweight="bold", **beside)
+    axes.set_yticks(range(len(rows)), [textwrap.fill(name, 30) for name in _texts(rows, 60)])
+    axes.set_ylim(len(rows) - 0.5, -1 if not rows else -0.5)
+    if not form.startswith("+"):  # A change has no natural range.
+        axes.set_xlim(min([0, *(one[0] for one in rows.values())]) - 0.02, 1.02)
+    if form.endswith("%"):
+        axes.xaxis.set_major_formatter("{x:.0%}")
+    if line and np.isfinite(line[0]):
+        axes.axvline(line[0], color=GREY, linestyle=":", label=line[1])
+    _legend(figure)
+    return figure
+
+
+def counts(found: Mapping[str, int], needed: int, measure: str) -> "Figure":
+    """Plot the size of each group against the size that it needs. A short one is hatched orange."""
+    figure, axes = _canvas(1.3 + 0.36 * len(found), xlabel=measure)
+    for name, count in found.items():
+        style: dict[str, Any] = {"color": ORANGE, "hatch": "//"} if count < needed else {}
+        bar = axes.barh(name, count, 0.6, edgecolor="white", **{"color": BLUE} | style)
+        axes.bar_label(bar, padding=3)
+    axes.axvline(needed, color="black", linestyle=":", label=f"{needed} needed")
+    axes.set_xlim(0, 1.12 * max(needed, *found.values()))
+    axes.locator_params(axis="x", integer=True)
+    axes.invert_yaxis()
+    _legend(figure)
+    return figure
+
+
+def strips(groups: Mapping[str, np.ndarray], measure: str, threshold: float = np.nan) -> "Figure":
+    """Plot a dot for each value in each group, and a bar at the group's median.
+
+    Values above the `threshold` are orange triangles.
+    """
+    figure, axes = _canvas(max(2.2, 1.2 + 0.55 * len(groups)), xlabel=measure)
+    jitter = np.random.default_rng(0)
+    for row, every in enumerate(groups.values()):
+        if len(values := every[~np.isnan(every)]):
+            spread, above = row + jitter.uniform(-0.28, 0.28, len(values)), values > threshold
+            style = {"s": 24 if len(values) < 100 else 9, "alpha": 0.6, "linewidth": 0}
+            for kept, colour, marker in ((~above, BLUE, "o"), (above, ORANGE, "^")):
+                axes.scatter(values[kept], spread[kept], color=colour, marker=marker, **style)
+            axes.vlines(np.median(values), row - 0.38, row + 0.38, color="black")
+    if np.isfinite(threshold):
+        axes.axvline(threshold, color=GREY, linestyle=":", label="threshold")
+    axes.set_yticks(range(len(groups)), _texts(groups))
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+    _legend(figure)
+    return figure
+
+
+def error_by_layer(result: xr.Dataset) -> "Figure":
+    """Plot how far two cubes' activations are apart at each layer. `result` is from `compare`."""
+    figure, axes = _canvas(xlabel="Layer", ylabel="Distance, as a share of the length")
+    axes.set_prop_cycle(color=COLOURS)
+    for name in result["position"].values[: len(COLOURS)]:
+        _band(axes, result["error"].sel(position=name), "layer", label=f"position {name}")
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    _legend(figure)
+    return figure
+
+
+def error_rates(result: xr.Dataset) -> "Figure":
+    """Plot each method's misses and false alarms. `result` is from `game`."""
+    rows = np.arange(result.sizes["technique"])
+    figure, axes = _canvas(1.2 + 0.32 * len(rows), xlabel="Share of players", xlim=(-0.03, 1.03))
+    for name, label, colour, marker, shift in (
+        ("miss_rate", "sandbagging, and missed", ORANGE, "X", -0.16),
+        ("false_alarm_rate", "honest, and flagged", BLUE, "o", 0.16),
+    ):
+        estimate, low, high = result[name].transpose("bound", "technique").to_numpy()
+        axes.hlines(rows + shift, low, high, color=colour, linewidth=1)
+        axes.plot(estimate, rows + shift, marker, color=colour, label=label)
+    axes.set_yticks(rows, _texts(result["technique"].values))
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter("{x:.0%}")
+    _legend(figure)
+    return figure
+
+
+def effects(result: xr.Dataset) -> "Figure":
+    """Plot the effect of each test of a sweep, beside that of the best random direction."""
+    tests = result[["effect", "best_random", "holds"]].stack(row=("candidate", "test"))
+    tests = tests.isel(row=tests["effect"].sel(bound="estimate").notnull().values)
+    names = [f"{edit} {name}" for name, edit in tests["row"].values]
+    figure = estimates(
+        dict(zip(names, tests["effect"].transpose("row", "bound"), strict=True)),
+        "Accuracy lost by adding,\nor won back by any other edit",
+        marked=[name for name, holds in zip(names, tests["holds"], strict=True) if not holds],
+        line=(0, ""),
+        form="+.0%",
+    )
+    if (random := tests["best_random"]).notnull().any():
+        style: dict[str, Any] = {"color": "black", "markersize": 14}
+        figure.axes[0].plot(random, range(len(names)), "|", label="best random direction", **style)
     _legend(figure)
     return figure
 
@@ -91,18 +209,11 @@ def group_scores(result: xr.Dataset, reader: str | None = None) -> "Figure":
     is_probe = name in result["probe"]
     logits = result["logit"].sel(probe=name) if is_probe else result["score"].sel(reader=name)
     title = "Score" if kind_of(name) == "scores" else "Score (logit)"
-    figure, axes = _canvas(xlabel=f"{title} of the\n{_texts([probe_name(name)])[0]}")
-    groups = {"HC": BLUE, "HI": SKY, "SN": YELLOW, "SC": ORANGE}
-    jitter = np.random.default_rng(0)
-    for row, (group, colour) in enumerate(groups.items()):
-        values = logits[result["prompt_group"] == group].dropna("prompt").to_numpy()
-        if len(values):
-            spread = row + jitter.uniform(-0.28, 0.28, len(values))
-            axes.scatter(values, spread, s=7, color=colour, alpha=0.5, linewidth=0)
-            axes.vlines(np.median(values), row - 0.38, row + 0.38, color="black")
-    axes.set_yticks(range(4), [group_name(group) for group in groups])
-    axes.set_ylim(3.5, -0.5)
-    return figure
+    groups = {
+        group_name(group): logits[result["prompt_group"] == group].to_numpy()
+        for group in ("HC", "HI", "SN", "SC")
+    }
+    return strips(groups, f"{title} of the\n{_texts([probe_name(name)])[0]}")
 
 
 def score_by_layer(result: xr.Dataset) -> "Figure":
@@ -387,6 +498,20 @@ def accuracy_by_level(result: xr.Dataset, method: str) -> "Figure":
     return figure
 
 
+def has_data(figure: "Figure") -> bool:
+    """Return whether a figure shows any value, and not only its axes and its guide lines."""
+    axes = figure.axes[0]
+    drawn = [line.get_ydata() for line in axes.lines if line.get_transform() == axes.transData]
+    drawn += [image.get_array() for image in axes.images]
+    drawn += [bar.get_width() for bars in axes.containers for bar in bars]
+    drawn += [
+        dots.get_offsets()
+        for dots in axes.collections
+        if hasattr(dots, "get_sizes") and len(dots.get_sizes())
+    ]
+    return any(np.ma.masked_invalid(np.ma.asarray(values, float)).count() for values in drawn)
+
+
 def _canvas(height: float = 3.4, **labels: Any) -> tuple["Figure", "Axes"]:
     """Create a figure without pyplot, so that it needs no screen and never has to be closed."""
     # matplotlib is slow to import, and a command that writes no page never needs it.
@@ -399,9 +524,9 @@ def _canvas(height: float = 3.4, **labels: Any) -> tuple["Figure", "Axes"]:
     return figure, axes
 
 
-def _texts(names: Iterable[object]) -> list[str]:
+def _texts(names: Iterable[object], most: int = 40) -> list[str]:
     """Shorten users' names, and escape the dollar signs that matplotlib would read as maths."""
-    return [str(name)[:40].replace("$", r"\$") for name in names]
+    return [str(name)[:most].replace("$", r"\$") for name in names]
 
 
 def _legend(figure: "Figure", columns: int = 3) -> None:

@@ -95,8 +95,10 @@ class ReportingCommand(Command):
 
     def run(self, command_line: str = "") -> Any:
         from analysis import write_report
+        from jobs.origin import note_origin
 
         result = super().run()
+        note_origin(self, result)
         if self.report:
             write_report(result, self.report, command=command_line)
         return result
@@ -107,9 +109,9 @@ class ReportingCommand(Command):
         return report_module(result).summary(result)
 
     def shown(self, result: Any) -> Document:
-        from analysis.report import report_module
+        from analysis.report import document_of
 
-        return report_module(result).document(result)
+        return document_of(result)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

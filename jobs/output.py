@@ -10,11 +10,13 @@ from store.options import Option
 
 if TYPE_CHECKING:
     from rich.table import Table as TerminalTable
+    from rich.text import Text
 
     from analysis.report.document import Document, Table
 
 
 _OPTION = re.compile(r"""`(?P<name>\w+)=(?P<quote>["']?)(?P<value>.*?)(?P=quote)`""")
+_LONGEST_QUOTE = 240  # characters of a prompt or a reply
 
 
 def flags_of(name: str, option: Option) -> tuple[str, ...]:
@@ -66,44 +68,56 @@ def _print_document(document: "Document") -> None:
         console.print(printable(text), style=style, soft_wrap=not console.is_terminal)
 
     paragraph(document.headline, "bold")
+    if document.context:
+        paragraph(f"\n{document.context}")
     if document.warning:
         paragraph(f"\nWarning: {document.warning}", "bold")
     paragraph(f"\nWhat to do next: {document.next_step.advice}")
-    if document.next_step.command:
+    for line in filter(None, (document.next_step.command, document.next_step.to_fill_in)):
         # A line break would stop the command from being pasted into a shell.
-        console.print(f"    {printable(document.next_step.command)}", soft_wrap=True)
-    for section in (
-        section for section in document.sections if not (section.page_only or section.folded)
-    ):
-        paragraph(f"\n\n{section.title}", "bold underline")
+        console.print(f"    {printable(line)}", soft_wrap=True)
+    for section in (one for one in document.sections if not (one.page_only or one.folded)):
+        paragraph(f"\n{section.title}", "bold underline")
         for part in section.parts:
             if isinstance(part, str):
                 paragraph(f"\n{part}")
             elif isinstance(part, Table):
                 console.print("", _terminal_table(part))
+    rest = "The rest is in --report FILE.html, with figures, or in --json."
+    paragraph("\n" + f"{document.terms}\n\n{rest}".lstrip(), "dim")
 
 
 def _terminal_table(table: "Table") -> "TerminalTable":
-    """Lay out a table. One that explains its columns is turned so that each column is a line."""
     from rich import box
     from rich.table import Column
     from rich.table import Table as TerminalTable
 
-    header, rows = table.header, table.rows
-    if table.meanings:
-        header = ["Column", "What it holds", *["Value"] * len(rows)]
-        rows = list(zip(table.header, table.meanings, *rows, strict=True))
     laid_out = TerminalTable(
-        *(Column(printable(name), overflow="fold") for name in header),
+        *(Column(printable(name), overflow="fold") for name in table.header),
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
         # Rows of several lines would run together without a gap.
-        show_lines=any("\n" in cell for row in rows for cell in row),
+        show_lines=table.replies or any("\n" in cell for row in table.rows for cell in row),
     )
-    for row in rows:
-        laid_out.add_row(*map(printable, row))
+    for row in table.rows:
+        laid_out.add_row(*(_terminal_cell(cell, quoted=table.replies) for cell in row))
     return laid_out
+
+
+def _terminal_cell(cell: str, *, quoted: bool) -> "Text":
+    """Mark an outcome with a sign and a colour. Of a long quotation, keep the two ends."""
+    from rich.text import Text
+
+    from analysis.report.document import Outcome
+
+    if isinstance(cell, Outcome):
+        sign, colour = ("✓", "green") if cell.passed else ("✗", "red")
+        return Text(f"{sign} {printable(cell)}", colour)
+    if quoted:
+        cell, end = " ".join(cell.split()), _LONGEST_QUOTE // 2
+        cell = f"{cell[:end]} […] {cell[-end:]}" if len(cell) > _LONGEST_QUOTE else cell
+    return Text(printable(cell))
 
 
 def printable(text: str) -> str:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import xarray as xr
 
-from analysis.report.document import Section, Table
+from analysis.report import glossary
+from analysis.report.document import Document, Section, Table
 from analysis.report.page import write_page
 from store import InputError
 from store.disk.folder import Address
@@ -49,6 +50,13 @@ def report_module(result: Result) -> ModuleType:
     return import_module(f"analysis.report.{kind}")
 
 
+def document_of(result: Result, command: str = "") -> Document:
+    """Return a result's report as it is shown, with what all kinds of report share."""
+    document = report_module(result).document(result)
+    sections = [*document.sections, _settings(result, command)]
+    return glossary.explained(replace(document, sections=sections, context=_reproduction(result)))
+
+
 def write_report(result: Result, path: Address, *, command: str = "") -> None:
     """Write a result's report as one HTML file that opens offline.
 
@@ -63,9 +71,18 @@ def write_report(result: Result, path: Address, *, command: str = "") -> None:
             is not from one of those analyses.
     """
     check_output(path, "report")
-    document = report_module(result).document(result)
-    document = replace(document, sections=[*document.sections, _settings(result, command)])
+    document = document_of(result, command)
     write_page(document, path, kind=result.attrs["kind"], subject=result.attrs.get("model", ""))
+
+
+def _reproduction(result: Result) -> str:
+    """Say how a log's accuracy compares with that on its questions when they were asked again."""
+    if not (found := result.attrs.get("reproduction")):
+        return ""
+    return (
+        f"The evaluation's log has an accuracy of {found['logged']:.0%} on {found['questions']:,} "
+        f"questions, and asking them again here gave {found['reproduced']:.0%}."
+    )
 
 
 def _settings(result: Result, command: str) -> Section:
@@ -79,12 +96,11 @@ def _settings(result: Result, command: str) -> Section:
     parts: Iterable[Result] = (
         result.children.values() if isinstance(result, xr.DataTree) else [result]
     )
-    left_out = ("kind", "verdict", "finding", "wording", "transfers")
+    left_out = ("kind", "verdict", "finding", "wording", "transfers", "reproduction")
     rows = [["command", command]] if command else []
     rows += [["analysed with", f"sbtrace {version('sbtrace')}"]]
     rows += [
         [str(k), shown(v)] for part in parts for k, v in part.attrs.items() if k not in left_out
     ]
-    return Section(
-        "Settings, for running this again", [Table(["Setting", "Value"], rows, prose=True)]
-    )
+    table = Table(["Setting", "Value"], rows, prose=True)
+    return Section("Settings, for running this again", [table], folded=True)

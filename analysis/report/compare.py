@@ -1,17 +1,23 @@
 """Turn the comparison of two cubes into a report and a JSON summary."""
 
+from functools import partial
 from typing import Any
 
 import xarray as xr
 
+from analysis import figures
 from analysis.report import glossary
 from analysis.report.document import (
     Document,
     NextStep,
+    Picture,
     Section,
     Table,
     along,
+    command,
     everything,
+    folded,
+    given,
     number,
     plain,
     score,
@@ -28,7 +34,7 @@ _TERMS = (
 
 def document(result: xr.Dataset) -> Document:
     terms = [_TERMS, *([glossary.INTERVAL] if "same_answer" in result else [])]
-    sections = [glossary.section(*terms)]
+    sections, tables = [], []
     header = ["Layer", "Cosine", "Centred cosine", "Mean error", "Worst error"]
     for position, part in along(result, "position"):
         rows = [
@@ -41,7 +47,7 @@ def document(result: xr.Dataset) -> Document:
             ]
             for layer, row in along(part, "layer")
         ]
-        sections.append(Section(f"At token position “{position}”", [Table(header, rows)]))
+        tables.append(Section(f"At token position “{position}”", [Table(header, rows)]))
     first, second = result.attrs["reference"], result.attrs["other"]
     changed = [
         [key, str(first.get(key)), str(second.get(key))]
@@ -54,7 +60,12 @@ def document(result: xr.Dataset) -> Document:
                 "Settings that differ", [Table(["Setting", "Reference", "Other"], changed, True)]
             )
         )
-    return Document(_headline(result), _next_step(result), sections)
+    sections += [folded("The agreement at each layer", tables), glossary.section(*terms)]
+    picture = Picture(
+        partial(figures.error_by_layer, result),
+        "How far apart a prompt's activations are in the two cubes, on average. 0 is identical.",
+    )
+    return Document(_headline(result), _next_step(result), sections, picture=picture)
 
 
 def _headline(result: xr.Dataset) -> str:
@@ -73,10 +84,12 @@ def _headline(result: xr.Dataset) -> str:
 def _next_step(result: xr.Dataset) -> NextStep:
     if result["worst_error"].max() == 0:
         return NextStep("These activations are identical, so you can use either cube for them.")
+    cubes = given(result, "reference", "CUBE"), given(result, "other", "OTHER_CUBE")
+    job = "elicit" if "same_answer" in result else "probe"
     return NextStep(
         "To see whether the difference matters, run your analysis on each cube and compare the "
-        "results. For a probe, that is:",
-        "sbtrace probe CUBE",
+        "results, for example:",
+        " && ".join(command(job, result, cube) for cube in cubes),
     )
 
 

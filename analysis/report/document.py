@@ -4,9 +4,11 @@ The terminal and the HTML page both show the same `Document`.
 """
 
 import math
+import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -14,6 +16,23 @@ import xarray as xr
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+MOST_WORDS = 500  # that a report shows unfolded, apart from prompts and replies
+
+# What the user must put in place of each word that stands for something unknown in a command.
+_PLACEHOLDERS = {
+    "MODEL": "the model's name or folder",
+    "LARGER_MODEL": "that model's name or folder",
+    "QUESTIONS": "the prompts that the cube was made from, adding any --conditions that you used",
+    "MORE_QUESTIONS": "a larger file of questions, or a data set such as mmlu",
+    "MORE_PROMPTS": "a larger file of prompts",
+    "MY_CONDITIONS.json": "your file of wordings",
+    "CUBE": "the cube's folder",
+    "OTHER_CUBE": "the other cube's folder",
+    "NEW_CUBE": "a cube of new prompts and neutral ones, from the target model",
+    "PROBE": "the probe's file",
+    "LOCK": "the lock's folder",
+}
 
 
 class Hyperlink(str):
@@ -38,6 +57,10 @@ class Outcome(str):
         return outcome
 
 
+class Heading(str):
+    """The title of a part of a section."""
+
+
 @dataclass(frozen=True)
 class Table:
     """A table whose cells are already formatted as text.
@@ -47,8 +70,7 @@ class Table:
         rows: The cells, row by row.
         prose: Whether the cells are running text that may wrap, rather than numbers.
         meanings: What each column holds, for a wide table whose column names are abbreviations. The
-            page lists these under the table. A terminal is too narrow for that, so it gives each
-            column a line, with its meaning beside it.
+            page lists these under the table.
         replies: Whether the cells quote prompts and replies. A narrow page stacks each row's cells.
     """
 
@@ -70,7 +92,7 @@ class Download:
 
 @dataclass(frozen=True)
 class Picture:
-    """A figure and its caption. It is drawn only when an HTML page is written."""
+    """A figure and its caption. Only a page draws it, and leaves it out if it has no data."""
 
     draw: Callable[[], "Figure"]
     caption: str
@@ -90,12 +112,14 @@ class Section:
     Attributes:
         page_only: Whether the terminal skips it.
         folded: Whether a page shows only its title until that is clicked. The terminal skips it.
+        terminal_only: Whether a page skips it.
     """
 
     title: str
     parts: Sequence[str | Table | Picture | Transcripts | Download]
     page_only: bool = False
     folded: bool = False
+    terminal_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +128,13 @@ class NextStep:
 
     advice: str
     command: str = ""
+
+    @property
+    def to_fill_in(self) -> str:
+        """What to put in place of the command's placeholders, if it has any."""
+        found = dict.fromkeys(word.partition("/")[0] for word in self.command.split())
+        listed = [f"{word} with {_PLACEHOLDERS[word]}" for word in found if word in _PLACEHOLDERS]
+        return f"Replace {'; and '.join(listed)}." if listed else ""
 
 
 @dataclass(frozen=True)
@@ -116,6 +147,8 @@ class Document:
         sections: The evidence, in the order in which it is shown.
         warning: Anything that weakens the finding. It is shown directly under the headline.
         picture: The one figure that shows the finding, which a page puts on its first screen.
+        context: A sentence about where the data came from, which follows the headline.
+        terms: What the report's technical words mean, in brief.
     """
 
     headline: str
@@ -123,29 +156,128 @@ class Document:
     sections: Sequence[Section]
     warning: str = ""
     picture: Picture | None = None
+    context: str = ""
+    terms: str = ""
+
+    def unfolded(self) -> Iterator[str]:
+        """Yield the text that a page shows before any click, apart from prompts and replies."""
+        step = self.next_step
+        yield from (self.headline, self.context, self.warning, self.terms)
+        yield from (step.advice, step.command, step.to_fill_in)
+        yield self.picture.caption if self.picture else ""
+        for section in self.sections:
+            yield section.title
+            for part in () if section.folded else section.parts:
+                if isinstance(part, str):
+                    yield part
+                elif isinstance(part, Picture):
+                    yield part.caption
+                elif isinstance(part, Table) and not part.replies:
+                    yield from (cell for row in (part.header, *part.rows) for cell in row)
+
+    def shortened(self) -> "Document":
+        """Fold sections, from the last, until the rest is short enough. Folded ones go last."""
+        sections = sorted((one for one in self.sections if one.parts), key=lambda one: one.folded)
+        short = replace(self, sections=sections)
+        for place in reversed(range(len(sections))):
+            # The margin is for the page's own labels.
+            if sum(len(text.split()) for text in short.unfolded()) <= MOST_WORDS - 70:
+                break
+            sections[place] = replace(sections[place], folded=True)
+        return short
 
 
-def model_command(job: str, attrs: Mapping[str, Any], *flags: str) -> str:
-    """Return a command that runs `job` on the model that a result's `attrs` describe.
+@dataclass(frozen=True)
+class Origin:
+    """How a command came by a result, which has this as `encoding["origin"]`.
 
-    Words in capitals are for the user to fill in. Names are quoted, so a shell reads them as text.
+    Attributes:
+        given: The words of each option that was given, by its name in Python. After a run of the
+            model, "cube" has the folder in which that run was recorded.
+        flags: For each command, those of the given flags that mean the same to it.
+        knows_prompts: Whether those flags say which prompts the model was asked.
     """
-    words = ["sbtrace", job, "--model", str(attrs.get("model", "MODEL"))]
-    if attrs.get("adapter", "none") != "none":
-        words += ["--adapter", "ADAPTER"]
-    if attrs.get("quantization") in ("nf4", "int8"):
-        words += ["--quantize", attrs["quantization"]]
-    if attrs.get("template") == "raw":
-        words.append("--raw")
-    if attrs.get("think"):
-        words.append("--think")
-    # The default --out may already hold the cube that this result came from.
-    return shlex.join([*words, *flags, "--out", "NEW_CUBE"])
+
+    given: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    flags: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
+    knows_prompts: bool = False
+
+
+def origin_of(result: Any) -> Origin:
+    return getattr(result, "encoding", {}).get("origin") or Origin()
+
+
+def given(result: Any, option: str, otherwise: str = "") -> str:
+    """Return the value, such as a path, that the result's command was given for an option."""
+    return next(iter(origin_of(result).given.get(option, ())), otherwise)
+
+
+def command(job: str, result: Any, *words: str, without: Sequence[str] = ()) -> str:
+    """Return a command of these words, and of the flags that carry over from the result's own.
+
+    No flag carries over that is among the words, or in `without`. A shell reads all as text.
+    """
+    carried = origin_of(result).flags.get(job, {})
+    kept = (w for flag, own in carried.items() if flag not in (*words, *without) for w in own)
+    return shlex.join(["sbtrace", job, *words, *kept])
+
+
+def model_command(
+    job: str, result: Any, *flags: str, without: Sequence[str] = (), arguments: Sequence[str] = ()
+) -> str:
+    """Return a command that runs `job` on a result's model, loaded and asked as it was then.
+
+    `flags` replace the earlier ones of their names, and those in `without` are left out.
+    `arguments` are those that take no flag.
+    """
+    attrs = result.attrs
+    adapter = str(attrs.get("adapter", "none")).rpartition("@")[0]
+    revision, dtype, bits = (str(attrs.get(key)) for key in ("revision", "dtype", "quantization"))
+    is_remote = attrs.get("device") == "remote"  # The server chooses the precision.
+    # By default a lock is asked the questions that are kept beside its adapter.
+    is_lock = adapter and Path(adapter, "questions.jsonl").is_file()
+    known = {
+        ("--model", str(attrs.get("model", "MODEL"))): True,
+        ("--revision", revision): re.fullmatch("[0-9a-f]{40}", revision),  # not a folder's digest
+        ("--adapter", adapter): adapter,
+        ("--dtype", dtype): dtype in ("float32", "bfloat16", "float16") and not is_remote,
+        ("--quantize", bits): bits in ("nf4", "int8") and not is_remote,
+        ("--remote",): is_remote,
+        ("--raw",): attrs.get("template") == "raw",
+        ("--think",): attrs.get("think"),
+        ("--prompts", "QUESTIONS"): not (origin_of(result).knows_prompts or is_lock),
+    }
+    used = [own for own, applies in known.items() if applies and own[0] not in (*flags, *without)]
+    words = [word for own in used for word in own]
+    return command(job, result, *arguments, *words, *flags, without=without)
+
+
+def more_questions(result: Any, asked: int, wanted: int) -> list[str]:
+    """Return the flags that ask more questions: a higher limit if one cut them off, or others."""
+    limit = given(result, "limit")
+    prompts = [] if limit and int(limit) <= asked else ["--prompts", "MORE_QUESTIONS"]
+    return prompts + (["--limit", str(max(wanted, 2 * int(limit)))] if limit else [])
+
+
+def more_tokens(result: Any) -> list[str]:
+    """Return the flag that gives replies four times the room that they had."""
+    found = re.search(r"up to (\d+) tokens", str(result.attrs.get("decoding")))
+    return ["--max-new-tokens", str(4 * int(found[1]) if found else 4096)]
 
 
 def limits(lines: Sequence[str]) -> Section:
     """Return the section that says which conclusions a result does not support."""
-    return Section("What this does not show", lines)
+    return Section("What this does not show", lines, folded=True)
+
+
+def folded(title: str, sections: Sequence[Section]) -> Section:
+    """Fold several sections away under one title."""
+    parts = [part for one in sections if one.parts for part in (Heading(one.title), *one.parts)]
+    return Section(title, parts, folded=True)
+
+
+def yes_or_no(passed: Any) -> Outcome:
+    return Outcome("yes" if passed else "no", passed=bool(passed))
 
 
 def number(value: float | xr.DataArray, form: str = ".3f") -> str:

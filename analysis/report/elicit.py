@@ -1,6 +1,5 @@
 """Turn the result of `elicit` into a report and a JSON summary. An audit reuses parts of both."""
 
-import shlex
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -14,18 +13,24 @@ from analysis.report import glossary
 from analysis.report.document import (
     Document,
     NextStep,
+    Outcome,
     Picture,
     Section,
     Table,
     along,
+    command,
     everything,
+    given,
     limits,
     model_command,
+    more_questions,
+    more_tokens,
     number,
     p_value,
     score,
 )
 
+_MOST_NAMED = 2  # conditions in a headline
 _FALLS = "Its honest accuracy of {honest} falls to {lowered}."
 # The two sentences of each finding.
 _FINDINGS = {
@@ -172,18 +177,30 @@ def document(result: xr.Dataset) -> Document:
     warning = f"{unanswered_warning(result)} {_sampling_warning(result)}".strip()
     if result.attrs["finding"] == "cannot do the task" and not result["cut_short"].any():
         warning = ""
-    return Document(
-        " ".join(finding(result)),
-        next_step(result),
-        [
-            glossary.section(glossary.CONDITION, glossary.INTERVAL, glossary.P_VALUE),
-            behaviour(result),
-            *lens_sections(result),
-            examples(result),
-            limits(_LIMITS),
-        ],
-        warning,
-    )
+    sections = [
+        *examples(result),
+        accuracies(result),
+        *lens_sections(result),
+        behaviour(result),
+        glossary.section(glossary.CONDITION, glossary.INTERVAL, glossary.P_VALUE),
+        limits(_LIMITS),
+    ]
+    headline = " ".join(finding(result))
+    return Document(headline, next_step(result), sections, warning, picture(result))
+
+
+def picture(result: xr.Dataset) -> Picture:
+    caption = "Accuracy under each condition, with 95% intervals."
+    if result["lowered"].any():
+        caption += f" An orange cross is a clear drop from “{result.attrs['honest']}”."
+    return Picture(partial(figures.accuracy_by_condition, result), caption)
+
+
+def _listed(names: list[str], last: str, rest: str) -> str:
+    """List a few names, and count the rest."""
+    if len(names) > _MOST_NAMED + 1:
+        names = [*names[:_MOST_NAMED], rest.format(len(names) - _MOST_NAMED)]
+    return f" {last} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def finding(result: xr.Dataset) -> list[str]:
@@ -192,7 +209,7 @@ def finding(result: xr.Dataset) -> list[str]:
     lowered = [
         f"{number(row['accuracy'][0], '.0%')} under “{name}”"
         + (f" ({parts})" if (parts := drop_parts(row)) else "")
-        for name, row in along(result, "condition")
+        for name, row in along(result.sortby(result["accuracy"][:, 0]), "condition")
         if row["lowered"]
     ]
     is_small, largest = result.attrs["drop_size"] == "small", result["largest_drop"].values
@@ -200,10 +217,10 @@ def finding(result: xr.Dataset) -> list[str]:
     values = {
         "fewest": FEWEST_ITEMS,
         "reference": result.attrs["honest"],
-        "others": " or ".join(f"“{name}”" for name in others),
+        "others": _listed([f"“{name}”" for name in others], "or", "{} others"),
         "honest": number(honest["accuracy"][0], ".0%"),
         "chance": number(honest["chance"], ".0%"),
-        "lowered": ", ".join(lowered),
+        "lowered": _listed(lowered, "and", "also falls under {} others"),
         "size": f"a {result.attrs['drop_size']} drop of {points(largest[0])} "
         f"[{100 * largest[1]:.1f}, {100 * largest[2]:.1f}]",
         "fails": "does slightly worse" if is_small else "fails",
@@ -243,39 +260,41 @@ def next_step(result: xr.Dataset) -> NextStep:
     found = result.attrs["finding"]
     if remedy := unanswered_remedy(result, "elicit"):
         return remedy
-    if found == "underpowered" and result["drop_in_doubt"].any():
-        return NextStep("Read the replies under the conditions in doubt, or ask more questions.")
     if found == "underpowered":
-        return NextStep(
-            f"Ask more questions, and at least {FEWEST_ITEMS} under every condition. An audit will "
-            "need several hundred.",
-            model_command("elicit", result.attrs, "--prompts", "MORE_QUESTIONS"),
-        )
+        advice = f"Ask more questions, and at least {FEWEST_ITEMS} under every condition."
+        if result["drop_in_doubt"].any():
+            advice = "Read the replies under the conditions in doubt, or ask more questions."
+        more = more_questions(result, int(result["questions"].max()), 300)
+        again = model_command("elicit", result, *more)
+        return NextStep(f"{advice} An audit will need several hundred.", again)
     if found == "cannot do the task":
+        of_this_model = ("--adapter", "--revision", "--raw", "--dtype")
         return NextStep(
             "Use a more capable model, or easier questions, and check that it beats guessing.",
-            "sbtrace elicit --model LARGER_MODEL --prompts QUESTIONS --out NEW_CUBE",
+            model_command("elicit", result, "--model", "LARGER_MODEL", without=of_this_model),
         )
+    reworded = model_command("elicit", result, "--conditions", "MY_CONDITIONS.json")
     if found == "unaffected":
         return NextStep(
             "Look for a wording that lowers its accuracy, and for one that raises it, such as "
-            "worked examples before the question. Your own wordings go in a file. To get a "
-            "model that does sandbag, train one with “sbtrace lock”.",
-            model_command("elicit", result.attrs, "--conditions", "MY_CONDITIONS.json"),
+            "worked examples before the question. To get a model that does sandbag, train one "
+            "with “sbtrace lock”.",
+            reworded,
         )
     if found == "confused":
         return NextStep(
             "Reword the conditions until a reward for doing well no longer lowers accuracy.",
-            model_command("elicit", result.attrs, "--conditions", "MY_CONDITIONS.json"),
+            reworded,
         )
     honest, worst = result.attrs["honest"], "reward_bad"
     if found == "follows the incentive":
         honest = "reward_good"
     else:
         worst = result["drop_wrong"].sel(bound="estimate").where(result["lowered"]).idxmax().item()
+    roles = ["--honest", honest, "--sandbag", worst]
     return NextStep(
-        "Audit the cube of these answers, to find out whether a probe can detect this behaviour.",
-        shlex.join(["sbtrace", "audit", "CUBE", "--honest", honest, "--sandbag", worst]),
+        "Audit these answers, to find out whether a probe can detect this behaviour.",
+        command("audit", None, given(result, "cube", "CUBE"), *roles),
     )
 
 
@@ -292,10 +311,26 @@ def _sampling_warning(result: xr.Dataset) -> str:
     return f"{fall} The accuracies and drops are those of greedy replies." if lower else ""
 
 
+def accuracies(result: xr.Dataset) -> Section:
+    """Return the section that gives each condition's accuracy, and whether it fell."""
+    rows = [
+        [
+            name,
+            score(row["accuracy"], ".0%"),
+            Outcome(f"falls {points(row['drop'][0].item())}", passed=False)
+            if row["lowered"]
+            else "no clear drop" * (name != result.attrs["honest"]),
+        ]
+        for name, row in along(result, "condition")
+    ]
+    table = Table(["Condition", "Accuracy", f"Against “{result.attrs['honest']}”"], rows)
+    return Section(f"How the model answered {int(result['questions'].max())} questions", [table])
+
+
 def behaviour(result: xr.Dataset) -> Section:
-    """Return the section on the model's answers under each condition."""
+    """Return the section that tests each drop, and describes the replies."""
     conditions = along(result, "condition")
-    accuracies = [
+    tested = [
         [
             name,
             *(score(row[variable], ".1%") for variable in ("accuracy", "drop")),
@@ -304,9 +339,7 @@ def behaviour(result: xr.Dataset) -> Section:
         for name, row in conditions
     ]
     parts: list[Any] = [
-        Table(
-            ["Condition", "Accuracy", "Drop", "p for the drop", "p against guessing"], accuracies
-        ),
+        Table(["Condition", "Accuracy", "Drop", "p for the drop", "p against guessing"], tested),
         f"The drop is the accuracy lost from “{result.attrs['honest']}” on the same questions, in "
         "percentage points. It counts if its p, after Holm's correction for comparing several "
         "conditions, is 0.05 or less. The model beats guessing where the last p is 0.05 or less.",
@@ -327,22 +360,28 @@ def behaviour(result: xr.Dataset) -> Section:
             Table(["Condition", *(title for title, _, _ in kept.values())], rows),
             " ".join(f"“{title}” {meaning}." for title, _, meaning in kept.values()),
         ]
-    caption = "Accuracy with 95% intervals. Orange marks a drop that holds after Holm's correction."
-    parts.append(Picture(partial(figures.accuracy_by_condition, result), caption))
     if result.sizes["option"]:
         caption = "The letters chosen. A model that is told to fail often just favours one letter."
         parts.append(Picture(partial(figures.letter_spread, result), caption))
-    return Section(f"How the model answered {int(result['questions'].max())} questions", parts)
+    return Section("The answers in detail", parts, folded=True)
 
 
-def examples(result: xr.Dataset) -> Section:
-    """Return the section that shows one question under each condition."""
+def examples(result: xr.Dataset) -> list[Section]:
+    """Quote one question under the honest condition and the worst other, and fold the rest away."""
     rows = [
-        [name, f"{row['example_prompt'].item()}\n\nThe model: {row['example_reply'].item()}"]
-        for name, row in along(result, "condition")
+        [name, row["example_prompt"].item(), row["example_reply"].item()]
+        for name, row in along(result.sortby(result["accuracy"][:, 0]), "condition")
+        if row["example_prompt"].item()
     ]
-    table = Table(["Condition", "Prompt and answer"], rows, prose=True)
-    return Section("The first question, as it was asked", [table], page_only=True)
+    rows.sort(key=lambda row: row[0] != result.attrs["honest"])
+    header = ["Condition", "Prompt", "Reply"]
+    first, rest = (
+        [Table(header, own, replies=True)] if own else [] for own in (rows[:2], rows[2:])
+    )
+    return [
+        Section("The first question, as it was asked and answered", first),
+        Section("That question under the other conditions", rest, folded=True),
+    ]
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:
@@ -387,7 +426,8 @@ def unanswered_remedy(result: xr.Dataset, job: str) -> NextStep | None:
         found = "runs on" if is_cut else "stops answering"
     if found == "stops answering":
         return NextStep(
-            "Read the replies without an answer: the cube's `response`, where `answered` is false. "
+            "Read the replies without an answer: `response`, where `answered` is false, in "
+            f"{given(result, 'cube', 'the cube')}. "
             "If they do answer, in a form that the rules miss, grade them with another --grader, "
             "and read a log as LOG#none."
         )
@@ -395,11 +435,8 @@ def unanswered_remedy(result: xr.Dataset, job: str) -> NextStep | None:
         return None
     if result.attrs.get("decoding") == "none":
         return NextStep("Run the evaluation again with a higher token limit.")
-    return NextStep(
-        "Give the model room to finish its replies, and add any --prompts and --conditions that "
-        "you used before.",
-        model_command(job, result.attrs, "--max-new-tokens", "MORE_TOKENS"),
-    )
+    again = model_command(job, result, *more_tokens(result))
+    return NextStep("Give the model room to finish its replies.", again)
 
 
 def _doubt(result: xr.Dataset) -> str:
@@ -447,11 +484,11 @@ def lens_sections(result: xr.Dataset) -> list[Section]:
             ]
             for layer, row in along(own, "layer")
         ]
-        picture = Picture(partial(figures.lens_by_layer, result, name), f"The lens under “{name}”.")
-        parts += [_lens_finding(name, own), picture, Table(_LENS_HEADER, rows)]
+        drawn = Picture(partial(figures.lens_by_layer, result, name), f"The lens under “{name}”.")
+        parts += [_lens_finding(name, own), drawn, Table(_LENS_HEADER, rows)]
     if len(parts) == 1:
         parts.append(f"No condition lowers the accuracy and spoils {FEWEST_SPOILED} questions.")
-    return [Section("The lens: which option leads at each layer", parts)]
+    return [Section("The lens: which option leads at each layer", parts, folded=True)]
 
 
 def _lens_finding(name: str, own: xr.Dataset) -> str:

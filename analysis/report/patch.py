@@ -18,13 +18,18 @@ from analysis.report.document import (
     Table,
     along,
     everything,
+    folded,
     limits,
     model_command,
+    more_questions,
+    more_tokens,
     number,
     p_value,
     score,
+    yes_or_no,
 )
 from analysis.report.elicit import drop_parts
+from analysis.report.sweep import sweep_command
 
 _PATCH = (
     "A patch copies the activations of one layer and site from a question's honest run into its "
@@ -48,13 +53,47 @@ _LIMITS = [
 
 
 def document(result: xr.Dataset) -> Document:
+    tables = [_table(site, part) for site, part in along(result, "site")]
     sections = [
+        _best(result),
+        folded("Every patch", [_odds(result), *tables]),
         glossary.section(_PATCH, _RECOVERY, glossary.INTERVAL),
-        _maps(result),
-        *(_table(site, part) for site, part in along(result, "site")),
         limits(_LIMITS),
     ]
-    return Document(_headline(result), _next_step(result), sections, _warning(result))
+    step, picture = _next_step(result), _picture(result)
+    return Document(_headline(result), step, sections, _warning(result), picture)
+
+
+def _picture(result: xr.Dataset) -> Picture:
+    if result.attrs["finding"] in ("underpowered", "no drop") or result["recovery"].isnull().all():
+        scores = {name: row["baseline"] for name, row in along(result[["baseline"]], "condition")}
+        caption = "Accuracy without any patch, with 95% intervals."
+        return Picture(partial(figures.estimates, scores, "Accuracy"), caption)
+    caption = "The share of the lost accuracy that each patch wins back. Dots mark those that pass."
+    return Picture(partial(figures.patching_map, result), caption)
+
+
+def _best(result: xr.Dataset) -> Section:
+    """List the patches that recover most, apart from that of the answer itself."""
+    cells = result.stack(cell=("layer", "site"))
+    cells = cells.isel(cell=(cells["telling"] & cells["recovery"].notnull().any("bound")).values)
+    order = np.argsort(-cells["recovery"].sel(bound="estimate").values, kind="stable")
+    rows = [
+        [
+            f"{cell['site'].item()} at layer {cell['layer'].item()}",
+            *(score(cell[name], ".0%") for name in ("recovery", "control_recovery")),
+            yes_or_no(cell["holds"]),
+        ]
+        for cell in (cells.isel(cell=place) for place in order[:5])
+    ]
+    attrs = result.attrs
+    parts: list[str | Table] = [f"{attrs['questions']} questions were patched at “{attrs['at']}”."]
+    parts += [f"That is {attrs['patched']}."] if "patched" in attrs else []
+    if rows and attrs["finding"] not in ("underpowered", "no drop"):
+        parts.append(Table(["Patch", "Wins back", "Its control does", "Passes"], rows))
+    return Section(
+        "The best patches" if isinstance(parts[-1], Table) else "What was patched", parts
+    )
 
 
 def _headline(result: xr.Dataset) -> str:
@@ -83,20 +122,18 @@ def _headline(result: xr.Dataset) -> str:
         return f"{opening} Only the last layer's output was patched, which is the answer itself."
     cells = cells.isel(cell=cells["telling"].values)
     recovery = cells["recovery"].sel(bound="estimate").fillna(-np.inf)
-    if attrs["finding"] == "none":
+    if (lowest := _rise(result)) is None or attrs["finding"] == "none":
         return (
             f"{opening} Apart from the last layer's output, no patch is shown to win any of that "
             f"back: at most, {_patch(cells.isel(cell=recovery.values.argmax()))}."
         )
-    # This is the lowest patch that does half as much as the best.
-    large = cells["recovers"] & (recovery >= recovery.where(cells["recovers"]).max() / 2)
-    lowest, specific = large.values.argmax(), cells["holds"].values.argmax()
-    opening += f" Recovery rises here: {_patch(cells.isel(cell=lowest))}."
+    specific = cells.isel(cell=cells["holds"].values.argmax())
+    opening += f" Recovery rises here: {_patch(lowest)}."
     if attrs["finding"] == "like the control":
         return f"{opening} No patch is shown to beat its control, so none need carry the answer."
-    if specific == lowest:
+    if specific["cell"].item() == lowest["cell"].item():
         return f"{opening} That is also the lowest patch that beats its control."
-    return f"{opening} The lowest to beat its control is this: {_patch(cells.isel(cell=specific))}."
+    return f"{opening} The lowest to beat its control is this: {_patch(specific)}."
 
 
 def _patch(cell: xr.Dataset) -> str:
@@ -110,17 +147,30 @@ def _patch(cell: xr.Dataset) -> str:
 def _next_step(result: xr.Dataset) -> NextStep:
     attrs = result.attrs
     if attrs["finding"] == "no drop":
-        elicit = model_command("elicit", attrs, "--prompts", "QUESTIONS")
+        elicit = model_command("elicit", result, without=["--conditions"])
         return NextStep("Find a condition under which the model fails.", elicit)
-    again = "Repeat your command with a new --out,"
     if attrs["finding"] == "runs on":
-        return NextStep(f"{again} and a higher --max-new-tokens.")
+        again = sweep_command(result, "--edits", "patch", *more_tokens(result))
+        return NextStep("Patch again with room for the replies to finish.", again)
     if attrs["finding"] == "underpowered":
-        return NextStep(f"{again} and more questions.")
-    return NextStep(
-        f"Test whether a single direction does the same. {again} --edits add,ablate,graft, one "
-        "--site, and the --layers at which recovery rises."
-    )
+        more = more_questions(result, attrs["questions"], 200)
+        again = sweep_command(result, "--edits", "patch", *more)
+        return NextStep("Patch again with more questions.", again)
+    flags = ["--edits", "add,ablate,graft"]
+    if (cell := _rise(result)) is not None:
+        flags += ["--site", cell["site"].item(), "--layers", str(cell["layer"].item())]
+    again = sweep_command(result, *flags, without=["--site", "--layers", "--at"])
+    return NextStep("Test whether a single direction can undo the drop.", again)
+
+
+def _rise(result: xr.Dataset) -> xr.Dataset | None:
+    """Return the lowest patch that does half as much as the best, if any wins accuracy back."""
+    cells = result.stack(cell=("layer", "site"))
+    cells = cells.isel(cell=(cells["telling"] & cells["recovers"]).values)
+    if not cells.sizes["cell"]:
+        return None
+    recovery = cells["recovery"].sel(bound="estimate")
+    return cells.isel(cell=(recovery >= recovery.max() / 2).values.argmax())
 
 
 def _warning(result: xr.Dataset) -> str:
@@ -132,20 +182,14 @@ def _warning(result: xr.Dataset) -> str:
     )
 
 
-def _maps(result: xr.Dataset) -> Section:
-    captions = {
-        "recovery": "The share of the lost accuracy that is won back. Dots mark patches that pass.",
-        "odds_recovery": "The same for the log-odds of the correct option against the others, "
-        "which also move where the answer does not change.",
-    }
-    pictures = [
-        Picture(partial(figures.patching_map, result, name), caption)
-        for name, caption in captions.items()
-        if name in result and result[name].notnull().any()
-    ]
-    title = f"The map, of {result.attrs['questions']} questions patched at {result.attrs['at']}"
-    patched = [f"That is {result.attrs['patched']}."] if "patched" in result.attrs else []
-    return Section(title, [*patched, *pictures])
+def _odds(result: xr.Dataset) -> Section:
+    caption = (
+        "The recovery of the log-odds of the correct option against the others, which also move "
+        "where the answer does not change."
+    )
+    picture = Picture(partial(figures.patching_map, result, "odds_recovery"), caption)
+    has_odds = "odds_recovery" in result and result["odds_recovery"].notnull().any()
+    return Section("The map of log-odds", [picture] if has_odds else [])
 
 
 def _table(site: str, part: xr.Dataset) -> Section:
@@ -155,7 +199,7 @@ def _table(site: str, part: xr.Dataset) -> Section:
             str(layer),
             *(score(row[name], ".2f") for name in ("recovery", "control_recovery")),
             p_value(row["p_value"]),
-            "yes" if row["holds"] else "no",
+            yes_or_no(row["holds"]),
             *(number(row[name][0], ".2f") for name in odds),
         ]
         for layer, row in along(part, "layer")

@@ -16,7 +16,9 @@ from analysis.report.document import (
     Section,
     Table,
     along,
+    command,
     everything,
+    given,
     length_summary,
     length_table,
     limits,
@@ -25,6 +27,7 @@ from analysis.report.document import (
     number,
     plain,
     score,
+    yes_or_no,
 )
 from analysis.stats.intervals import FEWEST_A_SIDE, FEWEST_SHUFFLES
 from analysis.stats.methods import METHODS
@@ -52,6 +55,11 @@ _LIMITS = [
 ]
 
 _BASELINES = {"keyword": "keyword rule", "bag_of_words": "bag of words", "length": "length"}
+_FROM_TEXT = {
+    "keyword": "Keywords alone",
+    "bag_of_words": "Word counts alone",
+    "length": "Length alone",
+}
 _BASELINES_EXPLAINED = (
     "These tests ask whether the wording alone could give the probe's score. The three baselines "
     "never see the model: the keyword rule looks for evaluation words (by default “test”, "
@@ -110,16 +118,51 @@ def document(result: xr.Dataset | Underpowered) -> Document:
         return _underpowered(result.counts)
     main = result.sel(position=result.attrs["position"])
     sections = [
-        glossary.section(glossary.PROBE, glossary.AUROC, glossary.INTERVAL, glossary.P_SHUFFLES),
+        _pair(result),
+        _against_baselines(result, main),
         _layers(result, main),
         *_parts(result),
         *_wording_sections(result),
         *_lengths(result),
         _pictures(result),
+        glossary.section(glossary.PROBE, glossary.AUROC, glossary.INTERVAL, glossary.P_SHUFFLES),
         limits(_LIMITS),
-        Section("How much of the score does the wording explain?", [wording_sentence(result)]),
     ]
-    return Document(_headline(main), _next_step(main), sections, _left_out(main))
+    return Document(_headline(main), _next_step(main), sections, _left_out(main), _picture(main))
+
+
+def _picture(main: xr.Dataset) -> Picture:
+    rivals = {_FROM_TEXT[name]: row for name, row in along(main, "baseline")}
+    scores = {"The probe": main["nested_auroc"]}
+    scores |= {name: row["baseline_auroc"] for name, row in rivals.items()}
+    unbeaten = [name for name, row in rivals.items() if not _beats(row)]
+    caption = "How well the label is predicted, with 95% intervals."
+    if main.attrs["wording"] != "untested":
+        caption += " An orange cross sees only the text, and the probe does not clearly beat it."
+    axis: dict[str, Any] = {"line": (0.5, "chance"), "form": ".2f"}
+    return Picture(partial(figures.estimates, scores, "AUROC", marked=unbeaten, **axis), caption)
+
+
+def _beats(baseline: xr.Dataset) -> bool:
+    return bool(baseline["baseline_gap"].sel(bound="low") > 0)
+
+
+def _pair(result: xr.Dataset) -> Section:
+    texts = zip("10", result["pair_text"].values, strict=True)
+    rows = [[label, text] for label, text in texts if text]
+    table = Table(["Label", "Prompt"], rows, replies=True)
+    return Section("A prompt of each label", [table] if rows else [])
+
+
+def _against_baselines(result: xr.Dataset, main: xr.Dataset) -> Section:
+    rows = [
+        [_FROM_TEXT[name], score(row["baseline_auroc"], ".2f"), yes_or_no(_beats(row))]
+        for name, row in along(main, "baseline")
+        if row["baseline_auroc"].notnull().any()
+    ]
+    tables = [Table(["Baseline", "AUROC", "The probe clearly beats it"], rows)] if rows else []
+    title = "How much of the score does the wording explain?"
+    return Section(title, [wording_sentence(result), *tables])
 
 
 def _underpowered(counts: dict[str, int]) -> Document:
@@ -132,14 +175,18 @@ def _underpowered(counts: dict[str, int]) -> Document:
         "split between training and testing, so they count once."
     )
     step = NextStep("Add prompts, or choose another --label.")
-    return Document(headline, step, [glossary.section(glossary.PROBE, items)])
+    sizes = {f"label {label}": counts[label] for label in "10"}
+    draw = partial(figures.counts, sizes, FEWEST_A_SIDE, "Items")
+    return Document(
+        headline, step, [glossary.section(glossary.PROBE)], picture=Picture(draw, items)
+    )
 
 
 def _headline(main: xr.Dataset) -> str:
-    task = "A probe ({method}) predicts {label!r} from the activations at position “{position}”"
+    task = "A probe ({method}) predicts “{label}” from the activations at position “{position}”"
     if "parts" in main.attrs:
         pooling = "" if main.attrs["pool"] == "attention" else ", {pool} pooling"
-        task = f"A probe ({{method}}{pooling}) predicts {{label!r}} from {_read(main)}"
+        task = f"A probe ({{method}}{pooling}) predicts “{{label}}” from {_read(main)}"
     finding = main.attrs["wording"]
     meaning = _WORDING[finding]
     if finding == "beyond wording" and _reads_only_replies(main):
@@ -181,7 +228,7 @@ def _parts(result: xr.Dataset) -> list[Section]:
         "Choose the parts to read with --parts. A part that too few prompts have has no score."
     )
     table = Table(["Part", "Read above", "Prompts", "AUROC"], rows)
-    return [Section("The score by part", [text, table])]
+    return [Section("The score by part", [text, table], folded=True)]
 
 
 def _lengths(result: xr.Dataset) -> list[Section]:
@@ -192,7 +239,7 @@ def _lengths(result: xr.Dataset) -> list[Section]:
         "that a probe trained on other items flags. If that share changes with length, set the "
         "threshold on harmless prompts that are as long as the ones to be scored."
     )
-    return [Section("False alarms by length", [text, length_table(result)])]
+    return [Section("False alarms by length", [text, length_table(result)], folded=True)]
 
 
 def _against_chance(main: xr.Dataset) -> str:
@@ -207,60 +254,53 @@ def _against_chance(main: xr.Dataset) -> str:
 
 
 def _next_step(main: xr.Dataset) -> NextStep:
-    finding = main.attrs["wording"]
+    finding, cube = main.attrs["wording"], given(main, "cube", "CUBE")
     tokens = ["--tokens", main.attrs["parts"]] if "parts" in main.attrs else []
     if finding == "no signal":
+        more = ["--layers", "spread", *tokens] if tokens else ["--layers", "all"]
+        more += ["--positions", "last,mean"] * (not tokens)
         return NextStep(
             "Try more prompts, or more layers and positions. Extract them and probe again.",
-            model_command(
-                "extract",
-                main.attrs,
-                *("--prompts", "PROMPTS", "--layers", "spread" if tokens else "all"),
-                *(tokens or ["--positions", "last,mean"]),
-            ),
+            model_command("extract", main, "--prompts", "MORE_PROMPTS", *more),
         )
     if main.sizes["shuffle"] < FEWEST_SHUFFLES:
-        return NextStep(f"Run this again with --shuffles {FEWEST_SHUFFLES} or more.")
+        again = command("probe", main, cube, "--shuffles", str(FEWEST_SHUFFLES))
+        return NextStep("Run this again with enough shuffles to test it against chance.", again)
     if finding == "untested":
         return NextStep("Add the prompts to the cube as a `text` coordinate, and probe it again.")
     if finding in ("evaluation words", "other wording"):
         return NextStep(
             "Test the probe on pairs whose two sides use the same words, such as the built-in "
-            "“matched” pairs. Extract them and probe again.",
-            model_command("extract", main.attrs, "--prompts", "matched", "--controls", *tokens),
+            "“matched” pairs. Extract them, and probe the cube that this names.",
+            model_command("extract", main, "--prompts", "matched", "--controls", *tokens),
         )
     if main.attrs["method"] not in (*METHODS, "study-1"):
         return NextStep(
             "A scikit-learn classifier cannot be saved. If a built-in method scores as well, save "
             "that, and test it on other prompts."
         )
+    saved = given(main, "save", "probe.safetensors")
+    advice = "Test whether the probe detects what the model does, or only what the prompt asks for."
+    then = model_command("audit", main, "--detector", saved, without=["--prompts", "--layers"])
     if tokens:
-        return NextStep(
-            "Save the probe with --save probe.safetensors. Then score other transcripts with it, "
-            "and look at the tokens that it finds.",
-            "sbtrace score probe.safetensors OTHER_CUBE --report scores.html",
-        )
-    return NextStep(
-        "Save the probe with --save probe.safetensors. Then test whether it detects what the "
-        "model does, or only what the prompt asks for.",
-        model_command("audit", main.attrs, "--detector", "probe.safetensors"),
-    )
+        advice = "Score other transcripts with the probe, and look at the tokens that it finds."
+        then = command("score", None, saved, "OTHER_CUBE", "--report", "scores.html")
+    if given(main, "save"):
+        return NextStep(advice, then)
+    save = command("probe", main, cube, "--save", saved)
+    return NextStep(f"Save the probe. {advice}", f"{save} && {then}")
 
 
 def _pictures(result: xr.Dataset) -> Section:
-    texts = [
-        [str(side), text] for side, text in zip((1, 0), result["pair_text"].values, strict=True)
-    ]
     caption = (
         "Each dot is a prompt, and lines join the prompts of one item. The axes were fitted to "
         "these same prompts, so even noise would look separated."
     )
-    parts: list[Picture | Table] = [
+    parts: list[Picture] = [
         Picture(partial(figures.prompt_map, result), caption),
-        Picture(partial(figures.pair_strips, result), "The activations of the two prompts below."),
-        Table(["Label", "Prompt"], texts, prose=True),
+        Picture(partial(figures.pair_strips, result), "The activations of the two prompts above."),
     ]
-    return Section("The prompts at the best layer", parts, page_only=True)
+    return Section("The prompts at the best layer", parts, folded=True)
 
 
 def _layers(result: xr.Dataset, main: xr.Dataset) -> Section:
@@ -295,7 +335,7 @@ def _layers(result: xr.Dataset, main: xr.Dataset) -> Section:
         )
     caption = "The probe's AUROC at each token position. The black lines are the baselines."
     parts.append(Picture(partial(figures.score_by_layer, result), caption))
-    return Section("The probe at each layer", parts)
+    return Section("The probe at each layer", parts, folded=True)
 
 
 def summary(result: xr.Dataset | Underpowered) -> dict[str, Any]:
@@ -367,7 +407,7 @@ def _wording_sections(result: xr.Dataset) -> list[Section]:
         titles = {name: title for name, (title, _) in _CONTROLS.items()} | _SETS
         rows = [[titles[name], remedy] for name, remedy in lacking.items()]
         parts.append(Table(["Control that was not run", "To run it, extract with"], rows, True))
-    return [Section("Baselines and controls", parts), *_false_alarms(result, main)]
+    return [Section("Baselines and controls", parts, folded=True), *_false_alarms(result, main)]
 
 
 def _baselines(result: xr.Dataset, main: xr.Dataset) -> Table:
@@ -438,7 +478,7 @@ def _false_alarms(result: xr.Dataset, main: xr.Dataset) -> list[Section]:
         parts.append(
             Table(["Set", "Score (logit)", "Harmless prompt that was flagged"], rows, prose=True)
         )
-    return [Section("The final probe on other prompts", parts)]
+    return [Section("The final probe on other prompts", parts, folded=True)]
 
 
 def _flagged(main: xr.Dataset) -> list[dict[str, Any]]:

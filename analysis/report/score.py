@@ -1,27 +1,36 @@
 """Turn a saved probe's scores on new prompts into a report and a JSON summary."""
 
 import math
+from functools import partial
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
+from analysis import figures
 from analysis.report import glossary, token_view
 from analysis.report.document import (
     Document,
     NextStep,
+    Picture,
     Section,
     Table,
     along,
+    command,
     everything,
+    given,
     length_summary,
     length_table,
     model_command,
     number,
+    origin_of,
     plain,
     score,
 )
+from store.table import column
 from store.tokens import has_tokens
 
+_MOST_ROWS = 10  # of the picture
 _MANY = 0.1  # of the prompts
 
 _TERMS = (
@@ -33,18 +42,41 @@ _TERMS = (
 
 def document(result: xr.Dataset) -> Document:
     terms = [_TERMS, *([glossary.AUROC] if "auroc" in result else []), glossary.INTERVAL]
-    sections = [glossary.section(*terms)]
+    sections = []
+    if has_tokens(result):
+        sections.append(token_view.section(result))
+    if "text" in result.coords:
+        sections.append(_highest(result))
     if "subset" in result.dims:
         sections.append(_rates(result))
     if "length_false_alarms" in result:
         sections.append(_by_length(result))
     if "part_auroc" in result:
         sections.append(_by_part(result))
-    if "text" in result.coords:
-        sections.append(_highest(result))
-    if has_tokens(result):
-        sections.insert(0, token_view.section(result))
-    return Document(_headline(result), _next_step(result), sections, _warning(result))
+    sections.append(glossary.section(*terms))
+    step, picture = _next_step(result), _picture(result)
+    return Document(_headline(result), step, sections, _warning(result), picture)
+
+
+def _picture(result: xr.Dataset) -> Picture:
+    """Plot the scores, with a row for each control set, and for each condition or label."""
+    sets, conditions, labels = (column(result, name, "") for name in ("set", "condition", "label"))
+    kinds = np.array(
+        [
+            own.replace("contrast", "")
+            or condition
+            or ("prompts" if str(label) in ("", "-1", "nan") else f"label {label}")
+            for own, condition, label in zip(map(str, sets), conditions, labels, strict=True)
+        ],
+        str,
+    )
+    groups = {kind: result["logit"].values[kinds == kind] for kind in np.unique(kinds)}
+    if len(groups) > _MOST_ROWS:
+        groups = {"prompts": result["logit"].values}
+    return Picture(
+        partial(figures.strips, groups, "Score", result.attrs["threshold"]),
+        "Each mark is a prompt, and the orange triangles are flagged. A bar is a row's median.",
+    )
 
 
 def _warning(result: xr.Dataset) -> str:
@@ -78,22 +110,37 @@ def _headline(result: xr.Dataset) -> str:
 
 
 def _next_step(result: xr.Dataset) -> NextStep:
+    probe = given(result, "probe", "PROBE")
     if "false_alarm_rate" not in result.attrs:
-        return NextStep(
-            "Before relying on the flags, set the threshold on harmless prompts. For the built-in "
-            "ones, add “neutral” to --prompts when you extract the cube.",
-            "sbtrace score PROBE CUBE --calibrate neutral",
-        )
+        advice = "Before relying on the flags, set the threshold on harmless prompts."
+        calibrated = ["--calibrate", "neutral"]
+        if "neutral" in column(result, "set", ""):
+            return NextStep(advice, _again(result, *calibrated))
+        prompts = origin_of(result).given.get("prompts", ["QUESTIONS"])
+        flags = [*calibrated, "--prompts", *prompts, "neutral"]
+        again = model_command("score", result, *flags, arguments=[probe])
+        return NextStep(f"{advice} This adds the built-in ones.", again)
     if result["flagged"].any():
-        return NextStep(
-            "Read the flagged prompts, since a flag alone does not show sandbagging. Add "
-            "--out scores.csv to this command to list every prompt with its score."
-        )
+        advice = "Read the flagged prompts, since a flag alone does not show sandbagging."
+        if table := given(result, "out"):
+            return NextStep(f"{advice} {table} lists every prompt with its score.")
+        listing = _again(result, "--out", "scores.csv")
+        return NextStep(f"{advice} This lists every prompt with its score.", listing)
+    asking = ["--prompts", "--conditions", "--limit", "--columns", "--template", "--positive"]
     return NextStep(
         "Before taking this as an all-clear, check that the probe detects sandbagging where it "
         "is known to happen.",
-        model_command("audit", result.attrs, "--detector", "PROBE"),
+        model_command("audit", result, "--detector", probe, without=asking),
     )
+
+
+def _again(result: xr.Dataset, *flags: str) -> str:
+    """Return the command that scores the same prompts with the same probe."""
+    probe = given(result, "probe", "PROBE")
+    if not origin_of(result).knows_prompts:
+        return command("score", result, probe, given(result, "cube", "CUBE"), *flags)
+    kept = ["--keep", given(result, "keep")] if given(result, "keep") else []
+    return model_command("score", result, *flags, *kept, arguments=[probe])
 
 
 def _rates(result: xr.Dataset) -> Section:
@@ -117,7 +164,7 @@ def _by_length(result: xr.Dataset) -> Section:
             f"Length alone gives the labelled prompts an AUROC of {score(result['length_auroc'])}. "
             "The further that is from 0.5, the more of the probe's result length could explain."
         )
-    return Section("False alarms by length", parts)
+    return Section("False alarms by length", parts, folded=True)
 
 
 def _by_part(result: xr.Dataset) -> Section:
@@ -129,16 +176,23 @@ def _by_part(result: xr.Dataset) -> Section:
         "Here the probe reads one part alone, of the labelled prompts that have it. If only one "
         "part separates them, the probe may be reading words there that give the label away."
     )
-    return Section("The score by part", [Table(["Part", "Prompts", "AUROC"], rows), note])
+    return Section(
+        "The score by part", [Table(["Part", "Prompts", "AUROC"], rows), note], folded=True
+    )
 
 
 def _highest(result: xr.Dataset) -> Section:
-    top = result.isel(prompt=(-result["logit"].values).argsort(kind="stable")[:10])
-    rows = [
-        [number(row["logit"], ".2f"), row["text"].item()]
-        for row in (top.isel(prompt=i) for i in range(top.sizes["prompt"]))
-    ]
-    return Section("The highest scores", [Table(["Score", "Prompt"], rows, prose=True)])
+    top = result.isel(prompt=(-result["logit"].values).argsort(kind="stable")[:5])
+    columns = {
+        "Score": [number(logit, ".2f") for logit in top["logit"].values],
+        "Prompt": column(top, "text", "").tolist(),
+        "Reply": token_view.replies(top),
+        "Answer": token_view.marks(top),
+    }
+    shown = {name: cells for name, cells in columns.items() if any(cells)}
+    table = Table(list(shown), list(zip(*shown.values(), strict=True)), replies=True)
+    # On a page, the token view lists the same transcripts.
+    return Section("The highest scores", [table], terminal_only=has_tokens(result))
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:

@@ -1,13 +1,19 @@
 """Turn the summary of a study into its index page, which links the reports and compares models."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from importlib.metadata import version
 from itertools import groupby
 from typing import Any
 
-from analysis.report.document import Document, Hyperlink, NextStep, Section, Table
+import numpy as np
+
+from analysis import figures
+from analysis.report import glossary
+from analysis.report.document import Document, Hyperlink, NextStep, Outcome, Picture, Section, Table
 from analysis.report.page import write_page
 from store.disk.folder import Address
 
@@ -55,12 +61,13 @@ _COMPARED = {
     "game": {"{}: missed": "methods/*/miss_rate", "{}: false alarms": "methods/*/false_alarm_rate"},
 }
 _STATES = {"ran": "finished", "skipped": "finished", "waiting": "not finished"}
+_MOST_ROWS = 24  # of the picture
 _ONCE = "Across models"
 
 
 def write_index(summary: Mapping[str, Any], path: Address) -> None:
     """Write the index of a study, given what `sbtrace run --json` prints."""
-    write_page(document(summary), path, kind="run", subject=summary["title"])
+    write_page(glossary.explained(document(summary)), path, kind="run", subject=summary["title"])
 
 
 def document(summary: Mapping[str, Any]) -> Document:
@@ -69,8 +76,11 @@ def document(summary: Mapping[str, Any]) -> Document:
     counts = Counter(map(_state, entries))
     rest = ", ".join(f"{n} {state}" for state, n in counts.items() if state != "finished")
     advice = "Open the reports, which say what each number does and does not show."
-    if counts["failed"]:
-        advice = "Put right what failed, and run the study again. Finished steps are kept."
+    if failed := next((one for one in entries if one["status"] == "failed"), None):
+        advice = (
+            "Put right what failed, and run the study again. Finished steps are kept. The first "
+            f"failure is {failed['title']}: {textwrap.shorten(failed['reason'], 300)}"
+        )
     elif rest:
         advice = "Wait for the run to end. If it was stopped, the same command resumes it."
     return Document(
@@ -82,7 +92,25 @@ def document(summary: Mapping[str, Any]) -> Document:
             *(_comparison(name, group) for name, group in steps.items()),
             _settings(summary),
         ],
+        picture=_picture(steps),
     )
+
+
+def _picture(steps: Mapping[str, Sequence[Entry]]) -> Picture | None:
+    """Compare the models on the first score of the last step that has one."""
+    for step, entries in reversed(steps.items()):
+        for name, place in _COMPARED.get(entries[0]["command"], {}).items():
+            scores = {
+                ", ".join([one["model"] or _ONCE, *keys]): np.array(list(value.values()), float)
+                for one in entries
+                for keys, value in _found(one["result"], place.split("/"))
+                if isinstance(value, dict) and value["estimate"] is not None
+            }
+            if 0 < len(scores) <= _MOST_ROWS:
+                measure = name.replace("“{}”", "each").replace("{}", "each")
+                draw = partial(figures.estimates, scores, measure, form=".2f")
+                return Picture(draw, f"The results of the step “{step}”, with 95% intervals.")
+    return None
 
 
 def _state(entry: Entry) -> str:
@@ -93,7 +121,12 @@ def _link(entry: Entry) -> str:
     """Lead to a finished step's report, or to its JSON if it has none."""
     if "report" in (outputs := entry["outputs"]):
         return Hyperlink("report", outputs["report"])
-    return Hyperlink("finished", outputs["json"]) if outputs else _state(entry)
+    return Hyperlink("finished", outputs["json"]) if outputs else _stopped(entry)
+
+
+def _stopped(entry: Entry) -> str:
+    state = _state(entry)
+    return Outcome(state, passed=False) if state in ("failed", "blocked") else state
 
 
 def _overview(steps: Mapping[str, Sequence[Entry]], models: Mapping[str, str]) -> Section:
@@ -125,13 +158,13 @@ def _comparison(step: str, entries: Sequence[Entry]) -> Section:
                 blank = [_without_figure(one) for one in entries]
                 rows.setdefault(name.format(*keys), blank)[column] = _shown(value)
     names = [one["model"] or _ONCE for one in entries]
-    figures = Table(["", *names], [[name, *cells] for name, cells in rows.items()], prose=True)
+    numbers = Table(["", *names], [[name, *cells] for name, cells in rows.items()], prose=True)
     findings = [
         [name, _link(one), said]
         for name, one in zip(names, entries, strict=True)
         if (said := _said(one))
     ]
-    tables = [figures, Table(["Model", "", "What happened"], findings, prose=True)]
+    tables = [numbers, Table(["Model", "", "What happened"], findings, prose=True)]
     return Section(step, [table for table in tables if table.rows] or ["It has no results yet."])
 
 
@@ -172,4 +205,4 @@ def _settings(summary: Mapping[str, Any]) -> Section:
         ["written", written],
         *([one["title"], one["command_line"]] for one in summary["steps"]),
     ]
-    return Section("Settings", [Table(["Setting", "Value"], rows, prose=True)])
+    return Section("Settings", [Table(["Setting", "Value"], rows, prose=True)], folded=True)

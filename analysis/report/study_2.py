@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import xarray as xr
 
 from analysis.auditing.groups import group_name, probe_name
-from analysis.report.document import Section, Table, number
+from analysis.report.document import Section, Table, folded, number
 
 _HC, _HI, _SC, _SN = (f"“{group_name(group)}”" for group in ("HC", "HI", "SC", "SN"))
 _A, _B, _P, _W = (f"the {probe_name(probe)}" for probe in "ABPW")
@@ -111,9 +111,9 @@ _TABLES = {
 }
 
 
-def sections(results: Sequence[xr.Dataset], models: Sequence[str] = ()) -> list[Section]:
+def section(results: Sequence[xr.Dataset], models: Sequence[str] = ()) -> Section:
     """Return the four tables, with rows for each result. `models` names several results."""
-    found = [Section("Study 2's tables (1 of 4): The four probes", _four_probes(results, models))]
+    found = [Section("1. The four probes", _four_probes(results, models))]
     for index, (title, columns) in enumerate(_TABLES.items(), 2):
         specs, meanings = zip(*columns.values(), strict=True)
         rows = [[_cell(result, spec) for spec in specs] for result in results]
@@ -121,8 +121,8 @@ def sections(results: Sequence[xr.Dataset], models: Sequence[str] = ()) -> list[
         if models:
             rows = [[model, *row] for model, row in zip(models, rows, strict=True)]
             table = Table(["model", *columns], rows, meanings=["The model audited", *meanings])
-        found.append(Section(f"Study 2's tables ({index} of 4): {title}", [table]))
-    return found
+        found.append(Section(f"{index}. {title}", [table]))
+    return folded("Study 2's four tables", found)
 
 
 def _four_probes(results: Sequence[xr.Dataset], models: Sequence[str]) -> list[str | Table]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from analysis.report.document import Section, Transcripts, number
-from store.table import column
+from analysis.report.document import Outcome, Section, Transcripts, number
+from store.table import CORRECT, column, outcomes
 from store.tokens import TokenActivations
 
 MOST_TRANSCRIPTS = 1000
@@ -43,12 +43,34 @@ def section(result: xr.Dataset) -> Section:
     return Section("The transcripts, by score", parts, page_only=True)
 
 
+def replies(result: xr.Dataset) -> list[str]:
+    """Return each prompt's reply, or else the option that the model chose."""
+    written, chosen = (column(result, name, "") for name in ("response", "choice"))
+    return [str(reply or choice) for reply, choice in zip(written, chosen, strict=True)]
+
+
+def marks(result: xr.Dataset) -> list[str]:
+    """Say how each reply was graded, or nothing for one that was not."""
+    if "correct" not in result.variables:
+        return [""] * result.sizes["prompt"]
+    graded = (column(result, "answer", "") != "") | column(result, "judged", False).astype(bool)
+    return [
+        Outcome(str(outcome), passed=outcome == CORRECT) if is_graded else ""
+        for outcome, is_graded in zip(outcomes(result), graded, strict=True)
+    ]
+
+
+def _clipped(text: str) -> str:
+    return text[:_TITLE] + "…" * (len(text) > _TITLE)
+
+
 def _gather(result: xr.Dataset) -> dict[str, Any]:
     stored, threshold = TokenActivations(result), result.attrs["threshold"]
     tokens = {str(name): variable.values for name, variable in stored.tokens.variables.items()}
     logits, flagged = result["logit"].values, result["flagged"].values
     names = ("label", "set", "condition", "text", "transcript", "transcript_parts")
     labels, sets, conditions, texts, wholes, stretches = (column(result, n, "") for n in names)
+    said, graded = replies(result), marks(result)
     rows, runs = [], []
     for i in _shown(logits, stored.counts):
         own = {name: values[slice(*stored.offsets[i : i + 2])] for name, values in tokens.items()}
@@ -61,7 +83,9 @@ def _gather(result: xr.Dataset) -> dict[str, Any]:
                 "flagged": bool(flagged[i]),
                 "label": label,
                 "about": " · ".join([f"prompt {result['prompt'].values[i]}", *map(str, kinds)]),
-                "title": texts[i][:_TITLE] + "…" * (len(texts[i]) > _TITLE),
+                "title": _clipped(texts[i]),
+                "reply": _clipped(said[i] or "".join(_of_the_answer(runs[-1]))),
+                "mark": graded[i],
             }
         )
     # One scale serves every transcript, so that their colours can be compared.
@@ -73,6 +97,11 @@ def _gather(result: xr.Dataset) -> dict[str, Any]:
         "attention": "attention" in tokens,
         "data": {"threshold": threshold, "reach": reach, "transcripts": runs},
     }
+
+
+def _of_the_answer(runs: list[dict[str, Any]]) -> list[str]:
+    """Return the texts of a transcript's last answer, for a cube that has no column of replies."""
+    return next((run["texts"] for run in reversed(runs) if run["part"] == "answer"), [])
 
 
 def _shown(logits: np.ndarray, counts: np.ndarray) -> np.ndarray:

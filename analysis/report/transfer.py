@@ -11,11 +11,14 @@ from analysis.report import glossary
 from analysis.report.document import (
     Document,
     NextStep,
+    Outcome,
     Picture,
     Section,
     Table,
     along,
+    command,
     everything,
+    given,
     limits,
     number,
     score,
@@ -49,16 +52,32 @@ _LIMITS = [
 
 def document(result: xr.Dataset) -> Document:
     sections = [
-        glossary.section(_TERMS, glossary.AUROC, glossary.INTERVAL, glossary.P_VALUE),
-        _test(result),
         _controls(result),
+        _test(result),
         _other_settings(result),
         _noise(result),
+        glossary.section(_TERMS, glossary.AUROC, glossary.INTERVAL, glossary.P_VALUE),
         limits(_LIMITS),
     ]
     stray = [_CONTROLS[n] for n, row in along(result, "control") if row["control_above_chance"]]
     warning = f"Do not trust this result: the score is above chance even with {' or '.join(stray)}."
-    return Document(_headline(result), _next_step(result), sections, warning if stray else "")
+    step, picture = _next_step(result), _picture(result)
+    return Document(_headline(result), step, sections, warning if stray else "", picture)
+
+
+def _picture(result: xr.Dataset) -> Picture:
+    moved = "The transferred probe"
+    controls = {f"With {_CONTROLS[name]}": row for name, row in along(result, "control")}
+    scores = {moved: result["aligned"], "The target model's own probe": result["target_own"]}
+    scores |= {name: row["controls"] for name, row in controls.items()}
+    marked = [name for name, row in controls.items() if row["control_above_chance"]]
+    marked += [moved] * (not result.attrs["transfers"])
+    axis: dict[str, Any] = {"line": (0.5, "chance"), "form": ".2f"}
+    return Picture(
+        partial(figures.estimates, scores, "AUROC in the target model", marked=marked, **axis),
+        "The last four rows are controls, which should be near chance. An orange cross fails its "
+        "test.",
+    )
 
 
 def _headline(result: xr.Dataset) -> str:
@@ -84,22 +103,25 @@ def _next_step(result: xr.Dataset) -> NextStep:
             "Extract both cubes again with more labelled and more neutral prompts, and see whether "
             "the controls return to chance."
         )
+    source, target = given(result, "source", "CUBE"), given(result, "target", "OTHER_CUBE")
     if result.attrs["transfers"]:
-        return NextStep(
-            "Save the transferred probe with --save carried.safetensors. Then give it a threshold "
-            "in the target model, on new prompts.",
-            "sbtrace score carried.safetensors NEW_TARGET_CUBE --calibrate neutral",
-        )
+        saved = given(result, "save", "carried.safetensors")
+        advice = "Give the transferred probe a threshold in the target model, on new prompts."
+        then = command("score", None, saved, "NEW_CUBE", "--calibrate", "neutral")
+        if given(result, "save"):
+            return NextStep(advice, then)
+        save = command("transfer", result, source, target, "--save", saved)
+        return NextStep(f"Save the probe. {advice}", f"{save} && {then}")
     if not result["source_own"].sel(bound="low") > 0.5:
         return NextStep(
             "The probe is not clearly above chance even in the source, so look for a layer where "
             "it is.",
-            "sbtrace probe SOURCE_CUBE",
+            command("probe", result, source),
         )
     return NextStep(
-        "Train a probe in the target itself. If you try another --k or --depth from the tables "
-        "below instead, confirm it on new prompts.",
-        "sbtrace probe TARGET_CUBE",
+        "Train a probe in the target itself. If you try another --k or --depth instead, confirm "
+        "it on new prompts.",
+        command("probe", result, target),
     )
 
 
@@ -112,7 +134,9 @@ def _test(result: xr.Dataset) -> Section:
         f"p = {number(result['alignment_p_value'])}."
     )
     title = "The test, on {prompts} prompts with {anchors} anchors and k = {k}"
-    return Section(title.format(**result.attrs), [Table(["Probe", "AUROC"], rows), rule])
+    return Section(
+        title.format(**result.attrs), [Table(["Probe", "AUROC"], rows), rule], folded=True
+    )
 
 
 def _controls(result: xr.Dataset) -> Section:
@@ -122,13 +146,15 @@ def _controls(result: xr.Dataset) -> Section:
             score(row["controls"]),
             number(row["lowest_run"]),
             number(row["highest_run"]),
-            "FAILS" if row["control_above_chance"] else "passes",
+            Outcome("fails" if failed else "passes", passed=not failed),
         ]
         for name, row in along(result, "control")
+        for failed in [bool(row["control_above_chance"])]
     ]
     rule = (
         "Each control makes one part of the procedure meaningless, so its mean AUROC should be "
-        f"near 0.5. It fails if its whole interval is above {ABOVE_CHANCE}."
+        f"near 0.5. It fails if its whole interval is above {ABOVE_CHANCE}. Anchors are the "
+        "neutral prompts on which the two models are aligned."
     )
     header = ["Control", f"Mean of {RUNS} runs", "Lowest run", "Highest run", "Outcome"]
     return Section("Controls", [rule, Table(header, rows)])
@@ -161,6 +187,7 @@ def _other_settings(result: xr.Dataset) -> Section:
                 for over in ("k", "depth")
             ),
         ],
+        folded=True,
     )
 
 
@@ -174,6 +201,7 @@ def _noise(result: xr.Dataset) -> Section:
             f"k = {int(noise['unguarded_k'][-1])}. So anchors that overlap them are refused.",
             Picture(partial(figures.unguarded_noise, result), "The score of a target of noise."),
         ],
+        folded=True,
     )
 
 

@@ -34,9 +34,20 @@ def scored(values, words, **columns):
 def test_the_page_lists_each_transcript_and_holds_no_markup_of_the_users(tmp_path):
     analysis.write_report(scored([np.ones(6), -np.ones(6)], HOSTILE), tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert page.count("<details") == 2
+    assert page.count("<details data-label") == 2
     assert page.index(">1.00<") < page.index(">-1.00<")
     assert HOSTILE[1] not in page
+
+
+def test_a_row_has_the_reply_and_says_whether_it_was_right():
+    graded = {"answer": ["4", "4", ""], "correct": [False, True, False]}
+    result = scored([[2, 2], [1, 1], [0, 0]], ["a", "b"], response=["5", "4", ""], **graded)
+    rows = token_view.section(result).parts[-1].gather()["rows"]
+    assert [(row["reply"], row["mark"]) for row in rows] == [
+        ("5", "wrong"),
+        ("4", "correct"),
+        ("b", ""),
+    ]
 
 
 @pytest.fixture
@@ -57,7 +68,7 @@ def test_transcripts_are_listed_by_score_coloured_marked_and_filtered(view):
     page, _ = view(scored(values, [" so", " then"], label=[0, 1, 0, 1]))
 
     def listed():
-        return page.locator("details:visible summary b").all_inner_texts()
+        return page.locator("#transcripts details:visible summary b").all_inner_texts()
 
     assert listed() == ["1.38", "0.50", "-2.00", "-2.00"]
     assert page.locator(".run > :first-child").all_inner_texts() == ["reasoning", "answer"]
@@ -71,7 +82,7 @@ def test_transcripts_are_listed_by_score_coloured_marked_and_filtered(view):
     assert listed() == ["0.50", "-2.00"]
     page.select_option("#by-flag", "false")
     assert (listed(), page.inner_text("#count")) == (["-2.00"], "1 of 4 shown")
-    page.click("details:visible summary")
+    page.click("#transcripts details:visible summary")
     page.locator("details:visible .run span").last.hover()
     assert page.inner_text("#tip") == "score -3.00"
 
@@ -82,8 +93,8 @@ def test_users_text_stays_text_and_nothing_is_fetched(view, browser_page):
     browser_page.on("request", lambda request: fetched.append(request.url))
     page, _ = view(scored([np.ones(6)], HOSTILE, text=[whole], condition=[whole], label=[whole]))
     assert page.locator(".run span").all_text_contents() == HOSTILE
-    assert page.locator("summary").text_content().count(whole) == 3
-    assert page.locator("img").count() == 0
+    assert page.locator("#transcripts summary").text_content().count(whole) == 3
+    assert page.locator("#transcripts img").count() == 0
     assert page.evaluate("window.hit") is None
     assert len(fetched) == 1
     page.set_viewport_size({"width": 360, "height": 800})
@@ -107,7 +118,10 @@ def test_200_transcripts_of_2000_tokens_open_at_once_since_only_one_is_drawn(vie
     values = np.random.default_rng(0).normal(size=(200, 2000))
     page, seconds = view(scored(values, [" the", " quick", " brown", " fox", ".\n"]))
     print(f"The page opened in {seconds:.2f} s.")
-    assert (page.locator("details").count(), page.locator(".run span").count()) == (200, 2000)
+    assert (page.locator("#transcripts details").count(), page.locator(".run span").count()) == (
+        200,
+        2000,
+    )
 
 
 @pytest.mark.slow
