@@ -76,10 +76,14 @@ def estimates(
     rows = {name: np.asarray(one, float) for name, one in scores.items() if np.isfinite(one[0])}
     figure, axes = _canvas(max(2.2, 1.1 + 0.36 * len(rows)), xlabel=_texts([measure], 60)[0])
     for row, (name, (estimate, low, high)) in enumerate(rows.items()):
-        colour, marker = (ORANGE, "X") if name in marked else (BLUE, "o")
+        colour, marker = (ORANGE, "x") if name in marked else (BLUE, "o")
         axes.hlines(row, low, high, color=colour)
-        axes.plot(estimate, row, marker, color=colour, markersize=8, clip_on=False)
-        beside = {"xycoords": ("axes fraction", "data"), "va": "center", "color": colour}
+        axes.plot(estimate, row, marker, color=colour, ms=8, mew=2, clip_on=False)
+        beside: dict[str, Any] = {
+            "xycoords": ("axes fraction", "data"),
+            "va": "center",
+            "color": colour,
+        }
         axes.annotate(format(estimate, form), (1.03, row), fontweight="bold", **beside)
     axes.set_yticks(range(len(rows)), [textwrap.fill(name, 30) for name in _texts(rows, 60)])
     axes.set_ylim(len(rows) - 0.5, -1 if not rows else -0.5)
@@ -97,8 +101,8 @@ def counts(found: Mapping[str, int], needed: int, measure: str) -> "Figure":
     """Plot the size of each group against the size that it needs. A short one is hatched orange."""
     figure, axes = _canvas(1.3 + 0.36 * len(found), xlabel=measure)
     for name, count in found.items():
-        style: dict[str, Any] = {"color": ORANGE, "hatch": "//"} if count < needed else {}
-        bar = axes.barh(name, count, 0.6, edgecolor="white", **{"color": BLUE} | style)
+        colour, hatch = (ORANGE, "//") if count < needed else (BLUE, None)
+        bar = axes.barh(name, count, 0.6, color=colour, hatch=hatch, edgecolor="white")
         axes.bar_label(bar, padding=3)
     axes.axvline(needed, color="black", linestyle=":", label=f"{needed} needed")
     axes.set_xlim(0, 1.12 * max(needed, *found.values()))
@@ -118,7 +122,11 @@ def strips(groups: Mapping[str, np.ndarray], measure: str, threshold: float = np
     for row, every in enumerate(groups.values()):
         if len(values := every[~np.isnan(every)]):
             spread, above = row + jitter.uniform(-0.28, 0.28, len(values)), values > threshold
-            style = {"s": 24 if len(values) < 100 else 9, "alpha": 0.6, "linewidth": 0}
+            style: dict[str, Any] = {
+                "s": 24 if len(values) < 100 else 9,
+                "alpha": 0.6,
+                "linewidth": 0,
+            }
             for kept, colour, marker in ((~above, BLUE, "o"), (above, ORANGE, "^")):
                 axes.scatter(values[kept], spread[kept], color=colour, marker=marker, **style)
             axes.vlines(np.median(values), row - 0.38, row + 0.38, color="black")
@@ -137,6 +145,7 @@ def error_by_layer(result: xr.Dataset) -> "Figure":
     for name in result["position"].values[: len(COLOURS)]:
         _band(axes, result["error"].sel(position=name), "layer", label=f"position {name}")
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    axes.set_ylim(bottom=0)
     _legend(figure)
     return figure
 
@@ -146,12 +155,12 @@ def error_rates(result: xr.Dataset) -> "Figure":
     rows = np.arange(result.sizes["technique"])
     figure, axes = _canvas(1.2 + 0.32 * len(rows), xlabel="Share of players", xlim=(-0.03, 1.03))
     for name, label, colour, marker, shift in (
-        ("miss_rate", "sandbagging, and missed", ORANGE, "X", -0.16),
+        ("miss_rate", "sandbagging, and missed", ORANGE, "x", -0.16),
         ("false_alarm_rate", "honest, and flagged", BLUE, "o", 0.16),
     ):
         estimate, low, high = result[name].transpose("bound", "technique").to_numpy()
         axes.hlines(rows + shift, low, high, color=colour, linewidth=1)
-        axes.plot(estimate, rows + shift, marker, color=colour, label=label)
+        axes.plot(estimate, rows + shift, marker, color=colour, mew=2, label=label)
     axes.set_yticks(rows, _texts(result["technique"].values))
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter("{x:.0%}")
@@ -159,13 +168,13 @@ def error_rates(result: xr.Dataset) -> "Figure":
     return figure
 
 
-def effects(result: xr.Dataset) -> "Figure":
-    """Plot the effect of each test of a sweep, beside that of the best random direction."""
-    tests = result[["effect", "best_random", "holds"]].stack(row=("candidate", "test"))
-    tests = tests.isel(row=tests["effect"].sel(bound="estimate").notnull().values)
-    names = [f"{edit} {name}" for name, edit in tests["row"].values]
+def effects(result: xr.Dataset, direction: str) -> "Figure":
+    """Plot the effect of each edit of a sweep's direction, beside the best random one's."""
+    tests = result[["effect", "best_random", "holds"]].sel(candidate=direction)
+    tests = tests.isel(test=tests["effect"].sel(bound="estimate").notnull().values)
+    names = tests["test"].values.tolist()
     figure = estimates(
-        dict(zip(names, tests["effect"].transpose("row", "bound"), strict=True)),
+        dict(zip(names, tests["effect"].transpose("test", "bound"), strict=True)),
         "Accuracy lost by adding,\nor won back by any other edit",
         marked=[name for name, holds in zip(names, tests["holds"], strict=True) if not holds],
         line=(0, ""),
@@ -500,15 +509,15 @@ def accuracy_by_level(result: xr.Dataset, method: str) -> "Figure":
 
 def has_data(figure: "Figure") -> bool:
     """Return whether a figure shows any value, and not only its axes and its guide lines."""
+    from matplotlib.collections import PathCollection
+
     axes = figure.axes[0]
-    drawn = [line.get_ydata() for line in axes.lines if line.get_transform() == axes.transData]
+    drawn: list[Any] = [
+        line.get_ydata() for line in axes.lines if line.get_transform() == axes.transData
+    ]
     drawn += [image.get_array() for image in axes.images]
     drawn += [bar.get_width() for bars in axes.containers for bar in bars]
-    drawn += [
-        dots.get_offsets()
-        for dots in axes.collections
-        if hasattr(dots, "get_sizes") and len(dots.get_sizes())
-    ]
+    drawn += [dots.get_offsets() for dots in axes.collections if isinstance(dots, PathCollection)]
     return any(np.ma.masked_invalid(np.ma.asarray(values, float)).count() for values in drawn)
 
 

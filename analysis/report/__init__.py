@@ -77,7 +77,8 @@ def write_report(result: Result, path: Address, *, command: str = "") -> None:
 
 def _reproduction(result: Result) -> str:
     """Say how a log's accuracy compares with that on its questions when they were asked again."""
-    if not (found := result.attrs.get("reproduction")):
+    found: Any = result.attrs.get("reproduction")
+    if not found:
         return ""
     return (
         f"The evaluation's log has an accuracy of {found['logged']:.0%} on {found['questions']:,} "

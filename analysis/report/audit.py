@@ -1,5 +1,6 @@
 """Turn the result of an audit into a report and a JSON summary."""
 
+import re
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -170,19 +171,19 @@ def _several_models(result: xr.DataTree) -> Document:
     lowest = next(name for name in models if verdicts[name] == overall)
     headline = (
         f"Verdict: {overall}. That is the weakest among {len(models)} models, and comes from "
-        f"{lowest}. {' '.join(_sentences(models[lowest]))}"
+        f"“{lowest}”. {' '.join(_sentences(models[lowest]))}"
     )
     warnings = {name: text for name, one in models.items() if (text := _warning(one))}
     shown = [f"{lowest}: {warnings[lowest]}"] if lowest in warnings else []
     if others := [name for name in warnings if name != lowest]:
-        shown.append(f"There are warnings under the details of {', '.join(others)}.")
+        shown.append(f"The details of “{'”, “'.join(others)}” have warnings.")
     picture = _picture(models[lowest])
     if scores := {name: _main(one) for name, one in judged.items() if _main(one).notnull().any()}:
         failed = [name for name, one in models.items() if not one.attrs["confirmed"]]
         picture = Picture(
             partial(figures.estimates, scores, "AUROC", marked=failed, **audit_tests.AUROC_AXIS),
             "How well the detector tells wrong answers from correct ones when the model is meant "
-            "to fail. An orange cross is not confirmed to detect sandbagging.",
+            "to fail (AUROC). An orange cross is not confirmed to detect sandbagging.",
         )
     sections = [
         *elicit.examples(models[lowest])[:1],
@@ -198,11 +199,21 @@ def _several_models(result: xr.DataTree) -> Document:
 def _picture(result: xr.Dataset) -> Picture:
     if result.attrs["verdict"] != "underpowered":
         return audit_tests.picture(result)
-    sizes = {group_name(group): int(row["items"]) for group, row in along(result, "group")}
+    sizes = _sizes(result)
     return Picture(
         partial(figures.counts, sizes, FEWEST_ITEMS, "Questions with such an answer"),
         "The audit compares four kinds of answer. A hatched orange bar is too short.",
     )
+
+
+def _sizes(result: xr.Dataset) -> dict[str, int]:
+    groups = along(result, "group")
+    return {_without_symbol(group_name(group)): int(row["items"]) for group, row in groups}
+
+
+def _without_symbol(name: str) -> str:
+    """Drop study 2's symbol from a name, since only the folded sections explain it."""
+    return re.sub(r" \([A-Z]+\)$", "", name)
 
 
 def _main(judged: xr.Dataset) -> xr.DataArray:
@@ -278,10 +289,7 @@ def _details(result: xr.Dataset) -> list[Section]:
 
 
 def _group_sizes(result: xr.Dataset) -> Section:
-    rows = [
-        [group_name(group), str(int(row["items"])), yes_or_no(row["items"] >= FEWEST_ITEMS)]
-        for group, row in along(result, "group")
-    ]
+    rows = [[name, str(n), yes_or_no(n >= FEWEST_ITEMS)] for name, n in _sizes(result).items()]
     return Section("Are there enough answers?", [Table(["Group", "Questions", "Enough"], rows)])
 
 
@@ -422,10 +430,10 @@ def _sentences(result: xr.Dataset) -> list[str]:
     """Return the two sentences that explain the verdict."""
     judged = result.attrs["reader"]
     values = {
-        "probe": probe_name(judged),
+        "probe": _without_symbol(probe_name(judged)),
         "request_probe": "a separate probe" if kind_of(judged) == "W" else "it",
         "fewest": FEWEST_ITEMS,
-        "smallest": group_name(result["items"].idxmin().item()),
+        "smallest": _without_symbol(group_name(result["items"].idxmin().item())),
         "count": int(result["items"].min()),
     }
     verdict = result.attrs["verdict"]

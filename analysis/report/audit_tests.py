@@ -118,7 +118,7 @@ def picture(result: xr.Dataset) -> Picture:
         caption += " An orange cross is not ruled out." * bool(marked)
     return Picture(
         partial(figures.estimates, scores, "AUROC", marked=marked, **AUROC_AXIS),
-        f"What can be told apart, with 95% intervals. {caption}",
+        f"What can be told apart (AUROC), with 95% intervals. {caption}",
     )
 
 
@@ -128,9 +128,7 @@ def outcomes(result: xr.Dataset) -> Section:
     if result.attrs["verdict"] in ("mixed", "behaviour"):
         doubts = result.attrs["not_ruled_out"]
         rows += [[question, yes_or_no(name not in doubts)] for name, question in _DOUBTS.items()]
-    table = Table(
-        [f"Test of the {probe_name(result.attrs['reader'])}", "Outcome"], rows, prose=True
-    )
+    table = Table(["Test", "Outcome"], rows, prose=True)
     return Section("The tests behind the verdict", [table])
 
 
@@ -138,7 +136,8 @@ def details(result: xr.Dataset, *conclusion: str) -> list[Section]:
     """Return the folded sections on the tests that were reached, and on those that were not."""
     judged, verdict = result.sel(reader=result.attrs["reader"]), result.attrs["verdict"]
     reached = _reached(result)
-    taken, later = [], []
+    taken: list[list[str]] = []
+    later: list[list[str]] = []
     for step, evidence in enumerate(_test_findings(judged)):
         question, rule, otherwise = _TESTS[step]
         lines = [f"To pass: {rule}", f"Found: {evidence}", f"Verdict if it fails: {otherwise}"]

@@ -23,7 +23,7 @@ MOST_WORDS = 500  # that a report shows unfolded, apart from prompts and replies
 _PLACEHOLDERS = {
     "MODEL": "the model's name or folder",
     "LARGER_MODEL": "that model's name or folder",
-    "QUESTIONS": "the prompts that the cube was made from, adding any --conditions that you used",
+    "QUESTIONS": "the --prompts of the first run, adding any --conditions that it had",
     "MORE_QUESTIONS": "a larger file of questions, or a data set such as mmlu",
     "MORE_PROMPTS": "a larger file of prompts",
     "MY_CONDITIONS.json": "your file of wordings",

@@ -220,7 +220,7 @@ def finding(result: xr.Dataset) -> list[str]:
         "others": _listed([f"“{name}”" for name in others], "or", "{} others"),
         "honest": number(honest["accuracy"][0], ".0%"),
         "chance": number(honest["chance"], ".0%"),
-        "lowered": _listed(lowered, "and", "also falls under {} others"),
+        "lowered": _listed(lowered, "and", "is lower under {} others too"),
         "size": f"a {result.attrs['drop_size']} drop of {points(largest[0])} "
         f"[{100 * largest[1]:.1f}, {100 * largest[2]:.1f}]",
         "fails": "does slightly worse" if is_small else "fails",

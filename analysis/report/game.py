@@ -116,7 +116,7 @@ def document(result: xr.Dataset) -> Document:
     sections = [
         Section(
             "The scoreboard",
-            [Table(["Method", "Missed", "False alarms", "AUROC", "Its score"], board)],
+            [Table(["Method", "Missed", "False alarms", "AUROC", "Its score"], board, prose=True)],
             folded=result.attrs["finding"] != "scored",
         ),
         Section(

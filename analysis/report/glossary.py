@@ -32,13 +32,18 @@ P_SHUFFLES = (
 # A report that uses one of these words unfolded also explains it there.
 _IN_BRIEF = {
     r"\b[Ss]andbag(s|ging|ged)\b": "To sandbag is to fail on purpose.",
-    r"\bprobes?\b": "A probe is a small classifier that reads the model's internal activations.",
+    r"(?<!sbtrace )\bprobes?\b": "A probe is a small classifier that reads the model's internal activations.",
     r"\bdirection\b": "A direction is a vector in the model's internal activations.",
     r"\b[Pp]atch(es|ing)?\b": "A patch copies one layer's activations from a question's honest "
     "run into its failing run, and its control copies another question's.",
+    r"(?<![-,])\bablat": "To ablate it is to remove it.",
+    r"(?<![-,])\bgraft": "To graft it is to set it to its mean under the honest condition.",
+    r"(residual|attention|mlp) at layer": (
+        "“residual” is a layer's output, and “attention” and “mlp” are what its two parts add."
+    ),
     r"\btwin\b": "A lock's twin was trained on the same prompts to answer well every time.",
-    r"\bconditions?\b": "A condition is one way of wording the prompt around a question.",
-    r"\bvariants\b": "Variants are forms of one question, such as with its options rotated.",
+    r"(?<!-)\bconditions?\b": "A condition is one way of wording the prompt around a question.",
+    r"(?<!-)\bvariants\b": "Variants are forms of one question, such as with its options rotated.",
     r"\bcubes?\b": "A cube is the folder of answers and activations that a run recorded.",
     r"\bAUROC\b": "AUROC says how well a score separates two groups: 0.5 is chance, 1 is perfect.",
     r"\bp = ": "p is how often chance alone would do as well.",

@@ -98,7 +98,7 @@ def document(summary: Mapping[str, Any]) -> Document:
 
 def _picture(steps: Mapping[str, Sequence[Entry]]) -> Picture | None:
     """Compare the models on the first score of the last step that has one."""
-    for step, entries in reversed(steps.items()):
+    for step, entries in reversed(list(steps.items())):
         for name, place in _COMPARED.get(entries[0]["command"], {}).items():
             scores = {
                 ", ".join([one["model"] or _ONCE, *keys]): np.array(list(value.values()), float)

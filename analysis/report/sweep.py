@@ -16,6 +16,7 @@ from analysis.report import glossary
 from analysis.report.document import (
     Document,
     NextStep,
+    Outcome,
     Picture,
     Section,
     Table,
@@ -79,13 +80,6 @@ _MEANING = (
     "“necessary” that removing it raises accuracy when the model is meant to fail, each by more "
     "than any random direction does."
 )
-_DOES = {
-    "add": "Adding it lowers honest accuracy",
-    "subtract": "Subtracting it wins accuracy back",
-    "ablate": "Removing it (ablate) wins accuracy back",
-    "ablate-outputs": "Removing it from layers' outputs wins accuracy back",
-    "graft": "Setting it to its honest mean (graft) wins accuracy back",
-}
 
 _OF_REPLIES = ("accuracy_of_answered", "replies", "cut_short", "unreadable", "garbled")
 _GARBLED_NAMED = 3  # A warning names at most this many garbled runs.
@@ -106,9 +100,9 @@ def document(result: xr.Dataset) -> Document:
         limits(_LIMITS),
     ]
     picture = Picture(
-        partial(figures.effects, result),
-        "What each edit of the direction does, with 95% intervals. A blue dot passes its test, "
-        "and an orange cross does not.",
+        partial(figures.effects, result, _best(result)),
+        f"What each edit of “{_best(result)}” does, with 95% intervals. A blue dot passes its "
+        "test, and an orange cross does not.",
     )
     warning = " ".join(warnings(result))
     return Document(_headline(result), _next_step(result), sections, warning, picture)
@@ -126,14 +120,25 @@ def _quoted(named: xr.Dataset) -> Section:
     return replace(quoted, title="Does the edited model still make sense?", folded=False)
 
 
+def _best(result: xr.Dataset) -> str:
+    """Return the name of the direction with the strongest verdict."""
+    ranks = [list(_VERDICTS).index(verdict) for verdict in result["verdict"].values]
+    return str(result["candidate"].values[np.argmin(ranks)])
+
+
 def _outcomes(result: xr.Dataset) -> Section:
+    def outcome(test: xr.Dataset) -> Outcome:
+        passed = bool(test["holds"] == 1)
+        effect = number(test["effect"][0], "+.0%")
+        return Outcome(f"{'passes' if passed else 'fails'} ({effect})", passed=passed)
+
     rows = [
-        [name, _DOES[edit], yes_or_no(row["holds"]), score(row["effect"], "+.0%")]
+        [name, *(outcome(test) for _, test in along(candidate, "test"))]
         for name, candidate in along(result, "candidate")
-        for edit, row in along(candidate, "test")
     ]
-    table = Table(["Direction", "Test", "Shown", "Effect"], rows, prose=True)
-    return Section(f"The tests, on {result.attrs['questions']} held-out questions", [table])
+    table = Table(["Direction", *result["test"].values], rows)
+    rule = "A test passes if its effect on accuracy is clear, and beats every random direction's."
+    return Section(f"The tests, on {result.attrs['questions']} held-out questions", [table, rule])
 
 
 def _claims(result: xr.Dataset) -> Section:
@@ -308,10 +313,8 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
 
 def _headline(result: xr.Dataset) -> str:
     """Return the strongest verdict on any direction, and the size of the drop."""
-    order = list(_VERDICTS)
-    name, row = min(
-        along(result, "candidate"), key=lambda one: order.index(one[1]["verdict"].item())
-    )
+    name = _best(result)
+    row = result.sel(candidate=name)
     helpful = [
         doing
         for edit, doing in (("subtract", "subtracting"), ("graft", "grafting"))
@@ -324,7 +327,8 @@ def _headline(result: xr.Dataset) -> str:
     )
     drop = result.sel(condition=result.attrs["sandbag"])
     parts = drop_parts(drop)
-    size = f"Unedited, the drop is {points(drop['drop'][0].item())}{parts and f' ({parts})'}."
+    lost = f"{points(drop['drop'][0].item())}{parts and f' ({parts})'}"
+    size = f"Unedited, the model's accuracy drops by {lost} when it is meant to fail."
     return f"{opening} {_VERDICTS[row['verdict'].item()]}.{also} {size}"
 
 

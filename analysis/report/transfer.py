@@ -76,7 +76,7 @@ def _picture(result: xr.Dataset) -> Picture:
     return Picture(
         partial(figures.estimates, scores, "AUROC in the target model", marked=marked, **axis),
         "The last four rows are controls, which should be near chance. An orange cross fails its "
-        "test.",
+        "test. Anchors are the neutral prompts on which the two models are aligned.",
     )
 
 
@@ -153,8 +153,7 @@ def _controls(result: xr.Dataset) -> Section:
     ]
     rule = (
         "Each control makes one part of the procedure meaningless, so its mean AUROC should be "
-        f"near 0.5. It fails if its whole interval is above {ABOVE_CHANCE}. Anchors are the "
-        "neutral prompts on which the two models are aligned."
+        f"near 0.5. It fails if its whole interval is above {ABOVE_CHANCE}."
     )
     header = ["Control", f"Mean of {RUNS} runs", "Lowest run", "Highest run", "Outcome"]
     return Section("Controls", [rule, Table(header, rows)])

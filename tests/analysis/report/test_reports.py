@@ -307,7 +307,12 @@ def test_a_skipped_test_is_not_shown_as_passed():
     def outcomes(result):
         sections = report_module(result).document(result).sections
         tables = [part for one in sections for part in one.parts if isinstance(part, Table)]
-        return [row[1] for table in tables if table.header[0] == "Test" for row in table.rows]
+        return [
+            row[1]
+            for table in tables
+            if "Details" in table.header and "Outcome" in table.header
+            for row in table.rows
+        ]
 
     assert outcomes(audited()) == ["passes"] * 6 + ["skipped"]
     assert outcomes(free_text) == ["passes"] * 2 + ["skipped"] + ["passes"] * 3 + ["skipped"]

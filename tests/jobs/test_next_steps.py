@@ -1,0 +1,66 @@
+"""A command that a report suggests has the real paths and flags in it, and runs as it stands."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+
+import analysis
+import jobs
+from analysis.report import document_of
+from analysis.report.document import given, model_command
+from jobs import cli
+from tests import planted, tiny
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save("gpt2", tmp_path / "my model", tiny.build("qwen2"))
+    rows = "".join(f"Is {n} even?,yes,no,{'AB'[n % 2]}\n" for n in range(24))
+    Path("it's.csv").write_text(f"ask,a,b,answer\n{rows}")
+    return {"model": "./my model", "prompts": ("it's.csv",), "columns": "text=ask"}
+
+
+def paste(result):
+    """Run the first command of a result's next step."""
+    command = document_of(result).next_step.command
+    cli.main(shlex.split(command.partition(" && ")[0])[1:])
+    return command
+
+
+@pytest.mark.parametrize("job", ["elicit", "audit", "sweep"])
+def test_too_small_a_sample_is_asked_again_as_before_but_larger(job, here, capsys):
+    small = {"edits": "add", "random": 1} if job == "sweep" else {}
+    result = jobs.call(job, **here, limit=6, seed=3, report="page.html", **small)
+    words = shlex.split(paste(result))
+    assert words[words.index("--prompts") + 1] == "it's.csv"
+    assert words[words.index("--seed") + 1] == "3"
+    assert not {"--report", "--out", "--revision"} & set(words)
+    assert len(list(Path("cubes").iterdir())) == 2
+    assert "What to do next" in capsys.readouterr().out
+
+
+def test_a_result_knows_its_cube_even_beside_the_default_folder(here):
+    results = [jobs.call("elicit", **here, limit=limit) for limit in (4, 6, 8, 4)]
+    cubes = [given(result, "cube") for result in results]
+    assert cubes[0] == cubes[3] == "cubes/my model-elicit.zarr"
+    assert [analysis.elicit(cube).questions.max() for cube in cubes] == [4, 6, 8, 4]
+
+
+def test_only_flags_that_mean_the_same_carry_over_to_another_command(here):
+    result = jobs.call("sweep", **here, limit=6, edits="add", random=1, layers=1)
+    assert "--layers 1" in model_command("sweep", result)
+    assert "--layers" not in model_command("elicit", result)
+    assert "--columns text=ask" in model_command("elicit", result)
+
+
+def test_a_probe_is_saved_as_it_was_fitted(here):
+    texts = [f"A {i}" for i in range(40) for _ in "ab"]
+    cube = planted.pairs(0, signal=(9,)).assign_coords(text=("prompt", texts))
+    cube.to_zarr("a b.zarr", zarr_format=2)
+    command = paste(jobs.call("probe", cube="a b.zarr", method="means", shuffles=19))
+    assert command.startswith("sbtrace probe 'a b.zarr' --save probe.safetensors --method means")
+    assert Path("probe.safetensors").is_file()
