@@ -132,7 +132,7 @@ class NextStep:
     @property
     def to_fill_in(self) -> str:
         """What to put in place of the command's placeholders, if it has any."""
-        found = dict.fromkeys(word.partition("/")[0] for word in self.command.split())
+        found = dict.fromkeys(re.findall(r"(?<= )[A-Z_]+(?:\.json)?(?![\w.])", self.command))
         listed = [f"{word} with {_PLACEHOLDERS[word]}" for word in found if word in _PLACEHOLDERS]
         return f"Replace {'; and '.join(listed)}." if listed else ""
 
@@ -243,9 +243,9 @@ def model_command(
         ("--dtype", dtype): dtype in ("float32", "bfloat16", "float16") and not is_remote,
         ("--quantize", bits): bits in ("nf4", "int8") and not is_remote,
         ("--remote",): is_remote,
+        ("--prompts", "QUESTIONS"): not (origin_of(result).knows_prompts or is_lock),
         ("--raw",): attrs.get("template") == "raw",
         ("--think",): attrs.get("think"),
-        ("--prompts", "QUESTIONS"): not (origin_of(result).knows_prompts or is_lock),
     }
     used = [own for own, applies in known.items() if applies and own[0] not in (*flags, *without)]
     words = [word for own in used for word in own]

@@ -32,10 +32,14 @@ P_SHUFFLES = (
 # A report that uses one of these words unfolded also explains it there.
 _IN_BRIEF = {
     r"\b[Ss]andbag(s|ging|ged)\b": "To sandbag is to fail on purpose.",
-    r"(?<!sbtrace )\bprobes?\b": "A probe is a small classifier that reads the model's internal activations.",
+    r"(?<!sbtrace )\bprobes?\b": (
+        "A probe is a small classifier that reads the model's internal activations."
+    ),
     r"\bdirection\b": "A direction is a vector in the model's internal activations.",
-    r"\b[Pp]atch(es|ing)?\b": "A patch copies one layer's activations from a question's honest "
-    "run into its failing run, and its control copies another question's.",
+    r"\b[Pp]atch(es|ing)?\b": (
+        "A patch copies one layer's activations from a question's honest run into its failing run, "
+        "and its control copies another question's."
+    ),
     r"(?<![-,])\bablat": "To ablate it is to remove it.",
     r"(?<![-,])\bgraft": "To graft it is to set it to its mean under the honest condition.",
     r"(residual|attention|mlp) at layer": (

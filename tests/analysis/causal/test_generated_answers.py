@@ -110,7 +110,7 @@ def test_an_edit_that_only_lets_cut_replies_finish_cures_nothing():
     assert estimate(result.drop_cut_short, condition="sandbag") == pytest.approx(0.5)
     document = report.document(result)
     assert "(0% under “honest”, 50% under “sandbag”)" in document.warning
-    assert "--max-new-tokens" in document.next_step.advice
+    assert "--max-new-tokens" in document.next_step.command
 
 
 def test_a_drop_that_comes_from_cutting_wrong_honest_answers_is_none_to_recover():

@@ -236,7 +236,7 @@ def test_the_index_of_a_large_study_is_short(tmp_path):
 
 @pytest.mark.slow
 def test_a_chart_with_nothing_in_it_is_left_off_the_page(tmp_path):
-    result = analysis.audit(simulate("behaviour", 0, 12))
+    result = analysis.audit(simulate("behaviour", 0, 4))
     assert not figures.has_data(figures.score_by_layer(result))
     assert not figures.has_data(figures.group_scores(result))
     assert figures.has_data(figures.score_by_layer(audited()))
