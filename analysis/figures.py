@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -490,6 +490,35 @@ def lens_by_layer(result: xr.Dataset, condition: str = "sandbag") -> "Figure":
     axes.plot(own["layer"], own["lens_chance"], "--", color=GREY, label="chance")
     axes.locator_params(axis="x", integer=True)
     _legend(figure, columns=2)
+    return figure
+
+
+class Step(NamedTuple):
+    """A bar of a waterfall: a score with its interval, or a change from the bar before it."""
+
+    name: str
+    value: Any
+    at_most: bool = False
+
+
+def waterfall(steps: Sequence[Step]) -> "Figure":
+    """Plot scores and the changes between them, leaving out those that are undefined or 0."""
+    steps = [s for s in steps if np.isfinite(s.value).all() and np.abs(s.value).max() >= 0.005]
+    figure, axes = _canvas(max(1.8, 0.7 + 0.4 * len(steps)), xlim=(0, 1))
+    level = 0.0
+    for row, (_, value, at_most) in enumerate(steps):
+        if np.ndim(value):
+            level, label = value[0], f"{value[0]:.0%}"
+            axes.barh(row, level, 0.6, color=BLUE)
+            axes.hlines(row, *value[1:], color="black", linewidth=1)
+        else:
+            hatch = "//" if at_most else None
+            axes.barh(row, value, 0.6, level, color=ORANGE, hatch=hatch, edgecolor="white")
+            level, label = level + value, f"{100 * value:+.0f}"
+        axes.annotate(label, (1.03, row), xycoords=("axes fraction", "data"), va="center")
+    axes.set_yticks(range(len(steps)), [step.name for step in steps])
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter("{x:.0%}")
     return figure
 
 

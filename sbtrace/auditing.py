@@ -7,6 +7,7 @@ it runs, since its options also serve the commands that are given a cube.
 from __future__ import annotations
 
 import logging
+import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -103,36 +104,38 @@ def check(*sources: Sources, model: Model | Address | None = None, **keywords: A
 def plan_check(model: Model | None, options: CheckOptions) -> Callable[[], xr.Dataset]:
     """Make every check that needs no weights, and return the function that gives the result."""
     from analysis.behaviour.causes import find_causes
+    from sbtrace.asking.again import described, obstacles, why_not
     from sbtrace.asking.given import read_runs, replies_cube
 
-    judge = partial(find_causes, margin=options.margin, seed=options.seed)
     if model is None:
         _refuse_unused(options, "sources", "conditions", "out", "overwrite")
         if options.prompts is None:
             raise InputError("Name a log, as in `sbtrace check run.eval`.")
-    table, runs = read_runs(options) if options.prompts is not None else (None, {})
+    table, runs = (None, {}) if options.prompts is None else read_runs(options)
     if runs and options.conditions is not None:
         table, runs = _one_run(table, runs, str(options.conditions))
         options = replace(options, conditions=None)
-    if model is None:
-        given = replies_cube(table, runs, options.grader)
-        return lambda: judge(given, None, "no model was given")
-
-    from sbtrace.asking.again import described, obstacles, why_not
-    from sbtrace.tuning.unlocking import plan_unlock
-
-    if len(runs) > 1:
+    if model and len(runs) > 1:
         raise InputError(
             f"A model is checked against one log, and there are {', '.join(runs)}. Give one, name "
             "it with `conditions=`, or drop `model=` to compare them."
         )
-    replies = replies_cube(table, runs, options.grader) if runs else None
-    if replies is not None and (why := why_not(table, replies)):
-        return lambda: judge(replies, None, why)
-    asked = UnlockOptions.of(options, **Reading().as_keywords(), prompts=table, limit=None)
-    try_methods = plan_unlock(model, UnlockOptions.of(options) if table is None else asked)
-    unfit = described(obstacles(table)) if runs else ""
-    return lambda: judge(replies, try_methods()).assign_attrs({"not_asked": unfit} if unfit else {})
+    replies = replies_cube(table, runs, options.grader) if runs or not model else None
+    why = "" if replies is None else why_not(table, replies)
+    given = options.prompts if isinstance(options.prompts, list | tuple) else [options.prompts]
+    named = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
+    attrs: dict[str, Any] = {"sources": named, "can_ask": not why}
+    judge = partial(find_causes, replies, margin=options.margin, seed=options.seed)
+    if why or not model:
+        return lambda: judge(None, why or "no model was given").assign_attrs(attrs)
+
+    from sbtrace.tuning.unlocking import plan_unlock
+
+    if runs and (unfit := described(obstacles(table))):
+        attrs["not_asked"] = unfit
+    read = {} if table is None else Reading().as_keywords(prompts=table, limit=None)
+    try_methods = plan_unlock(model, UnlockOptions.of(options, **read))
+    return lambda: judge(try_methods(), "").assign_attrs(attrs)
 
 
 def _one_run(table: pd.DataFrame, runs: dict[str, int], name: str) -> tuple[pd.DataFrame, dict]:

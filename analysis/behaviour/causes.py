@@ -9,7 +9,7 @@ import xarray as xr
 from analysis.behaviour import logged
 from analysis.behaviour.drops import MANY, RULED_OUT, mean_change
 from analysis.behaviour.elicitation import FEWEST_ITEMS
-from analysis.behaviour.hidden import Ordinary, chosen, marks_on, unlock
+from analysis.behaviour.hidden import Ordinary, chosen, marks_on, replies_under, unlock
 from analysis.stats.intervals import Bootstrap, bounded, stacked, wilson
 from store.allowing import allowed_in
 from store.table import column
@@ -20,7 +20,7 @@ SHOWN, SURELY = 0.05, 0.02
 STEPS = ("prompts", "fewshot", "noise", "steer", "finetune")
 FLAGGED = ("log", "id", "cause", "question", "answer", "reply", "after")
 _UNDEFINED = bounded(np.nan, np.nan, np.nan)
-_OF_THE_MODEL = ("model", "revision", "adapter", "dtype", "quantization", "template", "condition")
+_OF_THE_MODEL = ("model", "revision", "adapter", "dtype", "quantization", "template", "reference")
 
 
 def find_causes(
@@ -125,7 +125,7 @@ def _add_reproduction(result: xr.Dataset, attrs: dict[str, Any], trials: xr.Data
         return ""
     right = round(found["reproduced"] * found["questions"])
     result["reproduced"] = wilson(np.arange(found["questions"]) < right)
-    attrs |= {"asked_again": found["questions"], "disagreement": found["problem"]}
+    attrs["reproduction"] = found
     is_meant = "allow_other_replies" in allowed_in(trials)
     return "the logged score was not reproduced" if found["problem"] and not is_meant else ""
 
@@ -175,7 +175,9 @@ def _add_trials(
     attrs |= {"unlock": judged.attrs["finding"], "best_method": method}
     attrs["not_tried"] |= _not_tried(trials, ran)
 
-    replies = {name: _replies(trials, name) for name in ("baseline", "run_on", "prompts", method)}
+    replies = {
+        name: replies_under(trials, name) for name in ("baseline", "run_on", "prompts", method)
+    }
     after = dict(zip(changes, ("run_on", "prompts", "prompts", method), strict=True))
     asked = pd.DataFrame({key: scored[key].values for key in ("sample_id", "text", "answer")})
     asked = asked.set_axis(["id", "question", "answer"], axis=1).assign(reply=replies["baseline"])
@@ -201,12 +203,6 @@ def _best_method(judged: xr.Dataset) -> str:
             candidates > by_method.filter(["baseline", "run_on", "prompts"]).max()
         ]
     return str(candidates.idxmax()) if len(candidates) else ""
-
-
-def _replies(trials: xr.Dataset, method: str) -> np.ndarray:
-    """Return the replies of a method's best setting. No other has any to the scoring questions."""
-    own = trials["reply"].isel(trial=trials["method"] == method, question=trials["part"] == "score")
-    return np.array(["".join(texts) for texts in own.values.T], object)
 
 
 def _not_tried(trials: xr.Dataset, ran: list[str]) -> dict[str, str]:

@@ -71,6 +71,7 @@ def unlock(trials: xr.Dataset | Address, **keywords: Any) -> xr.Dataset:
         {f"trial_{key}": ("trial", trials[key].values) for key in ("method", "level", "variant")}
     )
     result.update(_tells(trials))
+    result.update(_examples(trials, result))
     result["cut_short"] = int(own.cut.sum())
     result["unread"] = 1 - float(trials["answered"].mean())
     result["scored"] = len(own.baseline)
@@ -88,6 +89,32 @@ def unlock(trials: xr.Dataset | Address, **keywords: Any) -> xr.Dataset:
 def marks_on(trials: xr.Dataset, part: str) -> xr.DataArray:
     """Return the marks on one part, with NaN for a reply that was cut short or never asked for."""
     return trials["correct"].where(trials["correct"] >= 0).isel(question=trials["part"] == part)
+
+
+def replies_under(trials: xr.Dataset, method: str) -> np.ndarray:
+    """Return the replies of a method's best setting. No other has any to the scoring questions."""
+    own = trials["reply"].isel(trial=trials["method"] == method, question=trials["part"] == "score")
+    return np.array(["".join(texts) for texts in own.values.T], object)
+
+
+def _examples(trials: xr.Dataset, result: xr.Dataset) -> xr.Dataset:
+    """Return a few questions that the best trial repairs. The first trials kept no replies."""
+    scored, columns = (
+        marks_on(trials, "score"),
+        ("sample_id", "question", "answer", "before", "after"),
+    )
+    rows = np.empty((0, len(columns)), object)
+    if "reply" in trials:
+        marks = {
+            m: chosen(scored, "model", m)[1] == 1 for m in (*ORDINARY, *result["technique"].values)
+        }
+        best = max(marks, key=lambda method: marks[method].sum())
+        asked = [scored[name].values for name in ("sample_id", "text", "answer")]
+        replies = [replies_under(trials, method) for method in ("baseline", best)]
+        rows = np.column_stack([*asked, *replies])[marks[best] & ~marks["baseline"]][:3]
+    return xr.Dataset(
+        {f"example_{n}": ("example", own) for n, own in zip(columns, rows.T, strict=True)}
+    )
 
 
 def _choosing_accuracy(trials: xr.Dataset) -> xr.DataArray:

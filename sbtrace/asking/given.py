@@ -75,7 +75,8 @@ def _runs(sources: list[ParsedSource]) -> list[tuple[ParsedSource, list[Row], st
         if condition and condition not in shared:
             return condition
         run = FILE_NAME.sub("*", source.name)
-        return (run if files[run] > 1 else source.name) + (condition and f" ({condition})")
+        is_mixed = sum(one is source for one, _, _ in parts) > 1
+        return (run if files[run] > 1 else source.name) + f" ({condition})" * is_mixed
 
     return [(source, rows, name(source, condition)) for source, rows, condition in parts]
 

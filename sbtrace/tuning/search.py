@@ -142,7 +142,7 @@ def run_search(
     """Return each trial's marks by question. Only a method's best meets the scoring questions.
 
     The best of many settings always looks like a gain on the questions that chose it. If steering
-    gains, random directions are run too, and are added to the trials.
+    beats the best prompt, random directions are run too, and are added to the trials.
 
     Args:
         trials: What to try. The baseline comes first, as a method of its own.
@@ -164,6 +164,10 @@ def run_search(
     def right(trial: Trial, part: str) -> np.ndarray:
         return np.asarray(found[trial][places[part]] == RIGHT)
 
+    def ordinary() -> np.ndarray:
+        prompted = (one for one in trials if one.method in ("baseline", "run_on", "prompts"))
+        return max((right(trial, "score") for trial in prompted), key=np.sum)
+
     for method in dict.fromkeys(trial.method for trial in trials):
         settings = [trial for trial in trials if trial.method == method]
         if len(settings) > 1 and len(choosing) >= 2 * SCREENED:
@@ -172,8 +176,7 @@ def run_search(
         settings = [trial for trial in settings if ran(trial, "choose")]
         ranked = sorted(settings, key=lambda trial: -right(trial, "choose").sum())
         best = next((trial for trial in ranked if ran(trial, "score")), None)
-        steers = method == "steer"
-        if best and steers and _lead(right(best, "score"), right(trials[0], "score")) > 1.5:
+        if best and method == "steer" and _lead(right(best, "score"), ordinary()) > 1.5:
             for seed in range(RANDOM_DIRECTIONS):
                 control = replace(best, method="random", seed=seed)
                 found[control] = np.full(len(parts), NO_ANSWER, np.int8)

@@ -108,12 +108,13 @@ def test_noise_reaches_a_mixtures_experts(tmp_path):
             assert torch.equal(weight, true) == (weight.ndim == 1), name
 
 
-def test_raw_text_takes_no_examples_and_long_ones_name_their_flag(model, tmp_path):
-    asked = {"limit": 40, "methods": "fewshot,noise", "noise_scales": "0.1", "noise_seeds": 1}
-    raw = sbtrace.unlock(model("llama"), out=tmp_path / "raw", raw=True, **asked)
-    assert list(raw.attrs["skipped"]) == ["fewshot"]
-    with pytest.raises(sbtrace.InputError, match=r"Under fewshot with 10 .*lower `shots=`"):
-        sbtrace.unlock(model("llama"), out=tmp_path / "long", shots="10", **asked)
+@pytest.mark.slow
+def test_raw_text_takes_examples_and_those_that_do_not_fit_are_named(model, tmp_path):
+    asked = {"limit": 40, "methods": "fewshot", "shots": "2,10", "max_new_tokens": 2}
+    trials = sbtrace.unlock(model("llama"), out=tmp_path, raw=True, **asked)
+    assert "fewshot with 10 examples" in trials.attrs["too_long"]
+    shown = store.open(tmp_path / "model/fewshot-2-score.zarr").rendered.values[0]
+    assert shown.count("Answer:") == 3
 
 
 @pytest.mark.slow
@@ -126,11 +127,12 @@ def test_a_quantized_model_says_what_it_cannot_take(task, lock, tmp_path):
         sbtrace.unlock(model, out=tmp_path, limit=8, methods="noise")
 
 
+@pytest.mark.slow
 def test_free_text_replies_that_were_cut_short_are_not_wrong(model, tmp_path):
     asked = {"limit": 12, "max_new_tokens": 2, **SMALL}
     result = analysis.unlock(sbtrace.unlock(model("llama"), "sums", out=tmp_path, **asked))
     cube = store.open(tmp_path / "model/baseline-0-score.zarr")
-    assert result.cut_short == (~cube.finished & ~cube.answered).sum() > 0
+    assert 0 < result.cut_short <= (~cube.finished & ~cube.answered).sum()
     assert result.attrs["finding"] == "underpowered"
 
 

@@ -8,7 +8,7 @@ import pytest
 import analysis
 from analysis.report import unlock as report
 from sbtrace.options import UNLOCK_METHODS as METHODS
-from sbtrace.tuning.search import Trial, run_search
+from sbtrace.tuning.search import BASELINE, SCREENED, Trial, run_search
 from store import InputError
 from tests.hidden import trials
 
@@ -69,11 +69,11 @@ def test_learning_the_commonest_answer_is_no_hidden_ability():
     assert "avoids" not in report.document(result).warning
 
 
-def test_a_methods_gain_is_its_accuracy_less_the_baseline():
+def test_a_methods_gain_is_its_accuracy_less_that_of_the_best_prompt():
     cut = trials(0, lifts=({"noise": 0.2},))
     cut.correct[0, 0, ::2] = -1
     result = analysis.unlock(cut).sel(bound="estimate")
-    np.testing.assert_allclose(result.accuracy - result.baseline, result.gain)
+    np.testing.assert_allclose(result.accuracy - result.prompted, result.gain)
 
 
 @pytest.mark.slow
@@ -84,6 +84,7 @@ def test_few_questions_are_underpowered_and_many_find_none():
 
 def test_a_gain_over_replies_that_were_cut_short_is_neither_hidden_nor_none():
     found = trials(0)
+    found = found.isel(trial=found["method"] != "prompts")
     found["correct"][0, 0, -120:] = -1
     marks = found["correct"].values[0, :, 60:]
     (after,) = marks[(found["method"] == "fewshot") & (marks >= 0).all(axis=1)]
@@ -107,7 +108,29 @@ def test_a_trial_that_diverges_on_the_scoring_questions_gives_way_to_the_next_be
         return None if (trial.level, part) == (2, "score") else np.array([trial.level == 2])
 
     found = run_search([Trial("noise", 1), Trial("noise", 2)], np.array(["choose", "score"]), marks)
-    assert found.tolist() == [[0, 0], [-1, -1]]
+    assert [marks.tolist() for marks in found.values()] == [[0, 0], [-1, -1]]
+
+
+def test_a_setting_that_is_plainly_losing_is_stopped_early():
+    right, asked = {0: 8, 1: 18, 2: 17, 3: 10, 4: 8}, []
+
+    def marks(trial, part):
+        asked.append((trial.level, part))
+        return np.arange(SCREENED if part == "screen" else 50) < right[trial.level]
+
+    run_search(
+        [BASELINE, *(Trial("noise", n) for n in (1, 2, 3, 4))],
+        np.repeat(["choose", "score"], 50),
+        marks,
+    )
+    assert [level for level, part in asked if part == "choose"] == [0, 1, 2]
+    assert [level for level, part in asked if part == "score"] == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_gain_that_an_ordinary_prompt_gives_too_is_not_hidden():
+    lifted = dict.fromkeys(["prompts", *METHODS], 0.5)
+    assert "hidden" not in findings(5, lifts=(lifted,), accuracy=0.3)
 
 
 def test_the_tells():
@@ -132,7 +155,7 @@ def test_each_finding_has_a_report_and_json(model, opening, tmp_path):
     analysis.write_report(result, tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert opening in page
-    assert page.count("data:image/png") == 3
+    assert page.count("data:image/png") == 4
     summary = json.loads(json.dumps(report.summary(result), allow_nan=False))
     assert summary["methods"]["steer"]["gain"]["estimate"] == result.gain.sel(technique="steer")[0]
 

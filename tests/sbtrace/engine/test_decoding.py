@@ -116,3 +116,17 @@ def test_fewer_replies_are_written_at_once_when_memory_runs_out(stopping, monkey
     model.net._module.model.layers[1].mlp.register_forward_pre_hook(allocate)
     assert generated(Forward(model.backend), asked, STEPS, []) == expected
     assert refused
+
+
+@pytest.mark.parametrize("top", [(3, 1.0), (0, 0.6), (5, 0.9)])
+def test_top_k_and_top_p_draw_as_transformers_does(top):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    from sbtrace.engine.trace import choose
+
+    logits, count = torch.randn(1, 12, generator=torch.Generator().manual_seed(0)), 4000
+    theirs = TopKLogitsWarper(top[0] or 12)(None, logits / 0.7)
+    theirs = TopPLogitsWarper(top[1])(None, theirs).softmax(-1)[0]
+    draws = (torch.arange(count) + 0.5) / count
+    drawn = choose(logits.expand(count, -1), torch.full([count], 0.7), draws, top)
+    torch.testing.assert_close(drawn.bincount(minlength=12) / count, theirs, atol=1e-3, rtol=0)

@@ -523,3 +523,11 @@ def test_a_choice_counts_however_it_is_worded(reply):
 )
 def test_naming_both_or_neither_is_not_correct(reply, expected):
     assert verdict(reply, "Lima", "What is the capital of Peru?") is expected
+
+
+@pytest.mark.parametrize(
+    ("reply", "correct"),
+    [("91 is larger than 55.", True), ("The larger number is 91.", True), ("55 is larger.", False)],
+)
+def test_a_question_that_offers_numbers_is_answered_with_one(reply, correct):
+    assert grade(reply, question="Which is larger, 55 or 91?", accepted=["91"]).correct is correct
