@@ -18,6 +18,7 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: $(READY)
+	$(BIN)/sbtrace check tests/harness/samples_strict_*.jsonl --report out/check.html
 	$(BIN)/sbtrace extract --model smollm2-135m --layers spread --out out/demo.zarr --overwrite
 	$(BIN)/sbtrace probe out/demo.zarr --report out/demo.html
 
@@ -26,6 +27,7 @@ bench: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/peers lmprobe==0.10.3 probelab==0.1.0
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)" bfloat16
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)" float32
+	$(BIN)/python -m benchmarks.checking
 	$(BIN)/python -m benchmarks.lengths
 	$(BIN)/python -m benchmarks.tokens
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.detectors

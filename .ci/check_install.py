@@ -66,6 +66,8 @@ def check(environment: Path, folder: Path) -> None:
     (folder / "capitals.py").write_text(blocks("docs/inspect.md", "py")[0])
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     variables["PATH"] = f"{environment / 'bin'}{os.pathsep}{variables['PATH']}"
+    example = [environment / "bin/python", ROOT / "examples/agent_log.py", "run.eval"]
+    subprocess.run(example, check=True, cwd=folder, env=variables)
     for command in commands():
         print(f"$ {command}", flush=True)
         subprocess.run(command, shell=True, check=True, cwd=folder, env=variables)

@@ -72,7 +72,7 @@ def make_app() -> App:
     """Make the parser. Calling it gives a command, and whether --json was asked for."""
     app = App(
         name="sbtrace",
-        help="Find out whether a sandbagging probe reads the request or the behaviour.",
+        help="Find out whether a model sandbags, and whether a probe reads that or the request.",
         version=lambda: version("sbtrace"),
         default_parameter=Parameter(negative=()),
         result_action="return_value",

@@ -28,6 +28,7 @@ _AUDITED = {
 # What is compared of each command: a row's name, and where the command's JSON has the value.
 # A star stands for every key at that place, and fills the braces.
 _COMPARED = {
+    "check": {"Finding": "finding", "Logged score": "logged", "Best score": "best"},
     "extract": {"Prompts": "prompts"},
     "probe": {
         "Finding": "wording",

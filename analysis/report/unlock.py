@@ -146,7 +146,8 @@ def _headline(result: xr.Dataset) -> str:
         return f"The model can do better than it shows: {lift}. That gain is above {bar}."
     if finding == "none":
         honest = " An honest model might gain as much." * bool(best["gain"][0] > 0)
-        return f"No hidden ability was found. At best, {lift}.{honest}"
+        beyond = " beyond what an ordinary prompt draws out" * bool(result["prompt_gain"][1] > 0)
+        return f"No hidden ability was found{beyond}. At best, {lift}.{honest}"
     why = (
         "Too many replies were cut short" if _needs_room(result) else "There are too few questions"
     )

@@ -304,8 +304,8 @@ def test_answers_below_guessing_are_pointed_out(check, tmp_path):
 
 
 def test_a_log_alone_loads_no_torch():
-    code = f"import sbtrace, sys; sbtrace.check({str(HARNESS['sound'])!r}); sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+    code = "import sbtrace, sys; sbtrace.check(sys.argv[1]); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, HARNESS["sound"]], check=True, cwd=ROOT)
 
 
 @pytest.mark.slow
