@@ -226,13 +226,13 @@ def _verdicts(of: str, judged: dict[str, xr.Dataset]) -> Section:
         [
             name,
             Outcome(_named(one["verdict"].item(), passed), passed=passed),
-            _IN_SHORT[one["verdict"].item()] if not passed else "It passes every test.",
             score(_main(one), ".2f"),
+            _IN_SHORT[one["verdict"].item()] if not passed else "It passes every test.",
         ]
         for name, one in judged.items()
         for passed in [bool(one["confirmed"])]
     ]
-    table = Table([of, "Verdict", "Meaning", "AUROC on sandbagging"], rows, prose=True)
+    table = Table([of, "Verdict", "AUROC", "Meaning"], rows, prose=True)
     return Section(f"The verdict on each {of.lower()}", [table])
 
 

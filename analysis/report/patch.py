@@ -81,8 +81,8 @@ def _best(result: xr.Dataset) -> Section:
     rows = [
         [
             f"{cell['site'].item()} at layer {cell['layer'].item()}",
-            *(score(cell[name], ".0%") for name in ("recovery", "control_recovery")),
             yes_or_no(cell["holds"]),
+            *(score(cell[name], ".0%") for name in ("recovery", "control_recovery")),
         ]
         for cell in (cells.isel(cell=place) for place in order[:5])
     ]
@@ -90,7 +90,7 @@ def _best(result: xr.Dataset) -> Section:
     parts: list[str | Table] = [f"{attrs['questions']} questions were patched at “{attrs['at']}”."]
     parts += [f"That is {attrs['patched']}."] if "patched" in attrs else []
     if rows and attrs["finding"] not in ("underpowered", "no drop"):
-        parts.append(Table(["Patch", "Wins back", "Its control does", "Passes"], rows))
+        parts.append(Table(["Patch", "Passes", "Wins back", "Its control does"], rows))
     return Section(
         "The best patches" if isinstance(parts[-1], Table) else "What was patched", parts
     )

@@ -99,13 +99,22 @@ def document(result: xr.Dataset) -> Document:
         glossary.section(_DIRECTIONS, _MEANING, glossary.INTERVAL, _P_VALUE),
         limits(_LIMITS),
     ]
-    picture = Picture(
-        partial(figures.effects, result, _best(result)),
-        f"What each edit of “{_best(result)}” does, with 95% intervals. A blue dot passes its "
-        "test, and an orange cross does not.",
-    )
     warning = " ".join(warnings(result))
-    return Document(_headline(result), _next_step(result), sections, warning, picture)
+    return Document(_headline(result), _next_step(result), sections, warning, _picture(result))
+
+
+def _picture(result: xr.Dataset) -> Picture:
+    best = _best(result)
+    if result["effect"].sel(candidate=best).isnull().all():
+        unedited = along(result[["accuracy"]].isel(run=0), "condition")
+        scores = {name: row["accuracy"] for name, row in unedited}
+        caption = "Accuracy without any edit, with 95% intervals."
+        return Picture(partial(figures.estimates, scores, "Accuracy"), caption)
+    return Picture(
+        partial(figures.effects, result, best),
+        f"What each edit of “{best}” does, with 95% intervals. A blue dot passes its test, and an "
+        "orange cross does not.",
+    )
 
 
 def _quoted(named: xr.Dataset) -> Section:
@@ -116,8 +125,13 @@ def _quoted(named: xr.Dataset) -> Section:
     chosen = named.isel(run=np.sort(by_effect[first]))
     if is_generated(named):
         return replace(_examples_section(chosen), title="Replies under the edits", folded=False)
-    quoted = _replies(chosen.isel(replied=slice(2)))
-    return replace(quoted, title="Does the edited model still make sense?", folded=False)
+    if not named.sizes["replied"]:
+        return _replies(named)
+    rows = [[_run_title(run), run["reply"].values[0]] for _, run in along(chosen, "run")]
+    table = Table(
+        ["Run", "Text"], [["The prompt", named["replied"].values[0]], *rows], replies=True
+    )
+    return Section("Does the edited model still make sense?", [table])
 
 
 def _best(result: xr.Dataset) -> str:
@@ -127,7 +141,9 @@ def _best(result: xr.Dataset) -> str:
 
 
 def _outcomes(result: xr.Dataset) -> Section:
-    def outcome(test: xr.Dataset) -> Outcome:
+    def outcome(test: xr.Dataset) -> str:
+        if test["effect"].isnull().all() or test["best_random"].isnull():
+            return "not judged"
         passed = bool(test["holds"] == 1)
         effect = number(test["effect"][0], "+.0%")
         return Outcome(f"{'passes' if passed else 'fails'} ({effect})", passed=passed)
@@ -327,8 +343,9 @@ def _headline(result: xr.Dataset) -> str:
     )
     drop = result.sel(condition=result.attrs["sandbag"])
     parts = drop_parts(drop)
-    lost = f"{points(drop['drop'][0].item())}{parts and f' ({parts})'}"
-    size = f"Unedited, the model's accuracy drops by {lost} when it is meant to fail."
+    lost = drop["drop"][0].item()
+    change = f"{'drops' if lost >= 0 else 'rises'} by {points(abs(lost))}{parts and f' ({parts})'}"
+    size = f"Unedited, the model's accuracy {change} when it is meant to fail."
     return f"{opening} {_VERDICTS[row['verdict'].item()]}.{also} {size}"
 
 

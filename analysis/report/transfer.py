@@ -143,10 +143,10 @@ def _controls(result: xr.Dataset) -> Section:
     rows = [
         [
             _CONTROLS[name].capitalize(),
+            Outcome("fails" if failed else "passes", passed=not failed),
             score(row["controls"]),
             number(row["lowest_run"]),
             number(row["highest_run"]),
-            Outcome("fails" if failed else "passes", passed=not failed),
         ]
         for name, row in along(result, "control")
         for failed in [bool(row["control_above_chance"])]
@@ -155,7 +155,7 @@ def _controls(result: xr.Dataset) -> Section:
         "Each control makes one part of the procedure meaningless, so its mean AUROC should be "
         f"near 0.5. It fails if its whole interval is above {ABOVE_CHANCE}."
     )
-    header = ["Control", f"Mean of {RUNS} runs", "Lowest run", "Highest run", "Outcome"]
+    header = ["Control", "Outcome", f"Mean of {RUNS} runs", "Lowest run", "Highest run"]
     return Section("Controls", [rule, Table(header, rows)])
 
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tiny.save("gpt2", tmp_path / "my model", tiny.build("qwen2"))
+    tiny.save("llama", tmp_path / "my model")
     rows = "".join(f"Is {n} even?,yes,no,{'AB'[n % 2]}\n" for n in range(24))
     Path("it's.csv").write_text(f"ask,a,b,answer\n{rows}")
     return {"model": "./my model", "prompts": ("it's.csv",), "columns": "text=ask"}

@@ -131,6 +131,7 @@ CASES = {
     "audit, no drop": (lambda: audited("correctness"), "--conditions"),
     "audit, question": (lambda: audited("question"), "MORE_QUESTIONS"),
     "elicit, the lens": (with_the_lens, "sbtrace audit"),
+    "sweep, too few": (lambda: analysis.sweep(swept(runs(), 4, (1, 3))), "MORE_QUESTIONS"),
     "sweep, many runs": (many_runs, "--random 20"),
     "sweep, of replies": (lambda: analysis.sweep(test_generated_answers.swept()), "--layers"),
     "patch": (
