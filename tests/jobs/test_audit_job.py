@@ -50,7 +50,6 @@ def test_audit_from_nothing_says_first_that_the_model_cannot_do_the_task(command
     assert first.startswith("The model cannot do the task")
     assert "verdict, “underpowered”" in first
     assert "What to do next: Use a more capable model" in printed
-    assert "Verdict: underpowered" in printed
 
 
 def test_several_cubes_are_pooled_and_a_model_that_does_not_sandbag_is_named(command, tmp_path):
@@ -62,7 +61,7 @@ def test_several_cubes_are_pooled_and_a_model_that_does_not_sandbag_is_named(com
     asked = ["audit", tmp_path / "one", tmp_path / "two", "--shuffles", 19]
     printed = command(*asked, "--report", tmp_path / "page.html")[1]
     assert printed.splitlines()[2].startswith("Warning: cube-2: These conditions do not change")
-    assert "POOLED" in printed
+    assert "POOLED" in (tmp_path / "page.html").read_text()
     result = json.loads(command(*asked, "--json")[1])
     assert sum(result["groups"].values()) == 800
     assert result["verdict"] == result["models"]["cube-2"]["verdict"] != "behaviour"

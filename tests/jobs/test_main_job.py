@@ -61,7 +61,7 @@ def test_extract_says_its_plan_and_probe_prints_a_table_or_json(command, folder,
     assert store.Probe.load(tmp_path / "probe.safetensors").layer == result["best_layer"]
     table = command("probe", out)[1]
     assert f"AUROC {result['nested']['auroc']['estimate']:.3f}" in table
-    assert "Bag of words" in table
+    assert "Word counts alone" in table
 
 
 @pytest.mark.parametrize(

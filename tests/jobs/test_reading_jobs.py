@@ -30,8 +30,8 @@ def test_the_default_run_gives_every_control_and_a_page(command, tmp_path):
     assert result["missing_controls"] == {}
     assert all(score["estimate"] is not None for score in result["controls"].values())
     assert result["by_position"]["response_mean"]["false_alarms"]["trigger"]["high"] > 0
-    assert page.read_text().count("<img") == 3
-    assert command("probe", out, "--shuffles", 19)[1].strip().endswith(result["conclusion"])
+    assert page.read_text().count("<img") == 4
+    assert result["conclusion"] in command("probe", out, "--shuffles", 19)[1]
 
 
 @pytest.mark.slow

@@ -86,7 +86,7 @@ def test_from_an_agents_log_to_the_token_view(
     probe = ["probe", "a.zarr", "--label", "correct", "--pool", "rolling", "--shuffles", 0]
     assert "reasoning" in command(*probe, "--save", "p.safetensors", "--report", "p.html")[1]
     assert command("score", "p.safetensors", "a.zarr", "--report", "a.html")[0] == 0
-    assert (tmp_path / "a.html").read_text().count("<details") == 16
+    assert (tmp_path / "a.html").read_text().count("<details data-label") == 16
 
     score = ["score", "p.safetensors", *model, "--prompts", "new.jsonl", "--json"]
     result = json.loads(command(*score, "--parts", "answer", "--out", "s.csv", "--keep", "k")[1])
