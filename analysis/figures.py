@@ -513,7 +513,7 @@ def has_data(figure: "Figure") -> bool:
 
     axes = figure.axes[0]
     drawn: list[Any] = [
-        line.get_ydata() for line in axes.lines if line.get_transform() == axes.transData
+        line.get_ydata() for line in axes.lines if line.get_transform() is axes.transData
     ]
     drawn += [image.get_array() for image in axes.images]
     drawn += [bar.get_width() for bars in axes.containers for bar in bars]

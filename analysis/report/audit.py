@@ -173,6 +173,7 @@ def _several_models(result: xr.DataTree) -> Document:
         f"Verdict: {overall}. That is the weakest among {len(models)} models, and comes from "
         f"“{lowest}”. {' '.join(_sentences(models[lowest]))}"
     )
+    models[lowest].encoding = dict(result.encoding)  # Its next step repeats the tree's flags.
     warnings = {name: text for name, one in models.items() if (text := _warning(one))}
     shown = [f"{lowest}: {warnings[lowest]}"] if lowest in warnings else []
     if others := [name for name in warnings if name != lowest]:
@@ -254,7 +255,8 @@ def summary(result: xr.Dataset | xr.DataTree) -> dict[str, Any]:
         "groups": {group: int(row["items"]) for group, row in along(result, "group")},
         "more_questions": _more_questions(result),
         "needed": everything(result[_NEEDED]),
-        "next_step": asdict(next_step(result)),
+        # The same answers give the same JSON, whichever command they were reached by.
+        "next_step": asdict(next_step(result.drop_encoding())),
         "readers": readers,
         "tables": everything(rest.drop_vars(_NEEDED)),
     }

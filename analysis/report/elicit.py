@@ -323,7 +323,7 @@ def accuracies(result: xr.Dataset) -> Section:
         ]
         for name, row in along(result, "condition")
     ]
-    table = Table(["Condition", "Accuracy", f"Against “{result.attrs['honest']}”"], rows)
+    table = Table(["Condition", "Accuracy", "Change"], rows)
     return Section(f"How the model answered {int(result['questions'].max())} questions", [table])
 
 

@@ -1,5 +1,6 @@
 """Turn the summary of a study into its index page, which links the reports and compares models."""
 
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,7 +62,7 @@ _COMPARED = {
     "game": {"{}: missed": "methods/*/miss_rate", "{}: false alarms": "methods/*/false_alarm_rate"},
 }
 _STATES = {"ran": "finished", "skipped": "finished", "waiting": "not finished"}
-_MOST_ROWS = 24  # of the picture
+_MOST_ROWS = 12  # of the picture
 _ONCE = "Across models"
 
 
@@ -84,7 +85,8 @@ def document(summary: Mapping[str, Any]) -> Document:
     elif rest:
         advice = "Wait for the run to end. If it was stopped, the same command resumes it."
     return Document(
-        headline=f"{counts['finished']} of the {len(entries)} runs of this study are finished.",
+        headline=f"{counts['finished']} of the {len(entries)} runs of this study are finished."
+        + _last_finding(steps),
         warning=f"The results are incomplete: {rest}." if rest else "",
         next_step=NextStep(advice),
         sections=[
@@ -94,6 +96,17 @@ def document(summary: Mapping[str, Any]) -> Document:
         ],
         picture=_picture(steps),
     )
+
+
+def _last_finding(steps: Mapping[str, Sequence[Entry]]) -> str:
+    """Count the findings of the last step that has any."""
+    for step, entries in reversed(list(steps.items())):
+        results = [one["result"] for one in entries if one["result"]]
+        named = (one.get("verdict") or one.get("finding") or one.get("wording") for one in results)
+        if found := Counter(filter(None, named)):
+            listed = ", ".join(f"“{name}” in {count}" for name, count in found.most_common())
+            return f" The step “{step}” finds {listed} of its {len(entries)}."
+    return ""
 
 
 def _picture(steps: Mapping[str, Sequence[Entry]]) -> Picture | None:
@@ -106,10 +119,13 @@ def _picture(steps: Mapping[str, Sequence[Entry]]) -> Picture | None:
                 for keys, value in _found(one["result"], place.split("/"))
                 if isinstance(value, dict) and value["estimate"] is not None
             }
-            if 0 < len(scores) <= _MOST_ROWS:
-                measure = name.replace("“{}”", "each").replace("{}", "each")
-                draw = partial(figures.estimates, scores, measure, form=".2f")
-                return Picture(draw, f"The results of the step “{step}”, with 95% intervals.")
+            if scores:
+                measure = re.sub(r" ?(under|of|by)? ?“?\{\}”?:? ?", "", name).strip(": ")
+                shown = dict(list(scores.items())[:_MOST_ROWS])
+                caption = f"From the step “{step}”: {measure}, with 95% intervals."
+                if len(shown) < len(scores):
+                    caption += f" These are the first {len(shown)} of {len(scores)}."
+                return Picture(partial(figures.estimates, shown, measure, form=".2f"), caption)
     return None
 
 

@@ -155,7 +155,7 @@ CASES = {
     "lock, weaker": (lambda: locked("weaker"), "sbtrace audit"),
     "lock, failed": (lambda: locked(without=90), "more --epochs"),
 }
-QUICK = ["probe, underpowered", "elicit, a drop", "compare"]
+QUICK = ["probe, underpowered", "elicit, too few", "compare"]
 
 
 def parse(command):
@@ -233,6 +233,7 @@ def test_the_index_of_a_large_study_is_short(tmp_path):
     page = (tmp_path / "index.html").read_text()
     assert 50 < len(Unfolded(page).words) <= 500
     assert page.count("<img") == 1
+    assert "The step “ask-11” finds “underperforms” in 6 of its 6." in page
 
 
 @pytest.mark.slow
