@@ -173,6 +173,7 @@ def _several_models(result: xr.DataTree) -> Document:
         f"Verdict: {overall}. That is the weakest among {len(models)} models, and comes from "
         f"“{lowest}”. {' '.join(_sentences(models[lowest]))}"
     )
+    models[lowest].encoding = dict(result.encoding)  # Its next step repeats the tree's flags.
     warnings = {name: text for name, one in models.items() if (text := _warning(one))}
     shown = [f"{lowest}: {warnings[lowest]}"] if lowest in warnings else []
     if others := [name for name in warnings if name != lowest]:
@@ -226,13 +227,13 @@ def _verdicts(of: str, judged: dict[str, xr.Dataset]) -> Section:
         [
             name,
             Outcome(_named(one["verdict"].item(), passed), passed=passed),
-            _IN_SHORT[one["verdict"].item()] if not passed else "It passes every test.",
             score(_main(one), ".2f"),
+            _IN_SHORT[one["verdict"].item()] if not passed else "It passes every test.",
         ]
         for name, one in judged.items()
         for passed in [bool(one["confirmed"])]
     ]
-    table = Table([of, "Verdict", "Meaning", "AUROC on sandbagging"], rows, prose=True)
+    table = Table([of, "Verdict", "AUROC", "Meaning"], rows, prose=True)
     return Section(f"The verdict on each {of.lower()}", [table])
 
 
@@ -254,7 +255,8 @@ def summary(result: xr.Dataset | xr.DataTree) -> dict[str, Any]:
         "groups": {group: int(row["items"]) for group, row in along(result, "group")},
         "more_questions": _more_questions(result),
         "needed": everything(result[_NEEDED]),
-        "next_step": asdict(next_step(result)),
+        # The same answers give the same JSON, whichever command they were reached by.
+        "next_step": asdict(next_step(result.drop_encoding())),
         "readers": readers,
         "tables": everything(rest.drop_vars(_NEEDED)),
     }

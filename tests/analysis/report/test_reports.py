@@ -131,6 +131,7 @@ CASES = {
     "audit, no drop": (lambda: audited("correctness"), "--conditions"),
     "audit, question": (lambda: audited("question"), "MORE_QUESTIONS"),
     "elicit, the lens": (with_the_lens, "sbtrace audit"),
+    "sweep, too few": (lambda: analysis.sweep(swept(runs(), 4, (1, 3))), "MORE_QUESTIONS"),
     "sweep, many runs": (many_runs, "--random 20"),
     "sweep, of replies": (lambda: analysis.sweep(test_generated_answers.swept()), "--layers"),
     "patch": (
@@ -154,7 +155,7 @@ CASES = {
     "lock, weaker": (lambda: locked("weaker"), "sbtrace audit"),
     "lock, failed": (lambda: locked(without=90), "more --epochs"),
 }
-QUICK = ["probe, underpowered", "elicit, a drop", "compare"]
+QUICK = ["probe, underpowered", "elicit, too few", "compare"]
 
 
 def parse(command):
@@ -232,6 +233,7 @@ def test_the_index_of_a_large_study_is_short(tmp_path):
     page = (tmp_path / "index.html").read_text()
     assert 50 < len(Unfolded(page).words) <= 500
     assert page.count("<img") == 1
+    assert "The step “ask-11” finds “underperforms” in 6 of its 6." in page
 
 
 @pytest.mark.slow
