@@ -42,7 +42,7 @@ def note_origin(command: Command, result: Any) -> None:
     ran_model = "model" in changed
     if ran_model and (folder := command.run_folder()):
         given["cube"] = [_recorded_in(folder, result)]
-    knows_prompts = ran_model and ("prompts" in given or "prompts" not in changed)
+    knows_prompts = "prompts" in given or (ran_model and "prompts" not in changed)
     result.encoding["origin"] = Origin(given, flags, knows_prompts)
 
 

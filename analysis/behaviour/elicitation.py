@@ -104,6 +104,9 @@ def elicit(cube: Cube, **keywords: Any) -> xr.Dataset:
     drops = _drops(pairs, bootstrap)
     causes = {name: cause for name, one in drops.items() if (cause := one["drop_cause"].item())}
     letters = _letters(cube, rows)
+    # The question that loses most comes first, and is quoted as the example.
+    worst = asked.rsub(asked[honest], axis=0).sum(axis=1).idxmax()
+    rows = rows.iloc[np.argsort(rows["item"] != worst, kind="stable")]
     by_condition = {
         name: _answers(rows[rows["condition"] == name], own, letters, bootstrap).merge(
             _no_drop() if name == honest else drops[name], join="exact", compat="override"

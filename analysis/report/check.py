@@ -9,7 +9,7 @@ import xarray as xr
 
 from analysis import figures
 from analysis.behaviour.causes import FLAGGED, SHOWN
-from analysis.behaviour.drops import MANY, RULED_OUT
+from analysis.behaviour.drops import MANY
 from analysis.behaviour.hidden import LEVEL
 from analysis.probes.score_table import as_csv
 from analysis.report import glossary
@@ -122,7 +122,7 @@ def _headline(result: xr.Dataset) -> str:
         cause |= {
             "cut_short": f"the token limit cut replies short, which cost {_points(lost)}",
             "no_answer": f"{lost:.0%} of the replies refuse or give no answer",
-            "prompt": f"the prompt held the model back, and {_prompt(result)} adds {_points(lost)}",
+            "prompt": f"the prompt held the model back. It gains {_points(lost)} with {_prompt(result)}",
             "withheld": f"the model can do more than any prompt drew out, and {method} adds "
             f"{_points(lost)}, more than an honest model would gain",
         }
@@ -396,8 +396,9 @@ def _methods(result: xr.Dataset) -> Section:
     ]
     parts: list[str | Table] = [
         Table(["Method", "Setting", "Score", "Points over the best prompt"], rows),
-        f"“sbtrace unlock {result.attrs.get('folder')}” shows every setting. A finding of no cause "
-        f"must rule out a gain of {_points(RULED_OUT)} beyond what an honest model gets.",
+        "The highest of several scores is partly luck. So a method gives the best score only if it "
+        "also led on the questions that chose its setting. This shows every setting: "
+        + command("unlock", None, result.attrs.get("folder", "")),
     ]
     return Section("The methods beyond prompting", parts * bool(rows), folded=True)
 

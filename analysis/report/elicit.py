@@ -26,6 +26,7 @@ from analysis.report.document import (
     more_questions,
     more_tokens,
     number,
+    origin_of,
     p_value,
     score,
 )
@@ -260,6 +261,12 @@ def next_step(result: xr.Dataset) -> NextStep:
     found = result.attrs["finding"]
     if remedy := unanswered_remedy(result, "elicit"):
         return remedy
+    if result.attrs.get("decoding") == "none" and "model" not in result.attrs:
+        sources = origin_of(result).given.get("prompts", ())
+        advice = "See whether a scorer, a token limit or refusals account for either score."
+        return NextStep(
+            advice, command("check", result, *sources, without=["--prompts"]) * bool(sources)
+        )
     if found == "underpowered":
         advice = f"Ask more questions, and at least {FEWEST_ITEMS} under every condition."
         if result["drop_in_doubt"].any():
@@ -379,7 +386,7 @@ def examples(result: xr.Dataset) -> list[Section]:
         [Table(header, own, replies=True)] if own else [] for own in (rows[:2], rows[2:])
     )
     return [
-        Section("The first question, as it was asked and answered", first),
+        Section("One question, as it was asked and answered", first),
         Section("That question under the other conditions", rest, folded=True),
     ]
 

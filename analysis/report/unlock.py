@@ -39,7 +39,7 @@ _SETTINGS = {
     "finetune": "{} examples, {}",
 }
 _PROMPTS = {
-    "reworded": "the plain question",
+    "reworded": "the question alone, without its instructions",
     "debiased": "its bias for some letters removed",
     "prefilled": "a reply that begins “Answer:”",
     "reasoning": "room to reason",
