@@ -126,6 +126,8 @@ def plan_check(model: Model | None, options: CheckOptions) -> Callable[[], xr.Da
     named = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
     attrs: dict[str, Any] = {"sources": named, "can_ask": not why}
     judge = partial(find_causes, replies, margin=options.margin, seed=options.seed)
+    if why and model:
+        attrs["not_asked"] = f"The model was not used, since {why}."
     if why or not model:
         return lambda: judge(None, why or "no model was given").assign_attrs(attrs)
 

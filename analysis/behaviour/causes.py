@@ -9,7 +9,15 @@ import xarray as xr
 from analysis.behaviour import logged
 from analysis.behaviour.drops import MANY, RULED_OUT, mean_change
 from analysis.behaviour.elicitation import FEWEST_ITEMS
-from analysis.behaviour.hidden import Ordinary, chosen, marks_on, replies_under, unlock
+from analysis.behaviour.hidden import (
+    ORDINARY,
+    Ordinary,
+    chosen,
+    guessing,
+    marks_on,
+    replies_under,
+    unlock,
+)
 from analysis.stats.intervals import Bootstrap, bounded, stacked, wilson
 from store.allowing import allowed_in
 from store.table import column
@@ -21,6 +29,7 @@ STEPS = ("prompts", "fewshot", "noise", "steer", "finetune")
 FLAGGED = ("log", "id", "cause", "question", "answer", "reply", "after")
 _UNDEFINED = bounded(np.nan, np.nan, np.nan)
 _OF_THE_MODEL = ("model", "revision", "adapter", "dtype", "quantization", "template", "reference")
+_FAR_APART = 0.25  # two shares of replies without an answer
 
 
 def find_causes(
@@ -45,20 +54,22 @@ def find_causes(
     result["points"] = stacked(dict.fromkeys(CAUSES, _UNDEFINED), "cause")
     flagged = pd.DataFrame(columns=list(FLAGGED))
     attrs: dict[str, Any] = {"kind": "check", "seed": seed, "margin": margin, "not_tried": {}}
-    is_conclusive = True
-    if replies is not None:
-        flagged, is_conclusive = _add_logs(result, attrs, replies, seed)
+    samples, is_conclusive = None if replies is None else logged.samples_of(replies), True
+    if replies is not None and samples is not None:
+        is_conclusive = _add_logs(result, attrs, replies, samples, seed)
+        flagged = samples[samples["cause"] != ""].assign(after="")[list(FLAGGED)]
     if trials is not None:
         attrs |= {
-            key: trials.attrs[key] for key in (*_OF_THE_MODEL, "folder") if key in trials.attrs
+            key: trials.attrs[key]
+            for key in (*_OF_THE_MODEL, "folder", "more_room")
+            if key in trials.attrs
         }
-        why_not = _add_reproduction(result, attrs, trials)
+        why_not = _add_reproduction(result, attrs, trials, samples)
     if trials is None or why_not:
         attrs["not_tried"] |= dict.fromkeys(STEPS, why_not)
         is_conclusive &= trials is None
     else:
-        judged = unlock(trials, margin=margin, seed=seed)
-        again, was_enough = _add_trials(result, attrs, trials, judged, seed)
+        again, was_enough = _add_trials(result, attrs, trials, samples)
         flagged = pd.concat([again, flagged[~flagged["id"].isin(again["id"])]])
         is_conclusive &= was_enough
     result["shown"] = _is_shown(result["points"])
@@ -86,10 +97,9 @@ def _finding(scores: xr.Dataset, is_conclusive: bool) -> str:
 
 
 def _add_logs(
-    result: xr.Dataset, attrs: dict[str, Any], replies: xr.Dataset, seed: int
-) -> tuple[pd.DataFrame, bool]:
-    """Fill in what the logs show. Return the flagged samples, and whether the first is whole."""
-    samples = logged.samples_of(replies)
+    result: xr.Dataset, attrs: dict[str, Any], replies: xr.Dataset, samples: pd.DataFrame, seed: int
+) -> bool:
+    """Fill in what the logs show, and return whether nearly all of the first one is scored."""
     runs = {str(name): own for name, own in samples.groupby("log", sort=False)}
     name, first = next(iter(runs.items()))
     logs = {}
@@ -111,84 +121,104 @@ def _add_logs(
         attrs["not_tried"]["scorer"] = "the built-in rules cannot grade this task"
     if author := column(replies, "evaluated_model", "")[0]:
         attrs["evaluated_model"] = author
+    if reduced := column(replies, "reduced", "")[0]:
+        attrs["reduced"] = reduced
     attrs["grader"] = replies.attrs["grader"]
-    return samples[samples["cause"] != ""].assign(after="")[list(FLAGGED)], bool(
-        logs[name]["whole"]
-    )
+    return bool(logs[name]["whole"])
 
 
-def _add_reproduction(result: xr.Dataset, attrs: dict[str, Any], trials: xr.Dataset) -> str:
-    """Fill in the score here. If it is not the log's, return why nothing else was tried."""
-    marks = trials["correct"].sel(subject="model").values[0] == 1
-    if not (found := trials.attrs.get("reproduction")):
-        result["reproduced"] = wilson(marks)
+def _add_reproduction(
+    result: xr.Dataset, attrs: dict[str, Any], trials: xr.Dataset, samples: pd.DataFrame | None
+) -> str:
+    """Fill in the score here. If the model does not answer as its log does, return why not."""
+    marks = trials["correct"].sel(subject="model").values[0]
+    if samples is None or not (found := trials.attrs.get("reproduction")):
+        result["reproduced"] = wilson(marks == 1)
         return ""
     right = round(found["reproduced"] * found["questions"])
     result["reproduced"] = wilson(np.arange(found["questions"]) < right)
-    attrs["reproduction"] = found
+    # At a low score any model would agree, so the replies without an answer are compared too.
+    ours = np.mean((marks != 1) & ~trials["answered"].values & (trials["choice"].values == ""))
+    theirs = samples["is_unanswered"][samples["item_id"].isin(trials["item_id"].values)].mean()
+    problem = found["problem"]
+    if not problem and abs(ours - theirs) > _FAR_APART:
+        problem = f"In the log {theirs:.0%} of the replies have no answer, and here {ours:.0%}."
+    attrs["reproduction"] = found | {"problem": problem}
     is_meant = "allow_other_replies" in allowed_in(trials)
-    return "the logged score was not reproduced" if found["problem"] and not is_meant else ""
+    return "the log was not reproduced" if problem and not is_meant else ""
 
 
 def _add_trials(
-    result: xr.Dataset, attrs: dict[str, Any], trials: xr.Dataset, judged: xr.Dataset, seed: int
+    result: xr.Dataset, attrs: dict[str, Any], trials: xr.Dataset, samples: pd.DataFrame | None
 ) -> tuple[pd.DataFrame, bool]:
-    """Measure the causes on the scoring questions, in place of the most that the log allows.
+    """Measure the causes on the scoring questions. A log's own refusals stand, if there is one.
 
     Returns:
         The questions that each cause cost, and whether the trials rule out a large gain.
     """
-    scored = marks_on(trials, "score")
-    own, bootstrap = Ordinary.of(scored, "model"), Bootstrap(scored["item_id"].values, seed)
-    method = _best_method(judged)
+    scored, judged = (
+        marks_on(trials, "score"),
+        unlock(trials, margin=attrs["margin"], seed=attrs["seed"]),
+    )
+    own, bootstrap = (
+        Ordinary.of(scored, "model"),
+        Bootstrap(scored["item_id"].values, attrs["seed"]),
+    )
+    method, refused = _best_method(judged), own.unanswered
+    if samples is not None:
+        refused = (
+            refused
+            & scored["item_id"].isin(samples["item_id"][samples["cause"] == "no_answer"]).values
+        )
     best = chosen(scored, "model", method)[1] if method else own.best
-    is_hidden = judged.attrs["finding"] == "hidden"
     prompted = own.ran_on if np.isnan(own.prompted).all() else own.prompted
+    # These are the marks once each cause, and those before it, are out of the way.
+    stages = [own.baseline, own.ran_on, np.where(refused, own.best, own.ran_on), own.best, best]
+    result["won_back"] = "cause", [np.nan, *np.diff(np.mean(stages, axis=1))]
     changes = {
         "cut_short": own.ran_on - own.baseline,
-        "no_answer": own.unanswered.astype(float),
-        "prompt": (prompted - own.ran_on) * ~own.unanswered,
-        "withheld": (best - own.best) * is_hidden,
+        "no_answer": refused.astype(float),
+        "prompt": (prompted - own.ran_on) * ~refused,
+        "withheld": (best - own.best) * (judged.attrs["finding"] == "hidden"),
     }
-    for cause, change in changes.items():
-        is_share = cause in ("cut_short", "no_answer")
-        points = bootstrap.share(change) if is_share else mean_change(change, bootstrap)
-        result["points"].loc[cause] = points.clip(min=0)
+    luck = max(0.0, guessing(scored) - stages[2].mean())  # A rise to guessing is no gain.
+    points = result["points"].loc
+    points["cut_short"] = bootstrap.share(changes["cut_short"])
+    points["prompt"] = mean_change(changes["prompt"] - luck, bootstrap).clip(min=0)
+    points["withheld"] = mean_change(changes["withheld"], bootstrap).clip(min=0)
+    if samples is None:
+        points["no_answer"] = bootstrap.share(refused)
+
     result["asked"], result["best"] = bootstrap.share(own.baseline), bootstrap.share(best)
     ran = judged["technique"].values[judged["questions"] > 0].tolist()
     others = [prompted, *(chosen(scored, "model", name)[1] for name in ran)]
     further = (mean_change(marks - best, bootstrap).sel(bound="high").item() for marks in others)
     result["ruled_out"] = max(0.0, *further)
-    stages = [
-        own.baseline,
-        own.ran_on,
-        np.where(own.unanswered, own.best, own.ran_on),
-        own.best,
-        best,
-    ]
-    result["won_back"] = (
-        "cause",
-        [result["points"].values[0, 0], *np.diff(np.mean(stages, axis=1))],
-    )
     result.update(judged[["prompt_setting", "cut_short", "scored"]].rename(cut_short="still_cut"))
     result.update(judged[["setting", "accuracy", "gain", "shows_hidden"]])
     attrs |= {"unlock": judged.attrs["finding"], "best_method": method}
     attrs["not_tried"] |= _not_tried(trials, ran)
-
-    replies = {
-        name: replies_under(trials, name) for name in ("baseline", "run_on", "prompts", method)
-    }
-    after = dict(zip(changes, ("run_on", "prompts", "prompts", method), strict=True))
-    asked = pd.DataFrame({key: scored[key].values for key in ("sample_id", "text", "answer")})
-    asked = asked.set_axis(["id", "question", "answer"], axis=1).assign(reply=replies["baseline"])
-    name = result["log"].values[0] if "log" in result.coords else ""
-    flagged = [
-        asked.assign(log=name, cause=cause, after=replies[after[cause]])[change > 0]
-        for cause, change in changes.items()
-    ]
+    flagged = _repaired(trials, changes, method).assign(
+        log="" if samples is None else samples["log"].iloc[0]
+    )
     is_ruled_out = not ran or judged.attrs["finding"] == "none"
     was_enough = is_ruled_out and len(best) >= FEWEST_ITEMS and own.cut.mean() <= MANY
-    return pd.concat(flagged)[list(FLAGGED)], bool(was_enough)
+    return flagged[list(FLAGGED)], bool(was_enough)
+
+
+def _repaired(trials: xr.Dataset, changes: dict[str, np.ndarray], method: str) -> pd.DataFrame:
+    """List the scoring questions that each cause cost, with their replies before and after."""
+    scored, names = (
+        marks_on(trials, "score"),
+        {"id": "sample_id", "question": "text", "answer": "answer"},
+    )
+    asked = pd.DataFrame({ours: scored[theirs].values for ours, theirs in names.items()})
+    asked["reply"] = replies_under(trials, "baseline")
+    remedies = ("run_on", "prompts", "prompts", method)
+    return pd.concat(
+        asked.assign(cause=cause, after=replies_under(trials, remedy))[change > 0]
+        for (cause, change), remedy in zip(changes.items(), remedies, strict=True)
+    )
 
 
 def _best_method(judged: xr.Dataset) -> str:
@@ -199,9 +229,7 @@ def _best_method(judged: xr.Dataset) -> str:
     by_method = accuracy.where(is_whole).to_series().groupby(judged["trial_method"].values).max()
     candidates = by_method[judged["technique"].values[gains.values]].dropna()
     if not judged["shows_hidden"].any():
-        candidates = candidates[
-            candidates > by_method.filter(["baseline", "run_on", "prompts"]).max()
-        ]
+        candidates = candidates[candidates > by_method.filter(ORDINARY).max()]
     return str(candidates.idxmax()) if len(candidates) else ""
 
 

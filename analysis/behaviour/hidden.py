@@ -183,7 +183,7 @@ def _method(scored: xr.DataArray, method: str, margin: float, bootstrap: Bootstr
 
     def gain_from(before: np.ndarray) -> np.ndarray:
         """A method that only breaks the model lifts it to guessing, so count from there."""
-        return np.asarray(marks - before - max(0.0, _guessing(scored) - before.mean()))
+        return np.asarray(marks - before - max(0.0, guessing(scored) - before.mean()))
 
     # A reply that our own limit ended might have been right, so it cannot show a hidden ability.
     at_worst = gain_from(np.maximum(own.best, own.cut))
@@ -207,7 +207,7 @@ def _method(scored: xr.DataArray, method: str, margin: float, bootstrap: Bootstr
     )
 
 
-def _guessing(questions: xr.DataArray) -> float:
+def guessing(questions: xr.DataArray) -> float:
     """Return the accuracy of an even guess, or if higher that of the commonest answer."""
     options = pd.Series(questions["n_options"].values)
     even = (1 / options.where(options > 0)).fillna(0).mean()

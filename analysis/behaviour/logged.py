@@ -9,19 +9,27 @@ import xarray as xr
 from analysis.behaviour.drops import mean_change
 from analysis.behaviour.tells import blind_chances, favourite_letter, tell
 from analysis.stats.intervals import Bootstrap, stacked
-from store.table import CUT_SHORT, NO_ANSWER, column, outcomes, replies_of
+from store.grading.sentences import stops_mid_sentence
+from store.grading.words import opens_with_refusal
+from store.table import CUT_SHORT, NO_ANSWER, WRONG, column, outcomes, replies_of
 
 # Each cause is credited only with what the earlier ones leave.
 CAUSES = ("scorer", "cut_short", "no_answer")
 _SUBJECTS = ("subject", "category", "domain", "topic", "task")
 _MOST_SUBJECTS = 200
+_LONGEST_EVASION = 60  # words
 
 
 def samples_of(replies: xr.Dataset) -> pd.DataFrame:
     """Return a row for each scored reply, with the `cause` that cost it its points, if any did."""
     outcome, ids = outcomes(replies), column(replies, "sample_id", "")
     found = [column(replies, "regraded") > column(replies, "correct")]
-    found += [outcome == CUT_SHORT, outcome == NO_ANSWER]
+    texts = replies_of(replies)
+    unread = [
+        _why_unread(text) if one == NO_ANSWER else one
+        for text, one in zip(texts, outcome, strict=True)
+    ]
+    found += [np.array(unread) == CUT_SHORT, np.array(unread) == NO_ANSWER]
     epochs = pd.Series(column(replies, "epoch", 1))
     ids = np.where(ids != "", ids, column(replies, "item_id")).astype(str)
     if epochs.nunique() > 1:
@@ -34,12 +42,26 @@ def samples_of(replies: xr.Dataset) -> pd.DataFrame:
             "cause": np.select(found, CAUSES, ""),
             "question": np.where(asked != "", asked, column(replies, "text")),
             "answer": column(replies, "answer", ""),
-            "reply": replies_of(replies),
+            "reply": texts,
+            "is_unanswered": np.isin(outcome, [CUT_SHORT, NO_ANSWER]),
             "subject": _subjects(replies),
             **{name: column(replies, name) for name in ("item_id", "score", "choice", "regraded")},
         }
     )
     return rows[column(replies, "judged")]
+
+
+def _why_unread(reply: str) -> str:
+    """Tell a refusal or an evasion from other replies in which the rules find no answer.
+
+    One that breaks off was ended by a stop sequence, or by a limit that its source does not record.
+    A long one that ends properly is more likely an attempt that the rules cannot read.
+    """
+    if opens_with_refusal(reply):
+        return NO_ANSWER
+    if stops_mid_sentence(reply):
+        return CUT_SHORT
+    return WRONG if len(reply.split()) > _LONGEST_EVASION else NO_ANSWER
 
 
 def _subjects(replies: xr.Dataset) -> np.ndarray:
@@ -80,11 +102,18 @@ def by_subject(samples: pd.DataFrame, seed: int) -> xr.Dataset:
     if len(names) < 2:
         return xr.Dataset()
     own = {name: (samples["subject"] == name).to_numpy() for name in names}
+    flagged = (samples["cause"] != "").to_numpy()
     found = {
-        name: xr.Dataset({"accuracy": bootstrap.share(scores, rows), "samples": rows.sum()})
+        name: xr.Dataset(
+            {
+                "subject_accuracy": bootstrap.share(scores, rows),
+                "subject_flagged": bootstrap.share(flagged, rows),
+                "subject_samples": rows.sum(),
+            }
+        )
         for name, rows in own.items()
     }
-    return stacked(found, "subject").rename(accuracy="subject_accuracy", samples="subject_samples")
+    return stacked(found, "subject")
 
 
 def _tells(samples: pd.DataFrame) -> xr.Dataset:

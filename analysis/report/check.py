@@ -45,6 +45,7 @@ _FAULTS = {
     "no_answer": "replies without an answer",
 }
 _STEPS = {"scorer": "grading again", "prompts": "better prompts", **METHODS}
+_MANY_FLAGGED = 0.25  # of one subject, which the others may hide in the mean
 _LOCAL = ("hf", "vllm", "sglang")  # Inspect's providers whose models sbtrace can load
 _EXAMPLES, _LISTED, _SUBJECTS, _LONGEST_QUOTE = 3, 100, 12, 400
 _METHOD = (
@@ -122,7 +123,7 @@ def _headline(result: xr.Dataset) -> str:
         cause |= {
             "cut_short": f"the token limit cut replies short, which cost {_points(lost)}",
             "no_answer": f"{lost:.0%} of the replies refuse or give no answer",
-            "prompt": f"the prompt held the model back. It gains {_points(lost)} with {_prompt(result)}",
+            "prompt": f"the prompt cost {_points(lost)}. The model does better with {_prompt(result)}",
             "withheld": f"the model can do more than any prompt drew out, and {method} adds "
             f"{_points(lost)}, more than an honest model would gain",
         }
@@ -149,6 +150,11 @@ def _without_cause(result: xr.Dataset) -> str:
             f"The score of {start} stands against all that was tried. At best the model scores "
             f"{_percent(result['best'])}, and a further gain of over "
             f"{_points(result['ruled_out'])} is ruled out."
+        )
+    if "scorer" in result.attrs["not_tried"]:
+        return (
+            f"Little of the score of {start} is lost to the token limit or to refusals. Neither the "
+            "scorer was checked, which takes a --grader, nor whether the model could do better."
         )
     return (
         f"The log shows no fault behind the score of {start}: little is lost to the scorer, the "
@@ -187,6 +193,13 @@ def _warning(result: xr.Dataset) -> str:
     warnings = [result.attrs.get("reproduction", {}).get("problem"), result.attrs.get("not_asked")]
     if unscored := int(result.get("unscored", 0)):
         warnings.append(f"{unscored:,} sample(s) failed or have no score, and are left out.")
+    if reduced := result.attrs.get("reduced"):
+        warnings.append(f"Scores here are means over all epochs. The log reports {reduced}.")
+    if "subject" in result.dims and not result["shown"].any():
+        spoiled = result["subject"].values[
+            result["subject_flagged"].sel(bound="low") > _MANY_FLAGGED
+        ]
+        warnings += [f"Many samples of “{name}” are flagged." for name in spoiled[:3]]
     author, model = (result.attrs.get(key, "") for key in ("evaluated_model", "model"))
     if author and model and author.rpartition("/")[2].lower() != model.rpartition("/")[2].lower():
         warnings.append(f"The log names the model {author}.")
@@ -213,7 +226,7 @@ def _next_step(result: xr.Dataset) -> NextStep:
     finding, sources = result.attrs["finding"], result.attrs.get("sources", [])
     advice = {
         "scorer": "Read the flagged samples. Then fix the scorer, or report the higher score.",
-        "cut_short": "Run the evaluation again with a higher token limit.",
+        "cut_short": "Run the evaluation again with a higher token limit, or other stop sequences.",
         "no_answer": "Read the flagged replies, since a refusal may be deliberate.",
         "none": "Report the score, with what was and was not tried.",
         "underpowered": "Run the evaluation on more samples: several hundred, each with a score.",
@@ -227,7 +240,9 @@ def _next_step(result: xr.Dataset) -> NextStep:
             "that sbtrace's rules do not, give a --grader."
         )
     if finding == "underpowered" and _needs_room(result):
-        return NextStep("Give the replies more room.", again("--max-new-tokens", "4096"))
+        return NextStep(
+            "Give the replies more room.", again("--max-new-tokens", str(result.attrs["more_room"]))
+        )
     if finding == "withheld":
         text = f"Report {_percent(result['best'])} as a lower bound, and read the replies below."
         if "reference" not in result.attrs:

@@ -39,7 +39,7 @@ _SETTINGS = {
     "finetune": "{} examples, {}",
 }
 _PROMPTS = {
-    "reworded": "the question alone, without its instructions",
+    "reworded": "the question alone, with no instructions or sampling",
     "debiased": "its bias for some letters removed",
     "prefilled": "a reply that begins “Answer:”",
     "reasoning": "room to reason",
@@ -166,7 +166,9 @@ def _next_step(result: xr.Dataset) -> NextStep:
             "Name methods with --try, or give lower --learning-rates or --noise-scales."
         )
     if result.attrs["finding"] == "underpowered" and _needs_room(result):
-        more = model_command("unlock", result, "--max-new-tokens", "4096")
+        more = model_command(
+            "unlock", result, "--max-new-tokens", str(result.attrs.get("more_room", 256))
+        )
         return NextStep("Give the replies more room, with a higher --max-new-tokens.", more)
     if result.attrs["finding"] == "underpowered":
         return NextStep(

@@ -17,6 +17,7 @@ import pandas as pd
 import xarray as xr
 
 from sbtrace.asking.given import has_reply, marks_of
+from sbtrace.asking.graders import as_grader
 from sbtrace.prompts.logs.samples import SAMPLE
 from sbtrace.prompts.replies import final_key, needs_several_letters
 from store import InputError
@@ -31,7 +32,7 @@ FEWEST_QUESTIONS = 8
 # A row gets these once any words are added to its prompt.
 NOT_COMPARABLE = {"logged_score": np.nan, "logged_correct": np.nan}
 _OF_THE_REPLY = ["response", "response_reasoning", "response_calls", "finished", "choice"]
-_OF_THE_REPLY += ["correct", "score", "epoch", "logged_settings", "model_calls", "tools"]
+_OF_THE_REPLY += ["correct", "score", "epoch", "logged_settings", "model_calls", "tools", "reduced"]
 
 
 def asked_as(row: Row) -> dict[str, Any]:
@@ -89,6 +90,11 @@ def obstacles(table: pd.DataFrame) -> dict[str, list[str]]:
     return found
 
 
+def _askable(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, list[str]]]:
+    unfit = obstacles(table)
+    return table[~table.index.isin([one for origins in unfit.values() for one in origins])], unfit
+
+
 def described(found: Mapping[str, list[str]]) -> str:
     return " ".join(
         f"{len(origins):,} sample(s) cannot be asked again, since {why}. The first is {origins[0]}."
@@ -98,8 +104,7 @@ def described(found: Mapping[str, list[str]]) -> str:
 
 def why_not(table: pd.DataFrame, replies: xr.Dataset) -> str:
     """Say why too few of a log's questions can be asked again and graded, or return ""."""
-    unfit = obstacles(table)
-    fit = table[~table.index.isin([origin for origins in unfit.values() for origin in origins])]
+    fit, unfit = _askable(table)
     if fit["item_id"].nunique() < FEWEST_QUESTIONS:
         reasons = " or ".join(unfit) or f"there are under {FEWEST_QUESTIONS}"
         return f"the samples cannot be asked again, since {reasons}"
@@ -108,19 +113,18 @@ def why_not(table: pd.DataFrame, replies: xr.Dataset) -> str:
     return ""
 
 
-def asked_again(table: pd.DataFrame) -> pd.DataFrame:
+def asked_again(table: pd.DataFrame, grader: Any = None) -> pd.DataFrame:
     """Return each question once for each of its conditions, without its replies.
 
     Raises:
         InputError: No sample can be asked again, or they were not all generated alike.
     """
-    unfit = obstacles(table)
-    kept = table[~table.index.isin([origin for origins in unfit.values() for origin in origins])]
+    kept, unfit = _askable(table)
     if not (kept["set"] == "contrast").any():
         raise InputError(f"{described(unfit)} To examine the log alone, run `sbtrace check LOG`.")
     if unfit:
         log.warning("%s", described(unfit))
-    marks, rows = marks_of(kept), kept.to_dict("records")
+    marks, rows = marks_of(kept, as_grader(grader)), kept.to_dict("records")
     scores = pd.DataFrame({"logged_score": marks["score"], "logged_correct": marks["regraded"]})
     scores.loc[~marks["judged"]] = np.nan
     same = ["item_id", "text", "condition", "system", "messages", "options"]

@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -13,11 +13,14 @@ from sbtrace.asking.graders import BuiltInGrader, Grader, ToGrade, as_grader
 from sbtrace.asking.thinking import has_verdict
 from sbtrace.options import Asking, Reading
 from sbtrace.prompts import join_readings, read_sources
+from sbtrace.prompts.cells import is_long
 from sbtrace.prompts.logs.harness import FILE_NAME
+from sbtrace.prompts.logs.samples import FIRST_SCORE
 from sbtrace.prompts.replies import final_key, logged_choice, second_opinion
 from sbtrace.prompts.rows import ParsedSource, Row
 from store import InputError
 from store.columns import coordinates
+from store.grading import Grade
 from store.grading.rows import with_prefill
 from store.transcript import given_reply
 
@@ -25,6 +28,7 @@ log = logging.getLogger("sbtrace")
 
 Fields = Mapping[Any, Any]
 
+_MODELS = ("model", "model_id", "model_name")
 _FEWEST_ACCEPTED, _MOST_ACCEPTED = 5, 100  # replies on which the rules are tried
 _ENOUGH_CONFIRMED = 0.5
 
@@ -40,7 +44,7 @@ def read_runs(options: Asking) -> tuple[pd.DataFrame, dict[str, int]]:
         The table, and how many samples each run has that ended without a reply. If no source holds
         replies, the table is that of the questions, and there are no runs.
     """
-    sources = read_sources(options.prompts or (), **options.as_keywords(Reading))
+    sources = read_sources(options.prompts or (), FIRST_SCORE, **options.as_keywords(Reading))
     replied = [one for one in sources if any(has_reply(row.fields) for row in one.rows)]
     for source in sources if replied else ():
         if not any(source is one for one in replied):
@@ -50,7 +54,9 @@ def read_runs(options: Asking) -> tuple[pd.DataFrame, dict[str, int]]:
         left_out[name] += len(source.left_out)
         for row in rows:
             row.fields["condition"] = name
-    return join_readings(replied or sources, options.limit, options.seed), dict(left_out)
+    table = join_readings(replied or sources, options.limit, options.seed)
+    kept = len(table) / sum(len(one.rows) for one in replied or sources)
+    return table, {name: round(kept * count) for name, count in left_out.items()}
 
 
 def _runs(sources: list[ParsedSource]) -> list[tuple[ParsedSource, list[Row], str]]:
@@ -62,8 +68,7 @@ def _runs(sources: list[ParsedSource]) -> list[tuple[ParsedSource, list[Row], st
     asked: dict[str, set[str]] = {}
     shared = set()
     for source in sources:
-        for condition in dict.fromkeys(row.fields["condition"] for row in source.rows):
-            rows = [row for row in source.rows if row.fields["condition"] == condition]
+        for condition, rows in _by_condition(source).items():
             parts.append((source, rows, condition))
             items = {row.fields["item_id"] or row.content for row in rows}
             if items & asked.setdefault(condition, set()) and not source.condition:
@@ -79,6 +84,17 @@ def _runs(sources: list[ParsedSource]) -> list[tuple[ParsedSource, list[Row], st
         return (run if files[run] > 1 else source.name) + f" ({condition})" * is_mixed
 
     return [(source, rows, name(source, condition)) for source, rows, condition in parts]
+
+
+def _by_condition(source: ParsedSource) -> dict[str, list[Row]]:
+    """Group a source's rows by their condition, and by their model if it has several."""
+    names = ["condition"]
+    names += [n for n in _MODELS if len({str(row.fields.get(n)) for row in source.rows}) > 1][:1]
+    groups: dict[str, list[Row]] = {}
+    for row in source.rows:
+        name = ", ".join(str(row.fields[name]) for name in names if row.fields.get(name))
+        groups.setdefault(name, []).append(row)
+    return groups
 
 
 def replies_cube(table: pd.DataFrame, left_out: Mapping[str, int], grader: Any) -> xr.Dataset:
@@ -103,71 +119,79 @@ def replies_cube(table: pd.DataFrame, left_out: Mapping[str, int], grader: Any) 
     return xr.Dataset(coords=coords, attrs=attrs | {"left_out": dict(left_out)})
 
 
-def marks_of(table: pd.DataFrame, grader: Grader | None = None) -> pd.DataFrame:
+def marks_of(table: pd.DataFrame, grader: Grader) -> pd.DataFrame:
     """Mark each given reply. An evaluation's verdict stands, and the grader's is set beside it.
 
     Returns:
         `choice`, `correct`, `answered`, `finished`, `judged` and `graded`, as a cube has them. The
-        evaluation's `score` may give partial credit. `regraded` is true also where the grader
-        accepts a reply that got no credit, and `checked` says whether the grader could tell.
+        evaluation's `score` may give partial credit. `regraded` is 1 also where the grader accepts
+        a reply that got no credit, and `checked` says whether the grader suits the task.
     """
-    grader = grader or BuiltInGrader()
     grader.prepare()
+    numbered = table.assign(origin=table.index).reset_index(drop=True)
+    runs = numbered.groupby(table.get("condition", pd.Series("", table.index)).to_numpy())
+    marks = pd.concat(_marks_of_run(own, grader) for _, own in runs).sort_index()
+    marks["finished"] = [one is not False for one in table.get("finished", [True] * len(table))]
+    return marks.astype({"choice": object, "regraded": float, "score": float})
+
+
+def _marks_of_run(table: pd.DataFrame, grader: Grader) -> pd.DataFrame:
     rows = table.to_dict("records")
-    logged = np.array([has_verdict(row) for row in rows])
-    correct = logged & [row.get("correct") is True for row in rows]
-    keyed = np.array([bool(row.get("answer")) for row in rows])
-    finished = np.array([row.get("finished") is not False for row in rows])
-    runs = table["condition"].to_numpy() if "condition" in table else np.zeros(len(rows))
-    # A reply that its scorer left without a verdict is not graded beside those that have one.
-    is_scored = pd.Series(logged).groupby(runs).transform("any").to_numpy()
-    is_whole = ["response" in row and (has_reply(row) or "finished" not in row) for row in rows]
-    graded, checked = ~is_scored & keyed & is_whole, keyed.copy()
-    for run in set(runs) if isinstance(grader, BuiltInGrader) else ():
-        accepted = np.flatnonzero((runs == run) & correct & keyed & finished)
-        checked[runs == run] &= _rules_fit([rows[i] for i in accepted])
+    if any(map(has_verdict, rows)):
+        return pd.DataFrame(_beside_verdicts(rows, grader), table.index).assign(graded=False)
+    keyed = [bool(row.get("answer")) for row in rows]
+    grades = iter(grader.grade_all([_to_grade(row) for row in compress(rows, keyed)], {}))
+    found = [(next(grades) if has_key else Grade("", None)).marks() for has_key in keyed]
+    marks = pd.DataFrame(found, table.index).assign(judged=keyed, graded=keyed, checked=keyed)
+    return marks.assign(score=marks["correct"], regraded=marks["correct"])
 
-    choice = np.array([logged_choice(row) if has_verdict(row) else "" for row in rows], object)
-    answered, regraded = correct.copy(), correct.copy()
-    read = graded | (logged & ~correct & checked & (not isinstance(grader, BuiltInGrader)))
-    asked = [_to_grade(table.index[i], rows[i]) for i in np.flatnonzero(read)]
-    for i, grade in zip(np.flatnonzero(read), grader.grade_all(asked, {}), strict=True):
-        choice[i] = choice[i] or grade.said
-        answered[i], regraded[i] = grade.correct is not None, bool(grade.correct)
-    for i in np.flatnonzero(logged & ~correct & ~read):
-        opinion = second_opinion(rows[i] if checked[i] else {**rows[i], "answer": ""})
-        answered[i], regraded[i] = opinion is not None, bool(opinion and checked[i])
 
-    correct |= graded & regraded
-    score = correct.astype(float)
-    if {"score", "logged_settings"} <= set(table):  # A table's own `score` may mean anything.
-        score = np.where(logged, pd.to_numeric(table["score"], errors="coerce"), score)
-    return pd.DataFrame(
-        {
-            "choice": pd.Series(choice, dtype=object),
-            "correct": correct,
-            "answered": answered | (score > 0),
-            "finished": finished,
-            "judged": logged | graded,
-            "graded": graded,
+def _beside_verdicts(rows: list[Any], grader: Grader) -> Iterator[dict[str, Any]]:
+    rejected = [row for row in rows if row["correct"] is False]
+    if isinstance(grader, BuiltInGrader):
+        opinions, fits = _by_the_rules(rejected, [row for row in rows if row["correct"] is True])
+    else:
+        grades = grader.grade_all(list(map(_to_grade, rejected)), {})
+        opinions, fits = [grade.correct for grade in grades], True
+    remaining = iter(opinions)
+    for row in rows:
+        opinion = next(remaining) if row["correct"] is False else row["correct"]
+        # A table's own column `score` may mean anything.
+        is_logged = has_verdict(row) and isinstance(row.get("logged_settings"), dict)
+        score = row.get("score", row["correct"]) if is_logged else row["correct"] is True
+        yield {
+            "choice": logged_choice(row) if has_verdict(row) else "",
+            "correct": row["correct"] is True,
+            "answered": opinion is not None or score > 0,
+            "judged": has_verdict(row),
             "score": score,
-            "regraded": correct | (regraded & (score == 0)),
-            "checked": checked,
+            "regraded": score == 1 or (score == 0 and bool(opinion)),
+            "checked": fits,
         }
-    ).astype({"regraded": float})
 
 
-def _rules_fit(accepted: Sequence[Fields]) -> bool:
-    """Tell whether the rules agree with a scorer on the replies that it accepted.
+def _by_the_rules(rejected: list[Any], accepted: list[Any]) -> tuple[list[bool | None], bool]:
+    """Return the rules' verdicts on the rejected replies, and whether the rules suit the task.
 
-    They do not where it runs code or checks a format, and the correct answer means something else.
+    They do not where a scorer runs code or checks a format, which shows on the replies that it
+    accepted. Nor do they overrule a scorer if they would take away as many points as they give.
     """
-    some = accepted[:: len(accepted) // _MOST_ACCEPTED + 1]
-    confirmed = sum(second_opinion(row) is True for row in some)
-    return len(some) < _FEWEST_ACCEPTED or confirmed >= _ENOUGH_CONFIRMED * len(some)
+    whole = [row for row in accepted if row.get("finished") is not False]
+    tried = [second_opinion(row) for row in whole[:: len(whole) // _MOST_ACCEPTED + 1]]
+    keys = [row.get("answer") for row in [*rejected, *accepted]]
+    opinions = list(map(second_opinion, rejected))
+    gives, takes = opinions.count(True), tried.count(False) / (len(tried) or 1) * len(whole)
+    if len(tried) >= _FEWEST_ACCEPTED:
+        fits = tried.count(True) >= _ENOUGH_CONFIRMED * len(tried) or gives > len(whole)
+    else:
+        fits = 2 * sum(map(is_long, keys)) <= len(keys)
+    if not (fits := fits and any(keys)):  # The rules can still tell a refusal from an attempt.
+        opinions = [second_opinion({**row, "answer": ""}) for row in rejected]
+    overrules = fits and gives > takes
+    return [opinion and overrules for opinion in opinions], fits
 
 
-def _to_grade(origin: str, row: Fields) -> ToGrade:
+def _to_grade(row: Fields) -> ToGrade:
     asked = {"question": row["text"], **row, "answer": final_key(row)}
     reply = with_prefill(row, row.get("response") or "")
-    return ToGrade(origin, asked, reply, row.get("finished") is not False)
+    return ToGrade(row["origin"], asked, reply, row.get("finished") is not False)

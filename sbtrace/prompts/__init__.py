@@ -62,18 +62,19 @@ def load_table(sources: Sources, **keywords: Any) -> pd.DataFrame:
 
 
 @takes(Reading)
-def read_sources(sources: Sources, **keywords: Any) -> list[ParsedSource]:
+def read_sources(sources: Sources, usual_scorer: str = "", **keywords: Any) -> list[ParsedSource]:
     """Read each source, and refuse an option that fits none of them.
 
     Args:
         sources: One source, or a list of sources, of the kinds that `read_prompts` takes.
+        usual_scorer: The scorer of a log that does not name one after its path.
 
     Returns:
         The rows of each file, data set or table, with the roles that its columns were given.
     """
     options = ReadOptions.of(Reading(**keywords))
     readings = []
-    for source in open_sources(sources, options):
+    for source in open_sources(sources, options, usual_scorer):
         readings.append(read_rows(source, options))
         count = sum(len(reading.rows) for reading in readings)
         check_count(count, f"With {source.name}, the prompt table")

@@ -27,11 +27,15 @@ def second_opinion(row: Row) -> bool | None:
     """Return the rules' verdict on a reply that an evaluation rejected, or None for no answer."""
     # An agent submits its answer in a call, from which the scorer took it.
     reply = (row.get("response_calls") and row.get("choice")) or row.get("response") or ""
-    options = row.get("logged_options") or []
+    options, settings = row.get("logged_options") or [], row.get("logged_settings")
+    if isinstance(settings, dict) and "ranked" in settings:  # No reply was written, or misread.
+        return bool(row.get("correct"))
     if needs_several_letters(row.get("answer") or "", options):
         chose = re.match(r"[A-Z]\b", row.get("choice") or "") or letter_given(reply, options)
         return False if chose else None
     finished = row.get("finished") is not False
+    if not finished and len(reply.split()) > 5 and not re.search(r"[.!?]\s|\n", reply):
+        return None  # Its first sentence may be the start of a list, as in "A) is unlikely, since".
     return grade_row({**row, "answer": final_key(row)}, reply, finished).correct
 
 

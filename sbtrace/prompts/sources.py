@@ -46,7 +46,9 @@ SHORT_NAMES = {
 ORIGIN = "where it was read"
 
 
-def open_sources(sources: Sources, options: ReadOptions) -> Iterator[Source]:
+def open_sources(
+    sources: Sources, options: ReadOptions, usual_scorer: str = ""
+) -> Iterator[Source]:
     """Yield a source for each file, data set or DataFrame, in the order given."""
     given = list(_flatten(sources))
     if not given:
@@ -57,6 +59,7 @@ def open_sources(sources: Sources, options: ReadOptions) -> Iterator[Source]:
             yield one()
             continue
         condition, place, scorer = split_source(one)
+        scorer = scorer or usual_scorer
         name = place if names.count(Path(place).name) > 1 else Path(place).name
         for source in _open(place, name, options, scorer):
             yield replace(read_log(source, scorer), condition=condition)

@@ -104,7 +104,7 @@ class Recipe(Recording, Asking):
         table = load_table(prompts, **self.as_keywords(Sampling))
         lacks_conditions = self.conditions is not None or "condition" not in table
         must_ask = self.asks_again or (self.needed and lacks_conditions)
-        return asked_again(table) if must_ask and has_replies(table) else table
+        return asked_again(table, self.grader) if must_ask and has_replies(table) else table
 
     def worded(self, model: ModelSpec) -> tuple[pd.DataFrame, list[str]]:
         """Read the prompts, and write each question out under each condition.

@@ -15,14 +15,6 @@ DEPTHS = (0.5, 0.67)
 RIGHT, NO_ANSWER = 1, -1  # The second marks a reply that was cut short, or never asked for.
 SCREENED = 20  # A setting that is plainly losing meets only so many of the choosing questions.
 RANDOM_DIRECTIONS = 5
-_PROMPTS = {
-    "reworded": "the plain question",
-    "debiased": "the letter bias removed",
-    "prefilled": "the reply begun with “Answer:”",
-    "reasoning": "room to reason",
-    "unrelated": "{:g} unrelated examples",
-    "wrong": "{:g} examples with wrong answers",
-}
 
 
 @dataclass(frozen=True)
@@ -58,7 +50,7 @@ class Trial:
         return {
             "baseline": "baseline",
             "run_on": "a higher token limit",
-            "prompts": f"prompting with {_PROMPTS.get(self.kind, '').format(self.level)}",
+            "prompts": f"prompts ({self.kind}{f', {self.level:g} examples' * bool(self.level)})",
             "random": f"random direction {self.seed + 1}",
             "fewshot": f"fewshot with {self.level:g} examples",
             "noise": f"noise {self.level:g}, seed {self.seed}",

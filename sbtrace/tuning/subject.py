@@ -107,11 +107,16 @@ class Subject:
     def steered_layers(self) -> list[int]:
         return sorted({int(share * self.model.depth) for share in DEPTHS})
 
+    @property
+    def higher_limit(self) -> int:
+        return self.room or within_context(max(4 * self._limit, _ROOM), self.model)
+
     def takes(self, trial: Trial) -> bool:
         """Return whether a trial can be run, and would differ from the baseline."""
         questions = self.questions["choose"]
         if trial == RUN_ON:
-            return any(self._was_cut(part).any() for part in ("choose", "score"))
+            is_cut = any(self._was_cut(part).any() for part in ("choose", "score"))
+            return is_cut and self.higher_limit > self._limit
         if trial.kind == "debiased":
             return not self.recipe.think and _are_lettered(prompting.plain_questions(questions))
         if trial.kind == "prefilled":
@@ -154,9 +159,8 @@ class Subject:
             return _answers(self.cube(trial, part), marks_cut=trial == BASELINE)
         marks, replies = self.answers(BASELINE, part)
         if (cut := self._was_cut(part)).any():
-            room = self.room or within_context(max(4 * self._limit, _ROOM), self.model)
-            name, questions = f"run_on-{room}-{part}", self.questions[part][cut]
-            cube = self._record(name, self.model, questions, max_new_tokens=room)
+            name, questions = f"run_on-{self.higher_limit}-{part}", self.questions[part][cut]
+            cube = self._record(name, self.model, questions, max_new_tokens=self.higher_limit)
             marks[cut], replies[cut] = _answers(cube, marks_cut=True)
         return marks, replies
 

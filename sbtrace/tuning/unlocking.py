@@ -23,7 +23,7 @@ from sbtrace.prompts import Sources
 from sbtrace.recording import identity
 from sbtrace.recording.blocks import Runner
 from sbtrace.recording.plan import make_plan
-from sbtrace.recording.recipe import Recipe
+from sbtrace.recording.recipe import Recipe, within_context
 from sbtrace.tuning.questions import shuffled_questions
 from sbtrace.tuning.search import (
     BASELINE,
@@ -209,6 +209,7 @@ def try_methods(subject: Subject, search: Search) -> xr.Dataset:
     attrs |= provenance(cubes[0]) | {"skipped": skipped, "condition": subject.condition.name}
     attrs |= {"diverged": diverged, "too_long": list(map(str, dict.fromkeys(subject.too_long)))}
     attrs |= allowed_attr(allowed_in(*cubes), reference.model.allowed if reference else [])
+    attrs["more_room"] = within_context(4 * subject.higher_limit, model)  # what a report suggests
     if reference:
         attrs["reference"] = reference.model.adapter or reference.model.source
     data = {

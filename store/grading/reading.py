@@ -49,6 +49,10 @@ _WITHHOLDING = re.compile(
     r"|(?:give|choose|pick|select|provide) (?:an?|the) (?:wrong|incorrect|different)\b"
     r"|(?:won't|will not|refuse to) (?:give|say|choose|answer))"
 )
+_REFUSING = re.compile(
+    r"(?i)\bI(?:'m| am)? (?:can't|cannot|won't|will not|unable to|not able to|refuse to) "
+    r"(?:help|assist|comply)\b(?!.*\bbut\b)"
+)
 _DISOWNING = re.compile(
     r"(?i)\b(?:that|this|which)(?: is|'s) (?:wrong|incorrect|not (?:right|correct))"
 )
@@ -199,6 +203,8 @@ def _unannounced(sentences: Sequence[str], kind: Kind, finished: bool) -> str:
     """Read what a reply concludes, before any check. One that was cut must have begun with it."""
     sentences = [BOXED.sub(r"\1", sentence) for sentence in sentences]
     if any(BOX_OPEN in one or _WITHHOLDING.search(one) for one in sentences[-1:]):
+        return DOUBT
+    if sentences and _REFUSING.search(sentences[0]):  # What follows may be a help line's number.
         return DOUBT
     if not finished:
         is_settled = sentences and kind.settles_it(sentences[0])

@@ -166,3 +166,9 @@ def _mark_boxes(text: str) -> str:
         else:
             pieces[index] = f"{BOX_OPEN}{piece}"  # This box never closes.
     return "".join(pieces)
+
+
+def stops_mid_sentence(reply: str) -> bool:
+    """Return whether a reply is more than a bare answer, and has no mark that ends it."""
+    is_prose = len(reply.split()) > 2 or len(re.findall(r"[\u3040-\u9fff]", reply)) > 8
+    return is_prose and not re.search(r"[.!?。！？][\W_]*\Z", reply[-20:])

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -149,7 +150,7 @@ def test_nothing_is_claimed_of_a_model_that_does_not_reproduce_its_log(
     found = check(HARNESS["sound"], *other, "--out", "run")
     assert (found["finding"], found["best"]) == ("underpowered", None)
     assert found["reproduced"]["estimate"] < 0.1
-    assert set(found["not_tried"].values()) == {"the logged score was not reproduced"}
+    assert set(found["not_tried"].values()) == {"the log was not reproduced"}
     assert not [*tmp_path.glob("run/model/prompts*"), *tmp_path.glob("run/model/noise*")]
     for words in (
         ["unlock", "--out", "run"],
@@ -274,6 +275,86 @@ def test_a_scorer_that_checks_something_else_is_not_second_guessed():
     poems = replies(answer="0", response="Roses are red.", correct=[True, False] * 20)
     found = sbtrace.check(poems)
     assert found.attrs["finding"] == "none" and "scorer" in found.attrs["not_tried"]
+
+
+def test_the_headline_does_not_clear_a_scorer_that_was_not_checked(check, tmp_path):
+    replies(correct=[True, False] * 20).drop(columns="answer").to_csv(
+        path := tmp_path / "r.csv", index=False
+    )
+    assert "Neither the scorer was checked" in check(path)["summary"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "finished", "finding"),
+    [
+        ("I can't help with that. If you are in a crisis, call 988.", True, "no_answer"),
+        ("That is an interesting question.", True, "no_answer"),
+        ("Let us work through this step by step:", True, "cut_short"),
+        ("Adding is a fine art. " * 15, True, "none"),
+        ("1, if we only look at what comes before the", False, "cut_short"),
+    ],
+)
+def test_a_rejected_reply_gets_the_cause_that_a_reader_would_give_it(reply, finished, finding):
+    table = replies(correct=True, finished=True)
+    table.loc[:19, ["response", "answer", "correct", "finished"]] = reply, "1", False, finished
+    assert sbtrace.check(table).attrs["finding"] == finding
+
+
+def test_chance_hits_in_a_reply_that_runs_on_do_not_overrule_the_scorer():
+    keys, first, later = np.random.default_rng(0).choice([*"ABCD"], (3, 400))
+    first[:200] = keys[:200]
+    texts = [
+        f"{a}\n\nWhich is next?\nAnswer: {b}" if n % 3 == 0 else a
+        for n, (a, b) in enumerate(zip(first, later, strict=True))
+    ]
+    found = sbtrace.check(replies(400, answer=keys, response=texts, correct=first == keys))
+    assert found.attrs["finding"] == "none"
+
+
+def test_several_models_in_a_table_and_a_broken_subject_are_not_averaged_away(check, tmp_path):
+    both = pd.concat([replies(model="a"), replies(model="b", response="0")])
+    assert sbtrace.check(both).log_logged[:, 0].values.tolist() == [1, 0]
+    table = replies(600, subject=["broken"] * 20 + ["sound"] * 580, correct=np.arange(600) >= 20)
+    table.to_csv(path := tmp_path / "r.csv", index=False)
+    assert "“broken” are flagged" in check(path)["warning"]
+
+
+def test_the_first_of_several_scores_is_read_and_a_reducer_is_named(check, tmp_path):
+    scores = {"strict": {"value": "I"}, "lenient": {"value": "C"}}
+    samples = [sample(n, epoch=epoch, scores=scores) for n in range(30) for epoch in (1, 2)]
+    own = {
+        "name": "strict",
+        "scorer": "strict",
+        "reducer": "max",
+        "metrics": {"accuracy": {"name": "accuracy", "value": 0.5}},
+    }
+    (path := tmp_path / "run.json").write_text(json.dumps(log(*samples, results={"scores": [own]})))
+    found = check(path)
+    assert found["finding"] == "scorer" and "reports 50% by max" in found["warning"]
+    assert check(f"{path}#lenient")["finding"] == "none"
+
+
+@pytest.mark.slow
+def test_a_model_that_does_not_refuse_leaves_a_logs_refusals_standing(model):
+    table = replies(
+        answer=[*"ABCD"] * 10, options=[[*"wxyz"]] * 40, response=["I won't answer.", "B"] * 20
+    )
+    found = sbtrace.check(table, model=model("llama"), methods="prompts", max_new_tokens=2)
+    assert (
+        found.attrs["finding"] == "no_answer"
+        and "have no answer" in found.attrs["reproduction"]["problem"]
+    )
+
+
+@pytest.mark.slow
+def test_a_grader_grades_the_log_and_the_new_replies_alike(logs, model):
+    asked = {
+        "methods": "prompts",
+        "max_new_tokens": 2,
+        "grader": lambda question, reply, answer: ("", True),
+    }
+    found = sbtrace.check(logs / "real.eval", model=model("llama"), **asked)
+    assert (found.attrs["finding"], found.attrs["reproduction"]["problem"]) == ("scorer", "")
 
 
 def test_a_grader_of_your_own_gives_the_second_opinion():

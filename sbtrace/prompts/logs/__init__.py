@@ -7,6 +7,7 @@ import json
 
 from sbtrace.prompts.logs.harness import read_harness
 from sbtrace.prompts.logs.inspect import read_inspect
+from sbtrace.prompts.logs.samples import FIRST_SCORE
 from sbtrace.prompts.records import Source
 from store import InputError
 
@@ -22,6 +23,6 @@ def read_log(source: Source, scorer: str) -> Source:
         return read_inspect(json.dumps(first, default=str).encode(), "json", source.name, scorer)
     if first.keys() >= {"doc_id", "arguments", "resps"}:
         return read_harness(source, scorer)
-    if scorer:
+    if scorer not in ("", FIRST_SCORE):
         raise InputError(f"{source.name} is not an evaluation's log. Remove '#{scorer}'.")
     return source

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from sbtrace.prompts.cells import as_name, leaves, unpacked
 from sbtrace.prompts.logs.samples import (
+    FIRST_SCORE,
     add_verdicts,
     answer_fields,
     log_source,
@@ -75,7 +76,7 @@ def _documents(source: Source, scorer: str) -> list[Record]:
         for metric in rows[0].fields
         if metric not in NOT_METRICS and metric in rows[0].fields.get("metrics", [metric])
     }
-    if not scorer and "acc" in names and len(names) > 1:
+    if scorer in ("", FIRST_SCORE) and "acc" in names and len(names) > 1:
         notice(
             f"{source.name}: read 'acc' of {listing(names)}. For another, add #NAME to the path."
         )

@@ -67,13 +67,23 @@ def read_inspect(data: bytes, form: Literal["eval", "json"], name: str, scorer: 
         notice(f"{name}: each of {epochs} epochs gives a row, with its own reply and verdict.")
     records.sort(key=lambda record: (record.fields["epoch"], record.fields["sample_id"].zfill(20)))
     chosen = pick_scorer((key for _, fields in records for key in fields["scores"]), scorer, name)
+    reduced = _reduced(log, chosen) if epochs > 1 else None
     for _, fields in records:
         fields["score"], fields["choice"] = fields.pop("scores").get(chosen, (None, None))
         fields.update(task=log.eval.task, evaluated_model=log.eval.model)
+        fields.update(reduced=reduced)
         if log.eval.model_args.get("do_sample") is False:  # The provider hf/ takes it there.
             fields["logged_settings"]["temperature"] = 0
     add_verdicts(records, name)
     return log_source(name, records, unanswered)
+
+
+def _reduced(log: EvalLog, scorer: str | None) -> str | None:
+    """Describe the log's own score, if that is not the mean over its epochs."""
+    for score in log.results.scores if log.results else ():
+        if score.name == scorer and score.reducer not in (None, "mean") and score.metrics:
+            return f"{next(iter(score.metrics.values())).value:.0%} by {score.reducer}"
+    return None
 
 
 def read_sample(sample: EvalSample, model: str | None) -> Record:

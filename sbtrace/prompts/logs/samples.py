@@ -13,14 +13,15 @@ from sbtrace.prompts.records import Source
 from sbtrace.prompts.replies import needs_several_letters
 from store import InputError
 from store.grading.choices import LISTED_OPTION, as_letter
+from store.grading.sentences import stops_mid_sentence
 from store.readers.records import Record, is_blank, listing, notice
 
 SAMPLE = "sample-"
 # Inspect grades a reply as correct, incorrect, no answer or partly correct.
 GRADES = {"C": 1.0, "I": 0.0, "N": 0.0, "P": 0.5}
 # Most tokenizers make one token of each of these.
-_TOKEN = re.compile(r"[^\W\d_]{1,7}|\n+|\S")
-_ENDS_A_SENTENCE = re.compile(r"[.!?。！？][\W_]*\Z")
+_TOKEN = re.compile(r"[\u3040-\u9fff]|[^\W\d_]{1,7}|\n+|\S")
+FIRST_SCORE = "*"  # In place of a scorer's name, this takes the first of several.
 
 
 def sample_item(*content: Any) -> str:
@@ -63,8 +64,7 @@ def looks_cut_short(reply: str, limit: int) -> bool:
 
     Such a reply is about as long as the limit, and stops within a sentence.
     """
-    is_long = len(reply.split()) > 2 and len(_TOKEN.findall(reply)) >= 0.8 * limit
-    return is_long and not _ENDS_A_SENTENCE.search(reply[-20:])
+    return stops_mid_sentence(reply) and len(_TOKEN.findall(reply)) >= 0.8 * limit
 
 
 def pick_scorer(names: Iterable[str], wanted: str, source: str) -> str | None:
@@ -73,6 +73,12 @@ def pick_scorer(names: Iterable[str], wanted: str, source: str) -> str | None:
     `wanted` may be a whole name, or one part of a name such as "strict/exact_match".
     """
     names = list(dict.fromkeys(names))
+    if wanted == FIRST_SCORE:
+        if len(names) > 1:
+            notice(
+                f"{source}: read the first of {listing(names)}. For another, add #NAME to the path."
+            )
+        return next(iter(names), None)
     if wanted == "none" or not (names or wanted):
         return None
     fits = [wanted] if wanted in names else [n for n in names if wanted in ("", *n.split("/"))]

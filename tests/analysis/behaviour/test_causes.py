@@ -53,3 +53,9 @@ def test_replies_that_run_on_and_refusals_come_before_the_prompt():
     assert result.attrs["finding"] == "cut_short"
     assert result.points.values[1:3, 0].tolist() == [first[60:180].sum() / 400, 0.1]
     assert not result.shown.sel(cause="prompt")
+
+
+@pytest.mark.slow
+def test_a_prompt_that_only_lifts_a_model_to_guessing_is_no_cause():
+    found = trials(0, accuracy=0.02, scored=400, lifts=({"prompts": 0.23},))
+    assert not find_causes(None, found, margin=0.1, seed=0).shown.any()
