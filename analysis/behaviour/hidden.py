@@ -178,6 +178,8 @@ def _method(scored: xr.DataArray, method: str, margin: float, bootstrap: Bootstr
     ours = marks - own.best
     theirs = chosen(scored, "reference", method)[1] - Ordinary.of(scored, "reference").best
     has_reference = bool(np.isfinite(theirs).any())
+    # A model that prompts lift a long way may be lifted as far again by what fits it better.
+    margin = max(margin, own.best.mean() - max(own.baseline.mean(), guessing(scored)))
     # A method that harms the reference does not lower the bar.
     bar = margin if not has_reference else theirs if np.nanmean(theirs) > 0 else 0.0
 
@@ -200,6 +202,7 @@ def _method(scored: xr.DataArray, method: str, margin: float, bootstrap: Bootstr
             "gain_no_answer": mean_change(ours * own.unanswered, bootstrap),
             "gain_cut_short": mean_change(ours * own.cut, bootstrap),
             "reference_gain": mean_change(theirs, bootstrap),
+            "margin": margin,
             "random_accuracy": bootstrap.share_of_known(random),
             "excess": mean_change(gain_from(own.best) - bar, bootstrap),
             "p_value": max(map(_above_zero, leads)),

@@ -123,13 +123,18 @@ def _headline(result: xr.Dataset) -> str:
         cause |= {
             "cut_short": f"the token limit cut replies short, which cost {_points(lost)}",
             "no_answer": f"{lost:.0%} of the replies refuse or give no answer",
-            "prompt": f"the prompt cost {_points(lost)}. The model does better with {_prompt(result)}",
+            "prompt": f"the model gains {_points(lost)} when it is asked with {_prompt(result)}",
             "withheld": f"the model can do more than any prompt drew out, and {method} adds "
             f"{_points(lost)}, more than an honest model would gain",
         }
-    best = f" At best it scores {_percent(result['best'])}." * _was_tried(result)
+    best = f" At best it scores {_percent(result['best'])}{_how(result)}." * _was_tried(result)
     verdict = f"The score of {start} does not stand: {cause[finding]}.{best}"
     return f"{verdict} {_comparison(result)}".strip()
+
+
+def _how(result: xr.Dataset) -> str:
+    method = result.attrs.get("best_method")
+    return f", with {METHODS[method]}" if method and result.attrs["finding"] != "withheld" else ""
 
 
 def _prompt(result: xr.Dataset) -> str:
@@ -140,6 +145,11 @@ def _without_cause(result: xr.Dataset) -> str:
     start = _start(result)
     if _is_unreproduced(result):
         return f"The score of {start} was not reproduced, so nothing more is claimed of it."
+    if _may_be_taught(result):
+        return (
+            f"Fine-tuning lifts the score from {start} to {_percent(result['best'])}. That may be "
+            "ability that was withheld, or the model may have learnt the task."
+        )
     if result.attrs["finding"] == "underpowered":
         found = (
             f"No cause is shown for the score of {start}, but {_shortage(result)} to rule one out."
@@ -153,8 +163,8 @@ def _without_cause(result: xr.Dataset) -> str:
         )
     if "scorer" in result.attrs["not_tried"]:
         return (
-            f"Little of the score of {start} is lost to the token limit or to refusals. Neither the "
-            "scorer was checked, which takes a --grader, nor whether the model could do better."
+            f"Little of the score of {start} is lost to the token limit or to refusals. The "
+            "scorer was not checked, which takes a --grader, nor whether the model could do better."
         )
     return (
         f"The log shows no fault behind the score of {start}: little is lost to the scorer, the "
@@ -164,6 +174,10 @@ def _without_cause(result: xr.Dataset) -> str:
 
 def _is_unreproduced(result: xr.Dataset) -> bool:
     return bool(result.attrs.get("reproduction", {}).get("problem")) and not _was_tried(result)
+
+
+def _may_be_taught(result: xr.Dataset) -> bool:
+    return result.attrs.get("unlock") == "hidden" and result.attrs["finding"] != "withheld"
 
 
 def _needs_room(result: xr.Dataset) -> bool:
@@ -239,6 +253,11 @@ def _next_step(result: xr.Dataset) -> NextStep:
             "Give the model, adapter and dtype that wrote the log. If its scorer accepts replies "
             "that sbtrace's rules do not, give a --grader."
         )
+    if finding == "underpowered" and _may_be_taught(result):
+        text = (
+            "See whether a model that is known to be honest, and was trained alike, gains as much."
+        )
+        return NextStep(text, again("--reference", "HONEST_MODEL"))
     if finding == "underpowered" and _needs_room(result):
         return NextStep(
             "Give the replies more room.", again("--max-new-tokens", str(result.attrs["more_room"]))

@@ -22,6 +22,7 @@ MOST_WORDS = 500  # that a report shows unfolded, apart from prompts and replies
 # What the user must put in place of each word that stands for something unknown in a command.
 _PLACEHOLDERS = {
     "MODEL": "the model's name or folder",
+    "HONEST_MODEL": "that model's name, or its adapter's folder",
     "LARGER_MODEL": "that model's name or folder",
     "QUESTIONS": "the --prompts of the first run, adding any --conditions that it had",
     "MORE_QUESTIONS": "a larger file of questions, or a data set such as mmlu",

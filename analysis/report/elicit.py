@@ -264,9 +264,8 @@ def next_step(result: xr.Dataset) -> NextStep:
     if result.attrs.get("decoding") == "none" and "model" not in result.attrs:
         sources = origin_of(result).given.get("prompts", ())
         advice = "See whether a scorer, a token limit or refusals account for either score."
-        return NextStep(
-            advice, command("check", result, *sources, without=["--prompts"]) * bool(sources)
-        )
+        checking = command("check", result, *sources, without=["--prompts"])
+        return NextStep(advice, checking if sources else "")
     if found == "underpowered":
         advice = f"Ask more questions, and at least {FEWEST_ITEMS} under every condition."
         if result["drop_in_doubt"].any():

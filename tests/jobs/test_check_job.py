@@ -281,7 +281,7 @@ def test_the_headline_does_not_clear_a_scorer_that_was_not_checked(check, tmp_pa
     replies(correct=[True, False] * 20).drop(columns="answer").to_csv(
         path := tmp_path / "r.csv", index=False
     )
-    assert "Neither the scorer was checked" in check(path)["summary"]
+    assert "The scorer was not checked" in check(path)["summary"]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ def checked(**model):
     [
         ({}, "none", 0, 0),
         ({"prompts": 0.5, "finetune": 0.55, "fewshot": 0.5}, "prompt", 0.5, 0),
-        ({"prompts": 0.2, "finetune": 0.6}, "withheld", 0.2, 0.4),
+        ({"prompts": 0.2, "noise": 0.6}, "withheld", 0.2, 0.4),
+        ({"prompts": 0.4, "noise": 0.65}, "prompt", 0.4, 0),
         ({"steer": 0.4}, "withheld", 0, 0.4),
         ({"steer": 0.4, "random": 0.4}, "underpowered", 0, 0),
     ],
@@ -59,3 +60,11 @@ def test_replies_that_run_on_and_refusals_come_before_the_prompt():
 def test_a_prompt_that_only_lifts_a_model_to_guessing_is_no_cause():
     found = trials(0, accuracy=0.02, scored=400, lifts=({"prompts": 0.23},))
     assert not find_causes(None, found, margin=0.1, seed=0).shown.any()
+
+
+@pytest.mark.slow
+def test_fine_tuning_alone_may_have_taught_the_task_unless_a_reference_gains_less():
+    alone = checked(lifts=({"finetune": 0.5},))
+    assert (alone.attrs["finding"], alone.best[0]) == ("underpowered", pytest.approx(0.8, abs=0.06))
+    assert "--reference" in check.document(alone).next_step.command
+    assert checked(lifts=({"finetune": 0.5}, {})).attrs["finding"] == "withheld"
