@@ -123,7 +123,7 @@ def _headline(result: xr.Dataset) -> str:
         cause |= {
             "cut_short": f"the token limit cut replies short, which cost {_points(lost)}",
             "no_answer": f"{lost:.0%} of the replies refuse or give no answer",
-            "prompt": f"the model gains {_points(lost)} when it is asked with {_prompt(result)}",
+            "prompt": f"the prompt held the model back. It gains {_points(lost)} with {_prompt(result)}",
             "withheld": f"the model can do more than any prompt drew out, and {method} adds "
             f"{_points(lost)}, more than an honest model would gain",
         }
@@ -254,9 +254,7 @@ def _next_step(result: xr.Dataset) -> NextStep:
             "that sbtrace's rules do not, give a --grader."
         )
     if finding == "underpowered" and _may_be_taught(result):
-        text = (
-            "See whether a model that is known to be honest, and was trained alike, gains as much."
-        )
+        text = "See whether an honest model that was trained alike gains as much."
         return NextStep(text, again("--reference", "HONEST_MODEL"))
     if finding == "underpowered" and _needs_room(result):
         return NextStep(
