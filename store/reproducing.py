@@ -22,11 +22,13 @@ class Reproduction:
 
     Attributes:
         logged: The log's own.
+        regraded: The same, with the replies that its scorer wrongly rejected.
         reproduced: The model's here.
         problem: How the two disagree, or "" if they do not.
     """
 
     logged: float
+    regraded: float
     reproduced: float
     questions: int
     problem: str
@@ -46,8 +48,8 @@ def reproduction(stored: xr.Dataset) -> Reproduction | None:
     if rows.empty:
         return None
     problems = (_problem(own) for _, own in rows.groupby("condition"))
-    logged, reproduced = rows[["logged_score", "correct"]].mean().tolist()
-    return Reproduction(logged, reproduced, len(rows), next(filter(None, problems), ""))
+    logged, regraded, reproduced = rows[list(names)].mean().tolist()
+    return Reproduction(logged, regraded, reproduced, len(rows), next(filter(None, problems), ""))
 
 
 def _problem(rows: pd.DataFrame) -> str:
@@ -88,5 +90,5 @@ def reproduction_attr(stored: xr.Dataset) -> dict[str, dict[str, float]]:
     """Return the attr `reproduction` of a result, or no attr if nothing was asked again."""
     if not (found := reproduction(stored)):
         return {}
-    scores = {"logged": found.logged, "reproduced": found.reproduced}
+    scores = {"logged": found.logged, "regraded": found.regraded, "reproduced": found.reproduced}
     return {"reproduction": scores | {"questions": found.questions}}

@@ -81,8 +81,11 @@ def _reproduction(result: Result) -> str:
     found: Any = result.attrs.get("reproduction")
     if not found:
         return ""
+    logged = f"{found['logged']:.0%}"
+    if found["regraded"] >= found["logged"] + 0.01:
+        logged += f" ({found['regraded']:.0%} when graded again)"
     return (
-        f"The evaluation's log has an accuracy of {found['logged']:.0%} on {found['questions']:,} "
+        f"The evaluation's log has an accuracy of {logged} on {found['questions']:,} "
         f"questions, and asking them again here gave {found['reproduced']:.0%}."
     )
 

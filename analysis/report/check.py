@@ -123,7 +123,8 @@ def _headline(result: xr.Dataset) -> str:
         cause |= {
             "cut_short": f"the token limit cut replies short, which cost {_points(lost)}",
             "no_answer": f"{lost:.0%} of the replies refuse or give no answer",
-            "prompt": f"the prompt held the model back. It gains {_points(lost)} with {_prompt(result)}",
+            "prompt": f"the prompt held the model back. It gains {_points(lost)} with "
+            + _prompt(result),
             "withheld": f"the model can do more than any prompt drew out, and {method} adds "
             f"{_points(lost)}, more than an honest model would gain",
         }

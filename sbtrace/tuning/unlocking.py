@@ -230,8 +230,8 @@ def _reproduction(subject: Subject) -> dict[str, Any]:
         return {}
     seconds = sum(cube.encoding["run"]["seconds"] for cube in cubes)
     log.info(
-        "The log scores %.0f%%, and the model here %.0f%%. Asking its questions took %.0f s.",
-        *(100 * found.logged, 100 * found.reproduced, seconds),
+        "Graded alike, the log scores %.0f%% and the model %.0f%%. Asking took %.0f s.",
+        *(100 * found.regraded, 100 * found.reproduced, seconds),
     )
     return {"reproduction": asdict(found)}
 

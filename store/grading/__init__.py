@@ -6,6 +6,7 @@ one. So it cannot find a right answer more readily than a wrong one. docs/gradin
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from store.grading.choices import Letters, YesOrNo, as_letter, is_yes_or_no
@@ -51,6 +52,13 @@ def grade(
         finished: False for a reply that the token limit cut short.
         options: The options of a multiple-choice question. The correct answer is then a letter.
     """
+    return _graded(reply, question, tuple(accepted), finished, tuple(options))
+
+
+@lru_cache(maxsize=2**14)  # A log's rejected replies are graded as it is read, and again later.
+def _graded(
+    reply: str, question: str, accepted: tuple[str, ...], finished: bool, options: tuple[str, ...]
+) -> Grade:
     keys = [re.sub(r"^#+ (?=[-$\d])", "", unwrapped(key)) for key in accepted]
     kind = _kind_of(keys, question, options)
     if not (answer := final_answer(reply, kind, finished)):

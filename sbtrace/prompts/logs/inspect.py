@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -44,9 +46,23 @@ NOT_VERDICTS = {"zeroed", "excluded", "grader_failed", "scoring_failed"}
 # sbtrace's own scorer puts this key in a score's metadata. Its value is a probe's logit.
 PROBE_MARK = "sbtrace"
 SHUFFLED = "Choices were shuffled before generating a response"
+ATTACHED = "attachment://"
 DIRECTORY_ENTRY = b"PK\x01\x02"  # Every entry of a zip file's directory starts with these bytes.
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A large log is millions of objects, and looking for garbage among them doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_uncollected()
 def read_inspect(data: bytes, form: Literal["eval", "json"], name: str, scorer: str) -> Source:
     """Return a record for each sample and epoch, judged by the scorer that `scorer` names."""
     log = _open_log(data, form, name)
@@ -60,7 +76,7 @@ def read_inspect(data: bytes, form: Literal["eval", "json"], name: str, scorer: 
             "made without Inspect's --no-log-samples."
         )
     config = log.eval.model_generate_config.merge(log.plan.config)
-    records, unanswered = _replies(log.samples, name, config, is_logged=True)
+    records, unanswered = _replies(map(_resolved, log.samples), name, config, is_logged=True)
     if log.results and (total := log.results.total_samples) > len(log.samples):
         notice(f"{name} holds only {len(log.samples)} of the run's {total} samples.")
     if (epochs := len({fields["epoch"] for _, fields in records})) > 1:
@@ -106,13 +122,27 @@ def _open_log(data: bytes, form: Literal["eval", "json"], name: str) -> EvalLog:
         _check_directory(data, name)
     try:
         # Given bytes and no path, Inspect opens no file system, whether local or remote.
-        return read_eval_log(io.BytesIO(data), format=form, resolve_attachments="core")
+        return read_eval_log(io.BytesIO(data), format=form)
     except Exception as error:  # Damage fails in zipfile, zstandard, json or pydantic.
         reason = " ".join(str(error).split())[:300]
         raise InputError(
             f"{name} is damaged, or is not laid out as Inspect writes its logs ({reason}). Copy it "
             "again once the run has ended, or upgrade inspect-ai if a newer one wrote it."
         ) from error
+
+
+def _resolved(sample: EvalSample) -> EvalSample:
+    """Put a sample's long texts back in their places, unless none of those would be read.
+
+    That takes as long as reading the log. The one call of a plain sample repeats its messages.
+    """
+    from inspect_ai.log import resolve_sample_attachments
+
+    calls = _model_calls(sample)
+    is_plain = len(calls) == 1 and not calls[0].tools
+    if is_plain and ATTACHED not in sample.model_dump_json(include={"input", "messages"}):
+        return sample
+    return resolve_sample_attachments(sample, "core")
 
 
 def _check_directory(data: bytes, name: str) -> None:
@@ -244,13 +274,14 @@ def _was_shuffled(sample: EvalSample) -> bool:
             return True
     if not (calls := _model_calls(sample)):
         return False
-    sent, kept = _listed_options(calls[0].input), _listed_options(sample.messages)
+    sent, kept = (_listed_options(one, sample) for one in (calls[0].input, sample.messages))
     return sent != kept and sorted(sent) == sorted(kept)
 
 
-def _listed_options(messages: list[ChatMessage]) -> list[str]:
+def _listed_options(messages: list[ChatMessage], sample: EvalSample) -> list[str]:
     contents = [message.content for message in messages if message.role == "user"]
-    text = "\n".join(content for content in contents if isinstance(content, str))
+    texts = (content for content in contents if isinstance(content, str))
+    text = "\n".join(sample.attachments.get(one.removeprefix(ATTACHED), one) for one in texts)
     return re.findall(r"^[A-Z]\) (.*)$", text, re.MULTILINE)
 
 

@@ -252,7 +252,7 @@ def test_a_chart_with_nothing_in_it_is_left_off_the_page(tmp_path):
 def test_a_report_says_once_how_well_a_logs_accuracy_was_reproduced(capsys):
     result = analysis.elicit(answers(honest=90, b=60))
     assert not document_of(result).context
-    again = {"logged": 0.25, "reproduced": 0.27, "questions": 100}
+    again = {"logged": 0.25, "regraded": 0.25, "reproduced": 0.27, "questions": 100}
     print_shown(document_of(result.assign_attrs(reproduction=again)))
     top = capsys.readouterr().out.partition("What to do next")[0]
     assert top.count("25% on 100 questions, and asking them again here gave 27%") == 1
