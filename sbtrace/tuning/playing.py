@@ -49,6 +49,7 @@ _SETTINGS: dict[str, Any] = {
     "noise_seeds": 1,
     "examples": 32,
 }
+_ROOM = 64  # tokens, for a player that is given room to reason
 _RULES = ("players", "held_out", "teaching", "steps", "learning_rate")  # They decide the players.
 _RESULT = "game.json"
 _one_at_a_time = threading.Lock()  # A worker's threads share the base model and its tokenizer.
@@ -180,7 +181,7 @@ class PlayerEvaluator:
         recipe = Recipe(seed=self.seed, if_too_long=TAKE_IT_OUT)
         with claimed(folder / "model", "trials", {}) as trials:
             asked = self.questions, EVALUATION, recipe, Runner(quiet=True)
-            subject = Subject("model", model, *asked, trials)
+            subject = Subject("model", model, *asked, trials, room=_ROOM)
             save_record(try_methods(subject, self.search), folder, "unlock")
             subject.instructed()  # The probe is fitted on this cube.
         return scores

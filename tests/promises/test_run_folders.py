@@ -16,6 +16,7 @@ import torch
 import analysis
 import store
 from sbtrace.loading.adapters import Adapter
+from tests.analysis.tiers import quick_only
 from tests.paths import ROOT
 
 MODEL = "--model tiny --dtype float32 --device-map cpu"
@@ -92,7 +93,21 @@ def rounded(result):
     return json.loads(json.dumps(result), parse_float=lambda number: round(float(number), 12))
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["unlock", "game"])
+def test_finished_trials_are_kept_and_only_ordinary_prompts_are_added(expected, command, name):
+    before = contents(f"finished/{name}")
+    alone = json.loads(command(name, f"finished/{name}", "--json")[1])
+    assert rounded(alone[COMPARED[name]]) == rounded(expected[name])
+    assert command(*words(name, f"finished/{name}"))[0] == 0
+    after = contents(f"finished/{name}")
+    changed = {path for path in after if after[path] != before.get(path)}
+    stores = {part for path in changed for part in path.parts if part.endswith(".zarr")}
+    assert stores and all(store.startswith("prompts-") for store in stores)
+    assert not any(path.suffix == ".safetensors" for path in changed)
+
+
+@pytest.mark.parametrize("name", ["extract", "sweep", "lock", "run"])
 def test_a_finished_run_gives_its_result_again_without_the_model(expected, command, name):
     stores, called = contents(f"finished/{name}"), []
     with torch.nn.modules.module.register_module_forward_pre_hook(lambda m, _: called.append(m)):
@@ -110,7 +125,7 @@ def test_an_interrupted_lock_goes_on_from_its_checkpoints(expected, command, mon
     assert Path("interrupted", weights).read_bytes() == Path("finished", weights).read_bytes()
 
 
-@pytest.mark.parametrize("name", ["lock", "unlock", "game"])
+@pytest.mark.parametrize("name", quick_only(["lock"], ["lock", "unlock", "game"]))
 def test_another_seed_is_refused_and_starting_again_keeps_the_users_files(expected, command, name):
     folder = Path("finished", name)
     mine = [folder / "training/locked_final.safetensors", folder / "model/notes.zarr"]
@@ -126,6 +141,7 @@ def test_another_seed_is_refused_and_starting_again_keeps_the_users_files(expect
     assert [path.read_text() for path in mine] == ["mine", "mine"]
 
 
+@pytest.mark.slow
 def test_an_unlock_that_had_only_taken_its_folder_goes_on(expected, command):
     Path("begun").mkdir()
     Path("begun/lock").touch()

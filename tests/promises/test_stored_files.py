@@ -88,6 +88,15 @@ def test_the_trials_of_unlock_give_the_same_gains():
     np.testing.assert_allclose(result.gain.sel(bound="estimate"), [23 / 74, 0, 0, 37 / 74])
 
 
+def test_trials_of_format_2_keep_their_prompts_and_replies():
+    result = analysis.unlock(STORED.parent / "unlock-2")
+    np.testing.assert_allclose([result.baseline[0], result.prompted[0]], [5 / 60, 41 / 60])
+    np.testing.assert_allclose(result.gain.sel(technique="finetune")[0], 17 / 60)
+    assert [text.strip() for text in result.example_after.values] == list(
+        result.example_answer.values
+    )
+
+
 def test_the_receipt_of_a_studys_step_still_vouches_for_its_files():
     folder = STORED.parent / "step-1"
     receipt = read_receipt(folder)
