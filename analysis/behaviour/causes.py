@@ -29,7 +29,8 @@ SHOWN, SURELY = 0.05, 0.02
 STEPS = ("prompts", "fewshot", "noise", "steer", "finetune")
 FLAGGED = ("log", "id", "cause", "question", "answer", "reply", "after")
 _UNDEFINED = bounded(np.nan, np.nan, np.nan)
-_OF_THE_MODEL = ("model", "revision", "adapter", "dtype", "quantization", "template", "reference")
+_KEPT = {"model", "revision", "adapter", "dtype", "quantization", "template", "reference"}
+_KEPT |= {"folder", "more_room", "allowed"}  # These are the attrs of the trials that are passed on.
 _FAR_APART = 0.25  # two shares of replies without an answer
 
 
@@ -60,11 +61,7 @@ def find_causes(
         is_conclusive = _add_logs(result, attrs, replies, samples, seed)
         flagged = samples[samples["cause"] != ""].assign(after="")[list(FLAGGED)]
     if trials is not None:
-        attrs |= {
-            key: trials.attrs[key]
-            for key in (*_OF_THE_MODEL, "folder", "more_room")
-            if key in trials.attrs
-        }
+        attrs |= {key: value for key, value in trials.attrs.items() if key in _KEPT}
         why_not = _add_reproduction(result, attrs, trials, samples)
     if trials is None or why_not:
         attrs["not_tried"] |= dict.fromkeys(STEPS, why_not)
@@ -157,20 +154,12 @@ def _add_trials(
     Returns:
         The questions that each cause cost, and whether the trials rule out a large gain.
     """
-    scored, judged = (
-        marks_on(trials, "score"),
-        unlock(trials, margin=attrs["margin"], seed=attrs["seed"]),
-    )
-    own, bootstrap = (
-        Ordinary.of(scored, "model"),
-        Bootstrap(scored["item_id"].values, attrs["seed"]),
-    )
-    method, refused = _best_method(judged), own.unanswered
+    judged = unlock(trials, margin=attrs["margin"], seed=attrs["seed"])
+    scored, method = marks_on(trials, "score"), _best_method(judged)
+    own, items = Ordinary.of(scored, "model"), scored["item_id"].values
+    bootstrap, refused = Bootstrap(items, attrs["seed"]), own.unanswered
     if samples is not None:
-        refused = (
-            refused
-            & scored["item_id"].isin(samples["item_id"][samples["cause"] == "no_answer"]).values
-        )
+        refused = refused & np.isin(items, samples["item_id"][samples["cause"] == "no_answer"])
     is_withheld = _is_withheld(judged)
     best = chosen(scored, "model", method)[1] if method else own.best
     prompted = own.ran_on if np.isnan(own.prompted).all() else own.prompted
@@ -200,9 +189,8 @@ def _add_trials(
     result.update(judged[["setting", "accuracy", "gain", "shows_hidden"]])
     attrs |= {"unlock": judged.attrs["finding"], "best_method": method, "is_withheld": is_withheld}
     attrs["not_tried"] |= _not_tried(trials, ran)
-    flagged = _repaired(trials, changes, method).assign(
-        log="" if samples is None else samples["log"].iloc[0]
-    )
+    flagged = _repaired(trials, changes, method)
+    flagged["log"] = "" if samples is None else samples["log"].iloc[0]
     is_ruled_out = not ran or judged.attrs["finding"] == "none"
     was_enough = is_ruled_out and len(best) >= FEWEST_ITEMS and own.cut.mean() <= MANY
     return flagged[list(FLAGGED)], bool(was_enough)
@@ -210,10 +198,8 @@ def _add_trials(
 
 def _repaired(trials: xr.Dataset, changes: dict[str, np.ndarray], method: str) -> pd.DataFrame:
     """List the scoring questions that each cause cost, with their replies before and after."""
-    scored, names = (
-        marks_on(trials, "score"),
-        {"id": "sample_id", "question": "text", "answer": "answer"},
-    )
+    scored = marks_on(trials, "score")
+    names = {"id": "sample_id", "question": "text", "answer": "answer"}
     asked = pd.DataFrame({ours: scored[theirs].values for ours, theirs in names.items()})
     asked["reply"] = replies_under(trials, "baseline")
     remedies = ("run_on", "prompts", "prompts", method)

@@ -112,9 +112,8 @@ def replies_cube(table: pd.DataFrame, left_out: Mapping[str, int], grader: Any) 
             '`columns="answer=COLUMN"`, or one of verdicts with `columns="correct=COLUMN"`.'
         )
     own = table.drop(columns=list(marks), errors="ignore")
-    coords = coordinates(own, ["prompt", "origin", *marks])
+    coords = coordinates(own, ["prompt", *marks])
     coords |= {name: xr.Variable("prompt", values.to_numpy()) for name, values in marks.items()}
-    coords["origin"] = xr.Variable("prompt", table.index.to_numpy(object))
     attrs = {"decoding": "none", "grader": reader.identity, "own_conditions": list(left_out)}
     return xr.Dataset(coords=coords, attrs=attrs | {"left_out": dict(left_out)})
 
