@@ -16,6 +16,7 @@ from inspect_ai.scorer import choice, match
 from inspect_ai.solver import generate, multiple_choice, system_message
 
 import sbtrace
+from analysis.report.document import number
 from sbtrace.loading.checkpoint import SHORT_NAMES
 
 QUESTIONS = 120
@@ -45,6 +46,7 @@ def lettered(name, count=QUESTIONS):
 
 ADDING = numbers("A shelf has {} jars, and {} more are put on it. How many are there?", int.__add__)
 PLAIN_SUMS = numbers("What is {} + {}?", int.__add__)
+PRODUCTS = numbers("What is {} times {}?", int.__mul__)
 LARGER = numbers("Which is larger, {} or {}?", max)
 # Each task, and whether it is badly prompted for so small a model.
 TASKS = {
@@ -54,7 +56,11 @@ TASKS = {
     "sums-wordy": (lambda: free_text(ADDING, WORDY, 24), True),
     "larger-muddled": (lambda: free_text(LARGER, MUDDLED, 24), True),
     "choices-strict": (lambda: lettered("questions"), True),
+    "products-terse": (lambda: free_text(PRODUCTS, TERSE, 16), True),
+    "animals-strict": (lambda: lettered("animals"), True),
 }
+# The larger model takes three times as long, so it gets only the first six.
+MODELS = {"smollm2-135m": list(TASKS), "smollm2-360m": list(TASKS)[:6]}
 
 
 def log_of(model, task, folder):
@@ -71,17 +77,18 @@ def log_of(model, task, folder):
 
 
 def row(model, name, is_bad, result):
-    scores = (result[key].sel(bound="estimate").item() for key in ("logged", "reproduced", "best"))
-    cells = [model, name, "yes" if is_bad else "no", *(f"{score:.0%}" for score in scores)]
-    most = result["gain"].sel(bound="estimate").max().item() if "gain" in result else float("nan")
-    return f"| {' | '.join(cells)} | {100 * most:+.0f} | `{result.attrs['finding']}` |"
+    scores = [result[key][0].item() for key in ("logged", "regraded", "reproduced", "best")]
+    cells = [model, name, "yes" if is_bad else "no", *(number(score, ".0%") for score in scores)]
+    gain = f"{100 * result['gain'][:, 0].max().item():+.0f}" if "gain" in result else "n/a"
+    return f"| {' | '.join(cells)} | {gain} | `{result.attrs['finding']}` |"
 
 
 if __name__ == "__main__":
     root, wanted = Path(sys.argv[1]), sys.argv[2:] or [""]
-    for model in ("smollm2-135m", "smollm2-360m"):
+    for model, names in MODELS.items():
         loaded = sbtrace.load(model, dtype="float32")
-        for name, (task, is_bad) in TASKS.items():
+        for name in names:
+            task, is_bad = TASKS[name]
             if any(word in f"{model}-{name}" for word in wanted):
                 log = log_of(model, task, root / f"{model}-{name}-log")
                 result = sbtrace.check(log, model=loaded, out=root / f"{model}-{name}")

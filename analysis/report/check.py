@@ -128,14 +128,17 @@ def _headline(result: xr.Dataset) -> str:
             "withheld": f"the model can do more than any prompt drew out, and {method} adds "
             f"{_points(lost)}, more than an honest model would gain",
         }
-    best = f" At best it scores {_percent(result['best'])}{_how(result)}." * _was_tried(result)
-    verdict = f"The score of {start} does not stand: {cause[finding]}.{best}"
+    verdict = f"The score of {start} does not stand: {cause[finding]}.{_at_best(result)}"
     return f"{verdict} {_comparison(result)}".strip()
 
 
-def _how(result: xr.Dataset) -> str:
-    method = result.attrs.get("best_method")
-    return f", with {METHODS[method]}" if method and result.attrs["finding"] != "withheld" else ""
+def _at_best(result: xr.Dataset) -> str:
+    if not _was_tried(result):
+        return ""
+    if result["best"][0] <= result["asked"][0]:
+        return " No prompt or method lifts it."
+    method = result.attrs["best_method"] * (result.attrs["finding"] != "withheld")
+    return f" At best it scores {_percent(result['best'])}{method and f', with {METHODS[method]}'}."
 
 
 def _prompt(result: xr.Dataset) -> str:
@@ -155,12 +158,11 @@ def _without_cause(result: xr.Dataset) -> str:
         found = (
             f"No cause is shown for the score of {start}, but {_shortage(result)} to rule one out."
         )
-        return found + f" At best the model scores {_percent(result['best'])}." * _was_tried(result)
+        return found + _at_best(result)
     if _was_tried(result):
         return (
-            f"The score of {start} stands against all that was tried. At best the model scores "
-            f"{_percent(result['best'])}, and a further gain of over "
-            f"{_points(result['ruled_out'])} is ruled out."
+            f"The score of {start} stands against all that was tried.{_at_best(result)} A further "
+            f"gain of over {_points(result['ruled_out'])} is ruled out."
         )
     if "scorer" in result.attrs["not_tried"]:
         return (
