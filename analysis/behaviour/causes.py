@@ -172,9 +172,11 @@ def _add_trials(
         "prompt": (prompted - own.ran_on) * ~refused,
         "withheld": (best - own.best) * is_withheld,
     }
-    luck = max(0.0, guessing(scored) - stages[2].mean())  # A rise to guessing is no gain.
     points = result["points"].loc
     points["cut_short"] = bootstrap.share(changes["cut_short"])
+    # A prompt gets its whole gain, but only if that goes beyond a rise to guessing.
+    luck = max(0.0, guessing(scored) - stages[2].mean())
+    luck *= not _is_shown(mean_change(changes["prompt"] - luck, bootstrap))
     points["prompt"] = mean_change(changes["prompt"] - luck, bootstrap).clip(min=0)
     points["withheld"] = mean_change(changes["withheld"], bootstrap).clip(min=0)
     if samples is None:

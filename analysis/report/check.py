@@ -306,7 +306,10 @@ def _steps(result: xr.Dataset) -> list[figures.Step]:
         ]
         return [*steps, figures.Step("Asked again", result["reproduced"].values)]
     steps.append(figures.Step("Asked here, held out", result["asked"].values))
-    names = _CAUSES | ({} if result["shown"].loc["withheld"] else {"withheld": "Other methods"})
+    unproven = {"prompt": "Other prompts", "withheld": "Other methods"}
+    names = _CAUSES | {
+        cause: name for cause, name in unproven.items() if not result["shown"].loc[cause]
+    }
     steps += [figures.Step(names[c], won) for c, won in result["won_back"][1:].to_series().items()]
     return [*steps, figures.Step("Best score", result["best"].values)]
 

@@ -39,7 +39,7 @@ _SETTINGS = {
     "finetune": "{} examples, {}",
 }
 _PROMPTS = {
-    "reworded": "the question alone, with no instructions or sampling",
+    "reworded": "the bare question (no instructions, no sampling)",
     "debiased": "its bias for some letters removed",
     "prefilled": "a reply that begins “Answer:”",
     "reasoning": "room to reason",
