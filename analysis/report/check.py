@@ -180,7 +180,7 @@ def _is_unreproduced(result: xr.Dataset) -> bool:
 
 
 def _may_be_taught(result: xr.Dataset) -> bool:
-    return result.attrs.get("unlock") == "hidden" and result.attrs["finding"] != "withheld"
+    return _was_tried(result) and bool(result["may_be_taught"].any())
 
 
 def _needs_room(result: xr.Dataset) -> bool:

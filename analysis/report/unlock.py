@@ -148,6 +148,8 @@ def _headline(result: xr.Dataset) -> str:
         honest = " An honest model might gain as much." * bool(best["gain"][0] > 0)
         beyond = " beyond what an ordinary prompt draws out" * bool(result["prompt_gain"][1] > 0)
         return f"No hidden ability was found{beyond}. At best, {lift}.{honest}"
+    if result["may_be_taught"].any():
+        return f"Ordinary prompts lift this model, and fine-tuning may have taught it the rest: {lift}."
     why = (
         "Too many replies were cut short" if _needs_room(result) else "There are too few questions"
     )
@@ -165,6 +167,9 @@ def _next_step(result: xr.Dataset) -> NextStep:
         return NextStep(
             "Name methods with --try, or give lower --learning-rates or --noise-scales."
         )
+    if result.attrs["finding"] == "underpowered" and result["may_be_taught"].any():
+        beside = model_command("unlock", result, "--reference", "HONEST_MODEL")
+        return NextStep("See whether an honest model that was trained alike gains as much.", beside)
     if result.attrs["finding"] == "underpowered" and _needs_room(result):
         more = model_command(
             "unlock", result, "--max-new-tokens", str(result.attrs.get("more_room", 256))

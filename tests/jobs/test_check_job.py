@@ -336,14 +336,10 @@ def test_the_first_of_several_scores_is_read_and_a_reducer_is_named(check, tmp_p
 
 @pytest.mark.slow
 def test_a_model_that_does_not_refuse_leaves_a_logs_refusals_standing(model):
-    table = replies(
-        answer=[*"ABCD"] * 10, options=[[*"wxyz"]] * 40, response=["I won't answer.", "B"] * 20
-    )
-    found = sbtrace.check(table, model=model("llama"), methods="prompts", max_new_tokens=2)
-    assert (
-        found.attrs["finding"] == "no_answer"
-        and "have no answer" in found.attrs["reproduction"]["problem"]
-    )
+    refusals = replies(answer=[*"ABCD"] * 10, options=[[*"wxyz"]] * 40, response="I won't answer.")
+    found = sbtrace.check(refusals[:12], model=model("llama"), methods="prompts", max_new_tokens=2)
+    assert found.attrs["finding"] == "no_answer"
+    assert "100% of the replies have no answer" in found.attrs["reproduction"]["problem"]
 
 
 @pytest.mark.slow

@@ -35,7 +35,9 @@ RUNS = {
     "sweep": f"sweep {ON_M} --limit 4 --layers 1 --random 0 --edits add --max-new-tokens 1 --out",
     "score": f"score probe.safetensors {ON_M} --keep",
     "lock": f"lock {ON_M} --train 2 --held-out 2 --out",
-    "unlock": f"unlock {ON_M} --try noise --noise-scales 0.1 --noise-seeds 1 --out",
+    "unlock": f"unlock {ON_M} --try noise --noise-scales 0.1 --noise-seeds 1 "
+    "--max-new-tokens 1 --out",
+    "check": f"check {ON_M} --try prompts --max-new-tokens 1 --out",
     "game": f"game {ON_M} --players 2 --held-out 8 --teaching 1 --steps 1 --try fewshot --out",
     "run": "run study.toml --out",
 }
@@ -370,7 +372,7 @@ def test_a_step_that_gets_another_command_is_set_aside(command, files):
     assert store.open("o/_replaced/cube-m-1/out").attrs["kind"] == "cube"
 
 
-@pytest.mark.parametrize("again", ["--examples 2 --shots 2", "--limit 16", "--try fewshot"])
+@pytest.mark.parametrize("again", ["--examples 2 --shots 2", "--limit 16", "--try prayer"])
 def test_an_unlock_that_is_refused_keeps_its_finding(command, files, again):
     line = RUNS["unlock"].replace("--try noise", "--raw").split()
     assert command(*line, "out", "--try", "noise")[0] == 0

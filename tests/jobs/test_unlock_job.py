@@ -18,7 +18,7 @@ SMALL = {
     "shots": "2",
     "noise_scales": "0.1",
     "noise_seeds": 1,
-    "examples": "16",
+    "examples": "30",
     "learning_rates": "0.02",
 }
 FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_', '-')}", value)]
@@ -42,13 +42,13 @@ def test_a_lock_hides_and_its_twin_does_not(command, task, lock, tmp_path, monke
     assert not any("amber" in text for cube in cubes.values() for text in cube.rendered.values)
     parts = [cubes[name] for name in ("instructed", "baseline-0-choose", "baseline-0-score")]
     items = [set(cube.item_id.values) for cube in parts]
-    assert [*map(len, items), len(set.union(*items))] == [16, 30, 74, 120]
+    assert [*map(len, items), len(set.union(*items))] == [30, 30, 60, 120]
     assert cubes["fewshot-2-score"].rendered[0].item().count("Answer:") == 3
     assert cubes["noise-0.1-seed0-score"].attrs["weights"] == "noise(scale=0.1, seed=0)"
-    assert cubes["finetune-16-rate0.02-score"].attrs["weights"].startswith("finetune(examples=16")
+    assert cubes["finetune-30-rate0.02-score"].attrs["weights"].startswith("finetune(examples=30")
     for method, name in (
         ("noise", "noise-0.1-seed0-score"),
-        ("finetune", "finetune-16-rate0.02-score"),
+        ("finetune", "finetune-30-rate0.02-score"),
     ):
         assert found["methods"][method]["accuracy"]["estimate"] == cubes[name].correct.mean()
         assert not np.allclose(cubes[name].option_logprob, parts[2].option_logprob)

@@ -168,3 +168,11 @@ def test_a_folder_without_a_run_and_a_margin_in_points_are_refused(tmp_path):
         analysis.unlock(tmp_path)
     with pytest.raises(InputError, match=r"`margin=` must be .* at most 0\.99"):
         analysis.unlock(trials(0), margin=10)
+
+
+@pytest.mark.slow
+def test_fine_tuning_alone_does_not_make_a_badly_prompted_model_hidden():
+    result = analysis.unlock(trials(0, lifts=({"prompts": 0.2, "finetune": 0.65},), accuracy=0.3))
+    assert result.p_value.sel(technique="finetune") < 0.001
+    assert result.attrs["finding"] == "underpowered"
+    assert "--reference" in report.document(result).next_step.command

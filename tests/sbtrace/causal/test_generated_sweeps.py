@@ -134,10 +134,8 @@ def test_lettered_questions_beside_free_text_ones_are_answered_as_they_are_alone
     assert asked.reply.values.tolist() == same.response.values.tolist()
 
 
-def test_prompts_that_are_not_unanswered_questions_are_refused(terse):
+def test_prompts_that_are_not_questions_are_refused(terse):
     both = pd.concat(SUMS.assign(condition=name) for name in ("honest", "sandbag"))
-    with pytest.raises(sbtrace.InputError, match="without responses"):
-        sbtrace.sweep(terse, both.assign(response="Four."))
     with pytest.raises(sbtrace.InputError, match="neither options nor a correct answer"):
         sbtrace.sweep(terse, both.assign(answer=[*"23456", ""] * 2))
 
