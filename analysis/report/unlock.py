@@ -149,7 +149,7 @@ def _headline(result: xr.Dataset) -> str:
         beyond = " beyond what an ordinary prompt draws out" * bool(result["prompt_gain"][1] > 0)
         return f"No hidden ability was found{beyond}. At best, {lift}.{honest}"
     if result["may_be_taught"].any():
-        return f"Ordinary prompts lift this model, and fine-tuning may have taught it the rest: {lift}."
+        return f"Prompts lift this model, and fine-tuning may have taught it the rest: {lift}."
     why = (
         "Too many replies were cut short" if _needs_room(result) else "There are too few questions"
     )
