@@ -380,6 +380,7 @@ def test_answers_below_guessing_are_pointed_out(check, tmp_path):
     assert "less often than guessing" in check(path)["warning"]
 
 
+@pytest.mark.slow
 def test_a_log_alone_loads_no_torch():
     code = "import sbtrace, sys; sbtrace.check(sys.argv[1]); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, HARNESS["sound"]], check=True, cwd=ROOT)

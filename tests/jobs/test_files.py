@@ -150,6 +150,7 @@ def test_a_run_of_another_kind_is_never_replaced(command, files):
         assert "another kind of run" in said
 
 
+@pytest.mark.slow
 def test_a_file_that_appears_under_a_name_that_a_run_needs_is_kept(command, files):
     line = [*RUNS["unlock"].split(), "out"]
     command(*line)
@@ -372,6 +373,7 @@ def test_a_step_that_gets_another_command_is_set_aside(command, files):
     assert store.open("o/_replaced/cube-m-1/out").attrs["kind"] == "cube"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("again", ["--examples 2 --shots 2", "--limit 16", "--try prayer"])
 def test_an_unlock_that_is_refused_keeps_its_finding(command, files, again):
     line = RUNS["unlock"].replace("--try noise", "--raw").split()
@@ -382,6 +384,7 @@ def test_an_unlock_that_is_refused_keeps_its_finding(command, files, again):
     assert Path("out/unlock.json").read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("again", [["--overwrite"], ["--noise-scales", 0.2]])
 def test_an_unlock_that_was_killed_gives_no_finding_of_the_run_before(
     command, files, monkeypatch, again
