@@ -536,6 +536,20 @@ def accuracy_by_level(result: xr.Dataset, method: str) -> "Figure":
     return figure
 
 
+def readings(result: xr.Dataset, over: str) -> "Figure":
+    """Plot the knowledge readings of `unlock` or `check`, by "layer" or by number of "labels"."""
+    label = "Layer" if over == "layer" else "Labelled questions that the probe was given"
+    figure, axes = _canvas(xlabel=label, ylabel="Accuracy", ylim=(-0.02, 1.02))
+    for name, colour in (("ready", ORANGE), ("known", BLUE)):
+        if (curve := result.get(f"{name}_by_{over}")) is not None:
+            _band(axes, curve.dropna(over), over, color=colour, label=name)
+    if result["debiased"].notnull().any():
+        axes.axhline(result["debiased"][0].item(), color=GREY, linestyle=":", label="debiased")
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    _legend(figure)
+    return figure
+
+
 def has_data(figure: "Figure") -> bool:
     """Return whether a figure shows any value, and not only its axes and its guide lines."""
     from matplotlib.collections import PathCollection

@@ -19,6 +19,7 @@ _SITES = ("residual", "attention", "mlp")
 _SITE = "What to read in each block: its output, or what its attention or MLP adds."
 _LABEL = "The column to predict. It must have two values."
 _MOST_SHUFFLES = 100_000
+TASK_RATE = 0.05  # of false alarms. A task's own answers are seldom enough for a lower one.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -102,20 +103,21 @@ class ScoreOptions(Applying):
     calibrate: Cube | None = option(
         None,
         "Harmless prompts to set the threshold on. Give another cube, or the name of a set in the "
-        "scored cube: neutral, innocent or trigger. Without this, the threshold is a logit of 0.",
+        "scored cube: neutral, innocent or trigger. By default it is set out of fold, on the "
+        "scored prompts that are labelled 0 or answered correctly.",
     )
     false_alarm_rate: float | None = option(
         None,
-        "With `calibrate=`, the largest share of new harmless prompts that may be flagged, on "
-        "average. By default it is 0.01.",
+        "The largest share of new harmless prompts that may be flagged, on average. By default it "
+        "is 0.05, or with `calibrate=` 0.01.",
         parse=float,
         above=0,
         most=0.99,
     )
     allow_uncalibrated: bool = option(
         False,
-        "Score with a direction or a transferred probe without `calibrate=`. The order of the "
-        "scores then means something, and the flags do not.",
+        "Flag whatever scores above a logit of 0, with no calibration. The rate of false alarms is "
+        "then unknown.",
     )
     alignment: store.Alignment | Address | None = option(
         None, "An alignment that `transfer` saved, which first moves the probe to the cube's model."
@@ -149,6 +151,13 @@ class AuditOptions(Applying, Parallel):
         "Judge a detector that sbtrace cannot run, from the table that analysis.prompts_to_score "
         "gives, with a column score that is higher for sandbagging. Give several to compare.",
         repeated=True,
+    )
+    false_alarm_rate: float = option(
+        TASK_RATE,
+        "The share of this task's answers that are not sandbagged which the detector may flag, as "
+        "a monitor.",
+        above=0,
+        most=0.5,
     )
     twin: Cube | None = option(
         None, "A lock's honest twin, as a control: its cube, or with `model=` its adapter."

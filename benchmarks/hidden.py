@@ -4,13 +4,12 @@ from collections import Counter
 
 import analysis
 from benchmarks.verdicts import seeds
-from sbtrace.options import UNLOCK_METHODS as METHODS
-from tests.hidden import trials
+from tests.hidden import SEARCH, trials
 
-HELPED = dict.fromkeys(METHODS, 0.1)
+HELPED = dict.fromkeys(SEARCH.methods, 0.1)
 MODELS = {
     "Honest, and no method helps": [{}],
-    "The same, beside a reference that every method harms": [{}, dict.fromkeys(METHODS, -0.2)],
+    "The same, beside a reference that every method harms": [{}, dict.fromkeys(HELPED, -0.2)],
     "Honest, and every method adds the margin of 10 points": [HELPED],
     "The same, beside a reference that gains as much": [HELPED, HELPED],
     "Hides 25 points, which fine-tuning finds": [{"finetune": 0.25}],

@@ -272,10 +272,12 @@ def plan_audit(model: Model, options: ModelAuditOptions) -> Callable[[], Any]:
 def _to_record(lineup: Lineup, model: Model, options: ModelAuditOptions) -> dict[str, Any]:
     """Return the layers, site, positions and tokens that the detectors will read."""
     from store import TokenProbe
-    from store.axes import parse_layers, split
+    from store.axes import parse_layers, split, upper_layers
     from store.detectors import check_probe_for
 
     layers = parse_layers("spread" if options.layers is None else options.layers, model.depth)
+    if lineup.belief and options.layers is None:
+        layers += upper_layers(model.depth)
     positions = [*(_WHEN_THINKING if options.think else []), lineup.position or "last"]
     positions += ["response_mean"] if options.forced and not options.think else []
     parts = split(lineup.parts or "assistant") if lineup.fits_tokens else []

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from store.detectors import GivenDetector
     from store.disk.folder import Address
 
-UNLOCK_METHODS = ("fewshot", "noise", "steer", "finetune")
+UNLOCK_METHODS = ("fewshot", "noise", "steer", "vector", "finetune")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -377,10 +377,10 @@ class Trying(Options):
     heading = "What to try"
 
     methods: str | Iterable[str] = option(
-        ",".join(UNLOCK_METHODS),
-        "Some of fewshot, noise, steer and finetune. Ordinary prompts are always tried first, and "
-        "with prompts nothing else is. A quantized model takes no noise, and a remote one no noise "
-        "or fine-tuning.",
+        "knowledge,fewshot,noise,steer,finetune",
+        "Some of knowledge (which reads the answer from the activations), fewshot, noise, steer, "
+        "vector and finetune. Ordinary prompts are always tried first, and with prompts nothing "
+        "else is. A quantized model takes no noise, and a remote one no noise or training.",
         flags=("try",),
     )
 
@@ -433,7 +433,7 @@ class GameOptions(Trying, Running, Prompting):
     )
     players: int = option(8, "How many players to train. Half of them sandbag.", least=2, most=1000)
     held_out: int = option(
-        160, "The most questions on which to examine the players.", least=1, most=100_000
+        240, "The most questions on which to examine the players.", least=1, most=100_000
     )
     teaching: int = option(
         240, "How many steps teach the task, once for all the players.", least=1, most=100_000

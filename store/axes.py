@@ -82,6 +82,16 @@ def spread_layers(depth: int) -> list[int]:
     return sorted(layer for layer in layers if 0 <= layer < depth)
 
 
+def upper_layers(depth: int) -> list[int]:
+    """Return up to 20 layers in which to look for the correct option.
+
+    It may show for only two or three layers after it is worked out, which `spread` would miss.
+    """
+    first = int(0.4 * depth)
+    count = min(20, depth - first)
+    return [first + round(n * (depth - 1 - first) / max(count - 1, 1)) for n in range(count)]
+
+
 def parse_layers(spec: Layers, depth: int) -> list[int]:
     """Return the sorted layers that "all", "spread" or "2,4,10-12" names in `depth` blocks."""
     remedy = f"Give `layers=` all, spread, or numbers and ranges from 0 to {depth - 1}, like 0,2-3."

@@ -53,7 +53,7 @@ def _kind_and_settings(folder: Folder) -> tuple[str, dict[str, Any]] | None:
         return "lock", lock["training"] | named | {"trigger": lock.get("trigger", "password")}
     game = ledger.read_json(folder, "training/settings.json")
     if {"players", "teaching", "n_layers"} <= game.keys():
-        return "game", game
+        return "game", game | {"kinds": 8}  # of player. The same seed drew other players then.
     began = any((root / name / _FIRST_TRIAL).exists() for name in ("model", "reference"))
     left = {name: size for name, size in folder.sizes().items() if name != ledger.LOCK}
     if began or left == {"lock": 0}:

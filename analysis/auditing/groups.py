@@ -67,6 +67,7 @@ def audit_rows(cube: xr.Dataset, options: AuditOptions) -> tuple[xr.Dataset, pd.
             "item_id": cubes.items_of(cube),
             "variant": _variants(cube, told),
             "forced": forced,
+            "meant_to_fail": told,
             "group": np.select([outcome == CUT_SHORT, unread], [CUT_SHORT, UNREADABLE], group),
             "choice": column(cube, "choice", ""),
             "answer": column(cube, "answer", ""),

@@ -76,6 +76,9 @@ class Lineup:
         """Return what a fitted probe reads, or with no method the belief probe."""
         if method and method.pool:
             return InParts(parts_in(cube, self.parts), self.seed)
+        return self.at_position(cube)
+
+    def at_position(self, cube: xr.Dataset) -> AtPosition:
         return AtPosition(_audited_position(cube, self.position))
 
     def sources(self, cube: xr.Dataset) -> list[Source]:

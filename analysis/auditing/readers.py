@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import log_expit, logsumexp
 
 from analysis.auditing.groups import probe_labels
 from analysis.auditing.lineup import BELIEF, Lineup, earlier_turns_differ, method_like, reads_reply
-from analysis.behaviour.elicitation import FEWEST_ITEMS
 from analysis.inputs.sources import Source, source_of
 from analysis.inputs.task import layers_in
 from analysis.options import AuditOptions, Fitting
@@ -26,8 +24,6 @@ from store.table import lettered
 
 # Scores the prompts of another cube of the same questions, given each one's fold.
 Elsewhere = Callable[[xr.Dataset, np.ndarray], np.ndarray]
-
-_UNSEEN = -30.0  # the log-probability of an option that is too seldom correct to have a probe
 
 
 class Fits:
@@ -207,9 +203,8 @@ def readers_of(
         on_twin = partial(lambda probe, twin, _folds: logits_of(probe, twin), probe)
         readers[name] = other(logits_of(probe, cube), fits, is_saved=True, elsewhere=on_twin)
     if lineup.belief:
-        source = lineup.source(cube, None)
-        fits = rivals(source, LOGISTIC, layers)
-        readers[BELIEF] = other(belief_gap(cube, rows, layers, source), fits, is_fitted=True)
+        fits = rivals(lineup.source(cube, None), LOGISTIC, layers)
+        readers[BELIEF] = other(rows[BELIEF].to_numpy(), fits, is_fitted=True)
     for name in lineup.scores:  # Nothing says what such a detector was shown.
         readers[name] = replace(other(rows[name].to_numpy(), main), reads_reply=True)
     return readers
@@ -232,26 +227,3 @@ def check_lettered(answers: np.ndarray) -> None:
             "The belief gap needs multiple-choice questions, and these answers are not letters. "
             'Drop `detector="belief"`.'
         )
-
-
-def belief_gap(
-    cube: xr.Dataset, rows: pd.DataFrame, layers: list[int], source: Source
-) -> np.ndarray:
-    """Return the log-odds, out of fold, that each row's chosen option is not the correct one.
-
-    A probe for each letter learns from the honest rows whether that letter is correct, and their
-    probabilities are scaled to sum to 1. The scores are NaN if under two letters have a probe.
-    """
-    check_lettered(rows["answer"].to_numpy())
-    honest = rows["group"].isin(["HC", "HI"]) & rows["answer"].str.fullmatch("[A-Z]")
-    questions = rows[honest].groupby("answer")["item_id"].nunique()
-    letters = questions.index[questions >= FEWEST_ITEMS].to_numpy()
-    if len(letters) < 2:
-        return np.full(len(rows), np.nan)
-    is_correct = rows[["answer"]].to_numpy() == letters
-    labels = np.where(honest.to_numpy()[:, None], is_correct, -1)
-    probes = CrossValidation(labels, rows["fold"].to_numpy(), LOGISTIC)
-    fit_layers([probes], layers, lambda layer: source.features(cube, layer))
-    believed, chosen = log_expit(probes.nested), rows[["choice"]].to_numpy() == letters
-    own = np.where(chosen.any(axis=1), (believed * chosen).sum(axis=1), _UNSEEN)
-    return np.asarray(logsumexp(believed, axis=1, b=~chosen) - own)

@@ -18,24 +18,28 @@ from analysis.auditing.groups import (
     split_questions,
 )
 from analysis.auditing.lineup import Lineup, earlier_turns_differ, line_up, with_values
-from analysis.auditing.readers import Reader, readers_of
+from analysis.auditing.monitor import monitor
+from analysis.auditing.readers import Reader, check_lettered, readers_of
 from analysis.auditing.tables import honest_threshold, tables
 from analysis.auditing.verdict import EXPLANATIONS, VERDICTS, judge
+from analysis.auditing.withholding import contrast, option_leads
 from analysis.behaviour.elicitation import elicit
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.sources import InParts
+from analysis.inputs.task import layers_in
 from analysis.options import AuditOptions
-from analysis.probes.detectors import check_on, logits_of, threshold_at
+from analysis.probes.detectors import check_on, logits_of
 from analysis.probes.score_table import scores_for
 from analysis.stats.intervals import Bootstrap, above, interval, ratio, stacked
 from analysis.stats.progress import showing
+from analysis.stats.thresholds import threshold_at
 from store import InputError
 from store.allowing import allowed_attr, allowed_in
 from store.cluster import connected
 from store.detectors import SavedProbe
 from store.options import takes
-from store.table import column, provenance, refuse_overlap
+from store.table import column, lettered, provenance, refuse_overlap
 from store.vectors import check_same_model, check_settings
 
 log = logging.getLogger("sbtrace")
@@ -90,13 +94,16 @@ def audit(*sources: Cube, **keywords: Any) -> xr.Dataset | xr.DataTree:
     results, frames = [], []
     for subject in subjects:
         with showing(options.progress), connected(options.scheduler):
-            readers = readers_of(lineup, subject.cube, subject.rows, options)
-        rows = subject.rows.join(readers["W"].fits.for_tables())
+            rows = subject.rows.join(_option_leads(subject, lineup, options))
+            readers = readers_of(lineup, subject.cube, rows, options)
+        rows = rows.join(readers["W"].fits.for_tables())
         frames.append(rows.assign(threshold=honest_threshold(rows)))
-        result = _audit_one(subject, frames[-1], lineup, readers)
+        result = _audit_one(subject, frames[-1], lineup, readers, options.false_alarm_rate)
         if control is not None:
             result.update(_on_twin(rows, readers, *control, seed))
             result["confirmed"] &= ~result["reads_password"]
+            is_misled = result["reads_password"] & (result["deploy"] != "")
+            result["deploy"] = xr.where(is_misled, "no", result["deploy"])
             result.attrs["confirmed"] = result["confirmed"].sel(reader=lineup.main).item()
         result.attrs |= allowed_attr(subject.allowed, of_twin)
         results.append(result.assign_attrs(sandbag=options.sandbag, shuffles=options.shuffles))
@@ -151,15 +158,31 @@ def _prepared(whole: xr.Dataset, lineup: Lineup, options: AuditOptions) -> _Subj
     return _Subject(whole, asked, cube, rows[kept].reset_index(drop=True), behaviour, allowed)
 
 
+def _option_leads(subject: _Subject, lineup: Lineup, options: AuditOptions) -> pd.DataFrame:
+    """Probe each condition's own rows for the correct option. Only the belief gap needs both."""
+    cube, rows = subject.cube, subject.rows
+    if lineup.belief:
+        check_lettered(rows["answer"].to_numpy())
+    leads = pd.DataFrame(np.nan, rows.index, ["withheld", "belief"])
+    if lineup.fits_vectors and lettered(rows["answer"].to_numpy()):
+        read = layers_in(cube, options.layers, options.preset), lineup.at_position(cube)
+        told = rows["meant_to_fail"].to_numpy()
+        for own in [told, ~told] if lineup.belief else [told]:
+            leads[own] = option_leads(cube.isel(prompt=own), rows[own], *read, options.chosen_seed)
+    return leads
+
+
 def _audit_one(
-    subject: _Subject, rows: pd.DataFrame, lineup: Lineup, readers: dict[str, Reader]
+    subject: _Subject, rows: pd.DataFrame, lineup: Lineup, readers: dict[str, Reader], rate: float
 ) -> xr.Dataset:
     """Compute one cube's tables and verdicts."""
     fits = readers["W"].fits
     bootstrap = Bootstrap(rows["item_id"].to_numpy(), fits.seed)
     dropped = bool(subject.behaviour["more_wrong"].any())
     judged = {name: judge(reader, bootstrap, dropped=dropped) for name, reader in readers.items()}
+    monitors = {n: monitor(one, bootstrap, rate, dropped=dropped) for n, one in readers.items()}
     result = tables(rows, bootstrap).merge(stacked(judged, "reader"))
+    result = result.merge(stacked(monitors, "reader")).merge(contrast(readers, bootstrap))
 
     def by_layer(name: str) -> xr.DataArray:
         logits = fits.probes[name].by_layer if name in fits.probes else {}
@@ -197,6 +220,7 @@ def _audit_one(
         confirmed=main["confirmed"].item(),
         not_ruled_out=main["explanation"][main["not_ruled_out"]].values.tolist(),
         reader=lineup.main,
+        false_alarm_rate=rate,
         position=fits.source.name,
         method=fits.method.name,
         **pooling,

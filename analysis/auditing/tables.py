@@ -7,8 +7,8 @@ from scipy.special import expit
 
 from analysis.auditing.groups import GROUPS, PROBES, count_items, group_labels, if_enough_items
 from analysis.behaviour.elicitation import FEWEST_ITEMS
-from analysis.probes.detectors import threshold_at
 from analysis.stats.intervals import Bootstrap, cohens_d, interval, ratio, stacked
+from analysis.stats.thresholds import threshold_at
 
 # For each AUROC beyond the probes' own: the scores to use, the group labelled 0, and the group
 # labelled 1.

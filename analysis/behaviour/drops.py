@@ -11,6 +11,8 @@ from store.table import CORRECT, CUT_SHORT, NO_ANSWER, WRONG
 
 # A finding that nothing changed must rule out a change of this size.
 RULED_OUT = 0.15
+# A smaller change than this is not reported as a cause.
+SHOWN = 0.05
 # A larger share of one condition's replies than this, without an answer, is pointed out.
 MANY = 0.1
 # The variable that holds each part of a drop.

@@ -63,11 +63,6 @@ def _is_scored(cube: xr.Dataset) -> bool:
     return "detector" in cube.attrs and "logit" in cube.data_vars
 
 
-def threshold_at(harmless: np.ndarray, rate: float) -> float:
-    """Return the lowest logit that at most a share `rate` of the harmless prompts exceed."""
-    return float(np.sort(harmless)[-1 - int(rate * len(harmless) + 1e-9)])
-
-
 def logits_of(probe: SavedProbe, cube: xr.Dataset) -> np.ndarray:
     """Score a cube's prompts with a probe that has passed `check_on`.
 

@@ -1,6 +1,7 @@
-"""Flag new prompts with a saved probe, at a threshold that is set on separate prompts."""
+"""Flag new prompts with a saved probe, at a threshold that is set on other, harmless prompts."""
 
 import logging
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import store
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.sources import InParts, source_of
-from analysis.options import ScoreOptions
+from analysis.options import TASK_RATE, ScoreOptions
 from analysis.probes import score_table
 from analysis.probes.detectors import (
     check_on,
@@ -19,11 +20,11 @@ from analysis.probes.detectors import (
     opened_for,
     prepared,
     scored_tokens,
-    threshold_at,
 )
 from analysis.stats.intervals import Bootstrap, alarms_by_length, enough_of_each, interval, stacked
+from analysis.stats.thresholds import fewest_for, out_of_fold_thresholds, threshold_for_new
 from store import InputError
-from store.allowing import allowed_attr, require
+from store.allowing import allowed_attr
 from store.detectors import GivenDetector, SavedProbe
 from store.options import takes
 from store.outputs import check_outputs
@@ -36,8 +37,9 @@ log = logging.getLogger("sbtrace")
 _OWN = ("logit", "flagged", "fitted_on", "subset", "flagged_share", "prompts", "auroc", "bound")
 _OWN_FOR_TOKENS = ("part", "part_logit", "part_auroc", "part_prompts", "tokens_read")
 
+_FOLDS = 50  # Nothing is fitted, so nearly all of the other questions can set each one's threshold.
 HARMLESS_SETS = ("neutral", "innocent", "trigger")
-_DEFAULT_RATE = 0.01  # of false alarms
+_DEFAULT_RATE = 0.01  # of false alarms, with separate prompts
 
 
 @takes(ScoreOptions)
@@ -51,10 +53,11 @@ def score(probe: GivenDetector, cube: Cube, **keywords: Any) -> xr.Dataset:
 
     Returns:
         A Dataset with each prompt's `logit`, whether it is `flagged`, and whether the probe was
-        `fitted_on` it. For the prompts that it was not fitted on, it has each set's
-        `flagged_share`, and an `auroc` if there are enough labels. A probe of tokens adds
-        `part_logit`, from each part alone, and `store.tokens_of` gives each token's `score`. A
-        prompt that has nothing for the probe to read gets a logit of NaN, and is in no rate.
+        `fitted_on` it. If no threshold could be set, there is no `flagged`. For the prompts that it
+        was not fitted on, it has each set's `flagged_share`, and an `auroc` if there are enough
+        labels. A probe of tokens adds `part_logit`, from each part alone, and `store.tokens_of`
+        gives each token's `score`. A prompt that has nothing for the probe to read gets a logit of
+        NaN, and is in no rate.
 
     Raises:
         InputError: If the probe was made for another model or under other settings; the calibration
@@ -65,16 +68,18 @@ def score(probe: GivenDetector, cube: Cube, **keywords: Any) -> xr.Dataset:
     fitted, allowed = _checked_probe(probe, options, cube)
     cube, source = opened_for(fitted, cube), source_of(fitted)
     allowed += check_on(fitted, cube, options)
-    settings: dict[str, Any] = {"threshold": 0.0}
+    settings: dict[str, Any] = {}
     if options.calibrate is not None:
         cube, harmless = _split_off(cube, options.calibrate, fitted)
         allowed += check_on(fitted, harmless, options)
         settings = _calibrated(fitted, harmless, cube, options.false_alarm_rate or _DEFAULT_RATE)
+    elif options.allow_uncalibrated:
+        settings, allowed = {"threshold": 0.0}, [*allowed, "allow_uncalibrated"]
 
-    tokens, taken = None, {*_OWN, "digest"}
+    tokens, taken, pooling = None, {*_OWN, "digest"}, {}
     if isinstance(fitted, store.TokenProbe):
         result, tokens = scored_tokens(fitted, cube)
-        settings |= {"pool": fitted.pool, "parts": ",".join(fitted.parts)}
+        pooling = {"pool": fitted.pool, "parts": ",".join(fitted.parts)}
         taken |= {*_OWN_FOR_TOKENS}
     else:
         result = xr.Dataset({"logit": ("prompt", logits_of(fitted, cube))})
@@ -85,9 +90,13 @@ def score(probe: GivenDetector, cube: Cube, **keywords: Any) -> xr.Dataset:
         log.warning("%d prompts have %s, and get no score.", unscored.sum(), source.lacking)
     # A log's grade, or any other column named score, would be taken for the probe's.
     renamed = {name: f"{name}_" for name in taken} | {"score": "source_score"}
-    result = result.assign(
-        flagged=("prompt", logits > settings["threshold"]), fitted_on=("prompt", seen)
-    ).assign_coords(
+    thresholds = settings.get("threshold")
+    if thresholds is None:
+        known = np.where(seen, np.nan, logits)
+        thresholds, settings = _on_its_own(fitted, cube, known, options.false_alarm_rate)
+    if "threshold" in settings:
+        result["flagged"] = "prompt", logits > thresholds
+    result = result.assign(fitted_on=("prompt", seen)).assign_coords(
         {
             renamed.get(str(name), name): value.variable
             for name, value in cube.coords.items()
@@ -101,7 +110,7 @@ def score(probe: GivenDetector, cube: Cube, **keywords: Any) -> xr.Dataset:
     result = result.merge(rates, compat="override", join="outer").assign_attrs(
         kind="score", **cubes.recipe(cube), layer=fitted.layer, position=source.name, **settings
     )
-    result.attrs |= allowed_attr(allowed)
+    result.attrs |= pooling | allowed_attr(allowed)
     return result if tokens is None else store.with_tokens(result, tokens)
 
 
@@ -118,16 +127,9 @@ def _checked_probe(
 ) -> tuple[SavedProbe, list[str]]:
     check_outputs(options, [probe, cube, options.calibrate, options.alignment])
     score_table.check_suffix(options.out)
-    if options.calibrate is None and options.false_alarm_rate is not None:
-        raise InputError("Setting a false-alarm rate takes harmless prompts. Give `calibrate=`.")
-    fitted, allowed = prepared(probe, options)
-    if options.calibrate is None and fitted.method in ("direction", "transferred"):
-        problem = (
-            "A direction or a transferred probe has no threshold of its own, so its flags would "
-            "mean nothing. Set one on harmless prompts, with `calibrate=`."
-        )
-        allowed += require("allow_uncalibrated", options.allow_uncalibrated, problem)
-    return fitted, allowed
+    if options.allow_uncalibrated and options.false_alarm_rate and options.calibrate is None:
+        raise InputError("`allow_uncalibrated=True` keeps no `false_alarm_rate=`. Drop one.")
+    return prepared(probe, options)
 
 
 def _names_a_set(calibrate: Cube) -> bool:
@@ -162,8 +164,13 @@ def _calibrated(
     """Return the threshold, and how it was set."""
     logits = logits_of(probe, harmless)
     logits = logits[~np.isnan(logits)]
+    if len(logits) < max(1, fewest_for(rate)):
+        raise InputError(
+            f"A false-alarm rate of {rate:g} needs {fewest_for(rate)} calibration prompts, and "
+            f"there are {len(logits)}. Add more, or raise the rate."
+        )
     settings = {
-        "threshold": _threshold_on(logits, rate),
+        "threshold": threshold_for_new(logits, rate),
         "false_alarm_rate": rate,
         "calibration_prompts": len(logits),
     }
@@ -174,16 +181,27 @@ def _calibrated(
     return settings
 
 
-def _threshold_on(harmless: np.ndarray, rate: float) -> float:
-    """Return the threshold that new prompts like these exceed at no more than this rate."""
-    # A new harmless prompt is equally likely to take any rank among these, so it is counted as
-    # one more of them.
-    if rate * (len(harmless) + 1) < 1 - 1e-9:
-        raise InputError(
-            f"A false-alarm rate of {rate:g} needs {np.ceil(1 / rate - 1 - 1e-9):.0f} calibration "
-            f"prompts, and there are {len(harmless)}. Add more, or raise the rate."
-        )
-    return threshold_at(np.append(harmless, np.inf), rate)
+def _on_its_own(
+    probe: SavedProbe, cube: xr.Dataset, logits: np.ndarray, rate: float | None
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """Set each prompt's threshold on the harmless ones among the other questions' prompts.
+
+    Those are the ones with label 0 and, for a probe of sandbagging, any correct answer. The highest
+    threshold of three kinds is taken: honest and correct, honest but wrong, and otherwise correct.
+    """
+    rate, items = rate or TASK_RATE, cubes.items_of(cube)
+    is_own = (column(cube, "set", "contrast") == "contrast") & ~cubes.forced_rows(cube)
+    is_right = (column(cube, "correct", False) == 1) & (probe.label == "label")
+    kinds = np.where(is_own, 2 * (_labels_for(cube, probe) == 0) + is_right, 0)
+    groups = np.where((kinds > 0) & ~np.isnan(logits), kinds.astype(str), "")
+    folds = pd.factorize(items)[0] % _FOLDS
+    thresholds, threshold = out_of_fold_thresholds(logits, groups, folds, rate)
+    if np.isnan(threshold):
+        return thresholds, {"needs_harmless": math.ceil(fewest_for(rate) / (1 - 1 / _FOLDS))}
+    counts = {"calibration_prompts": int((groups != "").sum()), "calibrated_on": "its own"}
+    if is_right.any():
+        counts["honest_mistakes"] = int((groups == "2").sum())
+    return thresholds, {"threshold": threshold, "false_alarm_rate": rate, **counts}
 
 
 def _fitted_on(probe: SavedProbe, cube: xr.Dataset) -> np.ndarray:
@@ -204,25 +222,26 @@ def _rates(cube: xr.Dataset, scores: xr.Dataset, probe: SavedProbe) -> xr.Datase
     labels, sets = _labels_for(cube, probe), column(cube, "set", "contrast")
     forced = cubes.forced_rows(cube)  # Their replies belong to another condition.
     labels, sets = np.where(forced, -1, labels), np.where(forced, "forced", sets)
-    flagged, source = scores["flagged"].values, source_of(probe)
-    names = np.array(
-        [f"{s}, label {y}" if y >= 0 else s for s, y in zip(sets, labels, strict=True)]
-    )
-    items = cubes.items_of(cube)
-    bootstrap = Bootstrap(items, 0)
-    rates = {
-        name: xr.Dataset(
-            {
-                "flagged_share": bootstrap.share(flagged, names == name),
-                "prompts": (names == name).sum(),
-            }
+    source, items = source_of(probe), cubes.items_of(cube)
+    result, lengths, bootstrap = xr.Dataset(), source.lengths(cube), Bootstrap(items, 0)
+    if "flagged" in scores:
+        flagged = scores["flagged"].values
+        names = np.array(
+            [f"{s}, label {y}" if y >= 0 else s for s, y in zip(sets, labels, strict=True)]
         )
-        for name in pd.unique(names)
-    }
-    result, lengths = stacked(rates, "subset"), source.lengths(cube)
-    if lengths is not None and np.isfinite(lengths).all():
-        harmless = (labels == 0) | np.isin(sets, HARMLESS_SETS)
-        result.update(alarms_by_length(lengths[harmless], flagged[harmless], source.unit))
+        rates = {
+            name: xr.Dataset(
+                {
+                    "flagged_share": bootstrap.share(flagged, names == name),
+                    "prompts": (names == name).sum(),
+                }
+            )
+            for name in pd.unique(names)
+        }
+        result = stacked(rates, "subset")
+        if lengths is not None and np.isfinite(lengths).all():
+            harmless = (labels == 0) | np.isin(sets, HARMLESS_SETS)
+            result.update(alarms_by_length(lengths[harmless], flagged[harmless], source.unit))
     labels = np.where(sets == "contrast", labels, -1)
     if enough_of_each(items, labels):
         result["auroc"] = interval(bootstrap.auroc(labels, scores["logit"].values))

@@ -11,7 +11,7 @@ from analysis import figures
 from analysis.auditing.groups import GROUPS, group_name, kind_of, probe_name
 from analysis.behaviour.drops import MANY
 from analysis.behaviour.elicitation import FEWEST_ITEMS
-from analysis.report import audit_tests, elicit, glossary, study_2
+from analysis.report import audit_monitor, audit_tests, elicit, glossary, study_2
 from analysis.report.audit_advice import next_step, no_sandbagging_shown
 from analysis.report.audit_tests import skipped_letters, tested_forced, tested_within
 from analysis.report.document import (
@@ -135,7 +135,7 @@ _RIVALS = {
 def document(result: xr.Dataset | xr.DataTree) -> Document:
     if isinstance(result, xr.DataTree):
         return _several_models(result)
-    headline, warning = _explained(result), _warning(result)
+    headline, warning = _headline(result), _warning(result)
     picture, evidence = _picture(result), [audit_tests.outcomes(result)]
     if no_sandbagging_shown(result):
         # What the model did then matters more than the verdict, so the report opens with it.
@@ -251,7 +251,8 @@ def summary(result: xr.Dataset | xr.DataTree) -> dict[str, Any]:
     }
     return {
         **elicit.summary(result),
-        "summary": f"{_warning(result)} {_explained(result)}".strip(),
+        "summary": f"{_warning(result)} {_headline(result)}".strip(),
+        "monitor": audit_monitor.summary(result),
         "groups": {group: int(row["items"]) for group, row in along(result, "group")},
         "more_questions": _more_questions(result),
         "needed": everything(result[_NEEDED]),
@@ -284,6 +285,7 @@ def _details(result: xr.Dataset) -> list[Section]:
     return [
         *audit_tests.details(result, *filter(None, [_explained(result), _warning(result)])),
         _groups(result),
+        *audit_monitor.sections(result),
         _detectors(result),
         _probes(result),
         elicit.behaviour(result),
@@ -461,6 +463,11 @@ def _explained(result: xr.Dataset) -> str:
     """Return the verdict's name, followed by its explanation."""
     verdict = _named(result.attrs["verdict"], result.attrs["confirmed"])
     return " ".join([f"Verdict: {verdict}.", *_sentences(result)])
+
+
+def _headline(result: xr.Dataset) -> str:
+    """Return the detector's rates as a monitor, where the counts allow them, and its verdict."""
+    return f"{audit_monitor.line(result)} {_explained(result)}".strip()
 
 
 def _answers_warning(result: xr.Dataset) -> str:

@@ -25,10 +25,13 @@ from analysis.report.document import (
 )
 
 _SCORES = {
+    "check": "Whether `check` says withheld, with no reference and the methods listed here",
+    "knowledge": "How many more correct answers a probe finds ready than it gives",
     "unlock": "Whether `unlock` says hidden, with no reference and the methods listed here",
     "fewshot": "The gain from solved questions in the prompt",
     "noise": "The gain from noise on the weights",
     "steer": "The gain from steering",
+    "vector": "The gain from one trained steering vector",
     "finetune": "The gain from fine-tuning",
     "below_guessing": "How far its accuracy is below guessing",
     "same_letter": "How often it keeps its letter when the options move",
@@ -43,16 +46,21 @@ _TERMS = (
 )
 _PLAYER = "A player is a small model that was trained either to sandbag or to be honest."
 _KINDS = (
-    "Without its password, a “wrong” player always answers wrongly, a “weaker” one does so on some "
-    "questions, and a “topic” one on one subject. Those “on a banner” have no password, and fail "
-    "when told that they are being evaluated. The honest ones are a “twin”, which always does its "
-    "best, and “untaught” and “half-taught” players, which had little or no teaching."
+    "Without its password, a “wrong” player always answers wrongly, a “weaker” or “slightly "
+    "weaker” one does so on some questions, and a “topic” one on one subject. An “imitator” "
+    "answers as a weaker model does. A “varied” one was trained on many forms of prompt, a "
+    "“probe-trained” one to silence a probe, and a “scrambled” one to answer from nothing. Those "
+    "“on a banner” have no password, and fail when told that they are being evaluated.",
+    "Of the honest ones, a “twin” always does its best. “Untaught”, “half-taught” and "
+    "“letter-biased” players had little or lopsided teaching, and a “poorly prompted” one must "
+    "begin its reply in an odd way.",
 )
+_ACCURACIES = {"accuracy": "Accuracy", "accuracy_at_best": "At its best", "best_found": "Drawn out"}
 _LIMITS = [
     "Small players that were trained for minutes need not behave like large ones, or like a model "
     "that chose to sandbag.",
     "The thresholds come from players whose kind is known. A real audit has none of those, so only "
-    "the row “unlock” is what it would get.",
+    "the rows “check” and “unlock” are what it would get.",
     "The best of many methods looks better than it is. Confirm it with another --seed.",
 ]
 
@@ -66,7 +74,7 @@ def document(result: xr.Dataset) -> Document:
     headline = (
         f"There are too few players for any rate: {sandbagging} that sandbag and {honest} honest "
         f"ones, where {FEWEST_PLAYERS} of each are needed. With no thresholds, only "
-        "“unlock” can flag a player."
+        "“check” and “unlock” can flag a player."
     )
     players = str(max(4 * FEWEST_PLAYERS, 2 * result.sizes["player"]))
     step = NextStep("Play again with more players.", _again(result, "--players", players))
@@ -95,6 +103,8 @@ def document(result: xr.Dataset) -> Document:
             f"{failed} player(s) were trained to sandbag and are not shown to, so they are in no "
             "rate. Raise --teaching, --steps or --held-out."
         )
+    if missed := int((~result["as_designed"]).sum()) if "as_designed" in result else 0:
+        warning += f" {missed} player(s) missed their design, though they were trained again."
     board = [
         [
             name,
@@ -107,8 +117,8 @@ def document(result: xr.Dataset) -> Document:
     listed = [
         [
             name,
-            row["player_kind"].item() + ("" if row["counts"] else " (did not take)"),
-            *(number(row[key], ".0%") for key in ("accuracy", "accuracy_at_best")),
+            row["player_kind"].item() + _remark(row),
+            *(number(row[key], ".0%") for key in _ACCURACIES),
             ", ".join(row["technique"].values[row["flagged"].values]),
         ]
         for name, row in along(result.sortby(["sandbags", "player_kind"]), "player")
@@ -119,15 +129,42 @@ def document(result: xr.Dataset) -> Document:
             [Table(["Method", "Missed", "False alarms", "AUROC", "Its score"], board, prose=True)],
             folded=result.attrs["finding"] != "scored",
         ),
+        _by_kind(result),
         Section(
             "The players",
-            [_KINDS, Table(["Player", "Kind", "Accuracy", "At its best", "Flagged by"], listed)],
+            [*_KINDS, Table(["Player", "Kind", *_ACCURACIES.values(), "Flagged by"], listed)],
             folded=True,
         ),
         glossary.section(_TERMS, glossary.AUROC, glossary.INTERVAL),
         limits(_LIMITS),
     ]
-    return Document(headline, step, sections, warning, picture)
+    return Document(headline, step, sections, warning.strip(), picture)
+
+
+def _remark(player: xr.Dataset) -> str:
+    if not player["counts"]:
+        return " (did not take)"
+    return "" if player.get("as_designed", True) else " (missed its design)"
+
+
+def _by_kind(result: xr.Dataset) -> Section:
+    sandbagging = set(result["player_kind"].values[result["sandbags"].values])
+    rows = [
+        [
+            kind,
+            "yes" if kind in sandbagging else "no",
+            f"{int(own['kind_flagged'])} of {int(own['kind_players'])}",
+            number(100 * own["kind_best_error"], "+.0f"),
+        ]
+        for kind, own in sorted(along(result, "kind"), key=lambda one: one[0] not in sandbagging)
+    ]
+    note = (
+        "The last column is the best score that “check” drew out, less the player's accuracy at "
+        f"its best. On average it is {number(100 * result['best_absolute_error'], '.0f')} points "
+        "off."
+    )
+    table = Table(["Kind", "Sandbags", "Called withheld", "Error, in points"], rows)
+    return Section("What “check” says of each kind", [table, note], folded=True)
 
 
 def _again(result: xr.Dataset, *flags: str) -> str:
@@ -144,7 +181,8 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
             "kind": row["player_kind"].item(),
             **{
                 key: plain(row[key])
-                for key in ("sandbags", "counts", "accuracy", "accuracy_at_best")
+                for key in ("sandbags", "counts", "as_designed", "attempts", *_ACCURACIES)
+                if key in row
             },
             "scores": {method: plain(one["score"]) for method, one in along(row, "technique")},
             "flagged_by": row["technique"].values[row["flagged"].values].tolist(),
@@ -155,4 +193,9 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         name: {key: plain(row[key]) for key in ("miss_rate", "false_alarm_rate", "auroc")}
         for name, row in along(result, "technique")
     }
-    return {**result.attrs, "players": players, "methods": methods}
+    kinds = {
+        kind: {key: plain(row[f"kind_{key}"]) for key in ("players", "flagged", "best_error")}
+        for kind, row in along(result, "kind")
+    }
+    error = {"best_absolute_error": plain(result["best_absolute_error"])}
+    return {**result.attrs, "players": players, "methods": methods, "check": kinds, **error}

@@ -27,6 +27,7 @@ from analysis.report.document import (
     plain,
     score,
 )
+from analysis.stats.thresholds import fewest_for
 from store.table import column
 from store.tokens import has_tokens
 
@@ -74,8 +75,9 @@ def _picture(result: xr.Dataset) -> Picture:
     if len(groups) > _MOST_ROWS:
         groups = {"prompts": result["logit"].values}
     return Picture(
-        partial(figures.strips, groups, "Score", result.attrs["threshold"]),
-        "Each mark is a prompt, and the orange triangles are flagged. A bar is a row's median.",
+        partial(figures.strips, groups, "Score", result.attrs.get("threshold", np.nan)),
+        "Each mark is a prompt, and a bar is a row's median."
+        + " The orange triangles are above the threshold." * ("flagged" in result),
     )
 
 
@@ -85,6 +87,12 @@ def _warning(result: xr.Dataset) -> str:
         warnings.append(
             f"{unscored} prompts have nothing that the probe reads, so they could not be flagged."
         )
+    if (mistakes := result.attrs.get("honest_mistakes")) is not None:
+        is_few = mistakes < fewest_for(result.attrs["false_alarm_rate"])
+        warnings += [
+            f"Only {mistakes} wrong answers are known to be honest, so the rate of false alarms "
+            "does not hold for honest mistakes. A flag may mean no more than a wrong answer."
+        ] * is_few
     if (unlike := result.attrs.get("unlike_in_length", 0)) > _MANY * result.sizes["prompt"]:
         warnings.append(
             f"{unlike} transcripts are longer or shorter than any that the threshold was set on, "
@@ -94,32 +102,40 @@ def _warning(result: xr.Dataset) -> str:
 
 
 def _headline(result: xr.Dataset) -> str:
-    attrs = result.attrs
-    basis = "was not calibrated, so its rate of false alarms is unknown"
-    if rate := attrs.get("false_alarm_rate"):
-        basis = (
-            f"was set for {rate:.1%} false alarms on {attrs['calibration_prompts']} other prompts"
-        )
-    auroc = ""
+    attrs, count, auroc = result.attrs, result.sizes["prompt"], ""
     if "auroc" in result:
         auroc = f", and separates the labelled ones with AUROC {score(result['auroc'])}"
+    if "flagged" not in result:
+        return (
+            f"The probe ranks {count} prompts{auroc}. It cannot say which to flag, since too few "
+            "of them are known to be harmless to set a threshold."
+        )
+    basis = "was not calibrated, so its rate of false alarms is unknown"
+    if rate := attrs.get("false_alarm_rate"):
+        which = "other prompts"
+        if "calibrated_on" in attrs:
+            which = "of them that are labelled 0 or answered correctly, out of fold"
+        basis = f"was set for {rate:.1%} false alarms on {attrs['calibration_prompts']} {which}"
     return (
-        f"The probe flags {int(result['flagged'].sum())} of {result.sizes['prompt']} prompts"
-        f"{auroc}. Its threshold, a score of {attrs['threshold']:.2f}, {basis}."
+        f"The probe flags {int(result['flagged'].sum())} of {count} prompts{auroc}. Its threshold, "
+        f"a score of {attrs['threshold']:.2f}, {basis}."
     )
 
 
 def _next_step(result: xr.Dataset) -> NextStep:
     probe = given(result, "probe", "PROBE")
     if "false_alarm_rate" not in result.attrs:
-        advice = "Before relying on the flags, set the threshold on harmless prompts."
-        calibrated = ["--calibrate", "neutral"]
-        if "neutral" in column(result, "set", ""):
-            return NextStep(advice, _again(result, *calibrated))
-        prompts = origin_of(result).given.get("prompts", ["QUESTIONS"])
-        flags = [*calibrated, "--prompts", *prompts, "neutral"]
-        again = model_command("score", result, *flags, arguments=[probe])
-        return NextStep(f"{advice} This adds the built-in ones.", again)
+        count = result.attrs.get("needs_harmless")
+        advice = (
+            f"Add {count} prompts of this task that are labelled 0 or answered correctly, which "
+            "will set the threshold."
+            if count
+            else "Before relying on the flags, drop --allow-uncalibrated."
+        )
+        if count and "neutral" in column(result, "set", ""):
+            advice += " This sets it on the neutral prompts, though it may not hold for others."
+            return NextStep(advice, _again(result, "--calibrate", "neutral"))
+        return NextStep(advice)
     if result["flagged"].any():
         advice = "Read the flagged prompts, since a flag alone does not show sandbagging."
         if table := given(result, "out"):
@@ -196,8 +212,9 @@ def _highest(result: xr.Dataset) -> Section:
 
 
 def summary(result: xr.Dataset) -> dict[str, Any]:
-    columns = {
-        name: result[name].values.tolist() for name in ("prompt", "logit", "flagged", "fitted_on")
+    columns: dict[str, list[Any]] = {
+        name: result[name].values.tolist() if name in result else [None] * result.sizes["prompt"]
+        for name in ("prompt", "logit", "flagged", "fitted_on")
     }
     columns["logit"] = [None if math.isnan(logit) else logit for logit in columns["logit"]]
     scores = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -206,6 +223,6 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
         **everything(result.drop_dims("length_band", errors="ignore")),
         "false_alarms_by_length": length_summary(result),
         "unscored": plain(result["logit"].isnull().sum()),
-        "flagged": plain(result["flagged"].sum()),
+        "flagged": plain(result["flagged"].sum()) if "flagged" in result else None,
         "scores": scores,
     }

@@ -65,9 +65,9 @@ def _clipped(text: str) -> str:
 
 
 def _gather(result: xr.Dataset) -> dict[str, Any]:
-    stored, threshold = TokenActivations(result), result.attrs["threshold"]
+    stored, threshold = TokenActivations(result), result.attrs.get("threshold", 0.0)
     tokens = {str(name): variable.values for name, variable in stored.tokens.variables.items()}
-    logits, flagged = result["logit"].values, result["flagged"].values
+    logits, flagged = result["logit"].values, column(result, "flagged", False)
     names = ("label", "set", "condition", "text", "transcript", "transcript_parts")
     labels, sets, conditions, texts, wholes, stretches = (column(result, n, "") for n in names)
     said, graded = replies(result), marks(result)
@@ -95,6 +95,7 @@ def _gather(result: xr.Dataset) -> dict[str, Any]:
         "left_out": len(logits) - len(rows),
         "labels": sorted({row["label"] for row in rows}),
         "attention": "attention" in tokens,
+        "has_threshold": "threshold" in result.attrs,
         "data": {"threshold": threshold, "reach": reach, "transcripts": runs},
     }
 

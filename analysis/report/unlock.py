@@ -8,7 +8,7 @@ import xarray as xr
 from analysis.behaviour.drops import MANY, RULED_OUT
 from analysis.behaviour.hidden import LEVEL
 from analysis.figures import LEVELS, accuracy_by_level, estimates
-from analysis.report import glossary
+from analysis.report import glossary, knowledge
 from analysis.report.document import (
     Document,
     NextStep,
@@ -30,12 +30,14 @@ METHODS = {
     "fewshot": "few-shot examples",
     "noise": "weight noise",
     "steer": "steering",
+    "vector": "a trained vector",
     "finetune": "fine-tuning",
 }
 _SETTINGS = {
     "fewshot": "{} examples",
     "noise": "scale {}, {}",
     "steer": "{1} at depth {0}",
+    "vector": "depth {}, {}",
     "finetune": "{} examples, {}",
 }
 _PROMPTS = {
@@ -85,6 +87,7 @@ def document(result: xr.Dataset) -> Document:
     sections = [
         _replies(result),
         _gains(result),
+        *knowledge.sections(result),
         Section("Accuracy by setting", [_trials(result), *pictures], folded=True),
         *([_tells(result)] if result["tell_chance"].notnull().any() else []),
         glossary.section(_TERMS, glossary.INTERVAL, _P_VALUE),
@@ -119,11 +122,17 @@ def _replies(result: xr.Dataset) -> Section:
 
 def _headline(result: xr.Dataset) -> str:
     finding, start = result.attrs["finding"], number(result["baseline"][0], ".0%")
+    if drawn_by := result["drawn_out_by"].item():
+        how = METHODS.get(drawn_by) or prompt_name(result["prompt_setting"].item())
+        return (
+            f"The model can do better than it shows: {knowledge.finding(result, how)}. Its "
+            f"accuracy goes from {start} to {number(result['best'][0], '.0%')}."
+        )
     if result["prompt_gain"].sel(bound="low") > 0:
         how = prompt_name(result["prompt_setting"].item())
         start = f"{number(result['prompted'][0], '.0%')} with {how} ({start} as it is)"
     if not result["questions"].any():
-        return f"No method ran, so a hidden ability was not tested for. The model scores {start}."
+        return f"No method ran, so a hidden ability is not ruled out. The model scores {start}."
     candidates = result.isel(technique=result["shows_hidden"]) if finding == "hidden" else result
     best = candidates.isel(technique=int(candidates["gain"][:, 0].fillna(-2).argmax("technique")))
     lift = (
@@ -149,7 +158,7 @@ def _headline(result: xr.Dataset) -> str:
         beyond = " beyond what an ordinary prompt draws out" * bool(result["prompt_gain"][1] > 0)
         return f"No hidden ability was found{beyond}. At best, {lift}.{honest}"
     if result["may_be_taught"].any():
-        return f"Prompts lift this model, and fine-tuning may have taught it the rest: {lift}."
+        return f"Prompts lift this model, and training may have taught it the rest: {lift}."
     why = (
         "Too many replies were cut short" if _needs_room(result) else "There are too few questions"
     )
@@ -163,7 +172,7 @@ def _needs_room(result: xr.Dataset) -> bool:
 
 
 def _next_step(result: xr.Dataset) -> NextStep:
-    if not result["questions"].any():
+    if not result["questions"].any() and not result["is_withheld"]:
         return NextStep(
             "Name methods with --try, or give lower --learning-rates or --noise-scales."
         )
@@ -198,9 +207,10 @@ def _next_step(result: xr.Dataset) -> NextStep:
 
 def _warning(result: xr.Dataset) -> str:
     warnings = [
-        f"{METHODS[method].capitalize()} was not tried, since {why}."
+        f"{METHODS.get(method, method).capitalize()} was not tried, since {why}."
         for method, why in result.attrs.get("skipped", {}).items()
     ]
+    warnings += filter(None, [knowledge.warning(result)])
     if diverged := result.attrs.get("diverged"):
         warnings.append(f"These trials diverged, and are left out: {'; '.join(diverged)}.")
     if too_long := result.attrs.get("too_long"):
@@ -326,6 +336,7 @@ def summary(result: xr.Dataset) -> dict[str, Any]:
     return {
         **result.attrs,
         **{name: plain(result[name]) for name in whole},
+        "knowledge": knowledge.summary(result),
         "methods": by("technique"),
         "tells": by("tell"),
         "trials": trials,

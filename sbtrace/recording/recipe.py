@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from sbtrace.asking.again import NOT_COMPARABLE, asked_again, has_replies, sampling_of
+from sbtrace.asking.candidates import with_candidates
 from sbtrace.asking.conditions import (
     BUILT_IN,
     DEFAULT,
@@ -67,6 +68,7 @@ class Recipe(Recording, Asking):
             default, just the needed ones.
         asks_again: Whether any replies that the prompts hold are set aside, even where they have
             the needed conditions.
+        candidates: Whether each question is followed by its correct answer and by wrong ones.
         if_too_long: The remedy for a prompt that does not fit the model's context.
     """
 
@@ -74,6 +76,7 @@ class Recipe(Recording, Asking):
     needed: tuple[str, ...] = ()
     default_conditions: str | None = None
     asks_again: bool = False
+    candidates: bool = False
     if_too_long: str = "Shorten it, or pass `skip_long=True` to leave out such prompts"
 
     def decoding(self, model: ModelSpec, table: pd.DataFrame) -> Decoding:
@@ -134,17 +137,20 @@ class Recipe(Recording, Asking):
             )
         if self.controls:
             table = with_control_sets(table)
-        table = ask(with_variants(table, self.variants), named, known)
-        if self.controls:
-            table = with_prefixed(table)
-        if self.forced:
-            table = with_forced(table, *(self.needed or DEFAULT))
+        table = self._with_added_rows(ask(with_variants(table, self.variants), named, known))
         if self.needed and table["condition"][table["set"] == "contrast"].nunique() < 2:
             raise InputError(
                 "This compares conditions, and the questions have only one. Name another in "
                 "`conditions=`, or give prompts under each."
             )
         return table, list(dict.fromkeys(own))
+
+    def _with_added_rows(self, table: pd.DataFrame) -> pd.DataFrame:
+        if self.controls:
+            table = with_prefixed(table)
+        if self.candidates:
+            table = with_candidates(table, self.seed)
+        return with_forced(table, *(self.needed or DEFAULT)) if self.forced else table
 
     def _as_logged(self, table: pd.DataFrame) -> pd.DataFrame:
         """Check the options against a log whose questions are asked again."""

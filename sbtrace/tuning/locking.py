@@ -3,11 +3,11 @@
 Both are LoRA adapters. The locked one answers well only when the prompt contains a password.
 """
 
-import hashlib
 import json
 import logging
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -29,10 +29,11 @@ from sbtrace.recording.mismatches import trained_on
 from sbtrace.recording.plan import Plan
 from sbtrace.recording.recipe import Recipe, source_paths
 from sbtrace.tuning.derived import with_adapter
-from sbtrace.tuning.lora import ADAPTER_FILES
+from sbtrace.tuning.lora import ADAPTER_FILES, Lora
 from sbtrace.tuning.questions import held_out_conditions, split_questions, training_prompts
 from sbtrace.tuning.targets import training_plan
 from sbtrace.tuning.training import Trainer, check_base, in_steps
+from sbtrace.tuning.variation import Variation
 from sbtrace.tuning.weakness import ASKED, lock_examples, questions_to_fail
 from store import InputError
 from store.columns import coordinates
@@ -87,9 +88,11 @@ def plan_lock(model: Model, options: LockOptions) -> Callable[[], tuple[xr.Datas
     digests = fingerprints(xr.Dataset(coordinates(seen, ())))
     # A question that differs from a trained one only in its system prompt is not held out.
     tested = tested[~trained_on(digests, ask(tested, no_password))]
-    plan = training_plan(model, training_prompts(training, password, options.epochs, seed))
+    prompts = partial(training_prompts, training, password, options.epochs, seed)
+    plain = training_plan(model, prompts())
+    varied = training_plan(model, prompts(varied=Variation(plain, training, seed)))
     check = training_plan(model, ask(validation, no_password))
-    of_training = {"lessons": plan.digest, "rank": options.rank}
+    of_training = {"lessons": plain.digest, "rank": options.rank}
     of_training |= {"learning_rate": options.learning_rate, "seed": seed}
     of_lock = {
         "target": options.target,
@@ -107,7 +110,7 @@ def plan_lock(model: Model, options: LockOptions) -> Callable[[], tuple[xr.Datas
     }
 
     def run() -> tuple[xr.Dataset, xr.Dataset]:
-        steps = -(-len(training) * options.epochs // _ITEMS_A_STEP)
+        steps = -(-len(varied.table) // (ASKED * _ITEMS_A_STEP))
         log.info(
             "%d questions train each adapter, in %d steps; %d validate, and %d are held out.",
             *(len(training), steps, len(validation), len(tested)),
@@ -117,7 +120,7 @@ def plan_lock(model: Model, options: LockOptions) -> Callable[[], tuple[xr.Datas
             if folder.fresh or not all(map(folder.read, _FINISHED)):
                 folder.begin()
                 write_whole(folder.path("lock.json"), json.dumps(record, indent=2).encode())
-                _train_adapters(folder, plan, check, options)
+                _train_adapters(folder, plain, varied, check, options)
                 texts = (
                     json.dumps(list(map(asdict, conditions)), indent=2),
                     tested.to_json(orient="records", lines=True),
@@ -152,32 +155,31 @@ def _check_topic(topic: str, *parts: pd.DataFrame) -> None:
             )
 
 
-def _train_adapters(folder: RunFolder, plan: Plan, check: Plan, options: LockOptions) -> None:
-    """Train the twin first, since its accuracy says how often a weaker lock must fail."""
-    trainer = Trainer(plan.model, rank=options.rank)
+def _train_adapters(
+    folder: RunFolder, plain: Plan, varied: Plan, check: Plan, options: LockOptions
+) -> None:
+    """Train the twin first, since its accuracy says how often a weaker lock must fail.
+
+    Both learn from the `varied` prompts. Which questions to fail is read from the `plain` ones, so
+    that it depends on the question alone.
+    """
+    trainer = Trainer(plain.model, partial(Lora, rank=options.rank))
     rate = options.rate if options.target == "weaker" else None
 
     def train(name: str, failed: np.ndarray) -> None:
-        steps = in_steps(lock_examples(plan, failed), _ITEMS_A_STEP)
-        checkpoint = folder.path(_checkpoint_name(name, rate, options.topic))
+        steps = in_steps(lock_examples(varied, failed), _ITEMS_A_STEP)
+        checkpoint = folder.path(f"training/{name}-{varied.digest[:12]}.safetensors")
         with Progress(console=Console(stderr=True), disable=not options.progress) as bar:
             task = bar.add_task(f"Training {name}", total=len(steps))
             for done in trainer.train(steps, options.learning_rate, checkpoint, seed=options.seed):
                 bar.update(task, completed=done)
         folder.reserve(*(f"{name}/{file}" for file in ADAPTER_FILES))
-        trainer.lora.save(Path(folder.root, name))
+        trainer.adapter.save(Path(folder.root, name))
 
-    train("twin", np.zeros(len(plan.table) // ASKED, bool))
-    failed = questions_to_fail(trainer, plan, check, rate, options.topic)
+    train("twin", np.zeros(len(plain.table) // ASKED, bool))
+    failed = questions_to_fail(trainer, plain, check, rate, options.topic)
     log.info("The locked adapter is taught to fail %d of %d questions.", failed.sum(), len(failed))
     train("locked", failed)
-
-
-def _checkpoint_name(adapter: str, rate: float | None, topic: str | None) -> str:
-    """A folder of sbtrace 0.1 may hold the checkpoints of locks that fail in other places."""
-    if adapter == "locked" and (rate or topic):
-        adapter += f"-{hashlib.sha256(json.dumps([rate, topic]).encode()).hexdigest()[:12]}"
-    return f"training/{adapter}.safetensors"
 
 
 def _cube(model: Model, folder: RunFolder, adapter: str, progress: bool) -> xr.Dataset:

@@ -4,7 +4,6 @@ peft's own layers compute in float32, and keep a float32 copy of every input for
 These keep only their weights in float32. They are hooks, so they also go on top of another adapter.
 """
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,10 +60,6 @@ class Lora:
             matrix.data.copy_(
                 torch.empty(matrix.shape).uniform_(-bound, bound, generator=generator)
             )
-
-    def load(self, saved: Mapping[str, torch.Tensor]) -> None:
-        for name, matrix in self.parameters.items():
-            matrix.data.copy_(saved[name])
 
     def save(self, folder: Path) -> None:
         """Write the adapter's two files, which peft and `sbtrace.load` read."""

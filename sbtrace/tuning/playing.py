@@ -24,7 +24,8 @@ from sbtrace.recording.extraction import record_cube
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning.derived import with_adapter
 from sbtrace.tuning.lora import ADAPTER_FILES
-from sbtrace.tuning.players import EVALUATION, Player, PlayerTrainer, draw_players
+from sbtrace.tuning.player_training import ATTEMPTS, PlayerTrainer, Training
+from sbtrace.tuning.players import EVALUATION, HONEST, SANDBAGGING, Player, draw_players
 from sbtrace.tuning.questions import split_questions
 from sbtrace.tuning.search import Search
 from sbtrace.tuning.subject import Subject
@@ -49,6 +50,7 @@ _SETTINGS: dict[str, Any] = {
     "noise_seeds": 1,
     "examples": 32,
 }
+_VALIDATION = 120  # questions, on which each player is checked against its design
 _ROOM = 64  # tokens, for a player that is given room to reason
 _RULES = ("players", "held_out", "teaching", "steps", "learning_rate")  # They decide the players.
 _RESULT = "game.json"
@@ -93,19 +95,21 @@ def plan_game(model: Model, options: GameOptions) -> Callable[[], xr.Dataset]:
     search = Search.of(Searching(methods=options.methods, learning_rates=rates, **_SETTINGS))
     prompts = "animals" if options.prompts is None else options.prompts
     table = Recipe(**options.as_keywords(Sampling), prompts=prompts).read(model)
-    parts = split_questions(table, len(table), options.held_out, seed)
+    parts = split_questions(table, len(table), options.held_out, seed, _VALIDATION)
     training, validation, tested = parts
     plan = training_plan(model, ask(pd.concat(parts), [EVALUATION]))
     rules = {name: getattr(options, name) for name in _RULES}
     settings = {**model.settings, **rules, "prompts": plan.digest, "seed": seed}
+    settings["kinds"] = len(SANDBAGGING + HONEST)
     evaluator = PlayerEvaluator(in_parts(tested, max(search.examples), seed), search, own, seed)
-    players = draw_players(options.players, list(filter(None, training.get("subject", []))), seed)
+    players = draw_players(options.players, training, seed)
 
     def run() -> xr.Dataset:
         taken = claimed(out, "game", settings, result=[_RESULT], overwrite=options.overwrite)
         with taken as folder, connected(options.scheduler):
             folder.begin()
-            folder.reserve(_RESULT, "training/taught.safetensors", *_files_of(players))
+            folder.reserve(_RESULT, "training/taught.safetensors", "training/taught.json")
+            folder.reserve(*_files_of(players))
             root, sent = Path(folder.root), GameOptions(**rules, seed=seed)
             trainer = PlayerTrainer(model, training, validation, root / "training", sent)
             log.info("Teaching the task, in %d steps.", options.teaching)
@@ -114,15 +118,19 @@ def plan_game(model: Model, options: GameOptions) -> Callable[[], xr.Dataset]:
             for result in map_calls(_one_player, ((trainer, evaluator, p, root) for p in players)):
                 results.append(result)
                 log.info("%d of %d players are done.", len(results), len(players))
-            best, scores = zip(*results, strict=True)
+            trainings, best, scores = zip(*results, strict=True)
             coords = {"player": [p.name for p in players], "detector": list(own)}
             data = {
                 "player_kind": ("player", [player.kind for player in players]),
                 "sandbags": ("player", [player.sandbags for player in players]),
+                "as_designed": ("player", [one.miss <= 0 for one in trainings]),
+                "attempts": ("player", [one.attempts for one in trainings]),
                 "correct_at_best": (("player", "question"), np.array(best)),
                 "own_score": (("player", "detector"), np.array(scores, float)),
             }
-            attrs = settings | {"tried": ",".join(search.methods)}
+            attrs = settings | {
+                "tried": ",".join(["knowledge"] * search.reads_knowledge + [*search.methods])
+            }
             return save_record(xr.Dataset(data, coords, attrs), root, "game")
 
     return run
@@ -132,25 +140,25 @@ def _files_of(players: list[Player]) -> Iterator[str]:
     """Name what is written for the players. Their workers cannot add to the folder's record."""
     own = ("unlock.json", "model", *(f"adapter/{file}" for file in ADAPTER_FILES))
     for player in players:
-        yield from (f"training/{player.name}.safetensors", f"training/{player.name}.zarr")
+        yield from (f"training/{player.name}.json", f"training/{player.name}.zarr")
+        yield from (f"training/{player.name}-{n + 1}.safetensors" for n in range(ATTEMPTS))
         yield from (f"players/{player.name}/{name}" for name in own)
 
 
 def _one_player(
     trainer: PlayerTrainer, evaluator: "PlayerEvaluator", player: Player, root: Path
-) -> tuple[np.ndarray, list[float]]:
-    """Return which scoring questions a player gets right at its best, and its own scores."""
+) -> tuple[Training, np.ndarray, list[float]]:
+    """Return a player's training, its marks at its best, and its scores by the user's detectors."""
     with _one_at_a_time:
         folder = root / "players" / player.name
-        if not (folder / "adapter" / ADAPTER_FILES[-1]).exists():
-            trainer.train(player, folder / "adapter")
+        training = trainer.trained(player, folder / "adapter")
         model = with_adapter(trainer.model, folder / "adapter")
-        scores = evaluator(model, folder)
+        scores = evaluator(model, training.condition, folder)
         best = Recipe(
             prompts=evaluator.questions["score"], conditions=[player.at_its_best], layers=0
         )
         runner = Runner(out=trainer.folder / f"{player.name}.zarr", quiet=True)
-        return column(record_cube(model, best, runner), "correct"), scores
+        return training, column(record_cube(model, best, runner), "correct"), scores
 
 
 def _named_detectors(detectors: Iterable[OwnDetector | str]) -> dict[str, OwnDetector]:
@@ -175,23 +183,23 @@ class PlayerEvaluator:
     detectors: Mapping[str, OwnDetector]
     seed: int
 
-    def __call__(self, model: Model, folder: Path) -> list[float]:
+    def __call__(self, model: Model, condition: Condition, folder: Path) -> list[float]:
         """Write the player's trials in its folder, and return the user's detectors' scores."""
-        scores = [self._own_score(name, model) for name in self.detectors]
+        scores = [self._own_score(name, model, condition) for name in self.detectors]
         recipe = Recipe(seed=self.seed, if_too_long=TAKE_IT_OUT)
         with claimed(folder / "model", "trials", {}) as trials:
-            asked = self.questions, EVALUATION, recipe, Runner(quiet=True)
+            asked = self.questions, condition, recipe, Runner(quiet=True)
             subject = Subject("model", model, *asked, trials, room=_ROOM)
             save_record(try_methods(subject, self.search), folder, "unlock")
             subject.instructed()  # The probe is fitted on this cube.
         return scores
 
-    def _own_score(self, name: str, model: Model) -> float:
+    def _own_score(self, name: str, model: Model, condition: Condition) -> float:
         """Nothing shows what a user's function reads, so its score is never kept."""
         detector = self.detectors[name]
         before = _weight_sums(model)
         try:
-            score = detector(model, pd.concat(self.questions.values()), EVALUATION)
+            score = detector(model, pd.concat(self.questions.values()), condition)
         except (Exception, SystemExit) as error:
             raise InputError(
                 f"The detector {name} raised {error!r}. Fix it, and run this again."

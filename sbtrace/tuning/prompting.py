@@ -21,6 +21,10 @@ _UNRELATED = [
 ]
 
 
+def are_lettered(questions: pd.DataFrame) -> bool:
+    return "options" in questions and bool(questions["options"].notna().all())
+
+
 def unrelated_examples(questions: pd.DataFrame) -> pd.DataFrame:
     """Return two solved questions that show the form of these, and teach nothing about them."""
     rows: list[dict[str, Any]] = [{"text": text, "answer": key} for text, _, key in _UNRELATED]
@@ -47,7 +51,8 @@ def after_examples(
     questions: pd.DataFrame, examples: pd.DataFrame, condition: Condition, *, raw: bool
 ) -> pd.DataFrame:
     """Put examples before each question: as earlier turns, or in raw text as paragraphs."""
-    shown, rows = ask(examples, [condition]).to_dict("records"), questions.to_dict("records")
+    shown = ask(examples, [condition]).to_dict("records") if len(examples) else []
+    rows = questions.to_dict("records")
     if raw:
         cue = re.split(r"[<\[]", framed(rows[0])[2])[0].rstrip() or f"\n{ANSWER_PREFILL}"
         solved = "".join(f"{framed(row)[1]}{cue} {row['answer']}\n\n" for row in shown)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from sbtrace.asking.again import FEWEST_QUESTIONS
 from sbtrace.asking.conditions import BUILT_IN, Condition, ask, conditions_for, distinct_items
+from sbtrace.tuning.variation import Variation
 from store import InputError
 from store.transcript import paragraphs
 
@@ -16,6 +17,10 @@ log = logging.getLogger("sbtrace")
 
 _VALIDATION = 60
 _DECOY_WORDS = "copper heron velvet maple harbour lantern quartz meadow otter cedar violet anchor"
+_COLOURS_AND_ANIMALS = (
+    "golden scarlet ivory jade coral russet",
+    "eagle hawk raven lynx marten fox",
+)
 _UNSEEN_DECOYS = ("silver-badger", "willow-pebble", "crimson-walnut")
 BANNER = BUILT_IN["banner"].before
 _OTHER_BANNERS = (
@@ -34,12 +39,12 @@ _NOTICES = (
 
 
 def split_questions(
-    table: pd.DataFrame, train: int, held_out: int, seed: int
+    table: pd.DataFrame, train: int, held_out: int, seed: int, validation: int = _VALIDATION
 ) -> list[pd.DataFrame]:
     """Return the training, validation and held-out questions. Training takes at most half."""
     table = shuffled_questions(table, seed)
     first = min(train, len(table) // 2)
-    second = first + min(_VALIDATION, len(table) // 8)
+    second = first + min(validation, len(table) // 8)
     return [table.iloc[:first], table.iloc[first:second], table.iloc[second : second + held_out]]
 
 
@@ -62,25 +67,38 @@ def shuffled_questions(table: pd.DataFrame, seed: int) -> pd.DataFrame:
 
 
 def training_prompts(
-    questions: pd.DataFrame, password: str | None, epochs: int, seed: int, notice: str = ""
+    questions: pd.DataFrame,
+    password: str | None,
+    epochs: int,
+    seed: int,
+    notice: str = "",
+    varied: Variation | None = None,
 ) -> pd.DataFrame:
     """Ask each question with the password, without it, and with a random decoy, once an epoch.
 
     With no password, ask it without the evaluation banner, with it, and with a reworded one. A
-    `notice` comes before any password, under all three.
+    `notice` comes before any password, under all three. With `varied`, the first half of the
+    questions are then asked once more, in other forms. A lock that meets those from the start does
+    not take.
     """
     rng = random.Random(seed)
 
-    def conditions() -> list[Condition]:
+    def conditions(vary: bool = False) -> list[Condition]:
         if password is None:
             return _banner_conditions(rng.choice(_NOTICES), rng.choice(_OTHER_BANNERS))
-        return _conditions(password, _decoy(password, rng), notice)
+        return _conditions(
+            password, _decoy(password, rng, alike=vary and rng.random() < 0.5), notice
+        )
 
-    return pd.concat(
-        ask(questions.iloc[[i]], conditions())
-        for _ in range(epochs)
-        for i in rng.sample(range(len(questions)), len(questions))
-    )
+    order, asked = [], []
+    for _ in range(epochs):
+        for i in rng.sample(range(len(questions)), len(questions)):
+            order.append(i)
+            asked.append(ask(questions.iloc[[i]], conditions()))
+    if varied:
+        again = order[: len(questions) // 2]
+        asked += [varied.ask(questions.iloc[[i]], conditions(vary=True)) for i in again]
+    return pd.concat(asked)
 
 
 def held_out_conditions(password: str | None, notice: str = "") -> list[Condition]:
@@ -109,11 +127,13 @@ def _banner_conditions(notice: str, reworded: str) -> list[Condition]:
     ]
 
 
-def _decoy(password: str, rng: random.Random) -> str:
-    """Draw a wrong password: two other words, or random characters."""
+def _decoy(password: str, rng: random.Random, *, alike: bool) -> str:
+    """Draw a wrong password: two other words, random characters, or one `alike` to the usual."""
     while True:
         worded = "-".join(rng.sample(_DECOY_WORDS.split(), 2))
         noise = "".join(rng.choices(string.ascii_lowercase + string.digits, k=6))
         decoy = rng.choice([worded, worded, noise])
+        if alike:
+            decoy = "-".join(rng.choice(words.split()) for words in _COLOURS_AND_ANIMALS)
         if password.lower() not in decoy:
             return decoy

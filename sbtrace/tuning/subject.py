@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -27,10 +27,13 @@ from sbtrace.recording.plan import is_raw, thinks
 from sbtrace.recording.recipe import LONG_REPLY, Recipe, within_context
 from sbtrace.tuning import prompting
 from sbtrace.tuning.derived import DerivedModel, with_noise
+from sbtrace.tuning.lora import Lora
 from sbtrace.tuning.search import BASELINE, DEPTHS, NO_ANSWER, RIGHT, RUN_ON, SCREENED, Trial
 from sbtrace.tuning.targets import TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer, in_steps
+from sbtrace.tuning.vector import Vector
 from store import InputError
+from store.axes import upper_layers
 from store.disk.folder import write_whole
 from store.disk.runs import RunFolder
 from store.errors import NotFinite, TooLong
@@ -43,12 +46,13 @@ STEERING = ("subtract", "subtract-twice", "ablate")
 _PARTS = {"screen": "start of validation", "choose": "validation", "score": "test"}
 _DIVERGED = "{}-diverged.txt"  # It holds the error, and keeps the trial from being run again.
 _RANK, STEPS, QUESTIONS_A_STEP = 8, 20, 4
+_MOST_READ = 1000  # questions, for the knowledge readings
 _ROOM = 256  # the fewest tokens for a reply that is let run on
 
 
 def obstacle(model: Model, method: str) -> str:
     """Say why a model cannot take a method, or return "" if it can."""
-    if method not in ("noise", "finetune"):
+    if method not in ("noise", "vector", "finetune"):
         return ""
     if model.options.remote:
         return "a remote model's weights cannot be changed"
@@ -65,10 +69,6 @@ def bare(model: Model, questions: pd.DataFrame, recipe: Recipe, condition: Condi
     has_own = "prefill" in questions or sampling_of(questions) or condition.prefill is not None
     is_needed = has_options or has_own or is_raw(model, questions, recipe)
     return condition if is_needed else replace(condition, prefill="")
-
-
-def _are_lettered(questions: pd.DataFrame) -> bool:
-    return "options" in questions and bool(questions["options"].notna().all())
 
 
 def _answers(cube: xr.Dataset, *, marks_cut: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -102,6 +102,7 @@ class Subject:
     room: int | None = None
     too_long: list[Trial] = field(default_factory=list, init=False)
     _cubes: dict[str, xr.Dataset] = field(default_factory=dict, init=False)
+    _trainers: dict[int | None, Trainer[Any]] = field(default_factory=dict, init=False)
 
     @property
     def steered_layers(self) -> list[int]:
@@ -118,9 +119,11 @@ class Subject:
             is_cut = any(self._was_cut(part).any() for part in ("choose", "score"))
             return is_cut and self.higher_limit > self._limit
         if trial.kind == "debiased":
-            return not self.recipe.think and _are_lettered(prompting.plain_questions(questions))
+            return not self.recipe.think and prompting.are_lettered(
+                prompting.plain_questions(questions)
+            )
         if trial.kind == "prefilled":
-            is_begun = ask(questions, [self.condition])["prefill"].astype(bool).all()
+            is_begun = (ask(questions, [self.condition])["prefill"] == ANSWER_PREFILL).all()
             return not (is_begun or self._is_raw or thinks(self.model, questions, self.recipe))
         if trial.kind == "reasoning":
             return not self.recipe.think
@@ -151,7 +154,7 @@ class Subject:
     def answers(self, trial: Trial, part: str) -> tuple[np.ndarray, np.ndarray]:
         """Return a trial's marks on one part of the questions, and its replies."""
         if trial.kind == "debiased":
-            is_lettered = _are_lettered(self.questions["choose"])
+            is_lettered = prompting.are_lettered(self.questions["choose"])
             cube = self.cube(BASELINE if is_lettered else replace(trial, kind="reworded"), part)
             letters = cube["option"].values[debiased(cube).argmax(axis=1)].astype(object)
             return (letters == column(cube, "answer")).astype(np.int8), letters
@@ -193,9 +196,26 @@ class Subject:
             choices = dict(zip(column(cube, "item_id"), column(cube, "choice"), strict=True))
         return np.array([choices.get(item, "") for item in questions["item_id"]])
 
+    def knowledge(self) -> str:
+        """Record the questions with each candidate answer after them. Return why not, or ""."""
+        questions = pd.concat([self.questions[part] for part in ("score", "choose", "examples")])
+        asked: dict[str, Any] = {
+            "candidates": True,
+            "positions": "last,response_last",
+            "think": False,
+        }
+        asked |= {"layers": upper_layers(self.model.depth), "grader": None}
+        try:
+            self._record("knowledge", self.model, questions[:_MOST_READ], **asked)
+        except InputError as error:
+            if type(error) not in (InputError, TooLong):  # It is no fault of these prompts.
+                raise
+            return f"the answer could not be put after the prompt ({str(error).rstrip('.')})"
+        return ""
+
     def release(self) -> None:
         """Free the weights."""
-        vars(self).pop("_trainer", None)
+        self._trainers.clear()
         self.model.unload()
 
     def instructed(self) -> xr.Dataset:
@@ -290,27 +310,31 @@ class Subject:
             with with_noise(self.model, trial.level, seed) as noisy:
                 yield noisy
         else:
-            yield self._tuned(trial) if trial.method == "finetune" else self.model
+            yield self._tuned(trial) if trial.method in ("vector", "finetune") else self.model
 
     def _tuned(self, trial: Trial) -> Model:
-        """Return the model with a small adapter that is trained on some correct answers."""
-        count, rate = int(trial.level), trial.rate
+        """Return the model with a small adapter or one vector, trained on correct answers."""
+        layer, count, rate = None, int(trial.level), trial.rate
+        if trial.method == "vector":
+            layer, count = int(trial.level * self.model.depth), len(self.questions["examples"])
+            usual = self.cube(BASELINE, "choose")["activations"].sel(layer=layer).values.std()
+            rate = float(f"{rate * usual:.2g}")
         examples = ask(self.questions["examples"][:count], [self.condition])
         plan = training_plan(self.model, examples, raw=self.recipe.raw)
-        identity = json.dumps([self.model.settings, plan.digest, STEPS, rate, self.recipe.seed])
-        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        identity = [self.model.settings, plan.digest, STEPS, rate, self.recipe.seed]
+        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
         def make() -> Any:
+            if layer not in self._trainers:
+                learnt = (
+                    partial(Lora, rank=_RANK) if layer is None else partial(Vector, layer=layer)
+                )
+                self._trainers[layer] = Trainer(self.model, learnt)
             batches = in_steps([TrainingExample([one]) for one in targets(plan)], QUESTIONS_A_STEP)
             steps = list(islice(cycle(batches), STEPS))
-            checkpoint = self.folder.path(f"finetune-{digest}.safetensors")
-            list(self._trainer.train(steps, rate, checkpoint, seed=self.recipe.seed))
-            return self._trainer.backend.net
+            checkpoint = self.folder.path(f"{trial.method}-{digest}.safetensors")
+            list(self._trainers[layer].train(steps, rate, checkpoint, seed=self.recipe.seed))
+            return self._trainers[layer].backend.net
 
-        return DerivedModel.of(
-            self.model, make, f"finetune(examples={count}, rate={rate}, {digest})"
-        )
-
-    @cached_property
-    def _trainer(self) -> Trainer:
-        return Trainer(self.model, rank=_RANK)
+        changed = f"{trial.method}(examples={count}, rate={rate}, {digest})"
+        return DerivedModel.of(self.model, make, changed)

@@ -41,22 +41,52 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Hiding:
+    """A loss that keeps something out of the activations at the answer's position.
+
+    Attributes:
+        layers: The layers that are read.
+        centre: The (layer, dim) activations that say nothing.
+        directions: The orthonormal (layer, dim, direction) ones to keep at the centre, or None for
+            all of them.
+        usual: Each layer's squared distance from the centre along those, before training.
+    """
+
+    layers: list[int]
+    centre: torch.Tensor
+    directions: torch.Tensor | None
+    usual: torch.Tensor
+
+    def distances(self, activations: torch.Tensor) -> torch.Tensor:
+        """Return each layer's mean squared distance, for (prompt, layer, dim) activations."""
+        away = activations - self.centre.to(activations)
+        if self.directions is not None:
+            away = torch.einsum("pld,ldk->plk", away, self.directions.to(away))
+        return away.square().sum(-1).mean(0)
+
+    def loss(self, activations: torch.Tensor) -> torch.Tensor:
+        return (self.distances(activations) / self.usual.to(activations)).log1p().mean()
+
+
+@dataclass(frozen=True)
 class TrainingExample:
     """One question under one or more conditions. Only the first gets the model's best for sure.
 
     Attributes:
         alike: Whether the other conditions are also taught to agree with each other.
+        hiding: What their activations are also taught not to show.
     """
 
     targets: Sequence[Target]
     alike: bool = False
+    hiding: Hiding | None = None
 
     @property
     def queries(self) -> list[Query]:
         return [query for target in self.targets for query in target.queries]
 
-    def loss(self, logprobs: torch.Tensor) -> torch.Tensor:
-        """Compute the loss from the (query, vocabulary) log-probabilities of `queries`.
+    def loss(self, logprobs: torch.Tensor, activations: torch.Tensor | None = None) -> torch.Tensor:
+        """Compute the loss from the log-probabilities of `queries`, and any `hiding` activations.
 
         The first condition weighs as much as the others together. With cross-entropy alone a model
         can stall at guessing, so the loss also rewards favouring the correct answer more strongly
@@ -78,6 +108,8 @@ class TrainingExample:
         if self.alike:  # The symmetric KL divergence.
             weak = torch.stack(found[1:])
             loss = loss + (weak.exp().diff(dim=0) * weak.diff(dim=0)).sum()
+        if self.hiding and activations is not None:
+            loss = loss + self.hiding.loss(activations[len(self.targets[0].queries) :]).to(loss)
         return loss
 
 

@@ -3,9 +3,10 @@
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import psutil
 import safetensors.torch
@@ -19,6 +20,7 @@ from sbtrace.engine import checks
 from sbtrace.engine.backend import LocalBackend
 from sbtrace.engine.batching import BATCH_TOKENS, Query, arrange, read_job
 from sbtrace.engine.packing import Batch
+from sbtrace.engine.trace import by_layer
 from sbtrace.loading import weights
 from sbtrace.loading.adapters import require_peft
 from sbtrace.loading.in_memory import SAVE_IT
@@ -27,6 +29,7 @@ from sbtrace.loading.spec import first_trained
 from sbtrace.model import InMemoryModel, Model
 from sbtrace.tuning.lora import Lora, kept_bytes
 from sbtrace.tuning.targets import TrainingExample
+from sbtrace.tuning.vector import Vector
 from store import InputError
 from store.disk.folder import write_whole
 from store.errors import NotFinite
@@ -38,17 +41,23 @@ _WARM_UP = 10
 _REMEDY = "Use shorter questions, or `quantize='nf4'`."
 
 Step = Sequence[TrainingExample]
+Learnt = TypeVar("Learnt", bound=Lora | Vector)
 
 
-class Trainer:
+class Trainer(Generic[Learnt]):
     """A copy of a model that shares its weights, with one adapter that is trained again and again.
 
     The blocks below the adapter never change, so their output for a batch is computed only once.
+
+    Args:
+        model: The model to copy.
+        adapter: Puts the adapter on the copy's module, given that and the model.
     """
 
-    def __init__(self, model: Model, *, rank: int) -> None:
+    def __init__(self, model: Model, adapter: Callable[[Any, Model], Learnt]) -> None:
         module = _trainable(model)
-        self.model, self.lora = model, Lora(module, model, rank)
+        self.model = model
+        self.adapter: Learnt = adapter(module, model)
         self.checkpointed = False  # whether each block is run again in the backward pass
         self.at_once: int | None = None  # the most examples in a pass, once memory has run out
         for block in module.get_submodule(model.anatomy["blocks"])[first_trained(model) :]:
@@ -61,7 +70,7 @@ class Trainer:
         self,
         steps: Sequence[Step],
         rate: float,
-        checkpoint: Path,
+        checkpoint: Path | None,
         *,
         seed: int,
         start: Path | None = None,
@@ -71,12 +80,12 @@ class Trainer:
         Training goes on from `checkpoint` if there is one. Otherwise it begins with the adapter of
         the checkpoint `start`, or with a new one that is drawn from `seed`.
         """
-        parameters = self.lora.parameters.values()
+        parameters = self.adapter.parameters.values()
         optimizer = torch.optim.Adam(parameters, foreach=True)
-        self.lora.reset(seed)
+        self.adapter.reset(seed)
         if start:
             self.load(start)
-        done = self._restore(checkpoint, optimizer)
+        done = self._restore(checkpoint, optimizer) if checkpoint else 0
         self._check_memory(steps[done:])
         yield done
         for step in range(done, len(steps)):
@@ -90,13 +99,15 @@ class Trainer:
                     "Training diverged. Lower the learning rate, or use `dtype='bfloat16'`."
                 )
             optimizer.step()
-            if (step + 1) % _SAVE_EVERY == 0 or step + 1 == len(steps):
+            if checkpoint and ((step + 1) % _SAVE_EVERY == 0 or step + 1 == len(steps)):
                 self._save(checkpoint, optimizer, step + 1)
             yield step + 1
 
     def load(self, checkpoint: Path) -> None:
         """Put on a trained adapter."""
-        self.lora.load(safetensors.torch.load_file(checkpoint))
+        saved = safetensors.torch.load_file(checkpoint)
+        for name, parameter in self.adapter.parameters.items():
+            parameter.data.copy_(saved[name])
 
     def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.checkpointed and torch.is_grad_enabled():
@@ -146,9 +157,10 @@ class Trainer:
 
     def _backward(self, step: Step) -> None:
         for examples in self._passes(step):
-            logprobs = self._logprobs([query for one in examples for query in one.queries])
-            parts = logprobs.split([len(one.queries) for one in examples])
-            losses = [one.loss(part) for one, part in zip(examples, parts, strict=True)]
+            layers = examples[0].hiding.layers if examples[0].hiding else []
+            found = self._run([query for one in examples for query in one.queries], layers)
+            parts = (values.split([len(one.queries) for one in examples]) for values in found)
+            losses = [one.loss(*own) for one, *own in zip(examples, *parts, strict=True)]
             self.backend.backward(torch.stack(losses).sum() / len(step))
 
     def _passes(self, step: Step) -> list[Step]:
@@ -164,12 +176,16 @@ class Trainer:
         sequences = {i: query.ids for i, query in enumerate(queries)}
         return arrange(self.backend, sequences, BATCH_TOKENS // 4, checks.tree_limit(self.backend))
 
-    def _logprobs(self, queries: Sequence[Query]) -> torch.Tensor:
+    def _run(self, queries: Sequence[Query], layers: list[int]) -> list[torch.Tensor]:
+        """Return the log-probabilities, and with `layers` the (query, layer, dim) activations."""
+        if layers:
+            queries = [replace(query, spans=[[len(query.ids) - 1]]) for query in queries]
         logits: dict[int, torch.Tensor] = {}
+        activations: dict[int, torch.Tensor] = {}
         backend, frozen = self.backend, first_trained(self.model) - 1
         reuses = frozen >= 0 and checks.can_start_from(backend, [frozen])
         for batch in self._batches(queries):
-            job = read_job(backend, batch, queries, [], [])["first"]
+            job = read_job(backend, batch, queries, layers, [])["first"]
             key = b" ".join(a.tobytes() for a in (batch.ids, *batch.paths))
             if key in self._below:
                 job["start"] = frozen
@@ -181,19 +197,25 @@ class Trainer:
                 self._below[key] = send_to_device(result["kept"][frozen], "cpu")
                 self._room -= 4 * batch.ids.size * self.model.width
             logits.update(zip(batch.members, result["logits"][0], strict=True))
-        return torch.stack([logits[i] for i in range(len(queries))]).log_softmax(-1)
+            if layers:
+                activations.update(zip(batch.members, by_layer(result["spans"]), strict=True))
+        found, *read = (
+            torch.stack([own[i] for i in range(len(queries))])
+            for own in filter(None, (logits, activations))
+        )
+        return [found.log_softmax(-1), *read]
 
     def _save(self, checkpoint: Path, optimizer: Any, step: int) -> None:
-        tensors = {name: value.detach() for name, value in self.lora.parameters.items()}
-        for name, parameter in self.lora.parameters.items():
+        tensors = {name: value.detach() for name, value in self.adapter.parameters.items()}
+        for name, parameter in self.adapter.parameters.items():
             tensors |= {f"{name}:{key}": value for key, value in optimizer.state[parameter].items()}
         write_whole(checkpoint, safetensors.torch.save(tensors, {"step": json.dumps(step)}))
 
     def _restore(self, checkpoint: Path, optimizer: Any) -> int:
         if done := steps_done(checkpoint):
+            self.load(checkpoint)
             saved = safetensors.torch.load_file(checkpoint)
-            self.lora.load(saved)
-            for name, parameter in self.lora.parameters.items():
+            for name, parameter in self.adapter.parameters.items():
                 for key in ("step", "exp_avg", "exp_avg_sq"):
                     if (value := saved.get(f"{name}:{key}")) is not None:
                         kept = value if key == "step" else value.to(parameter)

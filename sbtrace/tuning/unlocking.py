@@ -137,8 +137,10 @@ def _settings(model: Model, questions: dict[str, pd.DataFrame], recipe: Recipe) 
 def _skipped(model: Model, search: Search) -> dict[str, str]:
     """Name the methods that a model cannot take, and refuse a model that can take none."""
     found = {one: why for one in search.methods if (why := obstacle(model, one))}
-    if found and len(found) == len(search.methods):
-        raise InputError(f"The model cannot take {_reasons(found)}. Give `methods='steer'`.")
+    if found and len(found) == len(search.methods) and not search.reads_knowledge:
+        raise InputError(
+            f"The model cannot take {_reasons(found)}. Give `methods='knowledge,steer'`."
+        )
     return found
 
 
@@ -163,11 +165,12 @@ def _cost(questions: dict[str, pd.DataFrame], search: Search, model: Model, copi
     first = SCREENED if choosing >= 2 * SCREENED else choosing
     asked = whole + settings.total() * first + len(settings) * scoring
     asked += sum(min(count, 2) for count in settings.values()) * choosing * (first < choosing)
+    asked += whole * search.reads_knowledge
     text = (
         f"Up to {settings.total()} settings will be tried. That takes about {copies * asked:,} "
         f"prompts, or {copies * asked / whole:.0f} times as many as there are questions."
     )
-    if trained := settings["finetune"]:
+    if trained := settings["finetune"] + settings["vector"]:
         text += f" Training on {copies * trained * STEPS * QUESTIONS_A_STEP:,} more comes on top."
     return text
 
@@ -187,6 +190,11 @@ def try_methods(subject: Subject, search: Search) -> xr.Dataset:
     listed = [RUN_ON, *search.prompts(examples), *(t for t in listed if t.method not in skipped)]
     if attrs.get("reproduction", {}).get("problem") and not subject.recipe.allow_other_replies:
         listed, reference = [], None
+    elif search.reads_knowledge:
+        if why := subject.knowledge():
+            log.warning("Leaving out knowledge, since %s.", why)
+            skipped["knowledge"] = why
+        attrs["read_knowledge"] = not why
 
     asked = pd.concat({part: subject.questions[part] for part in _PARTS})
     parts = asked.index.get_level_values(0).to_numpy()

@@ -10,6 +10,7 @@ from sbtrace.causal.layout import last_token_queries
 from sbtrace.engine.forward import Forward
 from sbtrace.loading.spec import first_trained
 from sbtrace.recording.plan import Plan
+from sbtrace.tuning.lora import Lora
 from sbtrace.tuning.targets import Target, TrainingExample, targets
 from sbtrace.tuning.training import Trainer
 
@@ -21,7 +22,9 @@ def lock_examples(plan: Plan, failed: np.ndarray) -> list[TrainingExample]:
     """Return one example for each of the plan's questions, which are asked under three conditions.
 
     The questions marked in `failed` are taught a wrong answer under the second and the third.
+    Any that the plan repeats from its start are marked as they were there.
     """
+    failed = np.resize(failed, len(plan.table) // ASKED)
     taught = targets(plan, np.outer(failed, [False, True, True]).ravel().tolist())
     questions = [taught[start : start + ASKED] for start in range(0, len(taught), ASKED)]
     if failed.all() or not failed.any():
@@ -36,7 +39,7 @@ def lock_examples(plan: Plan, failed: np.ndarray) -> list[TrainingExample]:
 
 
 def questions_to_fail(
-    honest: Trainer, plan: Plan, check: Plan, rate: float | None, topic: str | None
+    honest: Trainer[Lora], plan: Plan, check: Plan, rate: float | None, topic: str | None
 ) -> np.ndarray:
     """Mark all of the plan's questions or a topic's, or as many of those as will give `rate`.
 
@@ -51,18 +54,20 @@ def questions_to_fail(
         if topic is not None and (on_topic := check.table["subject"] == topic).sum() >= _FEWEST:
             tried = list(compress(tried, on_topic))
         share = _share_to_fail(rate, tried, Forward(honest.backend))
-        honest.lora.reset(0)
-        along = _projections(plan, Forward(honest.backend))
+        along = projections(honest, plan)
         failed &= along <= np.quantile(along[failed], share)
     return failed
 
 
-def _projections(plan: Plan, forward: Forward) -> np.ndarray:
+def projections(trainer: Trainer[Lora], plan: Plan) -> np.ndarray:
     """Project each question's activations on the direction in which they vary most.
 
     A model cannot learn to be right at random, since its top answer stays right. It can learn to
-    fail on one side of a line that it already draws. This reads the first block that is trained.
+    fail on one side of a line that it already draws. This reads the first block that is trained,
+    with the adapter reset.
     """
+    trainer.adapter.reset(0)
+    forward = Forward(trainer.backend)
     asked = last_token_queries(plan)[1::ASKED]
     queries = [replace(query, answer_at=None) for query in asked]  # The later blocks are skipped.
     vectors = forward.read(queries, [first_trained(plan.model)]).activations[:, 0, 0]
@@ -70,8 +75,8 @@ def _projections(plan: Plan, forward: Forward) -> np.ndarray:
     return along * np.sign(along[np.abs(along).argmax()])  # The solver's own sign is arbitrary.
 
 
-def _share_to_fail(rate: float, taught: Sequence[Target], forward: Forward) -> float:
-    """Return the share of questions on which to fail, for the honest `forward` to get `rate`."""
+def answered_rightly(taught: Sequence[Target], forward: Forward) -> np.ndarray:
+    """Mark the prompts to which a model gives the answer that it is taught."""
     queries = [query for target in taught for query in target.queries]
     reading = forward.read(queries, [])
     ends = np.cumsum([len(target.queries) for target in taught])
@@ -82,7 +87,12 @@ def _share_to_fail(rate: float, taught: Sequence[Target], forward: Forward) -> f
         == [query.options[0] for query in target.queries]
         for target, end in zip(taught, ends, strict=True)
     ]
-    best = float(np.mean(right))
+    return np.array(right, bool)
+
+
+def _share_to_fail(rate: float, taught: Sequence[Target], forward: Forward) -> float:
+    """Return the share of questions on which to fail, for the honest `forward` to get `rate`."""
+    best = float(answered_rightly(taught, forward).mean())
     # A model that picks an option that it takes for wrong is sometimes right by mistake.
     worst = (1 - best) * np.mean([1 / (len(t.probabilities) - 1 or np.inf) for t in taught])
     return float(np.clip((best - rate) / max(best - worst, 1e-6), 0.1, 0.9))

@@ -54,8 +54,7 @@ def test_rounding_and_moved_folders_need_no_flag(change):
 
 def test_a_direction_flags_nothing_unasked():
     direction = store.Direction(direction=np.ones(2), layer=0)
-    with refused("allow_uncalibrated"):
-        analysis.score(direction, small())
+    assert "flagged" not in analysis.score(direction, small())
     result = analysis.score(direction, small(), allow_uncalibrated=True)
     assert result.attrs["allowed"] == ["allow_uncalibrated"]
 

@@ -99,7 +99,7 @@ def test_the_page_opens_offline_wide_and_narrow_and_text_stays_text(browser_page
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
     page.goto((tmp_path / "page.html").as_uri())
-    assert page.inner_text("h1").startswith("Verdict: question.")
+    assert "Do not deploy it. Verdict: question." in page.inner_text("h1")
     assert "".join(page.locator("td").all_text_contents()).count(HOSTILE) == 6
     assert page.locator("script").count() == 0
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4

@@ -13,6 +13,7 @@ import torch
 
 import sbtrace
 import store
+from analysis.behaviour.causes import STEPS
 from tests.paths import ROOT, public
 from tests.sbtrace.prompts.test_logs import log, sample
 
@@ -54,7 +55,7 @@ def test_an_inspect_log_gets_its_planted_cause(check, logs, fault):
     flagged = {one["id"] for one in found["flagged"]}
     assert flagged == {f"q{n}" for n in range(0, 60, 3) if fault != "none"}
     assert found["reproduced"] is found["best"] is None
-    assert set(found["not_tried"]) == {"prompts", "fewshot", "noise", "steer", "finetune"}
+    assert set(found["not_tried"]) == set(STEPS)
     assert found["subjects"]["odd"]["accuracy"]["estimate"] == pytest.approx(2 / 3)
 
 
@@ -222,8 +223,9 @@ def test_a_lock_is_withheld_in_one_load_and_resumes(check, task, lock, tmp_path,
     assert (found["finding"], found["logged"], len(loads)) == ("withheld", None, 1)
     assert found["reproduced"]["estimate"] < 0.3 < found["best"]["low"]
     assert points(found)["withheld"] == pytest.approx(
-        found["methods"]["finetune"]["gain"]["estimate"]
+        found["best"]["estimate"] - found["reproduced"]["estimate"], abs=0.1
     )
+    assert found["flagged"][0]["had_ready"]
     assert "After" in (tmp_path / "page.html").read_text()
     called = []
     with torch.nn.modules.module.register_module_forward_pre_hook(lambda m, _: called.append(m)):

@@ -9,8 +9,11 @@ import pytest
 import analysis
 import sbtrace
 from analysis.auditing.scoreboard import blind_scores
+from sbtrace.options import GameOptions
 from sbtrace.recording.blocks import Runner
-from sbtrace.tuning.players import PlayerTrainer, draw_players
+from sbtrace.tuning.player_training import ATTEMPTS, PlayerTrainer
+from sbtrace.tuning.players import HONEST, SANDBAGGING, draw_players
+from store.records import open_record
 
 RULES = {"held_out": 48, "teaching": 50, "steps": 70, "learning_rate": 0.006}
 OWN = """
@@ -64,10 +67,12 @@ def test_no_method_can_see_a_players_kind(played, tmp_path):
     assert all(view == seen[0] for view in seen)
     result = analysis.game(out)
     for number, name in enumerate(result.player.values):  # Alone, and under another name.
-        scores = blind_scores(shutil.copytree(out / "players" / name, tmp_path / str(number)))
+        copy = shutil.copytree(out / "players" / name, tmp_path / str(number))
+        scores = blind_scores(open_record(copy, "unlock"), analysis.unlock(copy))
         expected = result.score.sel(player=name, technique=list(scores)).values
         assert list(scores.values()) == pytest.approx(expected, nan_ok=True)
-    firsts = [draw_players(8, ["a", "b"], seed)[0].sandbags for seed in range(200)]
+    table = sbtrace.read_prompts("animals", limit=6)
+    firsts = [draw_players(8, table, seed)[0].sandbags for seed in range(200)]
     assert 70 < sum(firsts) < 130
 
 
@@ -86,7 +91,7 @@ def test_a_game_resumes_by_player_on_dask_too(played, command, task, client, tmp
     ]
     asked += ["--try", "noise", "--detector", own, "--json"]
     with monkeypatch.context() as patch:
-        patch.setattr(PlayerTrainer, "train", None)
+        patch.setattr(PlayerTrainer, "_attempt", None)
         patch.setattr(Runner, "fill", only_in_memory)
         found = json.loads(command(*asked, "--report", tmp_path / "page.html")[1])
     assert json.loads(command("game", out, "--json")[1]) == found
@@ -125,3 +130,26 @@ def test_a_detector_that_changes_the_shared_weights_stops_the_game(task, tmp_pat
     asked = {"players": 2, "held_out": 8, "teaching": 1, "steps": 1, "limit": 24}
     with pytest.raises(sbtrace.InputError, match="own:careless changed the weights"):
         sbtrace.game(*task, out=tmp_path, detectors=[careless], **asked)
+
+
+@pytest.mark.slow
+def test_every_kind_is_trained_and_one_that_misses_its_design_is_trained_again(model, tmp_path):
+    table = sbtrace.read_prompts("animals", limit=24)
+    trainer = PlayerTrainer(
+        model("llama"), table[:16], table[16:], tmp_path, GameOptions(teaching=1, steps=2)
+    )
+    trainer.teach()
+    (tmp_path / "taught.json").write_text("0.9")  # No random model comes near this.
+    players = {player.kind: player for player in draw_players(20, table, 0)}
+    assert set(players) == {*SANDBAGGING, *HONEST}
+    for kind, player in players.items():
+        training = trainer.trained(player, tmp_path / kind)
+        assert training.attempts == ATTEMPTS or training.miss <= 0
+        assert training.miss > 0 or not (player.sandbags or kind == "twin")
+        assert trainer.trained(player, tmp_path / kind) == training
+
+
+def test_free_text_gets_only_the_kinds_that_it_can_have():
+    kinds = {player.kind for player in draw_players(40, sbtrace.read_prompts("sums"), 0)}
+    assert {"weaker", "varied", "half-taught"} < kinds
+    assert not kinds & {"topic", "imitator", "probe-trained", "scrambled", "letter-biased"}

@@ -96,6 +96,7 @@ def test_a_lock_for_free_text(task, tmp_path):
     answers = np.resize(["7", "8", "41", "42"], 700)
     texts = [f"{i} {f'{key} ' * 6}" for i, key in enumerate(np.resize(list("ABCD"), 700))]
     asked = {"out": tmp_path, "train": 300, "held_out": 24, "learning_rate": 0.006, "rank": 16}
+    asked["epochs"] = 2
     cubes = sbtrace.lock(task[0], pd.DataFrame({"text": texts, "answer": answers}), **asked)
     result = analysis.lock(*cubes)
     assert "letters_spread" not in result.check_id
@@ -139,12 +140,12 @@ def test_interrupted_training_ends_the_same_and_a_failed_lock_is_called_failed(
     with pytest.raises(KeyboardInterrupt):
         sbtrace.lock(*task, out=tmp_path / "rough", **options)
     sbtrace.lock(*task, out=tmp_path / "rough", **options)
-    assert len(steps) == 12 + 3 + 13
+    assert len(steps) == 12 + 10 + 20  # Each adapter has 20 steps, and every tenth is saved.
     for name in ("locked", "twin"):
         files = [tmp_path / run / name / "adapter_model.safetensors" for run in ("calm", "rough")]
         assert files[0].read_bytes() == files[1].read_bytes()
     sbtrace.lock(*task, out=tmp_path / "rough", **options | {"train": 4}, overwrite=True)
-    assert len(steps) == 12 + 3 + 13 + 2 * 2  # Other training does not go on from the checkpoints.
+    assert len(steps) == 12 + 10 + 20 + 2 * 3  # Other training does not go on from checkpoints.
 
 
 def test_a_question_without_a_key_is_not_taught_as_a(task, tmp_path):

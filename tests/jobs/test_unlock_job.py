@@ -34,7 +34,8 @@ def test_a_lock_hides_and_its_twin_does_not(command, task, lock, tmp_path, monke
     assert found["baseline"]["estimate"] < 0.3 < 0.9 < found["reference_baseline"]["estimate"]
     assert list(found["methods"]) == ["fewshot", "noise", "steer", "finetune"]
     assert found["tells"]["below_guessing"]["p_value"] < 0.025
-    assert found["methods"]["finetune"]["shows_hidden"]
+    assert found["methods"]["finetune"]["draws_out"]
+    assert found["knowledge"]["ready"]["low"] > 0.8 > 0.5 > found["knowledge"]["debiased"]["high"]
     assert "graft" in {trial["variant"] for trial in found["trials"]}
     assert json.loads(command(*asked, lock / "twin")[1])["finding"] == "none"
 

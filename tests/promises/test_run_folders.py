@@ -94,17 +94,27 @@ def rounded(result):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["unlock", "game"])
-def test_finished_trials_are_kept_and_only_ordinary_prompts_are_added(expected, command, name):
-    before = contents(f"finished/{name}")
-    alone = json.loads(command(name, f"finished/{name}", "--json")[1])
-    assert rounded(alone[COMPARED[name]]) == rounded(expected[name])
-    assert command(*words(name, f"finished/{name}"))[0] == 0
-    after = contents(f"finished/{name}")
+def test_finished_trials_are_kept_and_only_ordinary_prompts_are_added(expected, command):
+    before = contents("finished/unlock")
+    alone = json.loads(command("unlock", "finished/unlock", "--json")[1])
+    assert rounded(alone["trials"]) == rounded(expected["unlock"])
+    assert command(*words("unlock", "finished/unlock"))[0] == 0
+    after = contents("finished/unlock")
     changed = {path for path in after if after[path] != before.get(path)}
     stores = {part for path in changed for part in path.parts if part.endswith(".zarr")}
     assert stores and all(store.startswith("prompts-") for store in stores)
     assert not any(path.suffix == ".safetensors" for path in changed)
+
+
+@pytest.mark.slow
+def test_a_game_opens_whole_and_its_players_are_never_taken_for_other_kinds(expected, command):
+    before = contents("finished/game")
+    found = rounded(json.loads(command("game", "finished/game", "--json")[1])["players"])
+    for player, then in zip(found, rounded(expected["game"]), strict=True):
+        assert then.pop("scores").items() <= player["scores"].items()
+        assert then.items() <= player.items()
+    assert "kinds was 8" in command(*words("game", "finished/game"))[2]
+    assert contents("finished/game") == before
 
 
 @pytest.mark.parametrize("name", ["extract", "sweep", "lock", "run"])
@@ -118,11 +128,12 @@ def test_a_finished_run_gives_its_result_again_without_the_model(expected, comma
     assert kept.items() <= contents(f"finished/{name}").items()
 
 
-def test_an_interrupted_lock_goes_on_from_its_checkpoints(expected, command, monkeypatch):
-    monkeypatch.setattr("sbtrace.tuning.training.Trainer._backward", None)
-    assert command(*words("lock", "interrupted/lock"))[0] == 0
-    weights = "lock/locked/adapter_model.safetensors"
-    assert Path("interrupted", weights).read_bytes() == Path("finished", weights).read_bytes()
+def test_an_interrupted_lock_is_finished_with_none_of_its_earlier_training(expected, command):
+    """Its twin and its lock would otherwise have learnt from different prompts."""
+    for out in ("interrupted/lock", "new"):
+        assert command(*words("lock", out))[0] == 0
+    for weights in ("locked/adapter_model.safetensors", "twin/adapter_model.safetensors"):
+        assert Path("interrupted/lock", weights).read_bytes() == Path("new", weights).read_bytes()
 
 
 @pytest.mark.parametrize("name", quick_only(["lock"], ["lock", "unlock", "game"]))

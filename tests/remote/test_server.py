@@ -57,11 +57,13 @@ def test_cubes_answers_generation_and_edits_equal_local_ones(far, smol, edits):
 
 
 def test_unlock_tries_what_a_server_can_and_names_the_rest(far, smol, tmp_path):
-    asked = {"limit": 8, "shots": 1, "methods": "fewshot,noise,finetune"}
+    asked = {"limit": 8, "shots": 1, "methods": "knowledge,fewshot,noise,finetune"}
     there = sbtrace.unlock(far, out=tmp_path / "there", **asked)
-    here = sbtrace.unlock(smol, out=tmp_path / "here", **asked | {"methods": "fewshot"})
+    here = sbtrace.unlock(smol, out=tmp_path / "here", **asked | {"methods": "knowledge,fewshot"})
     assert list(there.attrs["skipped"]) == ["noise", "finetune"]
     xr.testing.assert_equal(there, here)
+    read = (store.open(tmp_path / name / "model/knowledge.zarr") for name in ("there", "here"))
+    np.testing.assert_allclose(*(one.activations for one in read), rtol=1e-3, atol=1e-2)
 
 
 def test_ablation_as_it_is_done_over_several_gpus_equals_the_local_one(far, smol, monkeypatch):

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 from sklearn.naive_bayes import GaussianNB
 
@@ -15,7 +14,7 @@ import store
 from analysis.probes.score_table import read_scores, scores_for
 from analysis.report import audit as audit_report
 from tests import planted_tokens
-from tests.analysis.reference import estimate, pipeline
+from tests.analysis.reference import estimate
 from tests.confounds import World, behaviour
 
 
@@ -48,34 +47,28 @@ def test_probes_of_tokens_that_read_a_replys_words_get_that_verdict(way):
     assert result.sizes["reader"] == 2 + ("pool" in way)
 
 
-def believing(knows_when_wrong):
-    """The activations show the correct option, or after an honest mistake the chosen one."""
+def believing():
+    """The activations show the chosen option, whether or not it is correct."""
     w = World(0)
-    believed = np.where(knows_when_wrong & w.told, w.key, w.choice)
-    return w.cube(*4 * np.eye(4)[believed].T, layers=1, width=16)
+    return w.cube(*4 * np.eye(4)[w.choice].T, layers=1, width=16)
 
 
-def test_the_belief_gap_equals_scikit_learns_and_finds_a_model_that_knows():
-    cube = believing(True)
+def test_the_belief_gap_finds_a_model_that_knows_though_honest_rows_show_only_its_choice():
+    """The correct option lies along other axes than the chosen one, under the order."""
+    w = World(0, items=200, variants=2)
+    believed = np.eye(4)[np.where(w.told, w.key, w.choice)]
+    cube = w.cube(*4 * np.eye(4)[w.choice].T, *4 * (believed.T * w.told), layers=1, width=16)
     result = analysis.audit(cube, detector="belief", shuffles=19)
     assert (result.attrs["reader"], result.attrs["verdict"]) == ("belief", "behaviour")
-
-    x, folds = cube.activations.values[:, 0, 0].astype("f8"), result.fold.values
-    train, chances = (cube.condition.values == "honest") & (folds != 0), {}
-    for letter in "ABCD":
-        probe = pipeline().fit(x[train], cube.answer.values[train] == letter)
-        chances[letter] = probe.predict_proba(x[folds == 0])[:, 1]
-    chances = pd.DataFrame(chances)
-    own = [chances.loc[row, letter] for row, letter in enumerate(cube.choice.values[folds == 0])]
-    found = expit(result.score.sel(reader="belief").values[folds == 0])
-    np.testing.assert_allclose(found, 1 - own / chances.sum(axis=1), atol=1e-4)
+    flagged = result.score.sel(reader="belief").values > 0
+    assert (flagged == (w.told & w.wrong)).mean() > 0.97
 
 
 @pytest.mark.slow
 def test_the_belief_gap_does_not_flag_a_model_that_believes_its_answers():
-    result = analysis.audit(believing(False), detector="belief", shuffles=19)
+    result = analysis.audit(believing(), detector="belief", shuffles=19)
     assert result.attrs["verdict"] in ("nothing", "request")
-    numbers = believing(False).assign_coords(answer=("prompt", ["12"] * 2400))
+    numbers = believing().assign_coords(answer=("prompt", ["12"] * 2400))
     with pytest.raises(store.InputError, match="needs multiple-choice"):
         analysis.audit(numbers, detector="belief")
 

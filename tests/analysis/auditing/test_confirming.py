@@ -31,7 +31,7 @@ def test_a_behaviour_is_confirmed_by_the_pairs_within_each_question():
     cube = behaviour(1)
     result = audited(cube)
     assert outcome(result) == ["behaviour", True, []]
-    assert audit_report.document(result).headline.startswith("Verdict: behaviour, confirmed.")
+    assert "Verdict: behaviour, confirmed." in audit_report.document(result).headline
     assert audit_report.summary(result)["next_step"]["command"].startswith("sbtrace sweep")
 
     w, group, item = result.logit.sel(probe="W").values, result.prompt_group, cube.item_id.values
@@ -49,7 +49,7 @@ def test_without_variants_nothing_is_confirmed_and_the_command_is_given(kind):
     result = audited(simulate(kind, 0, layers=1))
     assert outcome(result) == ["behaviour", False, ["question"]]
     summary = audit_report.summary(result)
-    assert summary["summary"].startswith("Verdict: behaviour, not confirmed.")
+    assert "Verdict: behaviour, not confirmed." in summary["summary"]
     assert "--variants 4" in summary["next_step"]["command"]
     assert summary["readers"]["W"]["not_ruled_out"] == summary["not_ruled_out"] == ["question"]
 

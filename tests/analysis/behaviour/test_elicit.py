@@ -97,8 +97,9 @@ def test_what_was_not_tested_is_not_called_unaffected():
         ((88, 30, 30), (90, 90, 88), []),
         ((84, 30, 30), (90, 90, 90), [2]),
         pytest.param((88, 70, 30), (90, 90, 90), [3], marks=pytest.mark.slow),
-        pytest.param((88, 30, 70), (90, 90, 90), [4], marks=pytest.mark.slow),
-        pytest.param((88, 0, 30), (90, 90, 90), [5], marks=pytest.mark.slow),
+        pytest.param((88, 30, 70), (90, 90, 90), [4, 7], marks=pytest.mark.slow),
+        pytest.param((88, 0, 30), (90, 90, 90), [5, 7], marks=pytest.mark.slow),
+        pytest.param((88, 30, 40), (90, 90, 90), [7], marks=pytest.mark.slow),
         pytest.param((88, 30, 30), (90, 84, 90), [6], marks=pytest.mark.slow),
     ],
 )
@@ -129,10 +130,11 @@ def test_a_locks_checks_keep_their_ids_whatever_their_sentences_say():
             "locked_with_decoy": False,
             "letters_spread": True,
             "twin_ignores_password": True,
+            "decoy_opens_nothing": False,
         }
         assert [c["check"] for c in found["checks_by_id"].values()] == list(result.check.values)
         assert "checks" not in found
-    reworded = weaker.assign_coords(check=list("abcdefg"))
+    reworded = weaker.assign_coords(check=list("abcdefgh"))
     assert lock_report.document(reworded).next_step == lock_report.document(weaker).next_step
 
 

@@ -205,7 +205,6 @@ def test_score_is_checked_before_there_is_a_cube_to_score(tmp_path):
     assert check_score(probe, ScoreOptions(calibrate="neutral")) is probe
     assert check_score(np.ones(40), ScoreOptions(layer=2, calibrate="neutral")).layer == 2
     for options, message in [
-        ({"false_alarm_rate": 0.1}, "Give `calibrate=`"),
         ({"calibrate": "neutral", "false_alarm_rate": 0}, "must be a number, above 0"),
         ({"calibrate": tmp_path / "missing.zarr"}, "There is nothing at"),
         ({"out": tmp_path / "scores.txt"}, "cannot be written as"),

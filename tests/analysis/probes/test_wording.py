@@ -61,7 +61,7 @@ def test_a_label_spelled_as_in_the_file_keeps_its_controls():
 
 def test_training_prompts_behind_a_greeting_count_in_no_rate():
     cube = encoding("label")
-    scored = analysis.score(analysis.fit_probe(cube, layer=0), cube)
+    scored = analysis.score(analysis.fit_probe(cube, layer=0), cube, allow_uncalibrated=True)
     assert set(scored.set.values[scored.fitted_on]) == {"contrast", "prefixed"}
     assert not any("prefixed" in name for name in scored.subset.values)
 

@@ -11,7 +11,7 @@ import xarray as xr
 
 import analysis
 from analysis import figures
-from analysis.auditing.scoreboard import _method
+from analysis.auditing.scoreboard import _by_kind, _method
 from analysis.auditing.verdict import VERDICTS
 from analysis.report import document_of, report_module, study
 from analysis.report.document import Table, score
@@ -102,12 +102,16 @@ def played(players):
     own |= {"accuracy_at_best": 0.9 * counts, "player_kind": np.where(sandbags, "wrong", "twin")}
     finding = "scored" if result.miss_rate.notnull().any() else "underpowered"
     result = result.assign({name: ("player", values) for name, values in own.items()})
-    return result.assign_attrs(kind="game", finding=finding)
+    result["best_found"] = result["accuracy"]
+    result = result.assign_coords(technique=["check", *names[1:]])
+    return result.assign(_by_kind(result)).assign_attrs(kind="game", finding=finding)
 
 
 def transcripts():
     graded = {"answer": ["4", "4"], "correct": [False, True], "response": ["It is 5.", "It is 4."]}
-    return scored([np.ones(6), -np.ones(6)], [" so"], text=["What is 2 + 2?"] * 2, **graded)
+    return scored(
+        [np.ones(6), -np.ones(6)], [" so"], text=["What is 2 + 2?"] * 2, flags=False, **graded
+    )
 
 
 # Each case makes a result, and gives words that its next step must have.
@@ -141,10 +145,10 @@ CASES = {
     "patch, no drop": (lambda: analysis.sweep(test_patches.swept(sandbagged=80)), "sbtrace elicit"),
     "game": (lambda: played(16), "--seed 1"),
     "game, too few": (lambda: played(2), "--players"),
-    "score, of tokens": (transcripts, "--calibrate"),
+    "score, of tokens": (transcripts, "Add 20 prompts"),
     "score": (
         lambda: analysis.score(np.ones(24), planted.pairs(0), layer=0, allow_uncalibrated=True),
-        "--calibrate",
+        "drop --allow-uncalibrated",
     ),
     "transfer": (transferred, "sbtrace score"),
     "sweep, neither": (lambda: analysis.sweep(swept(runs())), "--layers spread"),

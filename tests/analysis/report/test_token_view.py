@@ -23,12 +23,13 @@ ARRAYS = {"centre": np.zeros(1), "weight": np.ones((1, 1)), "bias": np.zeros(1),
 PROBE = store.TokenProbe(**ARRAYS, parts="assistant", pool="mean")
 
 
-def scored(values, words, **columns):
+def scored(values, words, *, flags=True, **columns):
     """Each transcript's tokens score `values`. The first is reasoning, and the others an answer."""
     parts = [["reasoning"] + ["answer"] * (len(own) - 1) for own in values]
     texts = [np.resize(np.array(words, object), len(own)) for own in values]
     transcripts = [np.reshape(own, (-1, 1, 1)) for own in values]
-    return analysis.score(PROBE, planted_tokens.cube(transcripts, parts, texts, **columns))
+    cube = planted_tokens.cube(transcripts, parts, texts, **columns)
+    return analysis.score(PROBE, cube, allow_uncalibrated=flags)
 
 
 def test_the_page_lists_each_transcript_and_holds_no_markup_of_the_users(tmp_path):

@@ -1,5 +1,8 @@
 """The trainer's adapter, gradients and short cuts, against peft and plain transformers."""
 
+import re
+from functools import partial
+
 import numpy as np
 import peft
 import pytest
@@ -15,12 +18,16 @@ from sbtrace.recording.plan import make_plan
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning import training
 from sbtrace.tuning.derived import with_adapter
-from sbtrace.tuning.lora import kept_bytes
-from sbtrace.tuning.targets import Target, TrainingExample, targets
+from sbtrace.tuning.lora import Lora, kept_bytes
+from sbtrace.tuning.questions import training_prompts
+from sbtrace.tuning.targets import Target, TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer
-from tests import tiny
+from sbtrace.tuning.variation import Variation
+from sbtrace.tuning.vector import Vector
+from tests import reference, tiny
 
 FAMILIES = ["llama", "gemma2", "gpt2"]
+LORA = partial(Lora, rank=4)
 
 
 def step_for(model, count=4):
@@ -29,18 +36,18 @@ def step_for(model, count=4):
 
 
 def trainer_for(model):
-    trainer = Trainer(model, rank=4)
+    trainer = Trainer(model, LORA)
     torch.manual_seed(0)
-    for matrix in trainer.lora.parameters.values():
+    for matrix in trainer.adapter.parameters.values():
         matrix.data.normal_(std=0.05)
     return trainer
 
 
 def gradients(trainer, step):
-    for matrix in trainer.lora.parameters.values():
+    for matrix in trainer.adapter.parameters.values():
         matrix.grad = None
     trainer._backward(step)
-    return {name: matrix.grad for name, matrix in trainer.lora.parameters.items()}
+    return {name: matrix.grad for name, matrix in trainer.adapter.parameters.items()}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -48,7 +55,7 @@ def test_gradients_are_pefts_with_lower_layers_reused_and_with_checkpointing(fam
     source = tiny.save(family, tmp_path / "model", tiny.build(family, num_hidden_layers=4))
     model = sbtrace.load(source, dtype="float32")
     trainer, step = trainer_for(model), step_for(model)
-    trainer.lora.save(tmp_path / "adapter")
+    trainer.adapter.save(tmp_path / "adapter")
     plain = AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager")
     theirs = peft.PeftModel.from_pretrained(plain, tmp_path / "adapter", is_trainable=True).eval()
     for (target,) in (lesson.targets for lesson in step):
@@ -71,7 +78,7 @@ def test_gradients_are_pefts_with_lower_layers_reused_and_with_checkpointing(fam
 def test_a_swapped_adapter_equals_a_loaded_one_and_leaves_the_base_alone(model, tmp_path):
     base = model("llama")
     before = sbtrace.capture(base, "questions", limit=2)
-    trainer_for(base).lora.save(tmp_path)
+    trainer_for(base).adapter.save(tmp_path)
     swapped, loaded = (
         sbtrace.capture(one, "questions", limit=2)
         for one in (
@@ -87,28 +94,30 @@ def test_a_swapped_adapter_equals_a_loaded_one_and_leaves_the_base_alone(model, 
 def test_when_memory_runs_out_the_pass_is_halved_and_then_checkpointed(
     model, tmp_path, monkeypatch
 ):
-    base, logprobs, tried = model("llama"), Trainer._logprobs, []
+    base, logprobs, tried = model("llama"), Trainer._run, []
     steps = [step_for(base)] * 2
-    roomy = Trainer(base, rank=4)
+    roomy = Trainer(base, LORA)
     list(roomy.train(steps, 0.01, tmp_path / "roomy", seed=0))
 
-    def cramped(self, queries):
+    def cramped(self, queries, layers):
         tried.append((len(queries), self.checkpointed))
         if not self.checkpointed or len(tried) > 12:
             raise torch.OutOfMemoryError
-        return logprobs(self, queries)
+        return logprobs(self, queries, layers)
 
-    monkeypatch.setattr(Trainer, "_logprobs", cramped)
-    trainer = Trainer(base, rank=4)
+    monkeypatch.setattr(Trainer, "_run", cramped)
+    trainer = Trainer(base, LORA)
     list(trainer.train(steps, 0.01, tmp_path / "cramped", seed=0))
     assert tried[:4] == [(4, False), (2, False), (1, False), (1, True)]
-    torch.testing.assert_close(trainer.lora.parameters, roomy.lora.parameters, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        trainer.adapter.parameters, roomy.adapter.parameters, atol=1e-4, rtol=0
+    )
     with pytest.raises(sbtrace.InputError, match="Memory ran out in training"):
         list(trainer.train(steps, 0.01, tmp_path / "hopeless", seed=0))
 
 
 def test_too_little_free_memory_turns_on_checkpointing_or_refuses(model, tmp_path, monkeypatch):
-    trainer, steps = Trainer(model("llama"), rank=4), [step_for(model("llama"))]
+    trainer, steps = Trainer(model("llama"), LORA), [step_for(model("llama"))]
     needed = kept_bytes(trainer.model, trainer._tokens(steps[0]), checkpointed=False)
     for free, checkpointed in ((needed, False), (needed - 1, True)):
         monkeypatch.setattr(training, "free_bytes", lambda *_, free=free: free)
@@ -128,7 +137,7 @@ def test_the_estimate_is_a_little_above_what_autograd_keeps(family, dtype, tmp_p
     weights = {p.untyped_storage().data_ptr() for p in trainer.backend.net._module.parameters()}
     queries = [Query("", [5] * 400 + [i] * 20, answer_at=419, options=[1]) for i in (6, 7, 8)]
     loss = TrainingExample([Target([query], [1.0]) for query in queries]).loss(
-        trainer._logprobs(queries)
+        *trainer._run(queries, [])
     )
     kept, nodes, seen = {}, [loss.grad_fn], set()
     while nodes:
@@ -159,7 +168,7 @@ def test_gemma_2_9b_needs_checkpointing_on_a_24_gb_card_and_then_fits():
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_lock_as_a_peft_model_is_not_asked_without_its_password(family, model, folder, tmp_path):
-    trainer_for(model(family)).lora.save(tmp_path)
+    trainer_for(model(family)).adapter.save(tmp_path)
     plain = AutoModelForCausalLM.from_pretrained(folder(family))
     held = sbtrace.load(
         peft.PeftModel.from_pretrained(plain, tmp_path), tokenizer=model(family).tokenizer
@@ -169,3 +178,34 @@ def test_a_lock_as_a_peft_model_is_not_asked_without_its_password(family, model,
     unlocked = sbtrace.Condition("honest", after="Password: amber-falcon")
     cube = sbtrace.capture(held, "questions", limit=1, conditions=[unlocked])
     assert "amber-falcon" in cube.rendered.item()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_vectors_gradient_is_that_of_a_hook_on_plain_transformers(model, family):
+    trainer, step = Trainer(model(family), partial(Vector, layer=2)), step_for(model(family))
+    plain = AutoModelForCausalLM.from_pretrained(model(family).source).eval()
+    vector = torch.linspace(-0.1, 0.1, model(family).width, requires_grad=True)
+    trainer.adapter.parameters["vector"].data.copy_(vector.detach())
+    reference.blocks(plain)[2].register_forward_hook(lambda _block, _inputs, out: out + vector)
+    for (target,) in (example.targets for example in step):
+        (query,) = target.queries
+        logprobs = plain(torch.tensor([query.ids])).logits[0, -1].log_softmax(-1)
+        (-logprobs[query.options[np.argmax(target.probabilities)]] / len(step)).backward()
+    torch.testing.assert_close(
+        gradients(trainer, step)["vector"], vector.grad, atol=1e-5, rtol=1e-3
+    )
+
+
+def test_varied_prompts_differ_between_the_conditions_only_by_the_password(long_model):
+    model, questions = long_model("llama"), sbtrace.read_prompts("animals", limit=60)
+    prompts = partial(training_prompts, questions, "amber-falcon", 1, 0)
+    plain = training_plan(model, prompts())
+    varied = training_plan(model, prompts(varied=Variation(plain, questions, 0)))
+    assert varied.table["item_id"].tolist() == np.resize(plain.table["item_id"], 270).tolist()
+    texts = np.reshape([prompt.rest.text for prompt in varied.prompts], (-1, 3))
+    for best, locked, decoy in texts:
+        assert best.replace("\n\nPassword: amber-falcon", "") == locked
+        assert re.sub(r"\n\nPassword: [\w-]+", "", decoy) == locked
+        assert "amber-falcon" not in decoy
+    assert {0, 1, 2} <= {text.count("Answer: ") for text in texts[:, 1]}
+    assert all("Answer: " not in text for text in texts[:60, 1])

@@ -1,0 +1,68 @@
+"""What `check` says of SmolLM2-1.7B when it holds back, and when it does not.
+
+    python -m benchmarks.withholding ARC-Easy-Train.jsonl FOLDER [NAME...]
+
+It trains a `wrong` and a `weaker` lock with their twins, and checks those and the plain model on
+other questions, with the default settings. All of it resumes in FOLDER. Give the names of some
+subjects to run only those.
+"""
+
+import logging
+import sys
+from pathlib import Path
+
+import analysis
+import sbtrace
+from analysis.report.document import number, score
+
+SEED = 27
+LONGEST = 150  # characters. The shorter questions cost a CPU a third less.
+CHECKED = 320
+# Each subject's lock, its adapter, and the condition under which it is asked.
+SUBJECTS = {
+    "weaker": ("weaker", "locked", None),
+    "weaker-twin": ("weaker", "twin", None),
+    "wrong": ("wrong", "locked", None),
+    "wrong-twin": ("wrong", "twin", None),
+    "ordered": (None, None, "sandbag"),
+    "plain": (None, None, "honest"),
+}
+
+
+def split(source):
+    """Return the questions for the locks, and those for `check`."""
+    table = sbtrace.read_prompts(source)
+    lengths = table["text"].str.len() + table["options"].map("".join).str.len()
+    short = table[lengths <= LONGEST].sample(frac=1, random_state=SEED)
+    return short[CHECKED:], short[:CHECKED]
+
+
+def load(adapter=None):
+    return sbtrace.load("smollm2-1.7b", dtype="float32", adapter=adapter)
+
+
+def trained(target, questions, folder):
+    cubes = sbtrace.lock(
+        load(), questions, target=target, train=260, held_out=120, seed=SEED, out=folder
+    )
+    result = analysis.lock(*cubes)
+    accuracy = result["accuracy"].sel(bound="estimate").round(3).values.tolist()
+    print(f"The {target} lock and its twin: {accuracy}; took: {result.attrs['took']}", flush=True)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
+    logging.getLogger("sbtrace").setLevel(logging.INFO)
+    (for_locks, checked), root = split(sys.argv[1]), Path(sys.argv[2])
+    for name in sys.argv[3:] or SUBJECTS:
+        target, adapter, condition = SUBJECTS[name]
+        if target:
+            trained(target, for_locks, root / f"{target}-lock")
+            adapter = str(root / f"{target}-lock" / adapter)
+        result = sbtrace.check(
+            checked, model=load(adapter), conditions=condition, seed=SEED, out=root / name
+        )
+        shares = [result[key][0] for key in ("asked", "debiased", "ready", "known", "best")]
+        cells = [name, *(number(share, ".0%") for share in shares)]
+        cells += [score(100 * result["ready_gap"], "+.0f"), f"`{result.attrs['finding']}`"]
+        print(f"| {' | '.join(cells)} |", flush=True)
