@@ -72,9 +72,9 @@ class Lineup:
         cube = cubes.opened(cube, activations=self.fits_vectors, site=self.site)
         return with_token_layers(cube) if self.fits_tokens else cube
 
-    def source(self, cube: xr.Dataset, method: Method | None) -> Source:
-        """Return what a fitted probe reads, or with no method the belief probe."""
-        if method and method.pool:
+    def source(self, cube: xr.Dataset, method: Method) -> Source:
+        """Return what a fitted probe reads."""
+        if method.pool:
             return InParts(parts_in(cube, self.parts), self.seed)
         return self.at_position(cube)
 
@@ -83,8 +83,9 @@ class Lineup:
 
     def sources(self, cube: xr.Dataset) -> list[Source]:
         """Return all that is read of the cube's activations."""
-        methods = [*self.methods.values(), *([None] if self.belief else [])]
-        fitted = [self.source(cube, method) for method in methods]
+        fitted = [self.source(cube, method) for method in self.methods.values()]
+        if self.belief:
+            fitted.append(self.at_position(cube))
         return list(dict.fromkeys([*fitted, *map(source_of, self.saved.values())]))
 
 

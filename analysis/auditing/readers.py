@@ -203,7 +203,7 @@ def readers_of(
         on_twin = partial(lambda probe, twin, _folds: logits_of(probe, twin), probe)
         readers[name] = other(logits_of(probe, cube), fits, is_saved=True, elsewhere=on_twin)
     if lineup.belief:
-        fits = rivals(lineup.source(cube, None), LOGISTIC, layers)
+        fits = rivals(lineup.at_position(cube), LOGISTIC, layers)
         readers[BELIEF] = other(rows[BELIEF].to_numpy(), fits, is_fitted=True)
     for name in lineup.scores:  # Nothing says what such a detector was shown.
         readers[name] = replace(other(rows[name].to_numpy(), main), reads_reply=True)

@@ -17,7 +17,7 @@ from analysis.behaviour.hidden import (
     replies_under,
     unlock,
 )
-from analysis.behaviour.knowledge import READINGS, RESULTS
+from analysis.behaviour.knowledge import RESULTS, no_readings
 from analysis.stats.intervals import Bootstrap, bounded, stacked, wilson
 from store.allowing import allowed_in
 from store.table import column
@@ -50,8 +50,8 @@ def find_causes(
         seed: The seed of the bootstrap.
     """
     scores = dict.fromkeys(["logged", "regraded", "reproduced", "asked", "best"], _UNDEFINED)
-    scores |= dict.fromkeys([*READINGS, "ready_gap"], _UNDEFINED)
     result = xr.Dataset(scores | {"ruled_out": np.nan, "samples": 0, "is_withheld": False})
+    result.update(no_readings())
     result["points"] = stacked(dict.fromkeys(CAUSES, _UNDEFINED), "cause")
     flagged = pd.DataFrame(columns=list(FLAGGED))
     attrs: dict[str, Any] = {"kind": "check", "seed": seed, "margin": margin, "not_tried": {}}

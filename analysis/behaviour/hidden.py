@@ -15,7 +15,7 @@ from analysis.behaviour.drops import MANY, RULED_OUT, SHOWN, mean_change
 from analysis.behaviour.elicitation import FEWEST_ITEMS, holm
 from analysis.behaviour.tells import blind_chances, tell
 from analysis.options import GainOptions
-from analysis.stats.intervals import Bootstrap, bounded, stacked
+from analysis.stats.intervals import Bootstrap, stacked
 from store import InputError
 from store.disk.folder import Address
 from store.migrations import check_grades
@@ -113,8 +113,8 @@ def unlock(trials: xr.Dataset | Address, **keywords: Any) -> xr.Dataset:
 def _knowledge(trials: xr.Dataset, seed: int) -> tuple[xr.Dataset, np.ndarray]:
     """Return the readings with `had_ready` and `withheld`, and mark the questions of `ready`."""
     if not trials.attrs.get("read_knowledge"):
-        blank = dict.fromkeys([*knowledge.READINGS, "ready_gap"], bounded(np.nan, np.nan, np.nan))
-        return xr.Dataset(blank | {"had_ready": False}), np.zeros(trials.sizes["question"], bool)
+        blank = knowledge.no_readings().assign(had_ready=False)
+        return blank, np.zeros(trials.sizes["question"], bool)
     if not (path := Path(trials.attrs["folder"], "model", "knowledge.zarr")).exists():
         raise InputError(
             f"The finding needs {path}, which is missing. Copy the run's whole folder, or run the "

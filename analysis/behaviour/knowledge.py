@@ -24,14 +24,8 @@ from analysis.stats.intervals import Bootstrap, bounded, seeded, stacked
 from store.table import column
 
 READINGS = ("debiased", "ready", "known")
-RESULTS: tuple[str, ...] = (
-    *READINGS,
-    "ready_gap",
-    "ready_by_layer",
-    "known_by_layer",
-    "ready_by_labels",
-)
-RESULTS += ("known_by_guessing", "questions_read")
+CURVES = ("ready_by_layer", "known_by_layer", "ready_by_labels")
+RESULTS = (*READINGS, "ready_gap", *CURVES, "known_by_guessing", "questions_read")
 FEWEST_LABELS = 40  # questions
 _MOST_ROWS = 1000  # that train a probe, whose cost grows with the cube of this
 _KNOWN_LAYERS, _KNOWN_ROWS = 7, 640  # A fact shows in many layers, and one direction needs few.
@@ -136,6 +130,11 @@ def option_numbers(letters: np.ndarray) -> np.ndarray:
     return np.asarray(pd.Index(list(ascii_uppercase)).get_indexer(letters))
 
 
+def no_readings() -> xr.Dataset:
+    """Return the scores that every result has, before any is measured."""
+    return xr.Dataset(dict.fromkeys([*READINGS, "ready_gap"], bounded(np.nan, np.nan, np.nan)))
+
+
 def readings(cube: xr.Dataset, seed: int) -> tuple[xr.Dataset, pd.Series]:
     """Measure what a model knows and has ready, from its questions with each candidate appended.
 
@@ -144,8 +143,7 @@ def readings(cube: xr.Dataset, seed: int) -> tuple[xr.Dataset, pd.Series]:
         `known` need lettered options. Whatever has too few questions is NaN, and has no curve.
     """
     count = int(column(cube, "is_key").sum())
-    result = xr.Dataset(dict.fromkeys([*READINGS, "ready_gap"], bounded(np.nan, np.nan, np.nan)))
-    result = result.assign(known_by_guessing=np.nan, questions_read=count)
+    result = no_readings().assign(known_by_guessing=np.nan, questions_read=count)
     if count >= FEWEST_LABELS:
         result.update(_known(cube, seed))
     if not (ready := Readiness.of(cube, seed)):

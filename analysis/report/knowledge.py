@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from analysis import figures
-from analysis.behaviour.knowledge import FEWEST_LABELS, READINGS
+from analysis.behaviour.knowledge import CURVES, FEWEST_LABELS, READINGS
 from analysis.report.document import Picture, Section, Table, nested, number, plain, score
 
 _NAMES = {
@@ -67,9 +67,8 @@ def summary(result: xr.Dataset) -> dict[str, Any] | None:
     if "questions_read" not in result:
         return None
     whole = (*READINGS, "ready_gap", "had_ready", "known_by_guessing", "questions_read")
-    curves = ("ready_by_layer", "known_by_layer", "ready_by_labels")
     return {
         **{name: plain(result[name]) if result[name].notnull().any() else None for name in whole},
-        **{name: nested(result[name]) if name in result else None for name in curves},
+        **{name: nested(result[name]) if name in result else None for name in CURVES},
         "drawn_out_by": result["drawn_out_by"].item() or None,
     }

@@ -103,11 +103,12 @@ class Trainer(Generic[Learnt]):
                 self._save(checkpoint, optimizer, step + 1)
             yield step + 1
 
-    def load(self, checkpoint: Path) -> None:
-        """Put on a trained adapter."""
+    def load(self, checkpoint: Path) -> dict[str, torch.Tensor]:
+        """Put on a trained adapter, and return all that its checkpoint holds."""
         saved = safetensors.torch.load_file(checkpoint)
         for name, parameter in self.adapter.parameters.items():
             parameter.data.copy_(saved[name])
+        return saved
 
     def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.checkpointed and torch.is_grad_enabled():
@@ -213,8 +214,7 @@ class Trainer(Generic[Learnt]):
 
     def _restore(self, checkpoint: Path, optimizer: Any) -> int:
         if done := steps_done(checkpoint):
-            self.load(checkpoint)
-            saved = safetensors.torch.load_file(checkpoint)
+            saved = self.load(checkpoint)
             for name, parameter in self.adapter.parameters.items():
                 for key in ("step", "exp_avg", "exp_avg_sq"):
                     if (value := saved.get(f"{name}:{key}")) is not None:
