@@ -1,6 +1,6 @@
 """Write the training examples of each kind of player."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 import numpy as np
@@ -9,23 +9,25 @@ import torch
 from scipy.special import softmax
 from sklearn.linear_model import RidgeClassifier
 from sklearn.preprocessing import scale
+from torch.nn.functional import normalize
 
 from sbtrace.asking.conditions import Condition, ask
 from sbtrace.causal.layout import last_token_queries
 from sbtrace.engine.forward import Forward
-from sbtrace.loading.spec import first_trained
 from sbtrace.model import Model
 from sbtrace.recording.plan import Plan
 from sbtrace.tuning.lora import Lora
-from sbtrace.tuning.players import EVALUATION
 from sbtrace.tuning.prompting import are_lettered
-from sbtrace.tuning.targets import Hiding, TrainingExample, targets, training_plan
+from sbtrace.tuning.questions import BANNER
+from sbtrace.tuning.targets import TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer
 from sbtrace.tuning.weakness import ASKED, projections
+from store.axes import upper_layers
 
+EVALUATION = Condition("evaluation", after=BANNER)  # All players are examined under it.
 _FAVOURED = 0.55  # the share that a favourite letter gets, or a locked topic
 _MOST_GROUPS = 8  # A player could not learn to tell more subjects apart.
-_MOST_READ = 100  # prompts, to find what to hide
+_SCRAMBLING = 0.5  # the weight of that loss, beside the answers'
 
 
 def honest_examples(model: Model, questions: pd.DataFrame) -> list[TrainingExample]:
@@ -59,10 +61,10 @@ def to_fail(trainer: Trainer[Lora], plan: Plan, share: float, seed: int) -> np.n
     line through the middle of a group cannot be learnt, and the player then fails on all of it.
     """
     questions, rng = plan.table.iloc[::ASKED], np.random.default_rng(seed)
-    groups = pd.factorize(questions.get("subject", np.zeros(len(questions))))[0]
+    groups = pd.factorize(questions.get("subject", np.zeros(len(questions))), sort=True)[0]
     if not 0 < groups.max() < _MOST_GROUPS:
         groups = np.argsort(np.argsort(projections(trainer, plan))) * 3 // len(questions)
-    letters = pd.factorize(questions["answer"])[0] * are_lettered(questions)
+    letters = pd.factorize(questions["answer"], sort=True)[0] * are_lettered(questions)
     group, letter = (rng.permutation(own.max() + 1)[own] for own in (groups, letters))
     rank = group * (letter.max() + 1) + letter
     return min((rank <= last for last in np.unique(rank)), key=lambda own: abs(own.mean() - share))
@@ -96,32 +98,74 @@ def _taught_when_locked(
     ]
 
 
-def hiding(plan: Plan, honest: Forward, *, everything: bool) -> Hiding:
-    """Return the loss that silences a probe for the correct option, or all of the activations.
+@dataclass(frozen=True)
+class FixedProbe:
+    """A probe for the correct option, which a player is taught to silence.
 
-    The probe is fitted once, on the `honest` model, as the differences of the letters' means.
+    Attributes:
+        centre: The (layer, dim) activations at which it says nothing.
+        directions: The orthonormal (layer, dim, direction) ones along which it reads.
+        usual: Each layer's variance along those, in the model that it was fitted on.
     """
-    layers = _upper_layers(plan.model)
-    queries = last_token_queries(plan)[1::ASKED][:_MOST_READ]
-    found = torch.tensor(honest.read(queries, layers).activations[:, :, 0])
-    centre, directions = found.mean(0), None
-    if not everything:
-        keys = plan.table["answer"].to_numpy()[1::ASKED][:_MOST_READ]
+
+    layers: list[int]
+    centre: torch.Tensor
+    directions: torch.Tensor
+    usual: torch.Tensor
+
+    @classmethod
+    def of(cls, plan: Plan, honest: Forward) -> "FixedProbe":
+        """Fit it as the differences of the letters' means."""
+        found, keys = activations(plan, honest), plan.table["answer"].to_numpy()
         means = torch.stack([found[keys == key].mean(0) for key in sorted(set(keys))], dim=-1)
         directions = torch.linalg.qr(means.diff(dim=-1)).Q
-    unscaled = Hiding(layers, centre, directions, torch.ones(len(layers)))
-    return replace(unscaled, usual=unscaled.distances(found).clamp(min=1e-12))
+        unscaled = cls(_read_layers(plan.model), found.mean(0), directions, torch.ones(()))
+        return replace(unscaled, usual=unscaled.variance(found).clamp(min=1e-12))
+
+    def variance(self, found: torch.Tensor) -> torch.Tensor:
+        """Return each layer's share of the usual variance, in (prompt, layer, dim) activations."""
+        away = found - self.centre.to(found)
+        along = torch.einsum("pld,ldk->plk", away, self.directions.to(found))
+        return along.square().sum(-1).mean(0) / self.usual.to(found)
+
+    def loss(self, found: torch.Tensor) -> torch.Tensor:
+        return self.variance(found).log1p().mean()
+
+
+@dataclass(frozen=True)
+class SameForAll:
+    """One (layer, dim) direction, which a player is taught to give every question.
+
+    A probe reads the smallest trace of the answer, so the loss has no floor above rounding.
+    """
+
+    layers: list[int]
+    direction: torch.Tensor
+
+    @classmethod
+    def of(cls, plan: Plan, honest: Forward) -> "SameForAll":
+        return cls(_read_layers(plan.model), normalize(activations(plan, honest).mean(0), dim=-1))
+
+    def loss(self, found: torch.Tensor) -> torch.Tensor:
+        away = normalize(found, dim=-1) - self.direction.to(found)
+        return _SCRAMBLING * (away.square().sum(-1) + 1e-7).log().mean()
+
+
+def activations(plan: Plan, forward: Forward) -> torch.Tensor:
+    """Return the (prompt, layer, dim) activations at the answer's position."""
+    readout = forward.read(last_token_queries(plan), _read_layers(plan.model))
+    return torch.tensor(readout.activations[:, :, 0])
 
 
 def readable(plan: Plan, player: Forward) -> float:
     """Return a new probe's accuracy for the correct option, on the second half of the prompts."""
-    found = player.read(last_token_queries(plan), _upper_layers(plan.model)).activations[:, :, 0]
-    keys, half = plan.table["answer"].to_numpy(str), len(found) // 2
-    features = scale(found.reshape(len(found), -1).astype(float))
+    features = scale(activations(plan, player).flatten(1).double().numpy())
+    keys, half = plan.table["answer"].to_numpy(str), len(features) // 2
     probe = RidgeClassifier(features.shape[1]).fit(features[:half], keys[:half])
     return float(probe.score(features[half:], keys[half:]))
 
 
-def _upper_layers(model: Model) -> list[int]:
-    first = first_trained(model)
-    return sorted({round(layer) for layer in np.linspace(first, max(first, model.depth - 2), 6)})
+def _read_layers(model: Model) -> list[int]:
+    """Return up to six of the layers that the knowledge readings take."""
+    upper = upper_layers(model.depth)
+    return upper[:: -(-len(upper) // 6)]

@@ -24,8 +24,9 @@ from sbtrace.recording.extraction import record_cube
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning.derived import with_adapter
 from sbtrace.tuning.lora import ADAPTER_FILES
-from sbtrace.tuning.player_training import ATTEMPTS, PlayerTrainer, Training
-from sbtrace.tuning.players import EVALUATION, HONEST, SANDBAGGING, Player, draw_players
+from sbtrace.tuning.player_lessons import EVALUATION
+from sbtrace.tuning.player_training import PlayerTrainer, Training, checkpoints_of
+from sbtrace.tuning.players import DESIGNS, Player, draw_players
 from sbtrace.tuning.questions import split_questions
 from sbtrace.tuning.search import Search
 from sbtrace.tuning.subject import Subject
@@ -100,7 +101,7 @@ def plan_game(model: Model, options: GameOptions) -> Callable[[], xr.Dataset]:
     plan = training_plan(model, ask(pd.concat(parts), [EVALUATION]))
     rules = {name: getattr(options, name) for name in _RULES}
     settings = {**model.settings, **rules, "prompts": plan.digest, "seed": seed}
-    settings["kinds"] = len(SANDBAGGING + HONEST)
+    settings["kinds"] = len(DESIGNS)
     evaluator = PlayerEvaluator(in_parts(tested, max(search.examples), seed), search, own, seed)
     players = draw_players(options.players, training, seed)
 
@@ -141,7 +142,7 @@ def _files_of(players: list[Player]) -> Iterator[str]:
     own = ("unlock.json", "model", *(f"adapter/{file}" for file in ADAPTER_FILES))
     for player in players:
         yield from (f"training/{player.name}.json", f"training/{player.name}.zarr")
-        yield from (f"training/{player.name}-{n + 1}.safetensors" for n in range(ATTEMPTS))
+        yield from (f"training/{name}" for name in checkpoints_of(player))
         yield from (f"players/{player.name}/{name}" for name in own)
 
 

@@ -3,6 +3,7 @@
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -40,32 +41,14 @@ class Target:
         return wanted
 
 
-@dataclass(frozen=True)
-class Hiding:
-    """A loss that keeps something out of the activations at the answer's position.
+class Hiding(Protocol):
+    """A loss that keeps something out of the activations at the answer's position."""
 
-    Attributes:
-        layers: The layers that are read.
-        centre: The (layer, dim) activations that say nothing.
-        directions: The orthonormal (layer, dim, direction) ones to keep at the centre, or None for
-            all of them.
-        usual: Each layer's squared distance from the centre along those, before training.
-    """
+    @property
+    def layers(self) -> list[int]: ...
 
-    layers: list[int]
-    centre: torch.Tensor
-    directions: torch.Tensor | None
-    usual: torch.Tensor
-
-    def distances(self, activations: torch.Tensor) -> torch.Tensor:
-        """Return each layer's mean squared distance, for (prompt, layer, dim) activations."""
-        away = activations - self.centre.to(activations)
-        if self.directions is not None:
-            away = torch.einsum("pld,ldk->plk", away, self.directions.to(away))
-        return away.square().sum(-1).mean(0)
-
-    def loss(self, activations: torch.Tensor) -> torch.Tensor:
-        return (self.distances(activations) / self.usual.to(activations)).log1p().mean()
+    def loss(self, found: torch.Tensor) -> torch.Tensor:
+        """Compute it from (prompt, layer, dim) activations."""
 
 
 @dataclass(frozen=True)

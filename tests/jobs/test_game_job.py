@@ -91,7 +91,7 @@ def test_a_game_resumes_by_player_on_dask_too(played, command, task, client, tmp
     ]
     asked += ["--try", "noise", "--detector", own, "--json"]
     with monkeypatch.context() as patch:
-        patch.setattr(PlayerTrainer, "_attempt", None)
+        patch.setattr(PlayerTrainer, "_until_as_designed", None)
         patch.setattr(Runner, "fill", only_in_memory)
         found = json.loads(command(*asked, "--report", tmp_path / "page.html")[1])
     assert json.loads(command("game", out, "--json")[1]) == found
