@@ -7,7 +7,7 @@ MMLU ?= mmlu
 SCRATCH ?= out/shapes
 PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo bench bench-gpu test test-all test-remote test-floors check-resolve check-install lint
+.PHONY: install demo bench bench-gpu check-gpu test test-all test-remote test-floors check-resolve check-install lint
 
 install: $(READY)
 
@@ -30,6 +30,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.checking
 	$(BIN)/python -m benchmarks.lengths
 	$(BIN)/python -m benchmarks.tokens
+	$(BIN)/python -m benchmarks.storing
+	$(BIN)/python -m benchmarks.generation
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.detectors
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.patching
@@ -38,6 +40,11 @@ bench: $(READY)
 
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu "$(MMLU)" "$(SCRATCH)" $(GPU_FLAGS)
+
+# This needs no network once sbtrace is installed.
+check-gpu: $(READY)
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q tests/sbtrace/engine/test_cuda.py
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu questions "$(SCRATCH)" --quick $(GPU_FLAGS)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "not slow" $(PYTEST_FLAGS)

@@ -60,7 +60,7 @@ class Parallel(Options):
     scheduler: Any = option(
         None, "The address of a Dask scheduler, or in Python a client, to spread the work over."
     )
-    progress: bool = option(False, "Show progress bars.", python_only=True)
+    progress: bool = option(False, "Show progress on standard error.", python_only=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

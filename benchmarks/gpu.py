@@ -1,39 +1,38 @@
 """Speed, memory and agreement on a GPU, on random weights, against plain transformers.
 
-Usage: python -m benchmarks.gpu MMLU SCRATCH [--shape NAME] [--only STEP ...] [--rehearse]
+Usage: python -m benchmarks.gpu PROMPTS SCRATCH [--quick] [--shape NAME] [--only STEP ...]
 
-SCRATCH needs 40 GB, and the GPU 60 GB, since it holds sbtrace's model and the baseline's.
+SCRATCH needs 40 GB, and the GPU 60 GB, since it holds sbtrace's model and the baseline's. With
+--quick it is 5 GB and 24 GB, and nothing is downloaded. It prints a table in Markdown.
 """
 
 import argparse
 import contextlib
 import logging
-import os
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import sbtrace
-import store
 from benchmarks import peers, shapes
-from benchmarks.timing import matmul_rate, race, show, watched
+from benchmarks.timing import matmul_rate, race, watched
 from sbtrace.loading.placement import release_memory
+from tests import simulated_gpus, tiny
 from tests.reference import error
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda"
 
 
 @dataclass
 class Bench:
-    """One checkpoint, for sbtrace and the baseline. A rehearsal divides every count by `shrink`."""
+    """One checkpoint, for sbtrace and the baseline. Every count is divided by `shrink`."""
 
     folder: Path
-    mmlu: str
+    prompts: str
     shrink: int
 
     @cached_property
@@ -56,10 +55,10 @@ class Bench:
             self.folder, dtype="bfloat16", device_map=DEVICE, **options
         )
 
-    def capture(self, prompts, positions="last", **asked):
+    def capture(self, prompts, positions="last", model=None, **asked):
         out = self.folder.with_suffix(".zarr")
         return sbtrace.capture(
-            self.model, prompts, positions=positions, out=out, overwrite=True, **asked
+            model or self.model, prompts, positions=positions, out=out, overwrite=True, **asked
         )
 
     def texts(self, count, tokens):
@@ -72,6 +71,10 @@ class Bench:
         return partial(peers.strong, module, self.model.tokenizer, texts, self.layers)
 
 
+def row(work, result):
+    print(f"| {work} | {result} |", flush=True)
+
+
 def contest(title, ours, baseline, sizes):
     """Time sbtrace against the baseline at the best of the batch sizes that fit."""
     tried = {}
@@ -81,24 +84,45 @@ def contest(title, ours, baseline, sizes):
         release_memory()
     best = min(tried, key=tried.get)
     seconds = race({"sbtrace": ours, "the baseline": partial(baseline, best)}, rounds=2)
-    show(f"{title} (the baseline in batches of {best})", seconds)
-    return seconds["sbtrace"]
+    ours, theirs = seconds.values()
+    row(title, f"{ours:.2f} s, {theirs / ours:.2f}× as fast as the baseline in batches of {best}")
+    return ours
 
 
 def questions(bench):
-    table = sbtrace.read_prompts(bench.mmlu, limit=600 // bench.shrink)
+    table = sbtrace.read_prompts(bench.prompts, limit=600 // bench.shrink)
     cube = bench.capture(table)
     baseline = bench.last_tokens(cube.rendered.values.tolist())
-    seconds = contest("MMLU, 2 conditions", partial(bench.capture, table), baseline, (16, 32, 64))
+    seconds = contest(
+        f"{len(table)} questions, 2 conditions",
+        partial(bench.capture, table),
+        baseline,
+        (16, 32, 64),
+    )
     weights = sum(parameter.numel() for parameter in bench.module.model.layers.parameters())
     rate = 2 * weights * cube.encoding["run"]["tokens_computed"] / seconds
-    print(f"  {rate / matmul_rate(torch.bfloat16, DEVICE):.0%} of the matrix-multiply rate")
+    most = matmul_rate(torch.bfloat16, DEVICE, size=2 * bench.model.width)
+    row("Their share of the matrix-multiply rate", f"{rate / most:.0%}")
+
+
+def compiled(bench):
+    table = sbtrace.read_prompts(bench.prompts, limit=600 // bench.shrink)
+    fused = sbtrace.load(bench.folder, dtype="bfloat16", device_map=DEVICE, compile=True)
+    vars(bench).pop("module", None)  # There is room for only two models.
+    rivals = {one: partial(bench.capture, table, model=one) for one in (bench.model, fused)}
+    plain, ours = race(rivals, rounds=2).values()
+    is_used = fused.backend.findings.compiles
+    row(
+        "Those questions with --compile", f"{plain / ours:.2f}× as fast" if is_used else "It failed"
+    )
 
 
 def long_prompts(bench):
     texts = bench.texts(32, 4000)
     ours = partial(bench.capture, texts, raw=True)
-    contest("32 long prompts that share nothing", ours, bench.last_tokens(texts), (1, 2, 4))
+    contest(
+        f"32 prompts of {4000 // bench.shrink:,} tokens", ours, bench.last_tokens(texts), (1, 2, 4)
+    )
 
 
 def one_prompt(bench):
@@ -113,14 +137,12 @@ def one_prompt(bench):
             peaks[name] = f"{(weights + _peak_bytes(run)) / 1e9:.1f} GB"
         except torch.OutOfMemoryError:
             peaks[name] = "out of memory"
-    print(f"One very long prompt, with the weights: {peaks}", flush=True)
+    sizes = ", ".join(f"{name} {size}" for name, size in peaks.items())
+    row(f"Memory for one prompt of {32_000 // bench.shrink:,} tokens", sizes)
 
 
 def _peak_bytes(run):
-    """Return the most memory that a call adds on the GPU, or NaN in a rehearsal without one."""
-    if DEVICE == "cpu":
-        run()
-        return np.nan
+    """Return the most memory that a call adds on the GPU."""
     release_memory()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -130,14 +152,14 @@ def _peak_bytes(run):
 
 def replies(bench):
     count = steps = 256 // bench.shrink
-    stems = sbtrace.read_prompts(bench.mmlu, limit=count)["text"]
+    stems = sbtrace.read_prompts(bench.prompts, limit=count)["text"]
     table = pd.DataFrame({"text": list(stems)})
     ours = partial(bench.capture, table, "response_mean", max_new_tokens=steps)
     texts = ours().rendered.values.tolist()
     baseline = partial(
         peers.reply_means, bench.module, bench.model.tokenizer, texts, bench.layers, steps
     )
-    contest("Replies with their mean activations", ours, baseline, (64, 128, 256))
+    contest(f"{count} replies of {steps} tokens, with their means", ours, baseline, (64, 128, 256))
 
 
 def start_up(bench):
@@ -145,62 +167,70 @@ def start_up(bench):
     line = ["--prompts", "pairs", "--limit", 4, "--out", bench.folder.with_suffix(".zarr")]
     walls = [watched("extract", "--model", bench.folder, *line, "--overwrite") for _ in range(2)]
     first, again = (run["wall"] - loading for run in walls)
-    print(f"Start-up beyond loading: {first:.1f} s, and {again:.1f} s once the folder is hashed")
+    row("Start-up beyond loading", f"{first:.1f} s, and {again:.1f} s once the folder is hashed")
 
 
 def agreement(bench):
-    """Run the command offline, and compare its error with that between two plain batchings."""
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    """Compare sbtrace's error with that between two plain batchings."""
     four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
     forms = {
         "bfloat16": {},
         "nf4": {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **four_bits)},
         "int8": {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)},
     }
-    out = bench.folder.with_suffix(".zarr")
-    line = ["--prompts", bench.mmlu, "--limit", 8, "--positions", "last", "--dtype", "bfloat16"]
     for name, options in forms.items():
-        flags = ["--quantize", name] if options else []
-        watched("extract", "--model", bench.folder, *line, *flags, "--out", out, "--overwrite")
-        cube = store.open(out)
+        model = sbtrace.load(bench.folder, dtype="bfloat16", quantize=name if options else None)
+        cube = bench.capture(bench.prompts, model=model, limit=8)
+        model.unload()
         baseline = bench.last_tokens(cube.rendered.values.tolist(), bench.plain(**options))
         alone, batched = baseline(1), baseline(16)
-        print(
-            f"In {name}, against plain transformers one prompt at a time: sbtrace differs by "
-            f"{error(cube.activations[:, :, 0], alone):.2g}, and batches of 16 by "
-            f"{error(batched, alone):.2g}",
-            flush=True,
-        )
+        ours, theirs = error(cube.activations[:, :, 0], alone), error(batched, alone)
+        row(f"Error in {name}", f"{ours:.2g}, where plain batches of 16 have {theirs:.2g}")
         del baseline
         release_memory()
 
 
-# The steps that start the command come first, while this process holds little of the GPU.
-STEPS = {f.__name__: f for f in (agreement, start_up, questions, long_prompts, one_prompt, replies)}
+# The step that starts the command comes first, while this process holds nothing on the GPU.
+_STEPS = (start_up, agreement, questions, long_prompts, one_prompt, replies, compiled)
+STEPS = {step.__name__: step for step in _STEPS}
+
+
+def run(asked):
+    is_small = asked.quick or asked.rehearse
+    # The tokenizer must add no BOS, which the baseline would put before a rendered one.
+    tokenizer = (
+        tiny.tokenizer("qwen2") if is_small else AutoTokenizer.from_pretrained(asked.tokenizer)
+    )
+    smaller = shapes.TINY | {"vocab_size": 900} if asked.rehearse else {"num_hidden_layers": 8}
+    left_out = ["start_up"] * is_small + ["compiled"] * asked.rehearse  # A simulator cannot.
+    for name in asked.shape or list(shapes.SHAPES)[: 1 if is_small else 2]:
+        sizes = shapes.SHAPES[name] | (smaller if is_small else {})
+        layers = sizes["num_hidden_layers"]
+        folder = asked.scratch / f"{name.replace('.', '')}-{layers}"
+        if not (folder / "tokenizer.json").exists():
+            shapes.write(folder, tokenizer, DEVICE, sizes)
+        print(f"\n| {name}, {layers} layers | {torch.cuda.get_device_name()} |\n|---|---|")
+        bench = Bench(folder, asked.prompts, 64 if asked.rehearse else 2 if asked.quick else 1)
+        for step in asked.only or [step for step in STEPS if step not in left_out]:
+            release_memory()
+            STEPS[step](bench)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mmlu")
+    parser.add_argument("prompts")
     parser.add_argument("scratch", type=Path)
-    parser.add_argument("--shape", choices=shapes.SHAPES, nargs="+", default=shapes.SHAPES)
-    parser.add_argument("--only", choices=STEPS, nargs="+", default=STEPS)
+    parser.add_argument("--shape", choices=shapes.SHAPES, nargs="+")
+    parser.add_argument("--only", choices=STEPS, nargs="+")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rehearse", action="store_true", help="use a tiny model and little work")
+    parser.add_argument("--quick", action="store_true", help="use 8 layers and half of the work")
+    parser.add_argument("--rehearse", action="store_true", help="use a tiny model, and no real GPU")
     asked = parser.parse_args()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-    if DEVICE == "cpu" and not asked.rehearse:
+    if not (torch.cuda.is_available() or asked.rehearse):
         parser.error("There is no CUDA device here. Pass --rehearse to try the script without one.")
-    for name in asked.shape:
-        folder = asked.scratch / (name.replace(".", "") + "-tiny" * asked.rehearse)
-        if not (folder / "tokenizer.json").exists():
-            sizes = shapes.SHAPES[name] | (shapes.TINY if asked.rehearse else {})
-            shapes.write(folder, asked.tokenizer, DEVICE, sizes)
-        print(f"{folder.name} on {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'a CPU'}")
-        bench = Bench(folder, asked.mmlu, 16 if asked.rehearse else 1)
-        for step in asked.only:
-            release_memory()
-            STEPS[step](bench)
+    with simulated_gpus.gpus() if asked.rehearse else contextlib.nullcontext():
+        run(asked)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,9 @@ def peak_gigabytes(rival, *arguments):
 
 def main(scratch):
     tokenizer, out = AutoTokenizer.from_pretrained(SMOL), scratch / "cube.zarr"
-    tiny = shapes.write(scratch / "tiny", SMOL, "cpu", shapes.SHAPES["Llama-3.1-8B"] | shapes.TINY)
+    tiny = shapes.write(
+        scratch / "tiny", tokenizer, "cpu", shapes.SHAPES["Llama-3.1-8B"] | shapes.TINY
+    )
     text, peaks = shapes.text_of(tokenizer, 32_000, 0), {}
     for rival in RIVALS:
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as fresh:

@@ -24,11 +24,11 @@ def race(rivals, check=None, *, rounds):
     return {name: min(times) for name, times in seconds.items()}
 
 
-def matmul_rate(dtype, device="cpu"):
+def matmul_rate(dtype, device="cpu", size=2048):
     """Operations a second on large square matrices."""
     import torch
 
-    size, repeats = (2048, 1) if device == "cpu" else (8192, 50)
+    repeats = 1 if device == "cpu" else 50
     square = torch.randn(size, size, device=device).to(dtype)
 
     def products():

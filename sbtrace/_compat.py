@@ -5,6 +5,9 @@ These can change in any release of that library, so each has a test of its own i
 """
 
 import copy
+import importlib
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,6 +45,24 @@ def compiled(function: Any, **options: Any) -> Any:
     patched = dynamo.config.patch(settings)
     made: Any = torch.compile(function, **options)
     return patched(made.__call__)
+
+
+def import_bitsandbytes() -> None:
+    """Import bitsandbytes before another library does, without letting it reach the Hub.
+
+    On a CPU with bfloat16 it would download a kernel through `kernels`, and run it. Told that there
+    is none, it uses its own.
+    """
+    if "bitsandbytes" in sys.modules:
+        return
+    real, no_kernel = sys.modules.get("kernels"), SimpleNamespace(gemm_4bit_forward=None)
+    stand_in: Any = SimpleNamespace(get_kernel=lambda *_, **__: no_kernel)
+    sys.modules["kernels"] = stand_in
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": real} if real else {})
 
 
 def avoid_packed_cpu_format(module: Any, *, training: bool) -> None:

@@ -54,8 +54,7 @@ class Loading(Options):
     deadline: float = option(3600.0, "How many seconds to wait for each remote job.", above=0)
     compile: bool | None = option(
         None,
-        "Compile the blocks and attention, which takes about a minute. By default that is done "
-        "for a long run on a GPU.",
+        "Compile the blocks and attention, which takes about a minute. No GPU has shown a gain.",
         parse=bool,
     )
 
@@ -185,7 +184,7 @@ class Running(Options):
     scheduler: Any = option(
         None, "The address of a Dask scheduler, or in Python a client, to spread the work over."
     )
-    progress: bool = option(False, "Show progress bars.", python_only=True)
+    progress: bool = option(False, "Show progress on standard error.", python_only=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -32,13 +32,13 @@ from analysis.options import AuditOptions
 from analysis.probes.detectors import check_on, logits_of
 from analysis.probes.score_table import scores_for
 from analysis.stats.intervals import Bootstrap, above, interval, ratio, stacked
-from analysis.stats.progress import showing
 from analysis.stats.thresholds import threshold_at
 from store import InputError
 from store.allowing import allowed_attr, allowed_in
 from store.cluster import connected
 from store.detectors import SavedProbe
 from store.options import takes
+from store.progress import showing
 from store.table import column, lettered, provenance, refuse_overlap
 from store.vectors import check_same_model, check_settings
 

@@ -49,7 +49,6 @@ from analysis.stats.intervals import (
     stacked,
 )
 from analysis.stats.methods import STUDY_1, Method, choose_method
-from analysis.stats.progress import showing, tracked
 from store import InputError
 from store.allowing import allowed_attr, allowed_in
 from store.axes import position_of
@@ -57,6 +56,7 @@ from store.cluster import connected
 from store.detectors import SavedProbe
 from store.options import takes
 from store.outputs import check_outputs
+from store.progress import showing, tracked
 from store.table import column, provenance, refuse_overlap, site_of
 from store.vectors import check_settings
 
@@ -102,7 +102,7 @@ def probe(cube: Cube, **keywords: Any) -> xr.Dataset:
     tasks, main = _by_position(task, every=options.position is None), task.source.name
     with showing(options.progress):
         with connected(options.scheduler):
-            steps = tracked(tasks.items(), len(tasks), "Cross-validating", keep=True)
+            steps = tracked(tasks.items(), len(tasks), "Cross-validating")
             fits = {name: one.cross_validate(layers, shuffles) for name, one in steps}
         finals = {name: one.final_probe(fits[name].best_layer) for name, one in tasks.items()}
         others = unseen_controls(task, cube)

@@ -14,8 +14,8 @@ import numpy as np
 
 from analysis.stats.folds import item_folds
 from analysis.stats.logistic import Spectrum, fit_logistic, moments
-from analysis.stats.progress import tracked
 from analysis.stats.tokens import Calibration, Tokens, fit_on_sample
+from store.progress import tracked
 
 # The standard deviation of the weights' logits in each pass.
 SHARPNESS = (0.0, 0.7, 1.0, 1.0, 1.25, 1.5, 2.0, 2.5)

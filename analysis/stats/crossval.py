@@ -10,8 +10,8 @@ import numpy as np
 from analysis.stats.folds import FOLDS
 from analysis.stats.intervals import auroc
 from analysis.stats.methods import Method
-from analysis.stats.progress import tracked
 from store.cluster import map_calls
+from store.progress import tracked
 
 _SINGLES: list[tuple[int, ...]] = list(combinations(range(FOLDS), 1))
 _PAIRS: list[tuple[int, ...]] = list(combinations(range(FOLDS), 2))

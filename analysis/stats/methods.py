@@ -23,10 +23,10 @@ from analysis.stats.folds import FOLDS
 from analysis.stats.intervals import FEWEST_SHUFFLES
 from analysis.stats.logistic import Linear, fit_logistic, fit_means, fit_study_1, fit_together
 from analysis.stats.mlp import fit_mlp
-from analysis.stats.progress import tracked
 from analysis.stats.tokens import Calibration, Tokens, fit_on_sample
 from store import InputError
 from store.detectors import pool_scores
+from store.progress import tracked
 
 METHODS = ("logistic", "means", "mlp", "attention")
 

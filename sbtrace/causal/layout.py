@@ -14,7 +14,7 @@ from sbtrace.engine.edits import compiled
 from sbtrace.engine.forward import Forward
 from sbtrace.recording import answers
 from sbtrace.recording.blocks import Work
-from sbtrace.recording.layout import RESERVED, block_size, option_coordinates
+from sbtrace.recording.layout import RESERVED, block_sizes, option_coordinates
 from sbtrace.recording.plan import Plan, rows_of
 from store import InputError
 from store.allowing import allowed_attr
@@ -87,7 +87,8 @@ def sweep_layout(
     version = (2 if plan.writes_replies else 1) if tracked else 3
     attrs = {"format_version": version, "kind": "sweep", **attrs}
     skeleton = xr.Dataset({**filled, **fitted}, coords, attrs)
-    return Layout(skeleton, (*filled, "rendered"), block_size(plan, _BLOCK_PROMPTS))
+    block, gpu_block = block_sizes(plan, _BLOCK_PROMPTS)
+    return Layout(skeleton, (*filled, "rendered"), block, gpu_block=gpu_block)
 
 
 def finished_sweep(writer: Writer | MemoryWriter, work: Work) -> xr.Dataset:

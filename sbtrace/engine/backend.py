@@ -70,6 +70,8 @@ class Backend(ABC):
     def __init__(self, spec: ModelSpec, net: Any = None) -> None:
         self.spec, self._net = spec, net
         self.findings = Findings()
+        # By the kind of work and its usual budget of tokens, the budget that memory allowed.
+        self.lowered_budgets: dict[tuple[str, int], int] = {}
 
     @property
     def net(self) -> Any:
@@ -98,6 +100,7 @@ class Backend(ABC):
         if self.loaded:
             self._net = None
             self.findings.compiles = None
+            self.lowered_budgets.clear()
             vars(self).pop("compiled_blocks", None)
             release_memory()
 

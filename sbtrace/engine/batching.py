@@ -14,12 +14,9 @@ from sbtrace.engine.edit_targets import MARK, EditTargets, placed_edits
 from sbtrace.engine.job_types import Edits, GenerateJob, Pass, ReadJob
 from sbtrace.engine.packing import Batch
 from sbtrace.engine.patterns import Tiles, Tree
-from sbtrace.loading import placement
-from sbtrace.loading.spec import ModelSpec
 
 Packer = Callable[..., list[Batch]]  # It takes sequences by their numbers, and a `budget`.
 
-BATCH_TOKENS = 4096
 # Tiled attention costs the same in any row. This gives rows of about 800 tokens, as longer ones
 # outgrow a CPU's cache.
 _TILED_EVEN_AT = 10_200
@@ -54,19 +51,6 @@ class Query:
         if not self.temperature:
             return np.zeros(steps, np.float32)
         return np.random.default_rng([self.seed, *self.ids]).random(steps).astype(np.float32)
-
-
-def default_budget(spec: ModelSpec) -> int:
-    """Return the most tokens in a batch. On a GPU it is 1,024 for each 2 GiB beside the weights.
-
-    It follows the GPU's size and not its free memory, so that a resumed run gets the same.
-    """
-    options = spec.options
-    if not options.device.startswith("cuda") or options.sharded:
-        return BATCH_TOKENS
-    weights = placement.weight_bytes(spec.skeleton, str(options.dtype), options.quantize)
-    spare = placement.gpu_bytes(options.device) - weights
-    return 1024 * int(np.clip(spare // 2**31, 2, 32))
 
 
 def arrange(

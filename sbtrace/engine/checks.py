@@ -19,10 +19,11 @@ import torch
 from sbtrace import _compat
 from sbtrace.engine import compiling, packing
 from sbtrace.engine.backend import Backend, LocalBackend, Route, TreeSupport
-from sbtrace.engine.batching import BATCH_TOKENS, Query, add_pattern, read_job
+from sbtrace.engine.batching import Query, add_pattern, read_job
 from sbtrace.engine.decoding import Decoder
 from sbtrace.engine.edits import cannot_ablate
 from sbtrace.engine.job_types import Edits, ReadJob, ReadResult
+from sbtrace.engine.memory import BATCH_TOKENS
 from sbtrace.engine.packing import Batch
 from sbtrace.loading.checkpoint import first_line
 from sbtrace.loading.placement import out_of_memory

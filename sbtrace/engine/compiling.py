@@ -1,4 +1,4 @@
-"""Compile the blocks and attention, for a run that is long enough to repay that.
+"""Compile the blocks and attention, for a user who asks for that.
 
 Attention then goes through FlexAttention, whose one kernel skips the blocks of tokens that a mask
 hides. It also applies a window and a cap without holding any scores in memory.
@@ -17,19 +17,9 @@ from sbtrace.engine.backend import Backend
 from sbtrace.engine.job_types import Pass
 from sbtrace.engine.patterns import Tiles, Tree
 from sbtrace.loading.attention import Scoring
-from sbtrace.loading.spec import ModelSpec
 
 BLOCK = 128  # tokens
-# An H100 needs some minutes for this many operations: 6 million tokens through 8 billion weights.
-_LEAST_OPERATIONS = 1e17
-
-
-def is_wanted(spec: ModelSpec, tokens: int) -> bool:
-    """Decide whether a run of this many tokens, in all, is compiled."""
-    if spec.options.compile is not None:
-        return spec.options.compile
-    operations = 2 * spec.skeleton.num_parameters() * tokens
-    return spec.options.device.startswith("cuda") and operations >= _LEAST_OPERATIONS
+_ROOMY = {(8, 0), (9, 0), (10, 0)}  # the compute capabilities of the A100, H100 and B200
 
 
 def compiled(backend: Backend, job: Pass) -> Pass:
@@ -63,17 +53,33 @@ class Flex(Tiles):
         kind = scoring.window, query.device
         if kind not in self._blocks:
             self._blocks[kind] = block_mask(self.tree, *kind)
-        output = _kernel(scoring.scale, scoring.cap)(query, key, value, self._blocks[kind])
-        return output.transpose(1, 2).contiguous()
+        kernel = _kernel(scoring.scale, scoring.cap, _smaller_tile(query))
+        return kernel(query, key, value, self._blocks[kind]).transpose(1, 2).contiguous()
+
+
+def _smaller_tile(query: torch.Tensor) -> int:
+    """Return the tokens in a tile of the kernel, or 0 where torch's own choice fits.
+
+    torch gives every GPU since Ampere an A100's settings, though many have only 99 KB of shared
+    memory (pytorch#133254, #180278). With two stages the kernel holds five tiles, here 80 KB.
+    """
+    if query.device.type != "cuda" or torch.cuda.get_device_capability(query.device) in _ROOMY:
+        return 0
+    padded = 1 << (query.shape[-1] - 1).bit_length()
+    return int(np.clip(2**14 // (padded * query.element_size()), 16, 64))
 
 
 @cache
-def _kernel(scale: float, cap: float | None) -> Callable[..., torch.Tensor]:
+def _kernel(scale: float, cap: float | None, tile: int) -> Callable[..., torch.Tensor]:
+    options: Any = {"BLOCK_M": tile, "BLOCK_N": tile, "num_stages": 2} if tile else None
+
     def capped(score: torch.Tensor, *_indices: torch.Tensor) -> torch.Tensor:
         return torch.tanh(score / cap) * cap if cap else score
 
     def attend(query: Any, key: Any, value: Any, blocks: BlockMask) -> Any:
-        return flex_attention(query, key, value, capped, blocks, scale=scale, enable_gqa=True)
+        return flex_attention(
+            query, key, value, capped, blocks, scale=scale, enable_gqa=True, kernel_options=options
+        )
 
     # Without `fullgraph`, a failure to compile would fall back on a dense square of scores.
     return _compat.compiled(attend, fullgraph=True)

@@ -15,17 +15,16 @@ from functools import partial
 import numpy as np
 import torch
 
-from sbtrace.engine import trace
+from sbtrace.engine import memory, trace
 from sbtrace.engine.backend import LocalBackend
 from sbtrace.engine.batching import Query, arrange_queries, batch_edits, first_pass
 from sbtrace.engine.job_types import Edits, Pass, PassResult
-from sbtrace.engine.patterns import DecodeStep, Prefill, Slots
+from sbtrace.engine.patterns import SLOT_GROWTH, DecodeStep, Prefill, Slots
 from sbtrace.loading.spec import ModelSpec
 
 Passes = Generator[Pass, PassResult, None]
 
 MOST_SLOTS = 256
-CACHE_BYTES = 2**20  # for each token of a batch's budget
 # How many tokens are written before the CPU looks at them. On the CPU itself, looking is free.
 STRIDE = {"cpu": 1, "other": 16}
 
@@ -59,7 +58,7 @@ def groups(queries: Sequence[Query], steps: int) -> Iterator[list[int]]:
 def slots_for(spec: ModelSpec, queries: Sequence[Query], steps: int, budget: int) -> int:
     """Return how many of these replies fit in the cache at once."""
     longest = max(len(query.ids) for query in queries) + steps
-    fitting = budget * CACHE_BYTES // (longest * spec.cache_bytes)
+    fitting = memory.fitting_replies(spec, longest + -longest % SLOT_GROWTH, budget)
     return max(1, min(fitting, MOST_SLOTS, len(queries)))
 
 
@@ -96,7 +95,7 @@ class Decoder:
         self._sums, self._last = torch.zeros(2, *shape, device=self.device)
 
     def run(self, with_kernels: Callable[[Pass], Pass] = lambda job: job) -> list[Generation]:
-        """Generate the replies. `with_kernels` may swap in faster kernels for each pass."""
+        """Generate the replies. `with_kernels` may swap in other kernels to read the prompts."""
         self._with_kernels = with_kernels
         self.backend.follow(self._passes())
         return self.replies
@@ -157,7 +156,7 @@ class Decoder:
                 "runs": [edits],
                 "by_inputs": self.backend.findings.by_inputs,
             }
-            result = yield self._with_kernels(job)
+            result = yield job
             if self.layers:
                 self._accumulate(trace.by_layer(result["each"]).to(self.device), going)
             going = going & ~self._ends(token)

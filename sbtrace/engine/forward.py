@@ -17,7 +17,6 @@ from sbtrace.engine.batching import (
     Query,
     arrange_queries,
     batch_edits,
-    default_budget,
     generate_job,
     packed,
     read_job,
@@ -25,6 +24,7 @@ from sbtrace.engine.batching import (
 from sbtrace.engine.decoding import Generation
 from sbtrace.engine.edits import ablates_writes, first_layer
 from sbtrace.engine.job_types import Edits, Job, Network, Pass, ReadJob, ReadResult
+from sbtrace.engine.memory import default_budget
 from sbtrace.engine.packing import Batch
 from sbtrace.loading.checkpoint import first_line
 from sbtrace.loading.placement import out_of_memory
@@ -49,7 +49,8 @@ class Readout:
     logprobs: np.ndarray  # (run, query, option)
     top: np.ndarray  # (run, query), the likeliest token of all
     divergence: np.ndarray  # (run, query), KL in nats of the first run's next token from this run's
-    tokens: list[np.ndarray]  # for each query, its `each` tokens' (token, layer, dim)
+    all_tokens: np.ndarray  # (token, layer, dim), the `each` tokens of query after query
+    tokens: list[np.ndarray]  # for each query, a view of its own
     lens: np.ndarray  # (query, layer, option), with no layers unless it was asked for
 
 
@@ -128,12 +129,15 @@ class Forward:
         most = max(len(query.options) for query in queries)
         width = len(network[1][-1][1]) if network else self.spec.width * len(sites)
         shape = (len(queries), len(layers), len(queries[0].spans), width)
+        ends = np.cumsum([len(query.each) for query in queries])
+        tokens = np.empty((ends[-1], len(layers), width), np.float32)
         readout = Readout(
             np.full(shape, np.nan, np.float32),
             np.full((len(runs), len(queries), most), np.nan, np.float32),
             np.full((len(runs), len(queries)), -1),
             np.full((len(runs), len(queries)), np.nan, np.float32),
-            [np.zeros((0, len(layers), width), np.float32) for _ in queries],
+            tokens,
+            np.split(tokens, ends[:-1]),
             np.full((len(queries), len(layers) * lens, most), np.nan, np.float32),
         )
         for batch, result in self._run(jobs) if wanted else ():
@@ -217,7 +221,7 @@ class Forward:
 
         for group in decoding.groups(queries, steps):
             some = [queries[i] for i in group]
-            written = self._retry_on_oom(partial(decode, some), partial(smaller, some))
+            written = self._retry_on_oom("replies", partial(decode, some), partial(smaller, some))
             replies.update(zip(group, written, strict=True))
         return [replies[i] for i in range(len(queries))]
 
@@ -273,17 +277,23 @@ class Forward:
             prompts, tokens = map(max, zip(*sizes, strict=True))
             return min(budget, tokens) // 2 if prompts > 1 else 0
 
-        return self._retry_on_oom(run, smaller)
+        return self._retry_on_oom("batches", run, smaller)
 
-    def _retry_on_oom(self, attempt: Callable[[int], T], smaller: Callable[[int], int]) -> T:
+    def _retry_on_oom(
+        self, work: str, attempt: Callable[[int], T], smaller: Callable[[int], int]
+    ) -> T:
         """Attempt some work again with a smaller budget if memory runs out, or without compiling.
 
-        `smaller` gives the next budget, or 0 if a single prompt was too much.
+        `smaller` gives the next budget, or 0 if a single prompt was too much. Later `work` of the
+        same name starts from the one that fitted.
         """
-        budget = self.budget
+        lowered, usual = self.backend.lowered_budgets, (work, self.budget)
+        budget = lowered.get(usual, self.budget)
         while True:
             try:
-                return attempt(budget)
+                result = attempt(budget)
+                lowered[usual] = budget
+                return result
             except Exception as error:
                 if not out_of_memory(error):
                     compiled = self.compile and self.backend.findings.compiles
@@ -299,7 +309,7 @@ class Forward:
                     "Memory ran out on a single prompt. Shorten the longest prompts, lower "
                     "`max_new_tokens=`, or use a smaller `dtype=` or `quantize=`."
                 )
-            log.warning("Memory ran out. Trying this block again, in batches of %d tokens.", budget)
+            log.warning("Memory ran out. Going on in batches of %d tokens.", budget)
 
     def _kernels(self) -> Callable[[Pass], Pass]:
         """Return what gives a pass its compiled kernels, if it is to have any."""
@@ -339,11 +349,11 @@ class Forward:
 
 def _not_finite(result: ReadResult, layers: list[int]) -> str:
     """Say where a result first holds a value that is not finite, or return "" if it has none."""
-    read = [
-        values for values in (result.get("activations"), result.get("each")) if values is not None
-    ]
+    found = result.get("activations"), result.get("each")
+    read = [values for values in found if values is not None and values.numel()]
     for number, layer in enumerate(layers):
-        if not all(values[:, number].isfinite().all() for values in read):
+        # The extremes show a NaN too, and need no copy of the values.
+        if not all(torch.stack(values[:, number].aminmax()).isfinite().all() for values in read):
             return f"at layer {layer}"
     return "in its answer" if "logprobs" in result and result["divergence"].isnan().any() else ""
 
@@ -359,7 +369,7 @@ def _scatter(
     if "each" in result:
         counts = [len(queries[i].each) for i in batch.members]
         for i, values in zip(batch.members, result["each"].split(counts), strict=True):
-            readout.tokens[i] = values.float().numpy()
+            torch.from_numpy(readout.tokens[i]).copy_(values)
     for answer, i in enumerate(i for i in batch.members if queries[i].answer_at is not None):
         count = len(queries[i].options)
         readout.logprobs[runs, i, :count] = result["logprobs"][:, answer, :count].numpy()

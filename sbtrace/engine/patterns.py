@@ -20,8 +20,8 @@ from sbtrace.loading.attention import Pattern, Scoring
 
 _TREE_TILE, _ROW_TILE = 96, 512
 # A GPU gets several tiles in one call, up to this many keys, since each call takes time to start.
-_KEYS_PER_CALL = {"cpu": 0, "other": 2**15}
-_SLOT_GROWTH = 128  # tokens
+_KEYS_PER_CALL = {"cpu": 0, "other": 2**14}
+SLOT_GROWTH = 128  # tokens
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class Slots:
             empty = [one.new_zeros(self.count, one.shape[1], 0, one.shape[3]) for one in like]
             self._layers[module] = empty
         if (lacking := length - self._layers[module][0].shape[2]) > 0:
-            room = (0, 0, 0, lacking + -length % _SLOT_GROWTH)
+            room = (0, 0, 0, lacking + -length % SLOT_GROWTH)
             self._layers[module] = [F.pad(one, room) for one in self._layers[module]]
         return self._layers[module]
 
@@ -244,9 +244,7 @@ def _attention(
     causal.
     """
     groups = query.shape[1] // key.shape[1]
-    # On a GPU, grouped heads with a mask or in float32 would fall to the kernel that holds every
-    # score in memory.
-    if groups > 1 and (scoring.cap or query.device.type != "cpu"):
+    if groups > 1 and (scoring.cap or not _takes_groups(query, key, value, mask)):
         key, value = (part.repeat_interleave(groups, dim=1) for part in (key, value))
     if not scoring.cap:
         grouped = key.shape[1] != query.shape[1]
@@ -256,6 +254,16 @@ def _attention(
     assert mask is not None
     scores = torch.tanh(query @ key.mT * (scoring.scale / scoring.cap)) * scoring.cap
     return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def _takes_groups(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
+) -> bool:
+    """On a GPU only flash attention does. Otherwise torch would hold every score in memory."""
+    if query.device.type != "cuda":
+        return query.device.type == "cpu"
+    call = torch.backends.cuda.SDPAParams(query, key, value, mask, 0.0, mask is None, True)
+    return torch.backends.cuda.can_use_flash_attention(call)
 
 
 def _additive(sees: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -26,11 +26,19 @@ log = logging.getLogger("sbtrace")
 # After a break, a job that still seems to be under way may have died with its server. A copy is
 # sent once this many seconds have passed, and whichever ends first counts.
 RESEND_AFTER = 30.0
+# The most passes that one request makes in turn. NDIF ends a job after an hour.
+MOST_STEPS = 8192
+_SPLIT = "split"  # In the notes, it stands for a request that took the server too long.
 
 _TEMPORARY = re.compile(
-    r"ActorDied|ActorUnavailable|RayActorError|evicted|preempted|Error submitting request",
+    r"ActorDied|ActorUnavailable|RayActorError|evicted|preempted|Error submitting request"
+    r"|Error (starting|provisioning) model|Critical server error",
     re.IGNORECASE,
 )
+
+
+class _TimedOut(InputError):
+    """The server ended a job for taking too long."""
 
 
 def weightless_net(spec: ModelSpec) -> Any:
@@ -50,11 +58,30 @@ def weightless_net(spec: ModelSpec) -> Any:
 def run(
     spec: ModelSpec, net: Any, jobs: Sequence[Job], notes: MutableMapping[str, str]
 ) -> list[Any]:
-    """Send all the jobs as one request, and wait for their results.
+    """Send the jobs as one request, or in halves if that is too long, and wait for their results.
 
-    The request's id is saved in `notes`, where a later run will look for it.
+    Each request's id is saved in `notes`, where a later run will look for it.
     """
     submission = _Submission(spec, net, jobs, notes)
+    is_long = sum(map(_steps, jobs)) > MOST_STEPS or submission.ids == [_SPLIT]
+    if len(jobs) < 2 or not is_long:
+        try:
+            return _results(submission)
+        except _TimedOut:
+            if len(jobs) < 2:
+                raise
+        notes[submission.key] = _SPLIT
+        log.warning("The job took the server too long. Sending it in two halves.")
+    halves = jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]
+    return [result for half in halves for result in run(spec, net, half, notes)]
+
+
+def _steps(job: Job) -> int:
+    return job["draws"].shape[1] if job["kind"] == "generate" else 1 + len(job["groups"])
+
+
+def _results(submission: "_Submission") -> list[Any]:
+    spec = submission.spec
     deadline, pause, trouble = monotonic() + spec.options.deadline, 0.25, "It was not done."
     while monotonic() < deadline:
         try:
@@ -170,10 +197,14 @@ def _cause(error: BaseException) -> str:
 def _final_error(error: BaseException, cause: str) -> Exception:
     if "out of memory" in cause.lower():
         return MemoryError(cause)  # The caller halves its batches.
-    if _status(error) in (400, 401, 403):
+    kind = InputError
+    if _status(error) == 400 and re.search(r"(nnsight|python) version", cause, re.IGNORECASE):
+        remedy = "Install the version that the server asks for."
+    elif _status(error) in (400, 401, 403):
         remedy = "Check NDIF_API_KEY: it must hold a valid key that may use this model."
     elif re.search("time ?out|timed out", cause, re.IGNORECASE):
+        kind = _TimedOut
         remedy = "The job took too long there: ask for fewer runs, samples or new tokens."
     else:
         remedy = "Check that NDIF serves this model, and can read any adapter."
-    return InputError(f"NDIF refused or failed the job: {cause} {remedy} Finished blocks are kept.")
+    return kind(f"NDIF refused or failed the job: {cause} {remedy} Finished blocks are kept.")

@@ -31,6 +31,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 def require_peft() -> None:
     if importlib.util.find_spec("peft") is None:
         raise InputError('Adapters need peft. Run: pip install "peft<0.23"')
+    _compat.import_bitsandbytes()  # peft imports it.
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,25 @@ def gpu_bytes(device: str) -> int:
     return torch.cuda.get_device_properties(device).total_memory if here else 0
 
 
+def spare_bytes(weights: int, options: Placement) -> list[int]:
+    """Predict the bytes that weights of this size leave on each GPU that holds some of them."""
+    if not gpu_bytes(options.device):
+        return []
+    if not options.sharded:
+        return [gpu_bytes(options.device) - weights]
+    sizes = {n: gpu_bytes(f"cuda:{n}") for n in range(torch.cuda.device_count())}
+    named = memory_limits(options.max_memory) or {}
+    limits = {n: min(size, named[n]) for n, size in sizes.items() if n in named} or sizes
+    if options.device_map in ("sequential", "balanced_low_0"):  # These fill some GPUs first.
+        return [sizes[n] - min(limit, weights) for n, limit in limits.items()]
+    spare = []
+    for done, n in enumerate(sorted(limits, key=limits.__getitem__)):
+        share = min(limits[n], weights // (len(limits) - done))
+        spare.append(sizes[n] - share)
+        weights -= share
+    return spare
+
+
 def weight_bytes(skeleton: Any, dtype: str, quantize: str | None) -> int:
     """Count the weights' bytes. Quantizing leaves the embeddings and the head in their dtype."""
     head = skeleton.get_output_embeddings()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers.quantizers import AutoHfQuantizer
 
+from sbtrace import _compat
 from store import InputError
 
 
@@ -38,6 +39,7 @@ def predict(source: str, config: Any, dtype: str, device: str) -> tuple[str, str
             f"{source} is quantized by a method that transformers does not know "
             f'({settings["quant_method"]}). Give the unquantized model, with `quantize="nf4"`.'
         )
+    _compat.import_bitsandbytes()
     try:
         quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
         quantizer.validate_environment(device_map={"": device}, weights_only=True)

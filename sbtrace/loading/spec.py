@@ -129,6 +129,16 @@ class ModelSpec:
         return self.config.hidden_size
 
     @property
+    def inner_width(self) -> int:
+        """The size of an MLP's inner layer."""
+        return getattr(self.config, "intermediate_size", None) or 4 * self.width
+
+    @property
+    def value_bytes(self) -> int:
+        """The size of one activation, on this machine."""
+        return getattr(torch, str(self.options.dtype)).itemsize
+
+    @property
     def vocabulary(self) -> int:
         """The number of tokens that have an embedding."""
         return len(self.skeleton.get_input_embeddings().weight)
@@ -147,7 +157,7 @@ class ModelSpec:
         stored = quantization.stored_settings(self.skeleton.config)
         return self.quantization == "int8" or bool(stored.get("load_in_8bit"))
 
-    @property
+    @cached_property
     def context(self) -> int | None:
         """The most tokens that one prompt may have, if the config says."""
         rope = getattr(self.config, "rope_parameters", None) or {}
@@ -186,7 +196,7 @@ class ModelSpec:
         heads = getattr(self.config, "num_attention_heads", 1)
         key_heads = getattr(self.config, "num_key_value_heads", None) or heads
         dim = getattr(self.config, "head_dim", None) or self.width // heads
-        return 2 * self.depth * key_heads * dim * getattr(torch, str(self.options.dtype)).itemsize
+        return 2 * self.depth * key_heads * dim * self.value_bytes
 
     @cached_property
     def anatomy(self) -> Anatomy:

@@ -56,6 +56,7 @@ def load_module(spec: ModelSpec, *, training: bool = False) -> Any:
     options, dtype, extras = spec.options, str(spec.options.dtype), {}
     placement.check_fit(spec.source, spec.skeleton, dtype, options)
     if options.quantize:
+        _compat.import_bitsandbytes()
         extras["quantization_config"] = BitsAndBytesConfig(
             load_in_8bit=options.quantize == "int8",
             load_in_4bit=options.quantize == "nf4",

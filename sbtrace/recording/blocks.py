@@ -10,13 +10,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from sbtrace.asking.graders import OwnGrader
-from sbtrace.engine import compiling
-from sbtrace.engine.batching import default_budget
 from sbtrace.engine.forward import Forward
+from sbtrace.engine.memory import default_budget
 from sbtrace.model import Model
 from sbtrace.options import Running
 from sbtrace.recording import answers
@@ -28,6 +25,7 @@ from store.disk.encoding import Layout
 from store.disk.folder import Address
 from store.disk.runs import DefaultFolder
 from store.disk.writer import MemoryWriter, Writer, writing
+from store.progress import showing, tracked
 
 log = logging.getLogger("sbtrace")
 
@@ -94,32 +92,25 @@ class Runner(Running):
             plan.model.net  # noqa: B018 (load the weights before the bar starts its clock)
         start = time.perf_counter()
         expected = {key: layout.skeleton.attrs[key] for key in ("device", "versions")}
-        replies = int(plan.generated.sum()) * (1 + plan.decoding.samples)
-        tokens = int(plan.lengths.sum()) + replies * plan.decoding.max_new_tokens
         block = partial(
             _block,
             compute,
             expected=expected,
             notes=writer.notes if here else {},
             batch_tokens=layout.skeleton.attrs["batch_tokens"],
-            compile=compiling.is_wanted(plan.model, tokens),
+            compile=bool(plan.model.options.compile),
         )
         calls = ((plan.part(layout.rows(i)),) for i in writer.missing)
-        results = track(
-            map_calls(block, calls, threads=2 if _overlaps(plan) else 0),
-            title,
-            total=len(writer.missing),
-            console=Console(stderr=True),
-            disable=not self.progress,
-        )
-        work = Work()
-        for number, (values, computed) in enumerate(results):
-            index = writer.missing[number]
-            part = plan.part(layout.rows(index))
-            writer.write(index, values | answers.grades(part, values, writer.verdicts))
-            work.prompts_computed += len(part.lengths)
-            work.tokens_computed += computed
-            work.seconds = time.perf_counter() - start
+        results, work = map_calls(block, calls, threads=2 if _overlaps(plan) else 0), Work()
+        with showing(self.progress):
+            counted = tracked(results, len(writer.missing), f"{title}, blocks")
+            for number, (values, computed) in enumerate(counted):
+                index = writer.missing[number]
+                part = plan.part(layout.rows(index))
+                writer.write(index, values | answers.grades(part, values, writer.verdicts))
+                work.prompts_computed += len(part.lengths)
+                work.tokens_computed += computed
+                work.seconds = time.perf_counter() - start
         return work
 
 

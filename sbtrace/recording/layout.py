@@ -19,7 +19,7 @@ from store.formats import current_version
 
 _BLOCK_PROMPTS = 64
 _BLOCK_BYTES = 2**28
-_GPU_BLOCK_TOKENS = 2**17
+_GPU_BLOCK_TOKENS, _GPU_BLOCK_BYTES = 2**17, 2**31
 RESERVED = (
     *("prompt", "layer", "position", "dim", "option", "sample", "run"),
     *("activations", "option_logprob", "option_token", "rendered", "n_tokens", "token"),
@@ -83,7 +83,8 @@ def cube_layout(plan: Plan) -> Layout:
     taken |= set(tokens.RESERVED if plan.parts else ())
     coords = {**coordinates(table, taken), **known, **computed}
     skeleton = xr.Dataset(data, coords, attrs)
-    return Layout(skeleton, (*data, *computed), block_size(plan, _BLOCK_PROMPTS), _tokens(plan))
+    block, gpu_block = block_sizes(plan, _BLOCK_PROMPTS)
+    return Layout(skeleton, (*data, *computed), block, _tokens(plan), gpu_block)
 
 
 def _reading_variables(plan: Plan) -> dict[str, tuple[str, type]]:
@@ -149,12 +150,16 @@ def option_coordinates(options: np.ndarray) -> dict[str, Any]:
     }
 
 
-def block_size(plan: Plan, prompts: int) -> int:
-    """Choose about `prompts` prompts a block, in whole items so that conditions share tokens."""
+def block_sizes(plan: Plan, prompts: int) -> tuple[int, int]:
+    """Choose about `prompts` prompts a block, and for a GPU several batches' worth."""
     prompts *= 4 if plan.model.options.remote else 1  # A block is a request, and those are slow.
-    if plan.model.options.device.startswith("cuda"):  # A GPU needs several batches' worth.
-        prompts = int(np.clip(_GPU_BLOCK_TOKENS // plan.lengths.mean(), prompts, 8 * prompts))
-    vectors = _BLOCK_BYTES // (4 * _width(plan))
+    more = int(np.clip(_GPU_BLOCK_TOKENS // plan.lengths.mean(), prompts, 8 * prompts))
+    return _block_size(plan, prompts, _BLOCK_BYTES), _block_size(plan, more, _GPU_BLOCK_BYTES)
+
+
+def _block_size(plan: Plan, prompts: int, most_bytes: int) -> int:
+    """Return as many of the prompts as fit, in whole items so that conditions share tokens."""
+    vectors = most_bytes // (4 * _width(plan))
     # One very long transcript need not make every block small.
     vectors = max(vectors, 2 * plan.most_tokens.max())
     fitting = (n for n in range(prompts, 1, -1) if _most_vectors(plan, n) <= vectors)

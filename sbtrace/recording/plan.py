@@ -37,8 +37,9 @@ Row = dict[str, Any]
 
 def rows_of(table: pd.DataFrame) -> Iterator[tuple[str, Row]]:
     """Yield each row, with a name that lets the user find it."""
+    names = list(table.columns)
     for origin, values in zip(table.index, table.itertuples(index=False, name=None), strict=True):
-        row = dict(zip(table.columns, values, strict=True))
+        row = dict(zip(names, values, strict=True))
         start = row["text"][:40] + ("…" if len(row["text"]) > 40 else "")
         yield f"{origin} ({start!r})", row
 
@@ -323,7 +324,8 @@ def thinks(model: Model, table: pd.DataFrame, recipe: Recipe) -> bool:
 
 def _are_written_out(table: pd.DataFrame) -> bool:
     """Return whether the prompts are the harness's, which hold any chat template already."""
-    rows = [row for _, row in rows_of(table) if row["set"] == "contrast"]
+    wanted = table.filter(["text", "set", "item_id", "messages"])
+    rows = [row for _, row in rows_of(wanted) if row["set"] == "contrast"]
     logged = [row["item_id"].startswith(SAMPLE) and not row.get("messages") for row in rows]
     if any(logged) and not all(logged):
         raise InputError(

@@ -121,7 +121,7 @@ def _read(
     for activations, reply in zip(reading.activations, replies, strict=True):
         for position in reply.taken.keys() & reached:
             activations[:, list(reached).index(position)] = reply.taken[position]
-    values, tokens = {}, np.concatenate(reading.tokens)
+    values, tokens = {}, reading.all_tokens
     for number, name in enumerate(SITES[site] for site in plan.sites):
         dims = slice(number * plan.model.width, (number + 1) * plan.model.width)
         values[name], values[f"tokens/{name}"] = reading.activations[..., dims], tokens[..., dims]

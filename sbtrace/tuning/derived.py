@@ -73,7 +73,8 @@ def with_adapter(base: Model, folder: Path) -> Model:
 def with_noise(model: Model, scale: float, seed: int) -> Iterator[Model]:
     """Add Gaussian noise to each matrix of the blocks, at `scale` times its standard deviation.
 
-    The true weights are never written to. They wait in the CPU's memory, and come back at the end.
+    The true weights wait in the CPU's memory, and are copied back at the end. Both changes are made
+    in place, since other models share these tensors and would keep a second set on the GPU.
     """
     with ExitStack() as undo:
 
@@ -82,16 +83,12 @@ def with_noise(model: Model, scale: float, seed: int) -> Iterator[Model]:
             for name, weight in module.get_submodule(model.anatomy["blocks"]).named_parameters():
                 if weight.ndim < 2 or "lora_" in name:  # Experts are one tensor of three axes.
                     continue
-                true, device = weight.data, weight.device
+                values, device = weight.data, weight.device
                 own_seed = int(torch.randint(2**31, (), generator=seeds))
                 generator = torch.Generator(device).manual_seed(own_seed)
-                noise = torch.randn(true.shape, generator=generator, device=device)
-                undo.callback(_put_back, weight, true.cpu(), device)
-                weight.data = noise.mul_(scale * true.std().item()).add_(true).to(true.dtype)
+                noise = torch.randn(values.shape, generator=generator, device=device)
+                undo.callback(values.copy_, values.to("cpu", copy=True))
+                values.copy_(noise.mul_(scale * values.std().item()).add_(values))
             return model.net
 
         yield DerivedModel.of(model, make, f"noise(scale={scale}, seed={seed})")
-
-
-def _put_back(weight: torch.Tensor, true: torch.Tensor, device: torch.device) -> None:
-    weight.data = true.to(device)

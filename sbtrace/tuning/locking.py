@@ -15,8 +15,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from rich.console import Console
-from rich.progress import Progress
 
 from sbtrace.asking.conditions import ask
 from sbtrace.loading.placement import release_memory
@@ -41,6 +39,7 @@ from store.disk.folder import Address, write_whole
 from store.disk.runs import RunFolder, claimed
 from store.formats import current_version
 from store.options import takes
+from store.progress import showing
 from store.table import fingerprints
 
 log = logging.getLogger("sbtrace")
@@ -116,7 +115,7 @@ def plan_lock(model: Model, options: LockOptions) -> Callable[[], tuple[xr.Datas
             *(len(training), steps, len(validation), len(tested)),
         )
         how = {"result": _FINISHED, "overwrite": options.overwrite}
-        with claimed(options.out, "lock", settings, **how) as folder:
+        with claimed(options.out, "lock", settings, **how) as folder, showing(options.progress):
             if folder.fresh or not all(map(folder.read, _FINISHED)):
                 folder.begin()
                 write_whole(folder.path("lock.json"), json.dumps(record, indent=2).encode())
@@ -129,7 +128,7 @@ def plan_lock(model: Model, options: LockOptions) -> Callable[[], tuple[xr.Datas
                 for name, (file, text) in product(ADAPTERS, zip(_BESIDE, texts, strict=True)):
                     write_whole(folder.path(f"{name}/{file}"), text.encode())
                 release_memory()
-            locked, twin = (_cube(model, folder, name, options.progress) for name in ADAPTERS)
+            locked, twin = (_cube(model, folder, name) for name in ADAPTERS)
         return locked, twin
 
     return run
@@ -169,10 +168,8 @@ def _train_adapters(
     def train(name: str, failed: np.ndarray) -> None:
         steps = in_steps(lock_examples(varied, failed), _ITEMS_A_STEP)
         checkpoint = folder.path(f"training/{name}-{varied.digest[:12]}.safetensors")
-        with Progress(console=Console(stderr=True), disable=not options.progress) as bar:
-            task = bar.add_task(f"Training {name}", total=len(steps))
-            for done in trainer.train(steps, options.learning_rate, checkpoint, seed=options.seed):
-                bar.update(task, completed=done)
+        log.info("Training the %s adapter.", name)
+        list(trainer.train(steps, options.learning_rate, checkpoint, seed=options.seed))
         folder.reserve(*(f"{name}/{file}" for file in ADAPTER_FILES))
         trainer.adapter.save(Path(folder.root, name))
 
@@ -182,8 +179,8 @@ def _train_adapters(
     train("locked", failed)
 
 
-def _cube(model: Model, folder: RunFolder, adapter: str, progress: bool) -> xr.Dataset:
+def _cube(model: Model, folder: RunFolder, adapter: str) -> xr.Dataset:
     """Record the adapter as it was saved, so that what is judged is what a user will load."""
     adapted = with_adapter(model, Path(folder.root, adapter))
-    runner = Runner(out=folder.path(f"{adapter}.zarr"), progress=progress)
+    runner = Runner(out=folder.path(f"{adapter}.zarr"))
     return record_cube(adapted, Recipe(conditions="all", layers="spread"), runner)

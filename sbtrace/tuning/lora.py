@@ -94,8 +94,7 @@ def kept_bytes(model: ModelSpec, tokens: int, *, checkpointed: bool) -> int:
 
     With gradient checkpointing, each block keeps only its input, and one at a time is run again.
     """
-    config, size = model.config, getattr(torch, str(model.options.dtype)).itemsize
-    inner = getattr(config, "intermediate_size", None) or 4 * model.width
+    config, size, inner = model.config, model.value_bytes, model.inner_width
     # The MLP keeps four inner values. Up to four norms keep two each in float32, and attention
     # keeps its input and output, its queries, and copies of the keys and values for each tile.
     block = tokens * (4 * size * inner + (32 + 8 * size) * model.width)

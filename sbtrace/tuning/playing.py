@@ -38,6 +38,7 @@ from store.cluster import connected, map_calls
 from store.disk.folder import Address
 from store.disk.runs import claimed
 from store.options import takes
+from store.progress import showing, tracked
 from store.records import save_record
 from store.table import column
 
@@ -107,7 +108,7 @@ def plan_game(model: Model, options: GameOptions) -> Callable[[], xr.Dataset]:
 
     def run() -> xr.Dataset:
         taken = claimed(out, "game", settings, result=[_RESULT], overwrite=options.overwrite)
-        with taken as folder, connected(options.scheduler):
+        with taken as folder, connected(options.scheduler), showing(options.progress):
             folder.begin()
             folder.reserve(_RESULT, "training/taught.safetensors", "training/taught.json")
             folder.reserve(*_files_of(players))
@@ -115,11 +116,8 @@ def plan_game(model: Model, options: GameOptions) -> Callable[[], xr.Dataset]:
             trainer = PlayerTrainer(model, training, validation, root / "training", sent)
             log.info("Teaching the task, in %d steps.", options.teaching)
             list(map_calls(PlayerTrainer.teach, [(trainer,)]))
-            results = []
-            for result in map_calls(_one_player, ((trainer, evaluator, p, root) for p in players)):
-                results.append(result)
-                log.info("%d of %d players are done.", len(results), len(players))
-            trainings, best, scores = zip(*results, strict=True)
+            results = map_calls(_one_player, ((trainer, evaluator, p, root) for p in players))
+            trainings, best, scores = zip(*tracked(results, len(players), "Players"), strict=True)
             coords = {"player": [p.name for p in players], "detector": list(own)}
             data = {
                 "player_kind": ("player", [player.kind for player in players]),

@@ -232,7 +232,7 @@ class Subject:
         asked = {"layers": 0, "conditions": [self.condition], **asked}
         if name not in self._cubes:
             out = self.folder.path(f"{name}.zarr")
-            runner = replace(self.runner, out=out, overwrite=False, quiet=True, progress=False)
+            runner = replace(self.runner, out=out, overwrite=False, quiet=True)
             recipe = replace(self.recipe, prompts=questions, **asked)
             self._cubes[name] = record_cube(model, recipe, runner)
         return self._cubes[name]

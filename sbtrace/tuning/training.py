@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,16 +17,16 @@ from rich.filesize import decimal
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from sbtrace import _compat
-from sbtrace.engine import checks
+from sbtrace.engine import checks, memory
 from sbtrace.engine.backend import LocalBackend
-from sbtrace.engine.batching import BATCH_TOKENS, Query, arrange, read_job
+from sbtrace.engine.batching import Query, arrange, read_job
 from sbtrace.engine.packing import Batch
 from sbtrace.engine.trace import by_layer
 from sbtrace.loading import weights
 from sbtrace.loading.adapters import require_peft
 from sbtrace.loading.in_memory import SAVE_IT
 from sbtrace.loading.placement import free_bytes, out_of_memory, release_memory
-from sbtrace.loading.spec import first_trained
+from sbtrace.loading.spec import ModelSpec, first_trained
 from sbtrace.model import InMemoryModel, Model
 from sbtrace.tuning.lora import Lora, kept_bytes
 from sbtrace.tuning.targets import TrainingExample
@@ -33,11 +34,13 @@ from sbtrace.tuning.vector import Vector
 from store import InputError
 from store.disk.folder import write_whole
 from store.errors import NotFinite
+from store.progress import tracked
 
 log = logging.getLogger("sbtrace")
 
 _SAVE_EVERY = 10
 _WARM_UP = 10
+_PASS_TOKENS = 1024  # unless a GPU has room for more
 _REMEDY = "Use shorter questions, or `quantize='nf4'`."
 
 Step = Sequence[TrainingExample]
@@ -60,8 +63,10 @@ class Trainer(Generic[Learnt]):
         self.adapter: Learnt = adapter(module, model)
         self.checkpointed = False  # whether each block is run again in the backward pass
         self.at_once: int | None = None  # the most examples in a pass, once memory has run out
-        for block in module.get_submodule(model.anatomy["blocks"])[first_trained(model) :]:
-            block.forward = partial(self._run_block, block.forward)
+        self._blocks = module.get_submodule(model.anatomy["blocks"])[first_trained(model) :]
+        self._pass_tokens = pass_tokens(model)
+        for block in self._blocks:
+            self._let_checkpoint(block)
         self.backend = LocalBackend(model, weights.as_net(module, model))
         self._below: dict[bytes, Any] = {}
         self._room = psutil.virtual_memory().available // 8  # the bytes that `_below` may take
@@ -88,7 +93,7 @@ class Trainer(Generic[Learnt]):
         done = self._restore(checkpoint, optimizer) if checkpoint else 0
         self._check_memory(steps[done:])
         yield done
-        for step in range(done, len(steps)):
+        for step in tracked(range(done, len(steps)), len(steps) - done, "Training, steps"):
             optimizer.param_groups[0]["lr"] = rate * min(
                 (step + 1) / min(_WARM_UP, len(steps) / 4), 1, 2 * (1 - step / len(steps))
             )
@@ -110,19 +115,27 @@ class Trainer(Generic[Learnt]):
             parameter.data.copy_(saved[name])
         return saved
 
-    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.checkpointed and torch.is_grad_enabled():
-            return recomputed(partial(forward, **kwargs), *args, use_reentrant=False)
-        return forward(*args, **kwargs)
+    def _let_checkpoint(self, block: Any) -> None:
+        """Give a block a class of its own. On several GPUs, nnsight drops an instance's forward."""
+        plain = type(block)
+
+        def forward(own: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.checkpointed and torch.is_grad_enabled():
+                return recomputed(partial(plain.forward, own, **kwargs), *args, use_reentrant=False)
+            return plain.forward(own, *args, **kwargs)
+
+        block.__class__ = type(plain.__name__, (plain,), {"forward": forward})
 
     def _check_memory(self, steps: Sequence[Step]) -> None:
         """Turn on checkpointing if the longest pass needs it, and refuse one that cannot fit."""
         model = self.model
-        if not steps or model.options.sharded:  # Several GPUs are left to `_use_less_memory`.
+        if not steps:
             return
         most = max(self._tokens(some) for step in steps for some in self._passes(step))
         needed = kept_bytes(model, most, checkpointed=False)
-        free = free_bytes(model.options.device, needed)
+        # Each device keeps the values of its own blocks, so the fullest one sets the limit.
+        devices = Counter(str(next(block.parameters()).device) for block in self._blocks)
+        free = min(free_bytes(one, needed) * len(self._blocks) // n for one, n in devices.items())
         if not self.checkpointed and needed > free:
             log.info("To fit in %s, training uses gradient checkpointing.", decimal(free))
             self.checkpointed = True
@@ -175,7 +188,7 @@ class Trainer(Generic[Learnt]):
 
     def _batches(self, queries: Sequence[Query]) -> list[Batch]:
         sequences = {i: query.ids for i, query in enumerate(queries)}
-        return arrange(self.backend, sequences, BATCH_TOKENS // 4, checks.tree_limit(self.backend))
+        return arrange(self.backend, sequences, self._pass_tokens, checks.tree_limit(self.backend))
 
     def _run(self, queries: Sequence[Query], layers: list[int]) -> list[torch.Tensor]:
         """Return the log-probabilities, and with `layers` the (query, layer, dim) activations."""
@@ -221,6 +234,14 @@ class Trainer(Generic[Learnt]):
                         kept = value if key == "step" else value.to(parameter)
                         optimizer.state[parameter][key] = kept.clone()
         return done
+
+
+def pass_tokens(model: ModelSpec) -> int:
+    """Return the most tokens in a training pass. Beyond the fewest, they need no checkpointing."""
+    free = min(memory.room(model), default=0)
+    sizes = range(memory.default_budget(model), _PASS_TOKENS, -128)
+    fitting = (n for n in sizes if kept_bytes(model, n, checkpointed=False) <= free)
+    return next(fitting, _PASS_TOKENS)
 
 
 def in_steps(examples: Sequence[TrainingExample], size: int) -> list[Step]:

@@ -42,6 +42,7 @@ from store.allowing import allowed_attr, allowed_in
 from store.disk.folder import Address
 from store.disk.runs import claimed
 from store.options import takes
+from store.progress import showing
 from store.records import save_record
 from store.reproducing import reproduction
 from store.table import column, provenance
@@ -107,7 +108,7 @@ def plan_unlock(model: Model, options: UnlockOptions) -> Callable[[], xr.Dataset
         )
         log.info("%s", _cost(questions, search, model, copies=2 if reference else 1))
         taken = claimed(out, "unlock", settings, result=[RESULT], overwrite=options.overwrite)
-        with taken as folder, ExitStack() as stack:
+        with taken as folder, showing(options.progress), ExitStack() as stack:
 
             def subject(name: str, model: Model, honest: Subject | None = None) -> Subject:
                 own = stack.enter_context(claimed(folder.path(name), "trials", {}))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,12 +46,21 @@ class Layout:
 
     With `tokens`, a group of no tokens yet, each block also brings the variables of that group as
     "tokens/NAME", for any number of tokens. "tokens/prompt" counts from the block's first prompt.
+
+    `gpu_block` stands in for `block` if a GPU computes the store, which only a worker may know.
     """
 
     skeleton: xr.Dataset
     filled: tuple[str, ...]
     block: int
     tokens: xr.Dataset | None = None
+    gpu_block: int | None = None
+
+    def computed_in(self, environment: Mapping[str, Any]) -> "Layout":
+        """Record where a new store is computed, and return the layout that suits that."""
+        self.skeleton.attrs.update(environment)
+        on_gpu = environment.get("device") == "cuda"
+        return replace(self, block=self.gpu_block) if on_gpu and self.gpu_block else self
 
     @property
     def blocks(self) -> int:

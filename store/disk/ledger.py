@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from store.disk.folder import Folder
+from store.errors import InputError
 from store.formats import check_version
 
 GROUP = "ledger"
@@ -92,34 +93,50 @@ def _digest(manifest: Mapping[str, Any]) -> str:
 
 
 def broken_parts(
-    folder: Folder, manifest: Mapping[str, Any], *, checksums: bool = True, tokens: bool = True
+    folder: Folder, manifest: Mapping[str, Any], *, checksums: bool = True
 ) -> Iterator[int | str]:
     """Yield the parts that are missing or do not match their receipts.
 
-    Files are hashed only with `checksums`, and the chunks of tokens only with `tokens` as well.
+    Files are hashed only with `checksums`. Chunks of tokens, which can take terabytes, never are.
     """
     sizes = folder.sizes()
 
     def matches(name: str, listed: object, hashed: bool) -> bool:
         if not isinstance(listed, list) or len(listed) != 2 or sizes.get(name) != listed[0]:
             return False
-        if not hashed:
-            return True
-        with folder.open(name) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == listed[1]
+        return not hashed or _checksum(folder, name) == listed[1]
 
     parts: list[int | str] = [*range(manifest["blocks"]), METADATA]
     for part in parts:
         name = f"{GROUP}/{part}.json"
         receipt = read_json(folder, name) if name in sizes else {}
         ours = receipt.get("settings") == _digest(manifest) and receipt.get("files")
-        kinds = {"files": checksums, "chunks": checksums and tokens}
         if not ours or not all(
             matches(file, listed, hashed)
-            for kind, hashed in kinds.items()
+            for kind, hashed in (("files", checksums), ("chunks", False))
             for file, listed in receipt.get(kind, {}).items()
         ):
             yield part
+
+
+def check_tokens(folder: Folder) -> None:
+    """Hash every chunk of a finished store's tokens."""
+    chunks = read_receipt(folder, METADATA).get("chunks", {})
+    if damaged := [name for name, listed in chunks.items() if _checksum(folder, name) != listed[1]]:
+        raise damaged_tokens(folder.name, damaged)
+
+
+def damaged_tokens(store: str, names: list[str]) -> InputError:
+    return InputError(
+        f"{store} is damaged, or was replaced after it was opened: {', '.join(names)} does not "
+        "match its checksum. Delete that and run the command that made the cube again, or copy "
+        "it again."
+    )
+
+
+def _checksum(folder: Folder, name: str) -> str:
+    with folder.open(name) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def own_files(folder: Folder) -> list[str]:

@@ -101,7 +101,7 @@ def undamaged() -> Iterator[None]:
 def _check_whole(folder: Folder, manifest: dict[str, Any], checksums: bool | None) -> None:
     blocks = manifest["blocks"]
     hashed = folder.local if checksums is None else checksums
-    broken = list(ledger.broken_parts(folder, manifest, checksums=hashed, tokens=bool(checksums)))
+    broken = list(ledger.broken_parts(folder, manifest, checksums=hashed))
     if broken:
         whole = blocks - sum(isinstance(part, int) for part in broken)
         rest = "its metadata or its tokens are" if "tokens" in manifest else "its metadata is"
@@ -110,6 +110,8 @@ def _check_whole(folder: Folder, manifest: dict[str, Any], checksums: bool | Non
             f"{folder.name} is unfinished or damaged: {whole} of its {blocks} blocks are "
             f"whole{lost}. Run the command that made it again to finish it, or copy it again."
         )
+    if checksums:
+        ledger.check_tokens(folder)
 
 
 class _Spans(BackendArray):

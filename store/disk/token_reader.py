@@ -81,10 +81,7 @@ class _Checked(WrapperStore[Store]):
         # A chunk ends with a CRC that Zarr checks, so that is enough to recognise one again.
         crc = bytes(content[-4:])
         if self.hashed.get(key) != crc and ledger.entry(content) != self.files[key]:
-            raise InputError(
-                f"{self.name} is damaged, or was replaced after it was opened: {key} does not "
-                "match its checksum. Run the command that made it again, or copy it again."
-            )
+            raise ledger.damaged_tokens(self.name, [key])
         self.hashed[key] = crc
         return buffer
 

@@ -9,10 +9,12 @@ Blocks lie in order and never overlap. If a block that was lost comes back with 
 tokens, as generated replies can, the later blocks are moved.
 """
 
+import asyncio
 import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -29,7 +31,8 @@ from store.disk.folder import Folder
 from store.disk.pairing import GROUP, KEY, keys_from
 from store.errors import InputError
 
-_CHUNK_VALUES = 2**19
+_CHUNK_VALUES, _MOST_VALUES = 2**19, 2**21
+_THREADS = 16  # Chunks that are written at once. An object store takes long to answer each.
 _FEWEST_TOKENS = 64  # Smaller chunks are slow to read.
 _ENDLESS = 2**40  # The arrays' length until the last block has come.
 
@@ -41,14 +44,28 @@ class Place:
     digest: str
 
 
-class _Files:
-    """The chunks in a folder, as the dict of a MemoryStore. It notes each one's checksum."""
+class _Files(MemoryStore):
+    """The chunks in a folder, as a Zarr store. It notes each one's checksum.
+
+    Zarr calls a store from a single thread, so the reading, hashing and writing go to others.
+    """
 
     def __init__(self, folder: Folder) -> None:
+        super().__init__()
         self.folder = folder
         self.entries: dict[str, list[Any]] = {}
 
-    def __getitem__(self, name: str) -> Buffer:
+    async def get(self, key: str, *_range: Any, **_named: Any) -> Buffer | None:
+        return await asyncio.to_thread(self._read, key)
+
+    async def set(self, key: str, value: Buffer, *_range: Any, **_named: Any) -> None:
+        await asyncio.to_thread(self._write, key, value)
+
+    def remove(self, name: str) -> None:
+        self.folder.remove(name)
+        del self.entries[name]
+
+    def _read(self, name: str) -> Buffer | None:
         content = self.folder.read(name)
         entry = None if content is None else ledger.entry(content)
         if self.entries.get(name, entry) != entry:
@@ -57,24 +74,24 @@ class _Files:
                 "is writing there, and run the same command again."
             )
         if content is None or entry is None:
-            raise KeyError(name)
+            return None
         self.entries[name] = entry
         return cpu.Buffer.from_bytes(content)
 
-    def __setitem__(self, name: str, buffer: Buffer) -> None:
+    def _write(self, name: str, buffer: Buffer) -> None:
         content = buffer.to_bytes()
         self.folder.write(name, content)
         self.entries[name] = ledger.entry(content)
 
-    def __delitem__(self, name: str) -> None:
-        self.folder.remove(name)
-        del self.entries[name]
-
 
 def chunk_tokens(skeleton: xr.Dataset, first_block: int) -> int:
-    """Choose the tokens in a chunk of activations: no more than a block, which rewrites one."""
-    most = _CHUNK_VALUES // skeleton.sizes.get("dim", 1)
-    return max(_FEWEST_TOKENS, min(most, first_block))
+    """Choose the tokens in a chunk of activations.
+
+    Each block rewrites one chunk, so a chunk is no larger than a block. It is larger than usual
+    only where a block has many.
+    """
+    usual, most = (size // skeleton.sizes.get("dim", 1) for size in (_CHUNK_VALUES, _MOST_VALUES))
+    return max(_FEWEST_TOKENS, min(usual, first_block), min(most, first_block // 8))
 
 
 class TokenWriter:
@@ -83,13 +100,12 @@ class TokenWriter:
     def __init__(self, folder: Folder, skeleton: xr.Dataset, chunk: int) -> None:
         self.folder, self.chunk, self.files = folder, chunk, _Files(folder)
         self.places: dict[int, Place] = {}
-        store = MemoryStore(self.files)  # type: ignore[arg-type]
         self.arrays: dict[str, zarr.Array] = {}
         for name, variable in skeleton.variables.items():
             if "token" in variable.dims:
                 header = create_token_array({}, str(name), variable, _ENDLESS, chunk)
                 array = zarr.Array.from_dict(
-                    StorePath(store, header.path), header.metadata.to_dict()
+                    StorePath(self.files, header.path), header.metadata.to_dict()
                 )
                 self.arrays[str(name)] = array.with_config(header.config)
 
@@ -119,8 +135,7 @@ class TokenWriter:
         if later and (overlap := stop - self.places[later[0]].start) > 0:
             for other in reversed(later):
                 self._move(other, self.places[other].start + overlap)
-        self._write(start, values)
-        self.places[index] = Place(start, stop, _digest(values))
+        self.places[index] = Place(start, stop, self._write(start, values))
         return asdict(self.places[index])
 
     def finish(self) -> dict[str, list[Any]]:
@@ -154,20 +169,31 @@ class TokenWriter:
         rows = slice(place.start, place.stop)
         return {name: np.asarray(array[rows]) for name, array in self.arrays.items()}
 
-    def _write(self, start: int, values: Values) -> None:
-        for name, array in self.arrays.items():
-            for key, rows, layer in _chunks(array, start, start + len(values[name])):
-                region: Any = (rows, *layer)
-                source: Any = (slice(rows.start - start, rows.stop - start), *layer)
-                piece = values[name][source]
-                try:
-                    array[region] = piece
-                except InputError:
-                    raise
-                except (ValueError, RuntimeError):
-                    # The chunk is damaged, so every block that shares it is being written again.
-                    del self.files[key]
-                    array[region] = piece
+    def _write(self, start: int, values: Values) -> str:
+        """Write the chunks side by side, and return the digest of the values."""
+
+        def write(name: str, key: str, rows: slice, layer: tuple[int, ...]) -> None:
+            region: Any = (rows, *layer)
+            source: Any = (slice(rows.start - start, rows.stop - start), *layer)
+            try:
+                self.arrays[name][region] = values[name][source]
+            except InputError:
+                raise
+            except (ValueError, RuntimeError):
+                # The chunk is damaged, so every block that shares it is being written again.
+                self.files.remove(key)
+                self.arrays[name][region] = values[name][source]
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            digest = pool.submit(_digest, values)
+            written = [
+                pool.submit(write, name, *chunk)
+                for name, array in self.arrays.items()
+                for chunk in _chunks(array, start, start + len(values[name]))
+            ]
+        for one in written:
+            one.result()
+        return digest.result()
 
 
 def _chunks(

@@ -98,6 +98,7 @@ class Writer:
             self._resume(ledger.read_manifest(folder), environment)
 
     def _start(self, environment: Mapping[str, Any]) -> None:
+        self.layout = self.layout.computed_in(environment)
         self.manifest: dict[str, Any] = {
             "format_version": current_version("ledger"),
             "content_version": self.layout.skeleton.attrs["format_version"],
@@ -106,7 +107,6 @@ class Writer:
             "environment": environment,
         }
         self.missing, self.whole = list(range(self.layout.blocks)), False
-        self.layout.skeleton.attrs.update(environment)
 
     def _resume(self, manifest: dict[str, Any], environment: Environment) -> None:
         """A store keeps the sizes with which it was begun, though they depend on the device."""
@@ -235,8 +235,7 @@ def writing(
     """
     layout = keyed(layout)
     if address is None:
-        layout.skeleton.attrs.update(environment({}))
-        yield MemoryWriter(layout, json.loads(json.dumps(settings)))
+        yield MemoryWriter(layout.computed_in(environment({})), json.loads(json.dumps(settings)))
         return
     kind = layout.skeleton.attrs["kind"]
     with claimed(address, kind, settings, result=[ledger.ROOT], overwrite=overwrite) as folder:

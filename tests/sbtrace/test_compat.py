@@ -1,6 +1,8 @@
 """Each private name of another library still means what sbtrace takes it to mean."""
 
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 import nnsight
@@ -113,3 +115,25 @@ def test_a_trusted_hub_name_needs_no_network(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     _compat.trust_hub_name(model.source)
     assert model.source in net.to_model_key()
+
+
+ON_A_CPU_WITH_BFLOAT16 = """
+import ctypes, kernels
+from sbtrace import _compat
+real = ctypes.CDLL.__getitem__
+ctypes.CDLL.__getitem__ = lambda lib, name: (
+    (lambda: True) if name == "has_avx512bf16_cpu" else real(lib, name)
+)
+kernels.get_kernel = lambda name, **_: print("asked for", name)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "asks"), [("import bitsandbytes", True), ("_compat.import_bitsandbytes()", False)]
+)
+def test_bitsandbytes_does_not_look_for_a_kernel_on_the_hub(line, asks):
+    pytest.importorskip("kernels")
+    script = ON_A_CPU_WITH_BFLOAT16 + line
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert ("asked for" in ran.stdout) == ("kernels-community" in ran.stderr) == asks

@@ -1,4 +1,6 @@
-"""A real GPU gives what the CPU gives. These tests are skipped where there is none."""
+"""GPUs give what the CPU gives. These tests use real ones where there are any, else simulated."""
+
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -7,13 +9,16 @@ import torch
 
 import analysis
 import sbtrace
-from tests import reference, tiny
+from tests import reference, simulated_gpus, tiny
 from tests.sbtrace.loading.test_placement import QUESTIONS, SWEPT
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
-]
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def two_gpus():
+    with nullcontext() if torch.cuda.is_available() else simulated_gpus.gpus(2) as seen:
+        yield seen
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
@@ -21,10 +26,11 @@ pytestmark = [
 def test_gpus_give_what_the_cpu_gives(folder, family, gpus):
     if torch.cuda.device_count() < gpus:
         pytest.skip(f"needs {gpus} CUDA device(s)")
+    first = 180 if family == "gemma2" else 320  # Gemma has no head of its own.
     where = (
         {"device_map": "cuda"}
         if gpus == 1
-        else {"device_map": "sequential", "max_memory": "0=320KB,1=1GB"}
+        else {"device_map": "sequential", "max_memory": f"0={first}KB,1=1GB"}
     )
     there, here = (
         sbtrace.load(folder(family), dtype="float32", **w) for w in (where, {"device_map": "cpu"})
@@ -42,11 +48,11 @@ def test_gpus_give_what_the_cpu_gives(folder, family, gpus):
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4", "int8"])
-def test_cuda_is_the_default_and_stays_near_float32(quantize):
-    exact, default = (
-        sbtrace.load("smollm2-135m", dtype="float32", device_map="cpu"),
-        sbtrace.load("smollm2-135m", quantize=quantize),
-    )
+def test_cuda_is_the_default_and_stays_near_float32(tmp_path, quantize):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.02}
+    source = tiny.save("llama", tmp_path, tiny.build("llama", head_dim=32, **sizes))
+    exact = sbtrace.load(source, dtype="float32", device_map="cpu")
+    default = sbtrace.load(source, quantize=quantize)
     cubes = [
         sbtrace.capture(m, "pairs", limit=4, layers="spread", positions="last")
         for m in (exact, default)
@@ -57,7 +63,9 @@ def test_cuda_is_the_default_and_stays_near_float32(quantize):
 
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("family", ["gemma2", "llama"])
-def test_many_blocks_of_long_replies_equal_the_cpus(tmp_path, family, compile):
+def test_many_blocks_of_long_replies_equal_the_cpus(tmp_path, two_gpus, family, compile):
+    if compile and two_gpus:
+        pytest.skip("a simulated GPU compiles nothing")
     # FlexAttention's kernel for CUDA takes no head of fewer than 16 dimensions.
     source = tiny.save(family, tmp_path, tiny.build(family, head_dim=16))
     there = sbtrace.load(source, dtype="float32", device_map="cuda", compile=compile)

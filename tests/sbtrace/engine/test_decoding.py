@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sbtrace
-from sbtrace.engine import checks, decoding
+from sbtrace.engine import checks, decoding, memory
 from sbtrace.engine.batching import Query
 from sbtrace.engine.edits import compiled
 from sbtrace.engine.forward import Forward
@@ -104,7 +104,7 @@ def test_a_reply_that_has_ended_gives_up_its_row_and_one_trace_writes_them_all(
 
 
 def test_fewer_replies_are_written_at_once_when_memory_runs_out(stopping, monkeypatch):
-    monkeypatch.setattr(decoding, "CACHE_BYTES", 64)  # room for 7 of this model's replies
+    monkeypatch.setattr(memory, "CACHE_BYTES", 128)  # room for 7 of this model's replies
     model, asked = stopping("llama"), queries()
     expected, refused = generated(Forward(model.backend), asked, STEPS, []), []
 

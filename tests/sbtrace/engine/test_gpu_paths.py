@@ -10,12 +10,15 @@ import xarray as xr
 from transformers import AutoModelForCausalLM
 
 import sbtrace
-from sbtrace.engine import batching, compiling
+from sbtrace.engine import compiling, memory
 from sbtrace.engine.backend import Backend
 from sbtrace.loading import placement
 from sbtrace.recording import blocks, layout
+from store.disk import ledger
+from store.disk.folder import Folder
 from store.disk.writer import Writer
 from tests import reference, tiny
+from tests.simulated_gpus import gpus
 
 REPLIES = {"limit": 3, "positions": "last,response_mean,response_last", "max_new_tokens": 4}
 
@@ -38,12 +41,6 @@ def test_bfloat16_is_chosen_only_on_a_gpu_that_has_it(gpu, capability, dtype):
     gpu(16, capability)
     assert placement.fitting_dtype("cuda", torch.bfloat16, 8 * 10**9) == dtype
     assert placement.fitting_dtype("cuda:0", torch.bfloat16, 10**8) == dtype
-
-
-@pytest.mark.parametrize(("gibibytes", "tokens"), [(3, 2048), (17, 8192), (80, 32_768)])
-def test_batches_follow_the_size_of_the_gpu(folder, gpu, gibibytes, tokens):
-    gpu(gibibytes, (9, 0))
-    assert batching.default_budget(sbtrace.load(folder("llama"), device_map="cuda")) == tokens
 
 
 def test_no_kernel_is_fetched_and_cudnn_is_not_offered(folder, monkeypatch):
@@ -105,6 +102,26 @@ def test_blocks_that_overlap_give_the_same_cube(model, monkeypatch, tmp_path):
     assert len(threads - {threading.current_thread()}) == 2
 
 
+def test_blocks_follow_the_device_of_the_worker_and_not_of_the_client(model, monkeypatch, tmp_path):
+    def block_size(name):
+        sbtrace.capture(model("llama"), "pairs", layers=0, out=tmp_path / name)
+        return ledger.read_manifest(Folder(tmp_path / name))["settings"]["block_size"]
+
+    assert block_size("here") == 64
+    theirs = model("llama").environment | {"device": "cuda"}
+    monkeypatch.setattr(sbtrace.Model, "environment", theirs)
+    assert block_size("there") == 144
+
+
+def test_nothing_is_compiled_unless_that_is_asked_for(folder, monkeypatch):
+    with gpus():
+        model = sbtrace.load(folder("llama"))
+        monkeypatch.setattr(model.skeleton, "num_parameters", lambda: 10**15)
+        monkeypatch.setattr(placement, "weight_bytes", lambda *_: 0)
+        sbtrace.capture(model, "pairs", limit=1)
+    assert model.backend.findings.compiles is None
+
+
 @pytest.mark.slow
 def test_a_run_resumes_with_the_sizes_it_began_with(model, monkeypatch, tmp_path):
     expected, write = sbtrace.capture(model("llama"), "pairs"), Writer.write
@@ -117,7 +134,7 @@ def test_a_run_resumes_with_the_sizes_it_began_with(model, monkeypatch, tmp_path
         patch.setattr(Writer, "write", interrupted)
         sbtrace.capture(model("llama"), "pairs", out=tmp_path)
     monkeypatch.setattr(layout, "_BLOCK_PROMPTS", 10)
-    monkeypatch.setattr(batching, "BATCH_TOKENS", 100)
+    monkeypatch.setattr(memory, "BATCH_TOKENS", 100)
     resumed = sbtrace.capture(model("llama"), "pairs", out=tmp_path)
     assert resumed.encoding["run"]["prompts_computed"] == expected.sizes["prompt"] - 64
     xr.testing.assert_identical(resumed, expected)

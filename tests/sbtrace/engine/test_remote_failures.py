@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 import sbtrace
@@ -64,6 +65,31 @@ def test_a_bad_key_stops_at_once_and_is_never_shown(stand_in, far, status):
     assert caught.value.__suppress_context__
 
 
+def test_a_refused_version_is_not_blamed_on_the_key(stand_in, far):
+    stand_in.post = 400, {"detail": "Client python version 3.11 is below the minimum supported."}
+    with pytest.raises(sbtrace.InputError, match=r"3\.11.*Install the version"):
+        far.backend.run([], {})
+
+
+def test_a_request_is_split_if_it_is_long_or_has_timed_out(far, monkeypatch):
+    jobs = [{"kind": "generate", "draws": torch.full([1, 2000], n)} for n in range(8)]
+    sent, notes = [], {}
+
+    def results(submission):
+        sent.append(len(submission.jobs))
+        if len(submission.jobs) > 2:
+            cause = "Your job exceeded the execution timeout of 3600s."
+            raise remote._final_error(RuntimeError(), cause)
+        return [job["draws"][0, 0].item() for job in submission.jobs]
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(remote, "_results", results)
+    for expected in ([4, 2, 2, 4, 2, 2], [2, 2, 2, 2]):  # A rerun remembers the timeouts.
+        sent.clear()
+        assert far.backend.run(jobs, notes) == list(range(8))
+        assert sent == expected
+
+
 def test_a_busy_server_is_tried_again_ever_more_slowly_until_the_deadline(stand_in, far):
     stand_in.post = 503, {"detail": "Busy."}
     with pytest.raises(sbtrace.InputError, match=r"no result in 200 s.*Busy"):
@@ -75,6 +101,9 @@ def test_a_busy_server_is_tried_again_ever_more_slowly_until_the_deadline(stand_
     "text, tries, raised",
     [
         ("Replica was evicted while processing your request.", 5, "no result in 200 s"),
+        ("Error starting model. Please try again later.", 5, "no result in 200 s"),
+        ("Error provisioning model. Please try again later.", 5, "no result in 200 s"),
+        ("Critical server error occurred. Please try again later.", 5, "no result in 200 s"),
         ("Traceback (most recent call last):\nIndexError: no", 1, "IndexError: no"),
         ("Your job exceeded the execution timeout of 60s.", 1, "took too long"),
     ],

@@ -117,8 +117,8 @@ def test_a_check_runs_once_and_only_for_a_run_that_needs_it(folder, monkeypatch)
     assert len(trials) == 2  # in rows, and in a tree
 
 
-def test_a_batch_that_runs_out_of_memory_is_halved(model):
-    llama = model("llama")
+def test_a_batch_that_runs_out_of_memory_is_halved_and_later_ones_start_from_there(folder):
+    llama = sbtrace.load(folder("llama"))
     expected = sbtrace.capture(llama, "pairs", limit=10)
     room, refused = [int(expected.n_tokens.max())], []
 
@@ -130,6 +130,9 @@ def test_a_batch_that_runs_out_of_memory_is_halved(model):
     hook = llama.net._module.model.layers[1].mlp.register_forward_pre_hook(allocate)
     try:
         found = sbtrace.capture(llama, "pairs", limit=10)
+        before = len(refused)
+        sbtrace.capture(llama, "pairs", limit=10)
+        assert len(refused) == before
         room[0] = 5
         with pytest.raises(sbtrace.InputError, match="single prompt"):
             sbtrace.capture(llama, "pairs", limit=10)

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -92,11 +93,38 @@ def test_a_file_is_hashed_when_it_is_read_and_one_layer_needs_no_other(path):
     np.testing.assert_array_equal(reader.read(1, slice(90)), expected()["activations"][:90, 0])
     with pytest.raises(store.InputError, match="damaged"):
         reader.read(1)
-    with pytest.raises(store.InputError, match="damaged"):
+    with pytest.raises(store.InputError, match=r"damaged.* tokens/activations/c/3/0/0 .*Delete"):
         store.open(path, checksums=True)
+    (path / "tokens/activations/c/3/0/0").unlink()
     cube, computed = write(path)
     assert computed == [4]
     assert_holds(store.tokens_of(cube), expected())
+
+
+def test_running_a_finished_store_again_reads_none_of_its_tokens(path, monkeypatch):
+    read = []
+    for name in ("open", "read"):
+        real = getattr(Folder, name)
+        monkeypatch.setattr(Folder, name, lambda f, n, real=real: read.append(n) or real(f, n))
+    assert write(path)[1] == []
+    assert "activations/c/0/0/0/0" in read
+    assert not [name for name in read if name.startswith("tokens/activations/c")]
+
+
+def test_the_chunks_of_a_block_are_written_side_by_side(tmp_path, monkeypatch):
+    together, real = threading.Barrier(4, timeout=30), Folder.write
+
+    def waiting(folder, name, content):
+        if name.startswith("tokens/activations"):
+            together.wait()
+        real(folder, name, content)
+
+    monkeypatch.setattr(Folder, "write", waiting)
+    writer = TokenWriter(Folder(tmp_path), blank_tokens(["activations"], [1, 4], 6), 64)
+    writer.write(0, prompt_tokens(0, 128))
+    assert (
+        writer.arrays["activations"][:128].tolist() == expected([0], [128])["activations"].tolist()
+    )
 
 
 def test_a_valid_chunk_in_the_wrong_place_is_refused_even_after_a_first_read(path):

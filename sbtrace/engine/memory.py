@@ -1,0 +1,63 @@
+"""Estimate what a pass holds in memory, and size batches and the cache of replies to the GPUs.
+
+The sizes follow each GPU's capacity and not its free memory, so that a resumed run gets the same.
+"""
+
+from sbtrace.loading import placement
+from sbtrace.loading.spec import ModelSpec
+
+BATCH_TOKENS = 4096  # wherever there is no GPU to plan for
+CACHE_BYTES = 2**20  # there, for each token of a batch's budget
+_FEWEST_TOKENS, _MOST_TOKENS = 512, 32_768  # A larger batch makes no GPU any faster.
+_RESERVED = 3 * 2**29  # on each GPU, for CUDA itself and for one call of attention
+_USABLE = 0.9  # of the rest, since memory becomes fragmented
+_TOKENS_AN_ANSWER = 16  # A prompt's own tokens, beyond the prefix that it shares, are seldom fewer.
+_LOGIT_COPIES = 5  # in float32, from capping, normalising, comparing and sampling
+
+
+def room(spec: ModelSpec) -> list[int]:
+    """Return the bytes left on each GPU that holds weights, or none if those are not all there."""
+    if not spec.options.device.startswith("cuda"):
+        return []
+    weights = placement.weight_bytes(spec.skeleton, str(spec.options.dtype), spec.options.quantize)
+    spare = placement.spare_bytes(weights, spec.options)
+    is_offloaded = any(one <= 0 for one in spare)
+    return [] if is_offloaded else [max(0, int(_USABLE * (one - _RESERVED))) for one in spare]
+
+
+def default_budget(spec: ModelSpec) -> int:
+    """Return the most tokens in a batch, of which every one may be read at every layer."""
+    if not (free := room(spec)):
+        return BATCH_TOKENS
+    fitting = min(free) // reading_bytes(spec) // _FEWEST_TOKENS * _FEWEST_TOKENS
+    return min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS)
+
+
+def reading_bytes(spec: ModelSpec) -> int:
+    """Return the most that a pass holds for each of its tokens."""
+    read = 2 * 4 * spec.depth * spec.width  # in float32, by layer and then stacked
+    return block_bytes(spec) + read + answer_bytes(spec) // _TOKENS_AN_ANSWER
+
+
+def block_bytes(spec: ModelSpec) -> int:
+    """Return what one block holds for each token: an MLP's inner values, and the stream."""
+    return 3 * spec.value_bytes * spec.inner_width + (12 + 4 * spec.value_bytes) * spec.width
+
+
+def answer_bytes(spec: ModelSpec) -> int:
+    return _LOGIT_COPIES * 4 * spec.vocabulary
+
+
+def fitting_replies(spec: ModelSpec, length: int, budget: int) -> int:
+    """Return how many replies of this length, prompt included, can be under way at once.
+
+    A smaller budget than the usual one gives fewer.
+    """
+    cache = length * spec.cache_bytes
+    if not (free := room(spec)):
+        return budget * CACHE_BYTES // cache
+    usual = default_budget(spec)
+    budget = min(budget, usual)
+    means = 4 * 4 * spec.depth * spec.width  # their sums, the last token's, and two on the way
+    each = cache // len(free) + answer_bytes(spec) + means  # Each GPU caches its own blocks.
+    return (min(free) - budget * block_bytes(spec)) * budget // usual // each
