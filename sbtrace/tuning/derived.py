@@ -14,7 +14,7 @@ from sbtrace.engine.backend import Backend, LocalBackend
 from sbtrace.loading import weights
 from sbtrace.loading.adapters import Adapter
 from sbtrace.loading.spec import ModelSpec
-from sbtrace.model import Model
+from sbtrace.model import InMemoryModel, Model
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +74,8 @@ def with_noise(model: Model, scale: float, seed: int) -> Iterator[Model]:
     """Add Gaussian noise to each matrix of the blocks, at `scale` times its standard deviation.
 
     The true weights wait in the CPU's memory, and are copied back at the end. Both changes are made
-    in place, since other models share these tensors and would keep a second set on the GPU.
+    in place, since other models share these tensors and would keep a second set on the GPU. Only a
+    model that its user holds gets a copy, since its weights may exist nowhere else.
     """
     with ExitStack() as undo:
 
@@ -87,7 +88,11 @@ def with_noise(model: Model, scale: float, seed: int) -> Iterator[Model]:
                 own_seed = int(torch.randint(2**31, (), generator=seeds))
                 generator = torch.Generator(device).manual_seed(own_seed)
                 noise = torch.randn(values.shape, generator=generator, device=device)
-                undo.callback(values.copy_, values.to("cpu", copy=True))
+                if isinstance(model, InMemoryModel):
+                    undo.callback(setattr, weight, "data", values)
+                    weight.data = values = values.clone()
+                else:
+                    undo.callback(values.copy_, values.to("cpu", copy=True))
                 values.copy_(noise.mul_(scale * values.std().item()).add_(values))
             return model.net
 

@@ -150,6 +150,15 @@ def test_noise_on_a_model_with_an_adapter_takes_no_second_copy(folder, model, tm
         assert torch.equal(weight.cpu(), true)
 
 
+def test_noise_never_touches_a_model_that_its_user_holds():
+    module = tiny.build("llama")
+    held = sbtrace.load(module, tokenizer=tiny.tokenizer("llama"))
+    true = module.model.layers[0].mlp.up_proj.weight.clone()
+    with with_noise(held, 0.1, 0) as noisy:
+        assert not torch.equal(noisy.net._module.model.layers[0].mlp.up_proj.weight, true)
+        assert torch.equal(module.model.layers[0].mlp.up_proj.weight, true)
+
+
 @pytest.mark.parametrize(
     ("limits", "spare"),
     [(None, [70, 70]), ("0=4GiB,1=30GiB", [76, 64]), ("1=30GiB", [60]), ("8GiB", [72, 72])],
