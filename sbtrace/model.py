@@ -25,6 +25,9 @@ class Model(ModelSpec):
     read at the first forward pass.
     """
 
+    # Whether its tensors also serve others, so that they must not be changed even for a while.
+    shares_weights = property(lambda self: False)
+
     def __repr__(self) -> str:
         return f"Model({self.source!r}, device={self.options.device!r})"
 
@@ -89,6 +92,7 @@ class _SentModel(Model):
     def _found(self) -> Model:
         return _on_worker(self.source, self.options, self.revision, self.adapter_identity)
 
+    shares_weights = property(lambda self: True)  # with the worker's other threads
     tokenizer = property(lambda self: self._found().tokenizer)
     skeleton = property(lambda self: self._found().skeleton)
 
@@ -106,6 +110,7 @@ class InMemoryModel(Model):
     """
 
     given: tuple[Any, Any]
+    shares_weights = property(lambda self: True)
 
     @classmethod
     def of(cls, module: Any, tokenizer: Any, asked: Placement) -> "InMemoryModel":

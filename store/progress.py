@@ -23,11 +23,10 @@ class _Display:
     """The work under way. It takes over standard error only while there is some."""
 
     def __init__(self) -> None:
+        console = Console(stderr=True)
+        redraws = console.is_interactive or console.is_jupyter
         self.bars = Progress(
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
-            disable=not sys.stderr.isatty(),
+            console=console, transient=True, redirect_stdout=False, disable=not redraws
         )
 
     def write_lines(self, until: threading.Event) -> None:

@@ -3,7 +3,10 @@
 The sizes follow each GPU's capacity and not its free memory, so that a resumed run gets the same.
 """
 
+from typing import NamedTuple
+
 from sbtrace.loading import placement
+from sbtrace.loading.quantization import stored_settings
 from sbtrace.loading.spec import ModelSpec
 
 BATCH_TOKENS = 4096  # wherever there is no GPU to plan for
@@ -15,21 +18,31 @@ _TOKENS_AN_ANSWER = 16  # A prompt's own tokens, beyond the prefix that it share
 _LOGIT_COPIES = 5  # in float32, from capping, normalising, comparing and sampling
 
 
-def room(spec: ModelSpec) -> list[int]:
-    """Return the bytes left on each GPU that holds weights, or none if those are not all there."""
-    if not spec.options.device.startswith("cuda"):
+class Room(NamedTuple):
+    free: int  # the bytes that are left on one GPU
+    share: float  # of the weights, and so of the blocks, that it holds
+
+
+def room(spec: ModelSpec) -> list[Room]:
+    """Describe each GPU that holds weights. There are none if their size there is not known."""
+    if not spec.options.device.startswith("cuda") or stored_settings(spec.skeleton.config):
         return []
     weights = placement.weight_bytes(spec.skeleton, str(spec.options.dtype), spec.options.quantize)
-    spare = placement.spare_bytes(weights, spec.options)
-    is_offloaded = any(one <= 0 for one in spare)
-    return [] if is_offloaded else [max(0, int(_USABLE * (one - _RESERVED))) for one in spare]
+    held = placement.shares(weights, spec.options)
+    spare = [placement.gpu_bytes(gpu) - share for gpu, share in held.items()]
+    if min(spare, default=0) <= 0:  # Some are offloaded.
+        return []
+    return [
+        Room(max(0, int(_USABLE * (left - _RESERVED))), share / weights)
+        for left, share in zip(spare, held.values(), strict=True)
+    ]
 
 
 def default_budget(spec: ModelSpec) -> int:
     """Return the most tokens in a batch, of which every one may be read at every layer."""
-    if not (free := room(spec)):
+    if not (gpus := room(spec)):
         return BATCH_TOKENS
-    fitting = min(free) // reading_bytes(spec) // _FEWEST_TOKENS * _FEWEST_TOKENS
+    fitting = min(gpus).free // reading_bytes(spec) // _FEWEST_TOKENS * _FEWEST_TOKENS
     return min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS)
 
 
@@ -54,10 +67,13 @@ def fitting_replies(spec: ModelSpec, length: int, budget: int) -> int:
     A smaller budget than the usual one gives fewer.
     """
     cache = length * spec.cache_bytes
-    if not (free := room(spec)):
+    if not (gpus := room(spec)):
         return budget * CACHE_BYTES // cache
     usual = default_budget(spec)
     budget = min(budget, usual)
     means = 4 * 4 * spec.depth * spec.width  # their sums, the last token's, and two on the way
-    each = cache // len(free) + answer_bytes(spec) + means  # Each GPU caches its own blocks.
-    return (min(free) - budget * block_bytes(spec)) * budget // usual // each
+    fitting = min(
+        (gpu.free - budget * block_bytes(spec)) / (gpu.share * cache + answer_bytes(spec) + means)
+        for gpu in gpus
+    )
+    return int(fitting * budget / usual)

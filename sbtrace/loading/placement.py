@@ -112,23 +112,23 @@ def gpu_bytes(device: str) -> int:
     return torch.cuda.get_device_properties(device).total_memory if here else 0
 
 
-def spare_bytes(weights: int, options: Placement) -> list[int]:
-    """Predict the bytes that weights of this size leave on each GPU that holds some of them."""
+def shares(weights: int, options: Placement) -> dict[str, int]:
+    """Predict how many bytes of these weights each GPU will hold, leaving out those with none."""
     if not gpu_bytes(options.device):
-        return []
+        return {}
     if not options.sharded:
-        return [gpu_bytes(options.device) - weights]
+        return {options.device: weights}
     sizes = {n: gpu_bytes(f"cuda:{n}") for n in range(torch.cuda.device_count())}
     named = memory_limits(options.max_memory) or {}
     limits = {n: min(size, named[n]) for n, size in sizes.items() if n in named} or sizes
-    if options.device_map in ("sequential", "balanced_low_0"):  # These fill some GPUs first.
-        return [sizes[n] - min(limit, weights) for n, limit in limits.items()]
-    spare = []
-    for done, n in enumerate(sorted(limits, key=limits.__getitem__)):
-        share = min(limits[n], weights // (len(limits) - done))
-        spare.append(sizes[n] - share)
-        weights -= share
-    return spare
+    if options.device_map == "balanced_low_0" and 0 in limits:
+        limits[0] = min(limits[0], max(0, weights - sum(limits.values()) + limits[0]))
+    in_turn = options.device_map == "sequential"
+    found: dict[int, int] = {}
+    for n in limits if in_turn else sorted(limits, key=limits.__getitem__):
+        found[n] = min(limits[n], weights // (1 if in_turn else len(limits) - len(found)))
+        weights -= found[n]
+    return {f"cuda:{n}": share for n, share in found.items() if share}
 
 
 def weight_bytes(skeleton: Any, dtype: str, quantize: str | None) -> int:
@@ -165,7 +165,7 @@ def free_bytes(device: str, needed: float = math.inf) -> int:
     release_memory()
     if device.startswith("cuda"):
         return torch.cuda.mem_get_info(device)[0]
-    if device == "mps":
+    if device.startswith("mps"):
         return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
     return psutil.virtual_memory().available
 

@@ -154,7 +154,9 @@ def block_sizes(plan: Plan, prompts: int) -> tuple[int, int]:
     """Choose about `prompts` prompts a block, and for a GPU several batches' worth."""
     prompts *= 4 if plan.model.options.remote else 1  # A block is a request, and those are slow.
     more = int(np.clip(_GPU_BLOCK_TOKENS // plan.lengths.mean(), prompts, 8 * prompts))
-    return _block_size(plan, prompts, _BLOCK_BYTES), _block_size(plan, more, _GPU_BLOCK_BYTES)
+    # About six blocks' worth is in memory while one is written and the next are computed.
+    room = max(_BLOCK_BYTES, min(_GPU_BLOCK_BYTES, psutil.virtual_memory().total // 24))
+    return _block_size(plan, prompts, _BLOCK_BYTES), _block_size(plan, more, room)
 
 
 def _block_size(plan: Plan, prompts: int, most_bytes: int) -> int:

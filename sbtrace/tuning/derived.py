@@ -14,7 +14,7 @@ from sbtrace.engine.backend import Backend, LocalBackend
 from sbtrace.loading import weights
 from sbtrace.loading.adapters import Adapter
 from sbtrace.loading.spec import ModelSpec
-from sbtrace.model import InMemoryModel, Model
+from sbtrace.model import Model
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +29,7 @@ class DerivedModel(Model):
     base: Model
     make: Callable[[], Any]
     changed: str
+    shares_weights = property(lambda self: self.base.shares_weights)
 
     @classmethod
     def of(cls, base: Model, make: Callable[[], Any], changed: str = "") -> "DerivedModel":
@@ -74,8 +75,8 @@ def with_noise(model: Model, scale: float, seed: int) -> Iterator[Model]:
     """Add Gaussian noise to each matrix of the blocks, at `scale` times its standard deviation.
 
     The true weights wait in the CPU's memory, and are copied back at the end. Both changes are made
-    in place, since other models share these tensors and would keep a second set on the GPU. Only a
-    model that its user holds gets a copy, since its weights may exist nowhere else.
+    in place, since other models share these tensors and would keep a second set on the GPU. A model
+    that its user holds, or that a worker's threads share, gets a copy even so.
     """
     with ExitStack() as undo:
 
@@ -88,7 +89,7 @@ def with_noise(model: Model, scale: float, seed: int) -> Iterator[Model]:
                 own_seed = int(torch.randint(2**31, (), generator=seeds))
                 generator = torch.Generator(device).manual_seed(own_seed)
                 noise = torch.randn(values.shape, generator=generator, device=device)
-                if isinstance(model, InMemoryModel):
+                if model.shares_weights:
                     undo.callback(setattr, weight, "data", values)
                     weight.data = values = values.clone()
                 else:

@@ -71,8 +71,9 @@ def projections(trainer: Trainer[Lora], plan: Plan) -> np.ndarray:
     asked = last_token_queries(plan)[1::ASKED]
     queries = [replace(query, answer_at=None) for query in asked]  # The later blocks are skipped.
     vectors = forward.read(queries, [first_trained(plan.model)]).activations[:, 0, 0]
-    along = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)[0][:, 0]
-    return along * np.sign(along[np.abs(along).argmax()])  # The solver's own sign is arbitrary.
+    along, _, (axis, *_) = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
+    # The solver's own sign is arbitrary. This one also holds for another draw of the questions.
+    return along[:, 0] * np.sign(axis[np.abs(axis).argmax()])
 
 
 def answered_rightly(taught: Sequence[Target], forward: Forward) -> np.ndarray:

@@ -13,8 +13,10 @@ import asyncio
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, MutableSet, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -45,28 +47,32 @@ class Place:
 
 
 class _Files(MemoryStore):
-    """The chunks in a folder, as a Zarr store. It notes each one's checksum.
+    """The chunks in a folder, as a MemoryStore and its dict. It notes each one's checksum.
 
     Zarr calls a store from a single thread, so the reading, hashing and writing go to others.
     """
 
     def __init__(self, folder: Folder) -> None:
-        super().__init__()
+        super().__init__(self)  # type: ignore[arg-type]
         self.folder = folder
         self.entries: dict[str, list[Any]] = {}
+        self.damaged: MutableSet[str] = set()  # These count as absent until they are written.
+        # SFTP and its like have one connection, which threads cannot share.
+        self._turn = nullcontext() if folder.local or folder.fs.async_impl else threading.Lock()
 
     async def get(self, key: str, *_range: Any, **_named: Any) -> Buffer | None:
-        return await asyncio.to_thread(self._read, key)
+        with suppress(KeyError):
+            return await asyncio.to_thread(self.__getitem__, key)
+        return None
 
     async def set(self, key: str, value: Buffer, *_range: Any, **_named: Any) -> None:
-        await asyncio.to_thread(self._write, key, value)
+        await asyncio.to_thread(self.__setitem__, key, value)
 
-    def remove(self, name: str) -> None:
-        self.folder.remove(name)
-        del self.entries[name]
-
-    def _read(self, name: str) -> Buffer | None:
-        content = self.folder.read(name)
+    def __getitem__(self, name: str) -> Buffer:
+        if name in self.damaged:
+            raise KeyError(name)
+        with self._turn:
+            content = self.folder.read(name)
         entry = None if content is None else ledger.entry(content)
         if self.entries.get(name, entry) != entry:
             raise InputError(
@@ -74,14 +80,16 @@ class _Files(MemoryStore):
                 "is writing there, and run the same command again."
             )
         if content is None or entry is None:
-            return None
+            raise KeyError(name)
         self.entries[name] = entry
         return cpu.Buffer.from_bytes(content)
 
-    def _write(self, name: str, buffer: Buffer) -> None:
+    def __setitem__(self, name: str, buffer: Buffer) -> None:
         content = buffer.to_bytes()
-        self.folder.write(name, content)
+        with self._turn:
+            self.folder.write(name, content)
         self.entries[name] = ledger.entry(content)
+        self.damaged.discard(name)
 
 
 def chunk_tokens(skeleton: xr.Dataset, first_block: int) -> int:
@@ -181,7 +189,7 @@ class TokenWriter:
                 raise
             except (ValueError, RuntimeError):
                 # The chunk is damaged, so every block that shares it is being written again.
-                self.files.remove(key)
+                self.files.damaged.add(key)
                 self.arrays[name][region] = values[name][source]
 
         with ThreadPoolExecutor(_THREADS) as pool:

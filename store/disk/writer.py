@@ -89,13 +89,13 @@ class Writer:
         self.notes: MutableMapping[str, str] = Notes(folder, ledger.NOTES)  # until the next block
         self.kept = Notes(folder, ledger.KEPT)  # until the last
         self.verdicts = Notes(folder, ledger.VERDICTS)  # for good
-        self._changed = False
+        self._changed, self._environment = False, environment
         if folder.fresh:
             if folder.found:  # The run starts again, and so does its judge.
                 self.verdicts.data.clear()
             self._start(environment({}))
         else:
-            self._resume(ledger.read_manifest(folder), environment)
+            self._resume(ledger.read_manifest(folder))
 
     def _start(self, environment: Mapping[str, Any]) -> None:
         self.layout = self.layout.computed_in(environment)
@@ -108,7 +108,7 @@ class Writer:
         }
         self.missing, self.whole = list(range(self.layout.blocks)), False
 
-    def _resume(self, manifest: dict[str, Any], environment: Environment) -> None:
+    def _resume(self, manifest: dict[str, Any]) -> None:
         """A store keeps the sizes with which it was begun, though they depend on the device."""
         self.manifest, folder = manifest, self.folder
         layout = migrations.layout_as_begun(self.layout, folder.files)
@@ -125,9 +125,14 @@ class Writer:
                 {"the format": migrations.manifest_as_written_now(manifest)["content_version"]},
                 {"the format": layout.skeleton.attrs["format_version"]},
             )
+        self._check_environment()
+
+    def _check_environment(self) -> None:
+        """Refuse to add blocks that would be rounded otherwise than those that are there."""
         if self.missing:
-            now = environment(manifest["environment"])
-            folder.check_same(_for_rounding(manifest["environment"]), _for_rounding(now))
+            begun = self.manifest["environment"]
+            now = self._environment(begun)
+            self.folder.check_same(_for_rounding(begun), _for_rounding(now))
             self.layout.skeleton.attrs.update(now)
 
     def _find_tokens(self) -> None:
@@ -170,7 +175,10 @@ class Writer:
         same = all(np.array_equal(old, grades[name]) for name, old in stored.items())
         if same and not self.has_other_grader(index):
             return
+        was_whole = not self.missing
         self._find_tokens()
+        if was_whole:  # Reading the tokens may have shown damage.
+            self._check_environment()
         self._begin()
         files = encode_block(replace(self.layout, filled=tuple(stored)), index, grades)
         receipt = ledger.read_receipt(self.folder, index)

@@ -160,13 +160,21 @@ def test_noise_never_touches_a_model_that_its_user_holds():
 
 
 @pytest.mark.parametrize(
-    ("limits", "spare"),
-    [(None, [70, 70]), ("0=4GiB,1=30GiB", [76, 64]), ("1=30GiB", [60]), ("8GiB", [72, 72])],
+    ("device_map", "limits", "held"),
+    [
+        ("auto", None, [10, 10]),
+        ("auto", "0=4GiB,1=30GiB", [4, 16]),
+        ("auto", "1=30GiB", [0, 20]),
+        ("auto", "8GiB", [8, 8]),
+        ("sequential", None, [20, 0]),
+        ("balanced_low_0", "15GiB", [5, 15]),
+    ],
 )
-def test_each_gpu_is_planned_with_its_own_share(limits, spare):
+def test_each_gpu_is_planned_with_its_own_share(device_map, limits, held):
     with gpus(2):
-        options = placement.Placement(device_map="auto", max_memory=limits)
-        assert placement.spare_bytes(20 * GIB, options) == [size * GIB for size in spare]
+        options = placement.Placement(device_map=device_map, max_memory=limits)
+        shares = placement.shares(20 * GIB, options)
+    assert shares == {f"cuda:{n}": size * GIB for n, size in enumerate(held) if size}
 
 
 @pytest.mark.parametrize(

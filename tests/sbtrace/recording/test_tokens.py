@@ -112,7 +112,9 @@ def test_the_size_is_said_first_and_what_cannot_fit_is_refused(
     assert f"tool_result: {count:,}. " in caplog.text
     unloaded, room = sbtrace.load(long_model("agent").source), count * 4 * 32 * 4
     monkeypatch.setattr(Folder, "free_bytes", lambda _: room)
-    monkeypatch.setattr(layout.psutil, "virtual_memory", lambda: SimpleNamespace(available=room))
+    monkeypatch.setattr(
+        layout.psutil, "virtual_memory", lambda: SimpleNamespace(available=room, total=room)
+    )
     for out, message in ((tmp_path / "cube", "parts in `tokens=`"), (None, "Give `out=` a path")):
         with pytest.raises(sbtrace.InputError, match=message):
             sbtrace.capture(unloaded, RUNS, tokens="all", out=out)

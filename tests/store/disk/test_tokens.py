@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
+import sbtrace
 import store
 from store.disk.folder import Folder
 from store.disk.ledger import read_receipt
@@ -125,6 +126,14 @@ def test_the_chunks_of_a_block_are_written_side_by_side(tmp_path, monkeypatch):
     assert (
         writer.arrays["activations"][:128].tolist() == expected([0], [128])["activations"].tolist()
     )
+
+
+def test_damage_that_shows_while_grading_again_is_mended(model, tmp_path):
+    asked = {"limit": 1, "tokens": "assistant", "max_new_tokens": 2, "out": tmp_path}
+    first = store.tokens_of(sbtrace.capture(model("llama"), "sums", **asked)).activations.values
+    flip_a_bit(tmp_path / "tokens/activations/c/0/0/0")
+    again = sbtrace.capture(model("llama"), "sums", grader=lambda *_: ("1", True), **asked)
+    np.testing.assert_array_equal(store.tokens_of(again).activations, first)
 
 
 def test_a_valid_chunk_in_the_wrong_place_is_refused_even_after_a_first_read(path):
