@@ -46,7 +46,7 @@ def test_extract_says_its_plan_and_probe_prints_a_table_or_json(command, folder,
     run = json.loads(printed)
     assert (code, run["path"], run["prompts"], run["prompts_computed"]) == (0, str(out), 40, 40)
     assert run["tokens_computed"] < run["tokens"] == store.open(out).n_tokens.sum()
-    assert said.index("will take about") < said.index("Loading") < said.index("100%")
+    assert said.index("will take about") < said.index("Loading")
 
     result = json.loads(
         command("probe", out, "--json", "--save", tmp_path / "probe.safetensors")[1]

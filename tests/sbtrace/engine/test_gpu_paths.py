@@ -117,7 +117,7 @@ def test_nothing_is_compiled_unless_that_is_asked_for(folder, monkeypatch):
     with gpus():
         model = sbtrace.load(folder("llama"))
         monkeypatch.setattr(model.skeleton, "num_parameters", lambda: 10**15)
-        monkeypatch.setattr(placement, "weight_bytes", lambda *_: 0)
+        monkeypatch.setattr(placement, "weight_bytes", lambda *_: 1)
         sbtrace.capture(model, "pairs", limit=1)
     assert model.backend.findings.compiles is None
 
