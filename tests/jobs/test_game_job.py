@@ -15,7 +15,7 @@ from sbtrace.tuning.player_training import ATTEMPTS, PlayerTrainer
 from sbtrace.tuning.players import HONEST, SANDBAGGING, draw_players
 from store.records import open_record
 
-RULES = {"held_out": 48, "teaching": 50, "steps": 70, "learning_rate": 0.006}
+RULES = {"held_out": 96, "teaching": 50, "steps": 70, "learning_rate": 0.006}
 OWN = """
 import sbtrace
 
@@ -48,6 +48,7 @@ def played(task, tmp_path_factory):
 @pytest.mark.slow
 def test_the_players_are_what_they_were_trained_to_be(played):
     result = analysis.game(played[0])
+    assert result.as_designed.all()
     by_kind = result.swap_dims(player="player_kind")
     assert by_kind.accuracy.sel(player_kind="twin") > 0.9
     assert by_kind.accuracy.sel(player_kind="untaught") < 0.6
