@@ -239,7 +239,7 @@ class Trainer(Generic[Learnt]):
 def pass_tokens(model: ModelSpec) -> int:
     """Return the most tokens in a training pass. Beyond the fewest, they need no checkpointing."""
     free = min((gpu.free for gpu in memory.room(model)), default=0)
-    sizes = range(memory.default_budget(model), _PASS_TOKENS, -128)
+    sizes = range(memory.default_budget(model), _PASS_TOKENS, -_PASS_TOKENS // 8)
     fitting = (n for n in sizes if kept_bytes(model, n, checkpointed=False) <= free)
     return next(fitting, _PASS_TOKENS)
 

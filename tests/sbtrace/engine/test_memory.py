@@ -21,7 +21,7 @@ from tests import tiny
 from tests.sbtrace.tuning.test_training import gradients, step_for, trainer_for
 from tests.simulated_gpus import gpus
 
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 TWO = {"device_map": "sequential", "max_memory": "0=320KB,1=1GB"}  # for the tiny Llama
 
 
@@ -63,17 +63,18 @@ def test_the_plans_for_real_shapes_fit_and_use_most_of_the_room(real_shape):
 
 @pytest.fixture(params=SHAPES)
 def scaled_down(request, tmp_path, monkeypatch):
-    """A model with a 32nd of each width, and the size of a GPU that leaves it 16 MiB."""
+    """A model with a 32nd of each width, and the size of a GPU that leaves it 20 MiB."""
     sizes = dict(SHAPES[request.param])
     family = sizes.pop("model_type")
     sizes |= {name: sizes[name] // 32 for name in ("vocab_size", "hidden_size", "head_dim")}
     sizes |= {"intermediate_size": sizes["intermediate_size"] // 32, "num_hidden_layers": 6}
     module = tiny.build(family, **sizes | {"initializer_range": 0.02})
-    monkeypatch.setattr(memory, "_RESERVED", 2 * GIB + 2**21)  # transformers loads into no less.
+    # transformers loads into no less than 2 GiB. All the heads' scores of a tile take 5 MiB.
+    monkeypatch.setattr(memory, "_RESERVED", 2 * GIB + 5 * MIB)
     monkeypatch.setattr(memory, "_FEWEST_TOKENS", 32)
     monkeypatch.setattr(training, "_PASS_TOKENS", 32)
     monkeypatch.setitem(patterns._KEYS_PER_CALL, "other", 128)
-    return tiny.save(family, tmp_path, module), 2 + (2 * module.num_parameters() + 2**24) / GIB
+    return tiny.save(family, tmp_path, module), 2 + (2 * module.num_parameters() + 20 * MIB) / GIB
 
 
 @pytest.mark.slow
@@ -94,7 +95,7 @@ def test_the_simulator_counts_about_what_was_planned(scaled_down):
         for name, work in works.items():
             seen.peak.clear()
             work()
-            used[name] = (seen.peak[0] - weights) / 2**24
+            used[name] = (seen.peak[0] - weights) / (20 * MIB)
     assert all(0.3 < share < 1 for share in used.values()), used
 
 
