@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import MutableMapping, Sequence
+from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any
 
@@ -63,13 +64,11 @@ def run(
     Each request's id is saved in `notes`, where a later run will look for it.
     """
     submission = _Submission(spec, net, jobs, notes)
-    is_long = sum(map(_steps, jobs)) > MOST_STEPS or submission.ids == [_SPLIT]
-    if len(jobs) < 2 or not is_long:
-        try:
+    if len(jobs) < 2:
+        return _results(submission)
+    if sum(map(_steps, jobs)) <= MOST_STEPS and submission.ids != [_SPLIT]:
+        with suppress(_TimedOut):
             return _results(submission)
-        except _TimedOut:
-            if len(jobs) < 2:
-                raise
         notes[submission.key] = _SPLIT
         log.warning("The job took the server too long. Sending it in two halves.")
     halves = jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]
