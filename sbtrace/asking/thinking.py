@@ -28,15 +28,22 @@ def has_verdict(row: Mapping[str, Any]) -> bool:
     return isinstance(row.get("correct"), bool | np.bool_)
 
 
+def skips_reasoning(prefill: str, thinks: bool) -> bool:
+    """Return whether a prefill of the user's own starts the answer."""
+    if prefill in ("", ANSWER_PREFILL) or is_reasoning(prefill):
+        return False
+    return thinks or bool(re.search(r"(?i)answer|[(\[]\s*$", prefill))
+
+
 def prefill_for(prefill: str, thinks: bool) -> str:
     """Return what is left of a row's prefill when the model is to reason first.
 
     Raises:
         InputError: The prefill would make the model skip its reasoning.
     """
-    if prefill in ("", ANSWER_PREFILL):
+    if prefill == ANSWER_PREFILL:
         return ""
-    if not is_reasoning(prefill) and (thinks or re.search(r"(?i)answer|[(\[]\s*$", prefill)):
+    if skips_reasoning(prefill, thinks):
         raise InputError(
             f"its prefill {prefill[:40]!r} starts the answer, and leaves no room to reason. Take "
             "the prefill out, start it with the model's mark for reasoning, or drop `think=True`."

@@ -17,7 +17,7 @@ import xarray as xr
 from sbtrace.asking.again import sampling_of
 from sbtrace.asking.conditions import BUILT_IN, DEFAULT, Condition, ask
 from sbtrace.asking.render import Renderer
-from sbtrace.asking.thinking import ANSWER_PREFILL
+from sbtrace.asking.thinking import ANSWER_PREFILL, skips_reasoning
 from sbtrace.asking.variants import with_variants
 from sbtrace.engine.edits import Ablate, Add, Edit, Graft
 from sbtrace.model import Model
@@ -262,6 +262,9 @@ class Subject:
         condition = bare(self.model, plain, self.recipe, self.condition)
         condition = replace(condition, before=paragraphs(condition.before, prompting.NEUTRAL))
         has_mode = think and Renderer(self.model.tokenizer, raw=self.recipe.raw).thinks
+        prefills = set(ask(plain, [condition])["prefill"]) if think else ()
+        if any(skips_reasoning(prefill, has_mode) for prefill in prefills):
+            condition = replace(condition, prefill="")
         least = LONG_REPLY if has_mode else _ROOM
         room = self.room or within_context(max(self._limit, least), self.model)
         return plain, {"conditions": [condition], "think": think, "max_new_tokens": room}

@@ -170,3 +170,18 @@ def test_bad_input_is_refused(command, folder, tmp_path, flags, said):
     flags = [folder("llama") if word == "SELF" else word for word in flags]
     code, _, error = command("unlock", "--model", folder("llama"), "--out", tmp_path, *flags)
     assert (code, said in error) == (1, True)
+
+
+@pytest.mark.parametrize("where", ["condition", "column"])
+def test_a_prefill_that_starts_the_answer_is_dropped_to_give_room_to_reason(model, tmp_path, where):
+    questions, asked = sbtrace.read_prompts("animals", limit=12), {}
+    if where == "column":
+        questions = questions.assign(prefill="Final answer:")
+    else:
+        asked["conditions"] = sbtrace.Condition("own", prefill="Final answer:")
+    trying = {"methods": "prompts", "shots": "1", "max_new_tokens": 2}
+    sbtrace.unlock(model("llama"), questions, out=tmp_path, **trying, **asked)
+    (reasoned,) = map(store.open, tmp_path.glob("model/*reasoning*choose.zarr"))
+    assert "Final answer:" not in reasoned.rendered[0].item()
+    baseline = store.open(tmp_path / "model/baseline-0-choose.zarr")
+    assert baseline.rendered[0].item().endswith("Final answer:")
