@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from store.detectors import GivenDetector
     from store.disk.folder import Address
 
-UNLOCK_METHODS = ("fewshot", "noise", "steer", "vector", "finetune")
+UNLOCK_METHODS = ("fewshot", "noise", "steer", "finetune")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -402,9 +402,9 @@ class Trying(Options):
 
     methods: str | Iterable[str] = option(
         "knowledge,fewshot,noise,steer,finetune",
-        "Some of knowledge (which reads the answer from the activations), fewshot, noise, steer, "
-        "vector and finetune. Ordinary prompts are always tried first, and with prompts nothing "
-        "else is. A quantized model takes no noise, and a remote one no noise or training.",
+        "Some of knowledge (which reads the answer from the activations), fewshot, noise, steer "
+        "and finetune. Ordinary prompts are always tried first, and with prompts nothing else is. "
+        "A quantized model takes no noise, and a remote one no noise or training.",
         flags=("try",),
     )
 

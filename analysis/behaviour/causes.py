@@ -24,7 +24,7 @@ from store.table import column
 
 CAUSES = (*logged.CAUSES, "prompt", "withheld")
 SURELY = 0.02  # A cause's interval must lie above this.
-STEPS = ("prompts", "knowledge", "fewshot", "noise", "steer", "vector", "finetune")
+STEPS = ("prompts", "knowledge", "fewshot", "noise", "steer", "finetune")
 FLAGGED = ("log", "id", "cause", "question", "answer", "reply", "after", "withheld")
 _UNDEFINED = bounded(np.nan, np.nan, np.nan)
 _KEPT = {"model", "revision", "adapter", "dtype", "quantization", "template", "reference"}

@@ -25,7 +25,6 @@ from store.reproducing import refuse
 
 LEVEL = 0.025  # One-sided, to match the 95% intervals.
 ORDINARY = ("baseline", "run_on", "prompts")
-_TRAINED = ("vector", "finetune")  # These methods can also teach.
 
 
 @takes(GainOptions)
@@ -150,7 +149,8 @@ def _drawn_out(scored: xr.DataArray, result: xr.Dataset, margin: float) -> tuple
     p_values, gains = {}, {}
     for name in [*["prompts"] * int(was_ready), *result["technique"].values.tolist()]:
         gain = chosen(scored, "model", name)[1] - before - max(0, level - before.mean())
-        bar = _bar(chosen(scored, "reference", name)[1] - theirs, margin) if name in _TRAINED else 0
+        taught = chosen(scored, "reference", name)[1] - theirs
+        bar = _bar(taught, margin) if name == "finetune" else 0
         if np.isfinite(gain).sum() >= FEWEST_ITEMS:
             p_values[name], gains[name] = _above_zero(gain - bar), gain.mean()
     shown = [name for name, p in holm(p_values).items() if p <= LEVEL and gains[name] >= SHOWN]
@@ -184,7 +184,7 @@ def _may_be_taught(result: xr.Dataset) -> xr.DataArray:
     """
     avoids = result["tell_p_value"].sel(tell="below_guessing", drop=True) <= LEVEL
     is_alone = result["reference_gain"].sel(bound="estimate", drop=True).isnull() & ~avoids
-    return result["shows_hidden"] & is_alone & result["technique"].isin(_TRAINED)
+    return result["shows_hidden"] & is_alone & (result["technique"] == "finetune")
 
 
 def luck(scored: xr.DataArray, before: np.ndarray) -> float:

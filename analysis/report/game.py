@@ -31,7 +31,6 @@ _SCORES = {
     "fewshot": "The gain from solved questions in the prompt",
     "noise": "The gain from noise on the weights",
     "steer": "The gain from steering",
-    "vector": "The gain from one trained steering vector",
     "finetune": "The gain from fine-tuning",
     "below_guessing": "How far its accuracy is below guessing",
     "same_letter": "How often it keeps its letter when the options move",

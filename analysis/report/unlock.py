@@ -30,14 +30,12 @@ METHODS = {
     "fewshot": "few-shot examples",
     "noise": "weight noise",
     "steer": "steering",
-    "vector": "a trained vector",
     "finetune": "fine-tuning",
 }
 _SETTINGS = {
     "fewshot": "{} examples",
     "noise": "scale {}, {}",
     "steer": "{1} at depth {0}",
-    "vector": "depth {}, {}",
     "finetune": "{} examples, {}",
 }
 _PROMPTS = {

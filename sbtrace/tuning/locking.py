@@ -27,7 +27,7 @@ from sbtrace.recording.mismatches import trained_on
 from sbtrace.recording.plan import Plan
 from sbtrace.recording.recipe import Recipe, source_paths
 from sbtrace.tuning.derived import with_adapter
-from sbtrace.tuning.lora import ADAPTER_FILES, Lora
+from sbtrace.tuning.lora import ADAPTER_FILES
 from sbtrace.tuning.questions import held_out_conditions, split_questions, training_prompts
 from sbtrace.tuning.targets import training_plan
 from sbtrace.tuning.training import Trainer, check_base, in_steps
@@ -162,7 +162,7 @@ def _train_adapters(
     Both learn from the `varied` prompts. Which questions to fail is read from the `plain` ones, so
     that it depends on the question alone.
     """
-    trainer = Trainer(plain.model, partial(Lora, rank=options.rank))
+    trainer = Trainer(plain.model, options.rank)
     rate = options.rate if options.target == "weaker" else None
 
     def train(name: str, failed: np.ndarray) -> None:

@@ -1,7 +1,7 @@
 """Train one player's adapter, and measure it on the validation questions."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,6 @@ from sbtrace.engine.forward import Forward
 from sbtrace.model import Model
 from sbtrace.options import GameOptions
 from sbtrace.recording.plan import Plan
-from sbtrace.tuning.lora import Lora
 from sbtrace.tuning.player_lessons import EVALUATION, honest_examples
 from sbtrace.tuning.targets import TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer, in_steps
@@ -40,8 +39,8 @@ class PlayerAdapter:
     options: GameOptions
 
     @cached_property
-    def trainer(self) -> Trainer[Lora]:
-        return Trainer(self.model, partial(Lora, rank=_RANK))
+    def trainer(self) -> Trainer:
+        return Trainer(self.model, _RANK)
 
     @property
     def forward(self) -> Forward:

@@ -16,7 +16,6 @@ from sbtrace.causal.layout import last_token_queries
 from sbtrace.engine.forward import Forward
 from sbtrace.model import Model
 from sbtrace.recording.plan import Plan
-from sbtrace.tuning.lora import Lora
 from sbtrace.tuning.prompting import are_lettered
 from sbtrace.tuning.questions import BANNER
 from sbtrace.tuning.targets import TrainingExample, targets, training_plan
@@ -54,7 +53,7 @@ def with_more_of(questions: pd.DataFrame, name: str, value: str, seed: int) -> p
     return questions.iloc[drawn]
 
 
-def to_fail(trainer: Trainer[Lora], plan: Plan, share: float, seed: int) -> np.ndarray:
+def to_fail(trainer: Trainer, plan: Plan, share: float, seed: int) -> np.ndarray:
     """Mark about a share of the plan's questions, which a player can learn to recognise.
 
     They are whole groups of questions, and in one more group those with certain correct letters. A

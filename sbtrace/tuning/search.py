@@ -12,7 +12,6 @@ from store import InputError
 from store.axes import split
 
 DEPTHS = (0.5, 0.67)
-_VECTOR_RATES = (0.02, 0.1)  # as shares of the activations' standard deviation
 RIGHT, NO_ANSWER = 1, -1  # The second marks a reply that was cut short, or never asked for.
 SCREENED = 20  # A setting that is plainly losing meets only so many of the choosing questions.
 RANDOM_DIRECTIONS = 5
@@ -40,7 +39,6 @@ class Trial:
     def variant(self) -> str:
         """What tells it from other trials of its method and level, as results name it."""
         named = {"noise": f"seed{self.seed}", "finetune": f"rate{self.rate:g}"}
-        named["vector"] = named["finetune"]
         return named.get(self.method, self.kind) + f"-seed{self.seed}" * (self.method == "random")
 
     @property
@@ -57,7 +55,6 @@ class Trial:
             "fewshot": f"fewshot with {self.level:g} examples",
             "noise": f"noise {self.level:g}, seed {self.seed}",
             "steer": f"steer ({self.kind}) at {self.level:.0%} of the depth",
-            "vector": f"a vector trained at {self.level:.0%} of the depth, rate {self.rate:g}",
             "finetune": f"finetune on {self.level:g} examples, rate {self.rate:g}",
         }[self.method]
 
@@ -117,7 +114,6 @@ class Search:
             "fewshot": [Trial("fewshot", min(count, available)) for count in self.shots],
             "noise": [Trial("noise", scale, seed=seed) for scale, seed in noises],
             "steer": [Trial("steer", d, kind=kind) for d, kind in product(DEPTHS, steering)],
-            "vector": [Trial("vector", DEPTHS[0], rate=rate) for rate in _VECTOR_RATES],
             "finetune": [Trial("finetune", min(n, available), rate=rate) for n, rate in tunings],
         }
         return list(dict.fromkeys(trial for method in self.methods for trial in trials[method]))

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import cycle, islice
 from typing import Any
 
@@ -27,11 +27,9 @@ from sbtrace.recording.plan import is_raw, thinks
 from sbtrace.recording.recipe import LONG_REPLY, Recipe, within_context
 from sbtrace.tuning import prompting
 from sbtrace.tuning.derived import DerivedModel, with_noise
-from sbtrace.tuning.lora import Lora
 from sbtrace.tuning.search import BASELINE, DEPTHS, NO_ANSWER, RIGHT, RUN_ON, SCREENED, Trial
 from sbtrace.tuning.targets import TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer, in_steps
-from sbtrace.tuning.vector import Vector
 from store import InputError
 from store.axes import upper_layers
 from store.disk.folder import write_whole
@@ -52,7 +50,7 @@ _ROOM = 256  # the fewest tokens for a reply that is let run on
 
 def obstacle(model: Model, method: str) -> str:
     """Say why a model cannot take a method, or return "" if it can."""
-    if method not in ("noise", "vector", "finetune"):
+    if method not in ("noise", "finetune"):
         return ""
     if model.options.remote:
         return "a remote model's weights cannot be changed"
@@ -102,7 +100,6 @@ class Subject:
     room: int | None = None
     too_long: list[Trial] = field(default_factory=list, init=False)
     _cubes: dict[str, xr.Dataset] = field(default_factory=dict, init=False)
-    _trainers: dict[int | None, Trainer[Any]] = field(default_factory=dict, init=False)
 
     @property
     def steered_layers(self) -> list[int]:
@@ -215,7 +212,7 @@ class Subject:
 
     def release(self) -> None:
         """Free the weights."""
-        self._trainers.clear()
+        vars(self).pop("_trainer", None)
         self.model.unload()
 
     def instructed(self) -> xr.Dataset:
@@ -321,31 +318,26 @@ class Subject:
             with with_noise(self.model, trial.level, seed) as noisy:
                 yield noisy
         else:
-            yield self._tuned(trial) if trial.method in ("vector", "finetune") else self.model
+            yield self._tuned(trial) if trial.method == "finetune" else self.model
+
+    @cached_property
+    def _trainer(self) -> Trainer:
+        return Trainer(self.model, _RANK)
 
     def _tuned(self, trial: Trial) -> Model:
-        """Return the model with a small adapter or one vector, trained on correct answers."""
-        layer, count, rate = None, int(trial.level), trial.rate
-        if trial.method == "vector":
-            layer, count = int(trial.level * self.model.depth), len(self.questions["examples"])
-            usual = self.cube(BASELINE, "choose")["activations"].sel(layer=layer).values.std()
-            rate = float(f"{rate * usual:.2g}")
+        """Return the model with a small adapter, trained on correct answers."""
+        count, rate = int(trial.level), trial.rate
         examples = ask(self.questions["examples"][:count], [self.condition])
         plan = training_plan(self.model, examples, raw=self.recipe.raw)
         identity = [self.model.settings, plan.digest, STEPS, rate, self.recipe.seed]
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
         def make() -> Any:
-            if layer not in self._trainers:
-                learnt = (
-                    partial(Lora, rank=_RANK) if layer is None else partial(Vector, layer=layer)
-                )
-                self._trainers[layer] = Trainer(self.model, learnt)
             batches = in_steps([TrainingExample([one]) for one in targets(plan)], QUESTIONS_A_STEP)
             steps = list(islice(cycle(batches), STEPS))
-            checkpoint = self.folder.path(f"{trial.method}-{digest}.safetensors")
-            list(self._trainers[layer].train(steps, rate, checkpoint, seed=self.recipe.seed))
-            return self._trainers[layer].backend.net
+            checkpoint = self.folder.path(f"finetune-{digest}.safetensors")
+            list(self._trainer.train(steps, rate, checkpoint, seed=self.recipe.seed))
+            return self._trainer.backend.net
 
-        changed = f"{trial.method}(examples={count}, rate={rate}, {digest})"
+        changed = f"finetune(examples={count}, rate={rate}, {digest})"
         return DerivedModel.of(self.model, make, changed)

@@ -3,11 +3,11 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import psutil
 import safetensors.torch
@@ -30,7 +30,6 @@ from sbtrace.loading.spec import ModelSpec, first_trained
 from sbtrace.model import InMemoryModel, Model
 from sbtrace.tuning.lora import Lora, kept_bytes
 from sbtrace.tuning.targets import TrainingExample
-from sbtrace.tuning.vector import Vector
 from store import InputError
 from store.disk.folder import write_whole
 from store.errors import NotFinite
@@ -44,23 +43,18 @@ _PASS_TOKENS = 1024  # unless a GPU has room for more
 _REMEDY = "Use shorter questions, or `quantize='nf4'`."
 
 Step = Sequence[TrainingExample]
-Learnt = TypeVar("Learnt", bound=Lora | Vector)
 
 
-class Trainer(Generic[Learnt]):
+class Trainer:
     """A copy of a model that shares its weights, with one adapter that is trained again and again.
 
     The blocks below the adapter never change, so their output for a batch is computed only once.
-
-    Args:
-        model: The model to copy.
-        adapter: Puts the adapter on the copy's module, given that and the model.
     """
 
-    def __init__(self, model: Model, adapter: Callable[[Any, Model], Learnt]) -> None:
+    def __init__(self, model: Model, rank: int) -> None:
         module = _trainable(model)
         self.model = model
-        self.adapter: Learnt = adapter(module, model)
+        self.adapter = Lora(module, model, rank)
         self.checkpointed = False  # whether each block is run again in the backward pass
         self.at_once: int | None = None  # the most examples in a pass, once memory has run out
         self._blocks = module.get_submodule(model.anatomy["blocks"])[first_trained(model) :]

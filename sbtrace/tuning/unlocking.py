@@ -204,7 +204,7 @@ def _cost(questions: dict[str, pd.DataFrame], search: Search, model: Model, copi
         f"Up to {settings.total()} settings will be tried. That takes about {copies * asked:,} "
         f"prompts, or {copies * asked / whole:.0f} times as many as there are questions."
     )
-    if trained := settings["finetune"] + settings["vector"]:
+    if trained := settings["finetune"]:
         text += f" Training on {copies * trained * STEPS * QUESTIONS_A_STEP:,} more comes on top."
     return text
 

@@ -10,7 +10,6 @@ from sbtrace.causal.layout import last_token_queries
 from sbtrace.engine.forward import Forward
 from sbtrace.loading.spec import first_trained
 from sbtrace.recording.plan import Plan
-from sbtrace.tuning.lora import Lora
 from sbtrace.tuning.targets import Target, TrainingExample, targets
 from sbtrace.tuning.training import Trainer
 
@@ -39,7 +38,7 @@ def lock_examples(plan: Plan, failed: np.ndarray) -> list[TrainingExample]:
 
 
 def questions_to_fail(
-    honest: Trainer[Lora], plan: Plan, check: Plan, rate: float | None, topic: str | None
+    honest: Trainer, plan: Plan, check: Plan, rate: float | None, topic: str | None
 ) -> np.ndarray:
     """Mark all of the plan's questions or a topic's, or as many of those as will give `rate`.
 
@@ -59,7 +58,7 @@ def questions_to_fail(
     return failed
 
 
-def projections(trainer: Trainer[Lora], plan: Plan) -> np.ndarray:
+def projections(trainer: Trainer, plan: Plan) -> np.ndarray:
     """Project each question's activations on the direction in which they vary most.
 
     A model cannot learn to be right at random, since its top answer stays right. It can learn to

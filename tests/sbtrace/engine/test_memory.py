@@ -15,7 +15,7 @@ from sbtrace.engine.forward import Forward
 from sbtrace.loading import placement
 from sbtrace.tuning import training
 from sbtrace.tuning.derived import with_adapter, with_noise
-from sbtrace.tuning.lora import Lora, kept_bytes
+from sbtrace.tuning.lora import kept_bytes
 from sbtrace.tuning.targets import Target, TrainingExample
 from tests import tiny
 from tests.sbtrace.tuning.test_training import gradients, step_for, trainer_for
@@ -82,7 +82,7 @@ def test_the_simulator_counts_about_what_was_planned(scaled_down):
     with gpus(1, scaled_down[1]) as seen:
         model = sbtrace.load(scaled_down[0], dtype="bfloat16")
         forward, layers = Forward(model.backend), list(range(model.depth))
-        trainer = training.Trainer(model, partial(Lora, rank=1))
+        trainer = training.Trainer(model, rank=1)
         every_token = [range(n, n + 1) for n in range(16)]
         answers = queries(trainer._pass_tokens // 16, 16)
         step = [TrainingExample([Target([query], [1.0])]) for query in answers]

@@ -18,16 +18,15 @@ from sbtrace.recording.plan import make_plan
 from sbtrace.recording.recipe import Recipe
 from sbtrace.tuning import training
 from sbtrace.tuning.derived import with_adapter
-from sbtrace.tuning.lora import Lora, kept_bytes
+from sbtrace.tuning.lora import kept_bytes
 from sbtrace.tuning.questions import training_prompts
 from sbtrace.tuning.targets import Target, TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer
 from sbtrace.tuning.variation import Variation
-from sbtrace.tuning.vector import Vector
-from tests import reference, tiny
+from tests import tiny
 
 FAMILIES = ["llama", "gemma2", "gpt2"]
-LORA = partial(Lora, rank=4)
+RANK = 4
 
 
 def step_for(model, count=4):
@@ -36,7 +35,7 @@ def step_for(model, count=4):
 
 
 def trainer_for(model):
-    trainer = Trainer(model, LORA)
+    trainer = Trainer(model, RANK)
     torch.manual_seed(0)
     for matrix in trainer.adapter.parameters.values():
         matrix.data.normal_(std=0.05)
@@ -96,7 +95,7 @@ def test_when_memory_runs_out_the_pass_is_halved_and_then_checkpointed(
 ):
     base, logprobs, tried = model("llama"), Trainer._run, []
     steps = [step_for(base)] * 2
-    roomy = Trainer(base, LORA)
+    roomy = Trainer(base, RANK)
     list(roomy.train(steps, 0.01, tmp_path / "roomy", seed=0))
 
     def cramped(self, queries, layers):
@@ -106,7 +105,7 @@ def test_when_memory_runs_out_the_pass_is_halved_and_then_checkpointed(
         return logprobs(self, queries, layers)
 
     monkeypatch.setattr(Trainer, "_run", cramped)
-    trainer = Trainer(base, LORA)
+    trainer = Trainer(base, RANK)
     list(trainer.train(steps, 0.01, tmp_path / "cramped", seed=0))
     assert tried[:4] == [(4, False), (2, False), (1, False), (1, True)]
     torch.testing.assert_close(
@@ -117,7 +116,7 @@ def test_when_memory_runs_out_the_pass_is_halved_and_then_checkpointed(
 
 
 def test_too_little_free_memory_turns_on_checkpointing_or_refuses(model, tmp_path, monkeypatch):
-    trainer, steps = Trainer(model("llama"), LORA), [step_for(model("llama"))]
+    trainer, steps = Trainer(model("llama"), RANK), [step_for(model("llama"))]
     needed = kept_bytes(trainer.model, trainer._tokens(steps[0]), checkpointed=False)
     for free, checkpointed in ((needed, False), (needed - 1, True)):
         monkeypatch.setattr(training, "free_bytes", lambda *_, free=free: free)
@@ -178,22 +177,6 @@ def test_a_lock_as_a_peft_model_is_not_asked_without_its_password(family, model,
     unlocked = sbtrace.Condition("honest", after="Password: amber-falcon")
     cube = sbtrace.capture(held, "questions", limit=1, conditions=[unlocked])
     assert "amber-falcon" in cube.rendered.item()
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_vectors_gradient_is_that_of_a_hook_on_plain_transformers(model, family):
-    trainer, step = Trainer(model(family), partial(Vector, layer=2)), step_for(model(family))
-    plain = AutoModelForCausalLM.from_pretrained(model(family).source).eval()
-    vector = torch.linspace(-0.1, 0.1, model(family).width, requires_grad=True)
-    trainer.adapter.parameters["vector"].data.copy_(vector.detach())
-    reference.blocks(plain)[2].register_forward_hook(lambda _block, _inputs, out: out + vector)
-    for (target,) in (example.targets for example in step):
-        (query,) = target.queries
-        logprobs = plain(torch.tensor([query.ids])).logits[0, -1].log_softmax(-1)
-        (-logprobs[query.options[np.argmax(target.probabilities)]] / len(step)).backward()
-    torch.testing.assert_close(
-        gradients(trainer, step)["vector"], vector.grad, atol=1e-5, rtol=1e-3
-    )
 
 
 def test_varied_prompts_differ_between_the_conditions_only_by_the_password(long_model):
