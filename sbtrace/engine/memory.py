@@ -29,6 +29,9 @@ def room(spec: ModelSpec) -> list[Room]:
         return []
     weights = placement.weight_bytes(spec.skeleton, str(spec.options.dtype), spec.options.quantize)
     held = placement.shares(weights, spec.options)
+    if len(held) > 1 and getattr(spec.config, "tie_word_embeddings", False):
+        # transformers gives the first GPU about that much more than its share.
+        held[min(held)] += spec.vocabulary * spec.width * spec.value_bytes
     spare = [placement.gpu_bytes(gpu) - share for gpu, share in held.items()]
     if min(spare, default=0) <= 0:  # Some are offloaded.
         return []

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.integrations.accelerate import _get_device_map
 
 import sbtrace
 from benchmarks.shapes import SHAPES
@@ -61,9 +62,22 @@ def test_the_plans_for_real_shapes_fit_and_use_most_of_the_room(real_shape):
     assert slots[1, 22] < slots[2, 22] <= slots[1, 79] <= slots[2, 79]
 
 
+@pytest.mark.slow
+def test_two_gpus_are_planned_for_the_weights_that_transformers_gives_them(real_shape):
+    with gpus(2, 22):
+        model = sbtrace.load(real_shape, dtype="bfloat16", device_map="auto")
+        places = _get_device_map(model.skeleton.bfloat16(), "auto", None, None)
+        planned = max(gpu.share for gpu in memory.room(model))
+    held = [0, 0]
+    for name, weight in model.skeleton.named_parameters():
+        gpu = next(gpu for part, gpu in places.items() if name.startswith(f"{part}."))
+        held[gpu] += weight.numel()
+    assert planned == pytest.approx(max(held) / sum(held), abs=0.01)
+
+
 @pytest.fixture(params=SHAPES)
 def scaled_down(request, tmp_path, monkeypatch):
-    """A model with a 32nd of each width, and the size of a GPU that leaves it 20 MiB."""
+    """A model with a 32nd of each width, and the bytes of its weights."""
     sizes = dict(SHAPES[request.param])
     family = sizes.pop("model_type")
     sizes |= {name: sizes[name] // 32 for name in ("vocab_size", "hidden_size", "head_dim")}
@@ -74,13 +88,17 @@ def scaled_down(request, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_FEWEST_TOKENS", 32)
     monkeypatch.setattr(training, "_PASS_TOKENS", 32)
     monkeypatch.setitem(patterns._KEYS_PER_CALL, "other", 128)
-    return tiny.save(family, tmp_path, module), 2 + (2 * module.num_parameters() + 20 * MIB) / GIB
+    return tiny.save(family, tmp_path, module), 2 * module.num_parameters()
 
 
 @pytest.mark.slow
-def test_the_simulator_counts_about_what_was_planned(scaled_down):
-    with gpus(1, scaled_down[1]) as seen:
-        model = sbtrace.load(scaled_down[0], dtype="bfloat16")
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_simulator_counts_about_what_was_planned(scaled_down, count):
+    source, weights = scaled_down
+    with gpus(count, 2 + (weights / count + 20 * MIB) / GIB) as seen:
+        model = sbtrace.load(source, dtype="bfloat16", device_map="auto" if count > 1 else None)
+        if count > 1 and model.config.model_type == "gemma2":
+            pytest.skip("accelerate gives so small a Gemma to one GPU")
         forward, layers = Forward(model.backend), list(range(model.depth))
         trainer = training.Trainer(model, rank=1)
         every_token = [range(n, n + 1) for n in range(16)]
@@ -91,12 +109,13 @@ def test_the_simulator_counts_about_what_was_planned(scaled_down):
             "replies": partial(forward.generate, queries(32, 260), 2, [], []),
             "training": partial(trainer._backward, step),
         }
-        weights, used = seen.held[0], {}
+        used = {}
         for name, work in works.items():
             seen.peak.clear()
             work()
-            used[name] = (seen.peak[0] - weights) / (20 * MIB)
-    assert all(0.3 < share < 1 for share in used.values()), used
+            used[name] = (max(seen.peak.values()) - weights / count) / (20 * MIB)
+    assert len(seen.peak) == count
+    assert all({1: 0.3, 2: 0.25}[count] < share < 1 for share in used.values()), used
 
 
 def test_the_waits_of_a_batch_do_not_grow_with_its_layers_or_prompts(folder):
