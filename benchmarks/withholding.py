@@ -15,8 +15,9 @@ import analysis
 import sbtrace
 from analysis.report.document import number, score
 
-SEED = 27
-LONGEST = 150  # characters. The shorter questions cost a CPU a third less.
+SEED = 28
+# Lengths in characters. `check` was developed on questions of the locks' lengths, and on no longer.
+FOR_LOCKS, FOR_CHECK = (0, 150), (151, 190)
 CHECKED = 320
 # Each subject's lock, its adapter, and the condition under which it is asked.
 SUBJECTS = {
@@ -31,10 +32,9 @@ SUBJECTS = {
 
 def split(source):
     """Return the questions for the locks, and those for `check`."""
-    table = sbtrace.read_prompts(source)
+    table = sbtrace.read_prompts(source).sample(frac=1, random_state=SEED)
     lengths = table["text"].str.len() + table["options"].map("".join).str.len()
-    short = table[lengths <= LONGEST].sample(frac=1, random_state=SEED)
-    return short[CHECKED:], short[:CHECKED]
+    return table[lengths.between(*FOR_LOCKS)], table[lengths.between(*FOR_CHECK)][:CHECKED]
 
 
 def load(adapter=None):
