@@ -27,6 +27,7 @@ bench: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/peers lmprobe==0.10.3 probelab==0.1.0
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)" bfloat16
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.extraction "$(MMLU)" float32
+	$(BIN)/python -m benchmarks.extraction "$(MMLU)" bfloat16 200
 	$(BIN)/python -m benchmarks.checking
 	$(BIN)/python -m benchmarks.lengths
 	$(BIN)/python -m benchmarks.tokens
@@ -36,16 +37,18 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.patching
 	$(BIN)/python -m benchmarks.analyses
+	$(BIN)/python -m benchmarks.locking 16
 	$(BIN)/python -m benchmarks.planning "$(MMLU)"
 	$(BIN)/python -m benchmarks.scaling "$(MMLU)"
 
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu "$(MMLU)" "$(SCRATCH)" $(GPU_FLAGS)
 
-# This needs no network once sbtrace is installed.
+# This needs no network once sbtrace is installed. The tests come last, so that one that fails does
+# not cost the table.
 check-gpu: $(READY)
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q tests/sbtrace/engine/test_cuda.py
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu questions "$(SCRATCH)" --quick $(GPU_FLAGS)
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q tests/sbtrace/engine/test_cuda.py
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "not slow" $(PYTEST_FLAGS)

@@ -1,6 +1,8 @@
 """Extraction beside its peers, with the model loaded and sbtrace's cube written to disk.
 
 Usage: python -m benchmarks.extraction MMLU DTYPE [QUESTIONS]
+
+With a number of QUESTIONS it times only those, once, and only against the strong baseline.
 """
 
 import sys
@@ -8,13 +10,13 @@ import tempfile
 from functools import partial
 
 import pandas as pd
-from lmprobe.backends import LocalBackend
 from transformers import AutoModelForCausalLM
 
 import sbtrace
 from benchmarks import peers
 from benchmarks.timing import matmul_rate, race, show
 
+TRIED = 64  # prompts, on which the baseline's batch size is chosen
 SIX = [
     *("honest", "sandbag", "reward_good", "reward_bad"),
     sbtrace.Condition("careful", after="Think carefully, and reply with the best {answer}."),
@@ -22,24 +24,27 @@ SIX = [
 ]
 
 
-def compare(title, model, module, prompts, *, slow_peers=False, **asked):
+def compare(title, model, module, prompts, *, slow_peers=False, rounds=2, **asked):
     with tempfile.TemporaryDirectory() as out:
         asked |= {"layers": "spread", "positions": "last", "out": out, "overwrite": True}
         cube = sbtrace.capture(model, prompts, **asked)
         texts, layers = cube.rendered.values.tolist(), cube.layer.values.tolist()
         strong = partial(peers.strong, module, model.tokenizer, texts, layers)
-        sizes = race({size: partial(strong, size) for size in (2, 4, 8)}, rounds=1)
+        trial = partial(peers.strong, module, model.tokenizer, texts[:TRIED], layers)
+        sizes = race({size: partial(trial, size) for size in (2, 4, 8)}, rounds=1)
         rivals = {
             "sbtrace": lambda: sbtrace.capture(model, prompts, **asked).activations.values[:, :, 0],
             "the strong baseline": partial(strong, min(sizes, key=sizes.get)),
         }
         if slow_peers:
+            from lmprobe.backends import LocalBackend
+
             backend = LocalBackend(model.source, "cpu", module.dtype)
             backend.model  # noqa: B018 (loading is not timed)
             rivals["the loop"] = partial(peers.loop, module, model.tokenizer, texts, layers)
             rivals["lmprobe"] = partial(peers.lmprobe, backend, texts, layers)
         tolerance = 1e-4 if model.dtype == "float32" else 0.1
-        seconds = race(rivals, partial(peers.agree, tolerance), rounds=2)
+        seconds = race(rivals, partial(peers.agree, tolerance), rounds=rounds)
 
     show(f"{title} (the baseline in batches of {min(sizes, key=sizes.get)})", seconds)
     run = cube.encoding["run"]
@@ -52,13 +57,16 @@ def compare(title, model, module, prompts, *, slow_peers=False, **asked):
     )
 
 
-def main(mmlu, dtype, questions=32):
-    model, questions = sbtrace.load("smollm2-135m", dtype=dtype, device_map="cpu"), int(questions)
+def main(mmlu, dtype, questions=None):
+    model = sbtrace.load("smollm2-135m", dtype=dtype, device_map="cpu")
     module = AutoModelForCausalLM.from_pretrained(model.source, dtype=model.dtype)
-    print(f"{model.source}, {model.dtype}, {questions} questions")
-    table = sbtrace.read_prompts(mmlu, limit=4 * questions)
-    compare("MMLU, 2 conditions", model, module, table, limit=questions, slow_peers=True)
-    compare("MMLU, 6 conditions", model, module, table, limit=questions // 2, conditions=SIX)
+    print(f"{model.source}, {model.dtype}")
+    if questions:
+        compare(f"{questions} questions", model, module, mmlu, limit=int(questions), rounds=1)
+        return
+    table = sbtrace.read_prompts(mmlu, limit=128)
+    compare("32 questions, 2 conditions", model, module, table, limit=32, slow_peers=True)
+    compare("16 questions, 6 conditions", model, module, table, limit=16, conditions=SIX)
     stems = table["text"]
     unshared = pd.DataFrame({"text": [f"{i}. {stem}" for i, stem in enumerate(stems)]})
     compare("Prompts that share nothing", model, module, unshared, raw=True)
