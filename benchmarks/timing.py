@@ -33,7 +33,7 @@ def matmul_rate(dtype, device="cpu", size=2048):
 
     def products():
         for _ in range(repeats):
-            product = square @ square
+            product = square @ square.T  # as a layer does; the other way can be far slower
         return product[0, 0].item()  # This waits for the device.
 
     return 2 * size**3 * repeats / race({"products": products}, rounds=8)["products"]
