@@ -12,6 +12,7 @@ import logging
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import torch
@@ -20,6 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 import sbtrace
 from benchmarks import peers, shapes
 from benchmarks.timing import matmul_rate, race, watched
+from sbtrace.engine.batching import Query
+from sbtrace.engine.forward import Forward
 from sbtrace.loading.placement import release_memory
 from tests import simulated_gpus, tiny
 from tests.reference import error
@@ -162,6 +165,44 @@ def replies(bench):
     contest(f"{count} replies of {steps} tokens, with their means", ours, baseline, (64, 128, 256))
 
 
+def few_replies(bench):
+    """So few that the host's time counts, and not the GPU's. `generate` reads no activations."""
+    texts, steps = bench.texts(16, 256), 200 // bench.shrink
+    ids = torch.tensor(bench.model.tokenizer(texts)["input_ids"], device=DEVICE)
+    greedy = {"max_new_tokens": steps, "do_sample": False, "eos_token_id": None}
+    rivals = {
+        "sbtrace": partial(bench.capture, texts, "response_mean", max_new_tokens=steps, raw=True),
+        "generate": lambda: bench.module.generate(ids, **greedy).cpu(),
+    }
+    ours, theirs = race(rivals, rounds=2).values()
+    row(f"16 replies of {steps} tokens", f"{ours:.2f} s, {theirs / ours:.2f}× `generate`'s speed")
+
+
+def graphs(bench):
+    """Replies that end at different times make sbtrace capture its graph again and again."""
+    backend, count, steps = bench.model.backend, 64 // bench.shrink, 200 // bench.shrink
+    title = f"{count} replies that end at random, with a CUDA graph"
+    queries = [Query("", list(range(10, 60)), temperature=1.0, seed=n) for n in range(count)]
+
+    def write(compile):
+        with (
+            patch.object(backend.findings, "compiles", False),  # This leaves only the graph.
+            patch.object(backend.spec, "stops", list(range(0, backend.spec.vocabulary, 100))),
+        ):
+            Forward(backend, compile=compile).generate(queries, steps, [], [])
+
+    plain, ours = race({way: partial(write, way) for way in (False, True)}, rounds=2).values()
+    is_used = backend.findings.replays
+    row(title, f"{plain / ours:.2f}× as fast as without" if is_used else "It failed")
+
+
+def tokens(bench):
+    stored = partial(bench.capture, bench.texts(8, 2000), tokens="user")
+    seconds = race({"stored": stored}, rounds=1)["stored"]
+    count = 8 * (2000 // bench.shrink)
+    row(f"Storing {count:,} tokens at every layer", f"{count / seconds:,.0f} tokens a second")
+
+
 def start_up(bench):
     loading = race({"load": bench.plain}, rounds=2)["load"]
     line = ["--prompts", "pairs", "--limit", 4, "--out", bench.folder.with_suffix(".zarr")]
@@ -191,7 +232,10 @@ def agreement(bench):
 
 
 # The step that starts the command comes first, while this process holds nothing on the GPU.
-_STEPS = (start_up, agreement, questions, long_prompts, one_prompt, replies, compiled)
+_STEPS = (
+    *(start_up, agreement, questions, long_prompts, one_prompt),
+    *(replies, few_replies, graphs, tokens, compiled),
+)
 STEPS = {step.__name__: step for step in _STEPS}
 
 

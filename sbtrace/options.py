@@ -54,7 +54,8 @@ class Loading(Options):
     deadline: float = option(3600.0, "How many seconds to wait for each remote job.", above=0)
     compile: bool | None = option(
         None,
-        "Compile the blocks and attention, which takes about a minute. No GPU has shown a gain.",
+        "Compile the blocks and attention, which takes about a minute, and write replies with a "
+        "CUDA graph. No GPU has shown a gain.",
         parse=bool,
     )
 

@@ -9,9 +9,11 @@
 A tensor is on a GPU if its storage carries that GPU's name, so views, parameters and `.data` need
 no care. A torch function mode reads and writes those names, and refuses what CUDA refuses: tensors
 of two devices in one call, `.numpy()`, another device's generator, and more bytes than a GPU has.
-It has no CUDA kernels, streams or torch.compile, and does not see into a backward pass.
+A graph repeats the operations that were captured, on the same tensors. There are no CUDA kernels,
+streams or torch.compile, and nothing sees into a backward pass.
 """
 
+import itertools
 import sys
 import threading
 import weakref
@@ -24,7 +26,8 @@ from unittest.mock import patch
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sbtrace import _compat
 
@@ -58,6 +61,39 @@ def _tensors(values):
     return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
+class _Number(int):
+    """Stands for a tensor in a graph."""
+
+
+class _Graph(TorchFunctionMode):
+    """Like a CUDA graph, it runs none of the model's Python again and keeps no tensor alive."""
+
+    def __init__(self):
+        self.calls, self.numbers = [], WeakIdKeyDictionary()
+        self.fresh = map(_Number, itertools.count())
+
+    def __torch_function__(self, function, _types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if _tensors(result) or function is torch.Tensor.__setitem__:
+            inputs = tree_map_only(torch.Tensor, self._number, (args, kwargs or {}))
+            self.calls.append((function, inputs, [*map(self._number, _tensors(result))]))
+        return result
+
+    def _number(self, tensor):
+        return self.numbers.setdefault(tensor, next(self.fresh))
+
+    def replay(self):
+        """A `KeyError` means that the graph reads a tensor that has been freed."""
+        alive = {number: tensor for tensor, number in self.numbers.items()}
+        values = dict(alive)
+        for function, inputs, outputs in self.calls:
+            args, kwargs = tree_map_only(_Number, values.__getitem__, inputs)
+            values.update(zip(outputs, _tensors(function(*args, **kwargs)), strict=True))
+        for number, tensor in alive.items():
+            if tensor.data_ptr() != values[number].data_ptr():
+                tensor.copy_(values[number])
+
+
 class Seen(TorchFunctionMode):
     """What the GPUs have seen.
 
@@ -70,6 +106,7 @@ class Seen(TorchFunctionMode):
 
     def __init__(self, count, size):
         self.count, self.size, self.calls = count, size, 0
+        self.on_waiting = "default"
         self.waits, self.held, self.peak = Counter(), Counter(), Counter()
 
     def __torch_function__(self, function, _types, args=(), kwargs=None):
@@ -182,6 +219,8 @@ class Seen(TorchFunctionMode):
         return result
 
     def _wait(self, reason):
+        if self.on_waiting == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
         frame = sys._getframe()
         while frame.f_code.co_filename.startswith((_TORCH, __file__)):
             frame = frame.f_back
@@ -220,6 +259,11 @@ def gpus(count=1, gibibytes=80.0, capability=(9, 0)):
         "get_device_name": lambda device=0: "A simulated GPU",
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=0: seen._wait("synchronize"),
+        "get_sync_debug_mode": lambda: seen.on_waiting,
+        "set_sync_debug_mode": lambda mode: setattr(seen, "on_waiting", mode),
+        "Stream": lambda device: None,
+        "CUDAGraph": _Graph,
+        "graph": lambda graph, *_: graph,
     }
     with ExitStack() as stack:
         for change in (

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -48,6 +48,7 @@ class Findings:
 
     tree_support: TreeSupport | None = None
     has_slots: bool | None = None
+    replays: bool | None = None
     pads_left: bool | None = None
     compiles: bool | None = None
     branch_route: Route | None = None
@@ -149,7 +150,8 @@ class LocalBackend(Backend):
             while due:
                 _compat.module_of(net)(input_ids=due.pop().to(net.device), use_cache=False)
 
-        with self._computing(), torch.inference_mode():  # It saves time on every small operation.
+        # Inference mode saves time on every small operation.
+        with self._computing(), torch.inference_mode(), closing(passes):
             job = next(passes)
             # The trace's body and the model take turns, so a pass is due before the last one ends.
             with net.trace(input_ids=job["ids"][:1, :1], fn=run_due) as tracer:

@@ -158,22 +158,37 @@ def has_slots(backend: Backend) -> bool:
     """Tell whether `decoding` can generate this model's replies. Otherwise transformers does."""
     if not (tree_support(backend).patterns and isinstance(backend, LocalBackend)):
         return False
-    try:
-        return _slots_are_exact(backend)
-    except _TraceError:
+    return _slots_are_exact(backend, graphs=False)
+
+
+@_finding
+def replays(backend: Backend) -> bool:
+    """Tell whether the steps of a reply can be replayed as a CUDA graph."""
+    options = backend.spec.options
+    on_one_gpu = options.device.startswith("cuda") and not options.sharded
+    if not (on_one_gpu and has_slots(backend) and isinstance(backend, LocalBackend)):
         return False
+    return _slots_are_exact(backend, graphs=True)
 
 
-def _slots_are_exact(backend: LocalBackend) -> bool:
+def _slots_are_exact(backend: LocalBackend, *, graphs: bool) -> bool:
     """Check that a reply's activations, as it is generated, are those of reading it afterwards."""
     queries = [
         Query("", query.ids[: len(query.ids) - 2 * i], reads_reply=True)
         for i, query in enumerate(_draw_queries(backend))
     ]
     layers = _first_layers(backend)
-    decoder = Decoder(backend, queries, steps=2, edits=[], layers=layers, budget=BATCH_TOKENS)
-    with _as_trial():
-        replies = decoder.run()
+    steps = 3 if graphs else 2  # The third is the first to give a graph new tokens.
+    decoder = Decoder(
+        backend, queries, steps=steps, edits=[], layers=layers, budget=BATCH_TOKENS, graphs=graphs
+    )
+    try:
+        with _as_trial():
+            replies = decoder.run()
+    except _TraceError as error:
+        if graphs:
+            log.info("Replies are written without a CUDA graph (%s).", error)
+        return False
     if any(min(reply.tokens) < 0 for reply in replies):
         return False
     # transformers' cache forgets what lies a window back, even where no mask says so.

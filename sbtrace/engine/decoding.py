@@ -18,6 +18,7 @@ import torch
 from sbtrace.engine import memory, trace
 from sbtrace.engine.backend import LocalBackend
 from sbtrace.engine.batching import Query, arrange_queries, batch_edits, first_pass
+from sbtrace.engine.graphs import Step, StepGraph
 from sbtrace.engine.job_types import Edits, Pass, PassResult
 from sbtrace.engine.patterns import SLOT_GROWTH, DecodeStep, Prefill, Slots
 from sbtrace.loading.spec import ModelSpec
@@ -79,12 +80,14 @@ class Decoder:
         edits: Edits,
         layers: list[int],
         budget: int,
+        graphs: bool = False,
     ) -> None:
         self.backend, self.queries, self.steps = backend, queries, steps
         self.edits, self.layers, self.budget = edits, layers, budget
         self.replies, self.computed = [Generation() for _ in queries], 0
         self.slots = Slots(slots_for(backend.spec, queries, steps, budget))
         self.device = backend.net.device
+        self._graph = StepGraph(self.device) if graphs else None
         self._stops = torch.tensor(backend.spec.stops, dtype=torch.long, device=self.device)
         self._waiting = deque(range(len(queries)))
         self._active: list[int] = []  # the query in each slot; the slots in use come first
@@ -149,14 +152,13 @@ class Decoder:
             job: Pass = {
                 "ids": token.clamp(min=0)[:, None],
                 "positions": positions + step,
-                "pattern": DecodeStep(self.slots, positions + step, max(places) + step + 1),
                 "answers": every,
                 "each": every,
                 "layers": self.layers,
                 "runs": [edits],
                 "by_inputs": self.backend.findings.by_inputs,
             }
-            result = yield job
+            result = yield from self._step(job, max(places) + step + 1)
             if self.layers:
                 self._accumulate(trace.by_layer(result["each"]).to(self.device), going)
             going = going & ~self._ends(token)
@@ -167,6 +169,15 @@ class Decoder:
             self._fed[i] += stride
         self._append(active, torch.stack(written, dim=1))
         self.computed += rows * stride
+
+    def _step(self, job: Pass, length: int) -> Step:
+        """Run one token of each reply, of which the longest then has `length`."""
+        if self._graph is None:
+            return (yield job | {"pattern": DecodeStep(self.slots, job["positions"], length)})
+        length += -length % SLOT_GROWTH  # One graph then serves many steps.
+        job["pattern"] = DecodeStep(self.slots, job["positions"], length)
+        shape = len(job["ids"]), length, max(length, self.slots.length)
+        return (yield from self._graph.run(job, shape))
 
     def _ends(self, token: torch.Tensor) -> torch.Tensor:
         return (token[:, None] == self._stops).any(dim=1) | (token < 0)

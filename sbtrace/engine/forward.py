@@ -63,7 +63,7 @@ class Forward:
         backend: The model.
         batch_tokens: The most tokens in one pass. By default it suits the device.
         notes: Where a remote job's id is kept.
-        compile: Whether to use compiled kernels, if they pass their check.
+        compile: Whether to use compiled kernels and CUDA graphs, if they pass their checks.
         waiting: Entered while the backend runs a list of jobs.
     """
 
@@ -206,10 +206,12 @@ class Forward:
         backend = self.backend
         replies: dict[int, Generation] = {}
         assert isinstance(backend, LocalBackend)
+        has_function = any("function" in edit for edit in edits)  # A graph would call it once.
 
         def decode(some: list[Query], budget: int) -> list[Generation]:
+            graphs = self.compile and not has_function and checks.replays(backend)
             decoder = decoding.Decoder(
-                backend, some, steps=steps, edits=edits, layers=layers, budget=budget
+                backend, some, steps=steps, edits=edits, layers=layers, budget=budget, graphs=graphs
             )
             written = decoder.run(self._kernels())
             self.tokens_computed += decoder.computed
@@ -288,7 +290,7 @@ class Forward:
         same name starts from the one that fitted.
         """
         lowered, usual = self.backend.lowered_budgets, (work, self.budget)
-        budget = lowered.get(usual, self.budget)
+        budget, findings = lowered.get(usual, self.budget), self.backend.findings
         while True:
             try:
                 result = attempt(budget)
@@ -296,13 +298,13 @@ class Forward:
                 return result
             except Exception as error:
                 if not out_of_memory(error):
-                    compiled = self.compile and self.backend.findings.compiles
+                    compiled = self.compile and (findings.compiles or findings.replays)
                     if isinstance(error, InputError) or not compiled:
                         raise
                     log.warning(
                         "The compiled model failed (%s). Going on without.", first_line(error)
                     )
-                    self.backend.findings.compiles = False
+                    findings.compiles = findings.replays = False
                     continue
             if not (budget := smaller(budget)):
                 raise InputError(

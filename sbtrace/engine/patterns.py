@@ -150,6 +150,11 @@ class Slots:
         self.windowed = False  # whether any layer has had a sliding window
         self._layers: dict[torch.nn.Module, list[torch.Tensor]] = {}
 
+    @property
+    def length(self) -> int:
+        """How many tokens a slot has room for. The cache moves whenever this grows."""
+        return max((keys.shape[2] for keys, _ in self._layers.values()), default=0)
+
     def of(
         self, module: torch.nn.Module, like: Sequence[torch.Tensor], length: int
     ) -> list[torch.Tensor]:
