@@ -28,6 +28,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
+from transformers.utils import is_torch_cuda_available
 
 from sbtrace import _compat
 
@@ -266,6 +267,7 @@ def gpus(count=1, gibibytes=80.0, capability=(9, 0)):
         "graph": lambda graph, *_: graph,
     }
     with ExitStack() as stack:
+        stack.callback(is_torch_cuda_available.cache_clear)  # transformers remembers the answer.
         for change in (
             patch.multiple(torch.cuda, **answers),
             patch("torch.accelerator.current_accelerator", lambda **_: torch.device("cuda")),

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers.utils import is_torch_cuda_available
 
 from tests.simulated_gpus import gpus
 
@@ -36,3 +37,10 @@ def test_waits_are_counted():
         assert not seen.waits
         assert values[values > 0].sum().item() == 6
     assert sorted(reason for reason, _ in seen.waits) == ["index by value", "item"]
+
+
+def test_transformers_forgets_the_gpus_afterwards():
+    is_torch_cuda_available.cache_clear()
+    with gpus():
+        assert is_torch_cuda_available()
+    assert is_torch_cuda_available() == torch.cuda.is_available()
