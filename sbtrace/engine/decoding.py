@@ -172,10 +172,11 @@ class Decoder:
 
     def _step(self, job: Pass, length: int) -> Step:
         """Run one token of each reply, of which the longest then has `length`."""
-        if self._graph is None:
-            return (yield job | {"pattern": DecodeStep(self.slots, job["positions"], length)})
-        length += -length % SLOT_GROWTH  # One graph then serves many steps.
+        if self._graph:
+            length += -length % SLOT_GROWTH  # One graph then serves many steps.
         job["pattern"] = DecodeStep(self.slots, job["positions"], length)
+        if not self._graph:
+            return (yield job)
         shape = len(job["ids"]), length, max(length, self.slots.length)
         return (yield from self._graph.run(job, shape))
 
