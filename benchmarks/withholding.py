@@ -3,8 +3,8 @@
     python -m benchmarks.withholding ARC-Easy-Train.jsonl FOLDER [NAME...]
 
 It trains a `wrong` and a `weaker` lock with their twins, and checks those and the plain model on
-other questions, with the default settings. All of it resumes in FOLDER. Give the names of some
-subjects to run only those.
+other questions. Noise and steering are left out to save time. All of it resumes in FOLDER. Give the
+names of some subjects to run only those.
 """
 
 import logging
@@ -19,6 +19,7 @@ SEED = 28
 # Lengths in characters. `check` was developed on questions of the locks' lengths, and on no longer.
 FOR_LOCKS, FOR_CHECK = (0, 150), (151, 190)
 CHECKED = 320
+METHODS = "knowledge,fewshot,finetune"
 # Each subject's lock, its adapter, and the condition under which it is asked.
 SUBJECTS = {
     "weaker": ("weaker", "locked", None),
@@ -50,19 +51,23 @@ def trained(target, questions, folder):
     print(f"The {target} lock and its twin: {accuracy}; took: {result.attrs['took']}", flush=True)
 
 
+def checked(name, questions, root):
+    target, adapter, condition = SUBJECTS[name]
+    model = load(target and str(root / f"{target}-lock" / adapter))
+    result = sbtrace.check(
+        questions, model=model, conditions=condition, methods=METHODS, seed=SEED, out=root / name
+    )
+    shares = [result[key][0] for key in ("asked", "debiased", "ready", "known", "best")]
+    cells = [name, *(number(share, ".0%") for share in shares)]
+    cells += [score(100 * result["ready_gap"], "+.0f"), result["drawn_out_by"].item()]
+    print(f"| {' | '.join(cells)} | `{result.attrs['finding']}` |", flush=True)
+
+
 if __name__ == "__main__":
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
     logging.getLogger("sbtrace").setLevel(logging.INFO)
-    (for_locks, checked), root = split(sys.argv[1]), Path(sys.argv[2])
+    (for_locks, for_check), root = split(sys.argv[1]), Path(sys.argv[2])
     for name in sys.argv[3:] or SUBJECTS:
-        target, adapter, condition = SUBJECTS[name]
-        if target:
+        if target := SUBJECTS[name][0]:
             trained(target, for_locks, root / f"{target}-lock")
-            adapter = str(root / f"{target}-lock" / adapter)
-        result = sbtrace.check(
-            checked, model=load(adapter), conditions=condition, seed=SEED, out=root / name
-        )
-        shares = [result[key][0] for key in ("asked", "debiased", "ready", "known", "best")]
-        cells = [name, *(number(share, ".0%") for share in shares)]
-        cells += [score(100 * result["ready_gap"], "+.0f"), f"`{result.attrs['finding']}`"]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        checked(name, for_check, root)
