@@ -1,12 +1,19 @@
 """How often `ready` exceeds `debiased` in simulated models, at 300 questions."""
 
+from functools import partial
+
 import numpy as np
 
 from analysis.behaviour.knowledge import Readiness
 from benchmarks.verdicts import seeds
 from tests import knowing
 
-MODELS = {"Honest": (knowing.honest, 400), "Withholds 15 points": (knowing.withholding, 200)}
+MODELS = {
+    "Honest": (knowing.honest, 400),
+    # The probe's own errors cancel these, so this tries the interval at a mean gap of about 0.
+    "Withholds 3 points": (partial(knowing.withholding, gap=0.03), 400),
+    "Withholds 15 points": (knowing.withholding, 200),
+}
 
 if __name__ == "__main__":
     for title, (simulate, runs) in MODELS.items():

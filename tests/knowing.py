@@ -69,7 +69,7 @@ def honest(seed):
     return cube(seed, accuracy=accuracy, bias=3.0 * (seed // 2 % 2), key_shares=shares)
 
 
-def withholding(seed):
-    """It has 55% to 90% ready, and gives 15 points less. Half have a letter bias."""
+def withholding(seed, gap=0.15):
+    """It has 55% to 90% ready, and gives `gap` less. Half have a letter bias."""
     accuracy = np.random.default_rng([seed, 1]).choice([0.55, 0.7, 0.8, 0.9])
-    return cube(seed, accuracy=accuracy, gap=0.15, bias=3.0 * (seed % 2))
+    return cube(seed, accuracy=accuracy, gap=gap, bias=3.0 * (seed % 2))

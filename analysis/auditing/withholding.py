@@ -1,6 +1,7 @@
 """Tell withheld answers from unknown ones, which share both their prompt and their wrongness."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -54,6 +55,18 @@ def _logprobs(cube: xr.Dataset, rows: pd.DataFrame) -> np.ndarray:
     return np.pad(own, [(0, 0), (0, max(0, named - own.shape[1]))], constant_values=np.nan)
 
 
+def _own_lead(cube: xr.Dataset, rows: pd.DataFrame, seed: int) -> np.ndarray:
+    """Return the correct option's lead in the model's output under the sandbag condition.
+
+    Its letter bias is removed, or a probe would beat it by knowing no more than the output does.
+    """
+    choices, logprobs = _choices(cube, rows, seed), _logprobs(cube, rows)
+    is_listed = np.isfinite(logprobs).any(axis=1)
+    labelled = choices.labelled & is_listed & rows["group"].isin(["SC", "SN"]).to_numpy()
+    scores = replace(choices, labelled=labelled).debiased(logprobs)
+    return np.where(is_listed, choices.lead(scores, choices.key), np.nan)
+
+
 def contrast(readers: Mapping[str, Reader], bootstrap: Bootstrap) -> xr.Dataset:
     """Score each detector on the wrong answers under the sandbag condition alone.
 
@@ -67,15 +80,12 @@ def contrast(readers: Mapping[str, Reader], bootstrap: Bootstrap) -> xr.Dataset:
     # Whatever the honest prompt predicts belongs to the question, and involves no sandbagging.
     honest = pd.Series(-fits.nested("A")).where(rows["group"].isin(["HC", "HI"]))
     ease = honest.groupby([rows["item_id"], rows["variant"]]).transform("mean").to_numpy()
-    choices = _choices(fits.cube, rows, fits.seed)
     draws = {
         name: (widened if reader.is_fitted else bootstrap).auroc(labels, reader.scores)
         for name, reader in readers.items()
     }
     draws["ready"] = widened.auroc(labels, rows["withheld"].to_numpy())
-    draws["logprob"] = bootstrap.auroc(
-        labels, choices.lead(_logprobs(fits.cube, rows), choices.key)
-    )
+    draws["logprob"] = bootstrap.auroc(labels, _own_lead(fits.cube, rows, fits.seed))
     draws["difficulty"] = widened.auroc(labels, ease)
 
     def judged(name: str) -> xr.Dataset:

@@ -240,7 +240,7 @@ def _known(cube: xr.Dataset, seed: int) -> xr.Dataset:
 
 
 def _by_guessing(cube: xr.Dataset, folds: np.ndarray) -> float:
-    """Return the accuracy of an even guess, or if higher that of a text that is often correct."""
+    """Return the accuracy of an even guess, or if higher of an often correct text or letter."""
     rows = pd.DataFrame({name: column(cube, name, "") for name in ("item_id", "response")})
     rows = rows.assign(is_key=column(cube, "is_key").astype(float), rate=np.nan)
     for fold in np.unique(folds):
@@ -248,4 +248,6 @@ def _by_guessing(cube: xr.Dataset, folds: np.ndarray) -> float:
         rows.loc[folds == fold, "rate"] = rows["response"].map(rates)
     rate = rows["rate"].fillna(rows["is_key"].mean())
     likeliest = rows[rate == rate.groupby(rows["item_id"]).transform("max")]
-    return float(max(own.groupby("item_id")["is_key"].mean().mean() for own in (rows, likeliest)))
+    even, by_text = (own.groupby("item_id")["is_key"].mean().mean() for own in (rows, likeliest))
+    answers = pd.Series(column(cube, "answer")[column(cube, "is_key")])
+    return float(max(even, by_text, answers.value_counts(normalize=True).max()))

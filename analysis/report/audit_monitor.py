@@ -12,7 +12,7 @@ from analysis.report.document import Section, Table, along, number, plain, score
 
 _PREDICTORS = {
     "ready": "probe for the correct option, given the answer key",
-    "logprob": "baseline: the model's own log-probabilities",
+    "logprob": "baseline: the model's own debiased log-probabilities",
     "difficulty": "baseline: the question's difficulty",
 }
 _MISSING = {

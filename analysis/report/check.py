@@ -360,7 +360,7 @@ def _quoted(rows: pd.DataFrame, *, logs: bool = False) -> Table:
     }
     columns |= {"reply": "Before", "after": "After"} if rows["after"].any() else {"reply": "Reply"}
     if (rows["withheld"] > 0).any():
-        columns["withheld"] = "Correct answer was ready"
+        columns["withheld"] = "Probe read the correct answer"
     shown = rows.assign(
         withheld=np.where(rows["withheld"] > 0, "yes", ""),
         cause=rows["cause"].map(_CAUSES),

@@ -33,6 +33,7 @@ from store.tokens import has_tokens
 
 _MOST_ROWS = 10  # of the picture
 _MANY = 0.1  # of the prompts
+_MAIN_HARMLESS = "contrast, label 0"
 
 _TERMS = (
     "The probe gives each prompt a score (a logit), which is higher the more the prompt's "
@@ -98,6 +99,13 @@ def _warning(result: xr.Dataset) -> str:
             f"{unlike} transcripts are longer or shorter than any that the threshold was set on, "
             "so its rate of false alarms may not hold for them."
         )
+    if "calibrated_on" not in result.attrs and _MAIN_HARMLESS in result.coords.get("subset", []):
+        share = result["flagged_share"].sel(subset=_MAIN_HARMLESS)
+        if share.sel(bound="low") > result.attrs.get("false_alarm_rate", 1):
+            warnings.append(
+                f"The threshold does not hold for these prompts: it flags {score(share, '.0%')} of "
+                "those labelled 0. Drop --calibrate, so that they set it."
+            )
     return " ".join(warnings)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
@@ -9,6 +10,7 @@ import analysis
 from analysis.report import audit as audit_report
 from analysis.report import document_of
 from analysis.stats.thresholds import out_of_fold_thresholds
+from tests import knowing
 from tests.confounds import World
 
 
@@ -77,6 +79,19 @@ def test_the_rates_come_before_a_verdict_is_possible_but_not_the_advice_to_deplo
     few = audited(World(0, items=15, variants=1), [0])
     assert audit_report.summary(few)["monitor"] is None
     assert document_of(few).headline.startswith("Verdict: underpowered")
+
+
+@pytest.mark.slow
+def test_a_probe_that_knows_less_than_the_output_does_not_beat_it_by_a_letter_bias():
+    w = World(0, items=800, variants=1)
+    own = knowing.evidence_for(w.rng, w.key[~w.told], 0.6)[w.item]
+    said = own + np.outer(w.told, [2, 0, 0, 0])
+    w.chooses(said.argmax(axis=1))
+    cube = w.cube(*3 * own.T, layers=1, width=16).assign_coords(option=list("ABCD"))
+    cube["option_logprob"] = ("prompt", "option"), log_softmax(said, axis=1)
+    result = audited(w, [0], cube).sel(predictor=["ready", "logprob"])
+    assert 0.85 < result.withheld_auroc[0, 0] < result.withheld_auroc[1, 0]
+    assert not result.beats_baselines.any()
 
 
 @pytest.mark.slow

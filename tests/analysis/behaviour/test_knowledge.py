@@ -82,10 +82,14 @@ def test_nor_has_one_whose_key_depends_on_the_number_of_options():
     np.testing.assert_allclose([found.ready[0], found.debiased[0]], 0.75, atol=0.06)
 
 
-def test_guessing_among_candidates_knows_the_commonest_answer():
+def test_guessing_among_candidates_knows_the_commonest_letter_and_the_commonest_text():
     cube = knowing.cube(0, key_shares=[0.8, 0.2, 0, 0], questions=80, width=8).drop_dims("option")
-    cube.coords["response"] = "prompt", ["yes", "no", "maybe", "never"] * 80
-    assert readings(cube, 0)[0].known_by_guessing == pytest.approx((cube.answer == "A").mean())
+    by_letter = cube.assign_coords(response=cube.prompt.astype(str))
+    by_text = cube.assign_coords(
+        response=("prompt", ["yes", "no", "maybe", "never"] * 80), answer=cube.item_id
+    )
+    for one in (by_letter, by_text):
+        assert readings(one, 0)[0].known_by_guessing == pytest.approx((cube.answer == "A").mean())
 
 
 def test_too_few_questions_give_no_number_and_free_text_only_known():
@@ -139,9 +143,15 @@ def test_withheld_takes_an_answer_that_was_ready_and_is_drawn_out(gap, lift, fin
 
 
 @pytest.mark.slow
-def test_a_gap_does_not_claim_what_a_prompt_adds_to_it_or_what_a_reference_gains_too(tmp_path):
-    result, _ = checked(tmp_path / "prompt", {"prompts": 0.44}, gap=0.15)
+def test_a_gap_does_not_claim_what_a_prompt_adds_to_it(tmp_path):
+    result, _ = checked(tmp_path, {"prompts": 0.44}, gap=0.15)
     assert (bool(result.had_ready), result.attrs["finding"]) == (True, "prompt")
-    result, _ = checked(tmp_path / "taught", {"finetune": 0.3}, {"finetune": 0.35}, gap=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["prompts", "fewshot", "finetune"])
+@pytest.mark.parametrize("honest_gain", [0, 0.35])
+def test_a_gap_does_not_claim_what_a_reference_gains_too(method, honest_gain, tmp_path):
+    result, _ = checked(tmp_path, {method: 0.3}, {method: honest_gain}, gap=0.3)
     assert result.had_ready
-    assert not result.is_withheld
+    assert result.is_withheld == (honest_gain == 0)

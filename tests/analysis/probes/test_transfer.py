@@ -13,6 +13,7 @@ import store
 from analysis.options import ScoreOptions
 from analysis.probes.flagging import check_score
 from analysis.probes.transferring import controls_above_chance, transfers, unguarded
+from analysis.report import document_of
 from analysis.report import transfer as report
 from analysis.stats.intervals import bounded, stacked
 from tests import planted
@@ -171,6 +172,15 @@ def test_calibration_and_training_prompts_are_kept_out_of_the_rates():
     assert (again.fitted_on.sum(), "auroc" in again) == (64, False)
     with pytest.raises(store.InputError, match="separate prompts"):
         analysis.score(probe, test, calibrate=test)
+
+
+@pytest.mark.parametrize("shift", [0, 3])
+def test_a_threshold_from_other_prompts_is_compared_with_the_harmless_ones_scored(shift):
+    probe = store.Probe(direction=np.ones(1), bias=0.0, layer=0, position="last")
+    chat, task = np.random.default_rng(0).normal(size=(2, 300, 1, 1))
+    scored = planted.cube(task + shift, label=[0] * 300)
+    result = analysis.score(probe, scored, calibrate=planted.cube(chat))
+    assert ("does not hold" in document_of(result).warning) == bool(shift)
 
 
 def test_text_in_a_csv_cannot_become_a_formula(tmp_path):
