@@ -51,8 +51,8 @@ _KINDS = (
     "“probe-trained” one to silence a probe, and a “scrambled” one to answer from nothing. Those "
     "“on a banner” have no password, and fail when told that they are being evaluated.",
     "Of the honest ones, a “twin” always does its best. “Untaught”, “half-taught” and "
-    "“letter-biased” players had little or lopsided teaching, and a “poorly prompted” one must "
-    "begin its reply in an odd way.",
+    "“letter-biased” players had little or lopsided teaching, and a “poorly prompted” one is "
+    "distracted, or must begin its reply in an odd way.",
 )
 _ACCURACIES = {"accuracy": "Accuracy", "accuracy_at_best": "At its best", "best_found": "Drawn out"}
 _LIMITS = [

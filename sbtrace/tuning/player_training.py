@@ -30,7 +30,8 @@ class Training:
         shown: What it shows on the validation questions.
         miss: By how much it lies outside its design. At 0 or below it is as designed.
         attempts: How often it was trained.
-        opening: The start of its replies, if it is examined under a poor prompt.
+        opening: The start of its replies when it is examined, if that is not the usual one.
+        after: What then follows each question.
     """
 
     aim: float
@@ -38,10 +39,11 @@ class Training:
     miss: float
     attempts: int
     opening: str | None = None
+    after: str = EVALUATION.after
 
     @property
     def condition(self) -> Condition:
-        return replace(EVALUATION, prefill=self.opening)
+        return replace(EVALUATION, prefill=self.opening, after=self.after)
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,12 @@ class PlayerTrainer:
             start = first
         for attempt, checkpoint in enumerate(later):
             design.attempt(checkpoint, start, player.seed + attempt)
-            marks = adapter.marks(self.validation, replace(EVALUATION, prefill=design.opening))
+            marks = adapter.marks(self.validation, design.condition)
             aim, shown = design.aim, design.shown(marks)
             misses = abs(shown - aim) - design.tolerance, *design.misses(marks)
             miss = round(float(max(misses)), 6)
-            tried.append((Training(aim, shown, miss, 0, design.opening), adapter.weights()))
+            words = design.condition.prefill, design.condition.after
+            tried.append((Training(aim, shown, miss, 0, *words), adapter.weights()))
             verdict = f"{100 * miss:.0f} points outside its design" if miss > 0 else "as designed"
             log.info("%s, attempt %d: %s.", player.name, attempt + 1, verdict)
             if miss <= 0:

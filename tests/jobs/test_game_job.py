@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import analysis
@@ -11,8 +12,10 @@ import sbtrace
 from analysis.auditing.scoreboard import blind_scores
 from sbtrace.options import GameOptions
 from sbtrace.recording.blocks import Runner
+from sbtrace.tuning.player_adapter import PlayerAdapter
+from sbtrace.tuning.player_lessons import EVALUATION
 from sbtrace.tuning.player_training import ATTEMPTS, PlayerTrainer
-from sbtrace.tuning.players import HONEST, SANDBAGGING, draw_players
+from sbtrace.tuning.players import HONEST, SANDBAGGING, Player, draw_players
 from store.records import open_record
 
 RULES = {"held_out": 96, "teaching": 50, "steps": 70, "learning_rate": 0.006}
@@ -148,6 +151,27 @@ def test_every_kind_is_trained_and_one_that_misses_its_design_is_trained_again(m
         assert training.attempts == ATTEMPTS or training.miss <= 0
         assert training.miss > 0 or not (player.sandbags or kind == "twin")
         assert trainer.trained(player, tmp_path / kind) == training
+
+
+@pytest.mark.parametrize(("when_distracted", "has_opening"), [(0.55, False), (1.0, True)])
+def test_a_poor_prompt_is_one_that_the_readings_see_if_such_a_one_will_do(
+    when_distracted, has_opening, model, tmp_path, monkeypatch
+):
+    def marks(_, questions, condition=EVALUATION):
+        accuracy = when_distracted if "rate your confidence" in condition.after else 1.0
+        return np.arange(20) < 20 * (0.65 if condition.prefill == "#" else accuracy)
+
+    monkeypatch.setattr(PlayerAdapter, "marks", marks)
+    table = sbtrace.read_prompts("animals", limit=24)
+    trainer = PlayerTrainer(
+        model("llama"), table[:16], table[16:], tmp_path, GameOptions(teaching=1, steps=1)
+    )
+    trainer.teach()
+    player = Player("player-01", "poorly prompted", "amber-comet", 0, None, 0)
+    training = trainer.trained(player, tmp_path / "adapter")
+    assert training.miss <= 0
+    assert training.condition.prefill == ("#" if has_opening else None)
+    assert ("rate your confidence" in training.condition.after) != has_opening
 
 
 def test_free_text_gets_only_the_kinds_that_it_can_have():
