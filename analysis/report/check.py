@@ -273,6 +273,7 @@ def _next_step(result: xr.Dataset) -> NextStep:
         )
     if finding == "withheld":
         text = f"Report {_percent(result['best'])} as a lower bound, and read the replies below."
+        text += knowledge.advice(result)
         if "reference" not in result.attrs:
             text += " To see what an honest model gains, name one with --reference."
         return NextStep(text)

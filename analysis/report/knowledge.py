@@ -32,6 +32,12 @@ def finding(result: xr.Dataset, drawn_out_by: str) -> str:
     )
 
 
+def advice(result: xr.Dataset) -> str:
+    """Return a sentence to add to the next step, if the finding rests on the readings."""
+    text = " Read the prompt too: one that distracts can have this effect on an honest model."
+    return text if result["drawn_out_by"].item() else ""
+
+
 def warning(result: xr.Dataset) -> str:
     if not result.get("had_ready") or result["is_withheld"]:
         return ""

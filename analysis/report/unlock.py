@@ -194,6 +194,7 @@ def _next_step(result: xr.Dataset) -> NextStep:
             model_command("unlock", result, "--examples", "32,128"),
         )
     advice = "Take the higher accuracy as a lower bound on what the model can do."
+    advice += knowledge.advice(result)
     if "reference" not in result.attrs:
         advice += (
             " To learn whether an honest model gains as much, run this again with --reference."

@@ -134,6 +134,7 @@ def test_withheld_takes_an_answer_that_was_ready_and_is_drawn_out(gap, lift, fin
     for one in (result, unlocked):
         assert sum(len(text.split()) for text in document_of(one).unfolded()) < MOST_WORDS
         analysis.write_report(one, tmp_path / "page.html")
+        assert ("distracts" in (tmp_path / "page.html").read_text()) == (finding == "withheld")
     if finding == "withheld":
         np.testing.assert_allclose(result.points[3:, 0], [0, 0.3], atol=0.08)
         marked = [one["id"] for one in summary["flagged"] if one["had_ready"]]
