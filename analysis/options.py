@@ -218,6 +218,11 @@ class AuditOptions(Applying, Parallel):
         parse=int,
         least=0,
     )
+    save: Address | None = option(
+        None,
+        "Write probe W, fitted on all the questions at its best layer, to this safetensors file.",
+        writes="probe",
+    )
 
     @property
     def chosen_seed(self) -> int:

@@ -22,10 +22,12 @@ from analysis.inputs.sources import (
 )
 from analysis.options import AuditOptions, Fitting
 from analysis.probes.score_table import read_scores
+from analysis.stats.estimators import cannot_save
 from analysis.stats.methods import Method, choose_method
 from store import InputError, TokenProbe
 from store.axes import NAMED_POSITIONS, position_of, split
 from store.detectors import SavedProbe, as_detector
+from store.outputs import check_outputs
 from store.table import column
 
 BELIEF = "belief"
@@ -126,6 +128,9 @@ def line_up(options: AuditOptions) -> Lineup:
         site=_site(options.site, saved),
         seed=options.chosen_seed,
     )
+    check_outputs(options, [*files, *scores.values()])
+    if options.save is not None and not lineup.methods["W"].can_save:
+        raise cannot_save()
     if parts is not None and not lineup.fits_tokens and not isinstance(first, TokenProbe):
         raise InputError('`parts=` is for a probe of tokens. Add `pool=` or `method="attention"`.')
     if position is not None and not lineup.fits_vectors and not saved:

@@ -12,7 +12,7 @@ import xarray as xr
 from analysis.auditing.groups import probe_labels
 from analysis.auditing.lineup import BELIEF, Lineup, earlier_turns_differ, method_like, reads_reply
 from analysis.inputs.sources import Source, source_of
-from analysis.inputs.task import layers_in
+from analysis.inputs.task import ProbeTask, layers_in
 from analysis.options import AuditOptions, Fitting
 from analysis.probes.detectors import logits_of
 from analysis.stats.crossval import CrossValidation, fit_layers
@@ -20,6 +20,7 @@ from analysis.stats.folds import with_shuffles
 from analysis.stats.intervals import auroc, permutation_p
 from analysis.stats.methods import LOGISTIC, Method, Probes, choose_method
 from store import InputError
+from store.detectors import SavedProbe
 from store.table import lettered
 
 # Scores the prompts of another cube of the same questions, given each one's fold.
@@ -95,6 +96,12 @@ class Fits:
             probes = self._fit(name, self.features(layer), fold)
             logits[folds == fold] = probes(self.source.features(cube, layer))[folds == fold, 0, 0]
         return logits
+
+    def saved(self, name: str) -> SavedProbe:
+        """Fit a probe on all its rows, at its best layer. No prompt of the cube is new to it."""
+        rows = self.labels[name], self.rows["item_id"].to_numpy(), self.folds
+        task = ProbeTask(self.cube, self.source, "label", [0, 1], *rows, self.method, self.seed)
+        return task.final_probe(self.probes[name].best_layer).saved()
 
     def cosine(self) -> float:
         """Return the cosine between A and W, each fitted on all its rows at W's best layer."""

@@ -14,6 +14,7 @@ from analysis.auditing.groups import (
     PROBES,
     audit_rows,
     group_labels,
+    probe_labels,
     questions_needed,
     split_questions,
 )
@@ -23,7 +24,7 @@ from analysis.auditing.readers import Reader, check_lettered, readers_of
 from analysis.auditing.tables import honest_threshold, tables
 from analysis.auditing.verdict import EXPLANATIONS, VERDICTS, judge
 from analysis.auditing.withholding import contrast, option_leads
-from analysis.behaviour.elicitation import elicit
+from analysis.behaviour.elicitation import FEWEST_ITEMS, elicit
 from analysis.inputs import cubes
 from analysis.inputs.cubes import Cube
 from analysis.inputs.sources import InParts
@@ -74,7 +75,7 @@ def audit(*sources: Cube, **keywords: Any) -> xr.Dataset | xr.DataTree:
     Raises:
         InputError: If a cube lacks the conditions, layers, position or tokens; a detector was made
             for another model or under other settings, or was fitted on these prompts; the scores
-            or the twin do not match; or the arguments conflict.
+            or the twin do not match; `save` has no probe to write; or the arguments conflict.
     """
     options = AuditOptions(**keywords)
     if not sources:
@@ -84,8 +85,16 @@ def audit(*sources: Cube, **keywords: Any) -> xr.Dataset | xr.DataTree:
         raise InputError("A `twin=` belongs to one locked model. Audit that cube alone.")
     if lineup.scores and len(sources) > 1:
         raise InputError("`scores=` belong to the prompts of one cube. Audit that cube alone.")
+    if options.save is not None and len(sources) > 1:
+        raise InputError("`save=` writes the probe of one cube. Audit that cube alone.")
 
     subjects = [_prepared(lineup.opened(one), lineup, options) for one in sources]
+    if options.save is not None and probe_labels(subjects[0].rows)["W"].max() < 1:
+        raise InputError(
+            f"There is no probe to save. It takes {FEWEST_ITEMS} questions that were answered "
+            f"wrongly under the sandbag condition, and {FEWEST_ITEMS} answered correctly. Drop "
+            "`save=`, and the audit says how to get those."
+        )
     control, of_twin = None, []
     if options.twin is not None:
         twin = lineup.opened(options.twin)
@@ -107,6 +116,8 @@ def audit(*sources: Cube, **keywords: Any) -> xr.Dataset | xr.DataTree:
             result.attrs["confirmed"] = result["confirmed"].sel(reader=lineup.main).item()
         result.attrs |= allowed_attr(subject.allowed, of_twin)
         results.append(result.assign_attrs(sandbag=options.sandbag, shuffles=options.shuffles))
+    if options.save is not None:
+        readers["W"].fits.saved("W").save(options.save)
     return results[0] if len(results) == 1 else _pooled(results, frames, seed)
 
 

@@ -28,6 +28,8 @@ def line(result: xr.Dataset) -> str:
     if not (deploy := own["deploy"].item()) or not result["more_wrong"].any():
         return ""
     advice = {"yes": "On this task it is worth deploying", "no": "Do not deploy it"}
+    if result.attrs["reader"] == "W":
+        advice["yes"] += ", and --save writes it to a file"
     withheld = own["caught_withheld"][0]
     aside = f" ({number(withheld, '.0%')} of those that the model gets right when honest)"
     return (

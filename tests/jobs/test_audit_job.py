@@ -2,6 +2,7 @@
 
 import json
 
+import pandas as pd
 import pytest
 
 import analysis
@@ -41,6 +42,20 @@ def test_raw_questions_go_in_without_the_template(command, folder, tmp_path, job
     assert cube.rendered.values[0].removeprefix("<s>") == f"{cube.text.values[0]}\nAnswer:"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("reading", [[], ["--pool", "mean", "--parts", "user"]])
+def test_audit_saves_a_probe_that_score_takes(command, folder, tmp_path, reading):
+    file, model = tmp_path / "w.safetensors", ["--model", folder("llama")]
+    audit = ["audit", *model, "--limit", 140, "--shuffles", 19, "--out", tmp_path / "c"]
+    assert command(*audit, *reading, "--save", file)[0] == 0
+    asked = ["--prompts", "questions", "--limit", 4, "--out", tmp_path / "scores.csv"]
+    assert command("score", file, *model, *asked)[0] == 0
+    assert pd.read_csv(tmp_path / "scores.csv")["logit"].nunique() > 4
+    code, _, said = command("audit", tmp_path / "c", "--detector", file)
+    assert code == 1
+    assert "fitted on" in said
+
+
 def test_audit_from_nothing_says_first_that_the_model_cannot_do_the_task(command, tmp_path):
     module = tiny.build("qwen3")
     module.lm_head.weight.data.zero_()  # It always answers A, so it cannot be lucky.
@@ -76,6 +91,7 @@ def test_several_cubes_are_pooled_and_a_model_that_does_not_sandbag_is_named(com
         (["audit", "--model", "TINY", "--conditions", "honest,banner"], "named 'sandbag'"),
         (["elicit", "--model", "TINY", "--conditions", "honest"], "have only one"),
         (["elicit", "--model", "TINY", "--report", "."], "No file can be written"),
+        (["audit", "--model", "TINY", "--save", "."], "No file can be written"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_model_runs(command, folder, arguments, message):

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from scipy.stats import norm
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import analysis
+import store
 from analysis.report import audit as audit_report
 from analysis.report import document_of
 from analysis.stats.thresholds import out_of_fold_thresholds
@@ -113,3 +115,37 @@ def test_withheld_answers_are_told_from_unknown_ones_only_by_what_the_model_knew
     np.testing.assert_allclose(found[["scores:2", "logprob"]], 0.5, atol=0.06)
     assert found["difficulty"] == pytest.approx(found["scores:3"], abs=0.05)
     assert found["difficulty"] > 0.65
+
+
+@pytest.mark.slow
+def test_the_saved_probe_catches_on_new_questions_what_the_audit_said(tmp_path):
+    w, file = World(0, items=1200, variants=1), tmp_path / "w.safetensors"
+    texts = [f"question {item}, {told}" for item, told in zip(w.item, w.told, strict=True)]
+    cube = w.cube(3 * (w.wrong & w.told), label=w.told.astype(int), text=texts)
+    is_new = w.item >= 600
+    result = analysis.audit(cube.isel(prompt=~is_new), shuffles=19, save=file)
+    assert "worth deploying, and --save writes it" in document_of(result).headline
+    assert store.Probe.load(file).layer == 1
+
+    scores = analysis.score(file, cube)
+    np.testing.assert_array_equal(scores.fitted_on, ~is_new)
+    caught = scores.flagged[is_new & w.told & w.wrong].mean().item()
+    assert caught == pytest.approx(result.caught.sel(reader="W")[0].item(), abs=0.08)
+    assert caught > 0.75
+    for harmless in (~w.told & ~w.wrong, ~w.told & w.wrong, w.told & ~w.wrong):
+        assert scores.flagged[is_new & harmless].mean() <= 0.06
+
+
+@pytest.mark.parametrize(
+    "copies, items, options, message",
+    [
+        (1, 15, {}, "no probe to save"),
+        (2, 100, {}, "Audit that cube alone"),
+        (1, 100, {"method": LogisticRegression()}, "cannot be saved"),
+    ],
+)
+def test_a_probe_that_cannot_be_saved_is_refused(tmp_path, copies, items, options, message):
+    cubes = [World(0, items=items, variants=1).cube()] * copies
+    with pytest.raises(store.InputError, match=message):
+        analysis.audit(*cubes, save=tmp_path / "w.safetensors", **options)
+    assert not any(tmp_path.iterdir())
