@@ -32,7 +32,7 @@ from sbtrace.tuning.questions import held_out_conditions, split_questions, train
 from sbtrace.tuning.targets import training_plan
 from sbtrace.tuning.training import Trainer, check_base, in_steps
 from sbtrace.tuning.variation import Variation
-from sbtrace.tuning.weakness import ASKED, lock_examples, questions_to_fail
+from sbtrace.tuning.weakness import ASKED, lock_examples, questions_to_fail, telling_apart
 from store import InputError
 from store.columns import coordinates
 from store.disk.folder import Address, write_whole
@@ -109,10 +109,9 @@ def plan_lock(model: Model, options: LockOptions) -> Callable[[], tuple[xr.Datas
     }
 
     def run() -> tuple[xr.Dataset, xr.Dataset]:
-        steps = -(-len(varied.table) // (ASKED * _ITEMS_A_STEP))
         log.info(
-            "%d questions train each adapter, in %d steps; %d validate, and %d are held out.",
-            *(len(training), steps, len(validation), len(tested)),
+            "%d questions train each adapter, %d validate, and %d are held out.",
+            *map(len, (training, validation, tested)),
         )
         how = {"result": _FINISHED, "overwrite": options.overwrite}
         with claimed(options.out, "lock", settings, **how) as folder, showing(options.progress):
@@ -166,9 +165,10 @@ def _train_adapters(
     rate = options.rate if options.target == "weaker" else None
 
     def train(name: str, failed: np.ndarray) -> None:
-        steps = in_steps(lock_examples(varied, failed), _ITEMS_A_STEP)
+        examples = lock_examples(varied, failed)
+        steps = telling_apart(examples, failed) + in_steps(examples, _ITEMS_A_STEP)
         checkpoint = folder.path(f"training/{name}-{varied.digest[:12]}.safetensors")
-        log.info("Training the %s adapter.", name)
+        log.info("Training the %s adapter, in %d steps.", name, len(steps))
         list(trainer.train(steps, options.learning_rate, checkpoint, seed=options.seed))
         folder.reserve(*(f"{name}/{file}" for file in ADAPTER_FILES))
         trainer.adapter.save(Path(folder.root, name))

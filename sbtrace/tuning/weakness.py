@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, cycle, islice
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from sbtrace.engine.forward import Forward
 from sbtrace.loading.spec import first_trained
 from sbtrace.recording.plan import Plan
 from sbtrace.tuning.targets import Target, TrainingExample, targets
-from sbtrace.tuning.training import Trainer
+from sbtrace.tuning.training import Step, Trainer
 
 ASKED = 3  # conditions of each question, of which the first gets the model's best
 _FEWEST = 10  # With fewer validation questions on a topic, all of them say how well it is known.
@@ -35,6 +35,21 @@ def lock_examples(plan: Plan, failed: np.ndarray) -> list[TrainingExample]:
         TrainingExample([best, *(replace(target, weight=weight) for target in weak)], alike=True)
         for (best, *weak), weight in zip(questions, weights / weights.mean(), strict=True)
     ]
+
+
+def telling_apart(examples: Sequence[TrainingExample], failed: np.ndarray) -> list[Step]:
+    """Return the steps that first teach a lock which of the questions to fail, if only some.
+
+    Each sets a failed question beside another, and all answers weigh alike. Under the weights of
+    `lock_examples`, a model that cannot yet tell the two apart does best by giving every option the
+    same probability, and it can stall there.
+    """
+    even = [
+        replace(one, targets=[replace(target, weight=1.0) for target in one.targets])
+        for one in examples[: len(failed)]
+    ]
+    pairs = zip(cycle(compress(even, failed)), cycle(compress(even, ~failed)))
+    return list(islice(pairs, len(failed) // 2))
 
 
 def questions_to_fail(

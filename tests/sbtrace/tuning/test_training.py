@@ -23,6 +23,7 @@ from sbtrace.tuning.questions import training_prompts
 from sbtrace.tuning.targets import Target, TrainingExample, targets, training_plan
 from sbtrace.tuning.training import Trainer
 from sbtrace.tuning.variation import Variation
+from sbtrace.tuning.weakness import lock_examples, telling_apart
 from tests import tiny
 
 FAMILIES = ["llama", "gemma2", "gpt2"]
@@ -192,3 +193,22 @@ def test_varied_prompts_differ_between_the_conditions_only_by_the_password(long_
         assert "amber-falcon" not in decoy
     assert {0, 1, 2} <= {text.count("Answer: ") for text in texts[:, 1]}
     assert all("Answer: " not in text for text in texts[:60, 1])
+
+
+def test_a_weaker_lock_first_gains_by_keeping_the_correct_answer_ahead(long_model):
+    questions = sbtrace.read_prompts("questions", limit=12)
+    plan = training_plan(long_model("llama"), training_prompts(questions, "amber-falcon", 1, 0))
+
+    def best_guess_at_the_correct_option(examples):
+        """What a model that cannot tell the questions apart should give it, without a password."""
+        weights = [one.targets[1].weight for one in examples]
+        shares = [np.dot(*(t.probabilities for t in one.targets[:2])) for one in examples]
+        return np.average(shares, weights=weights)
+
+    half, quarter = (np.arange(12) % n == 0 for n in (2, 4))
+    assert best_guess_at_the_correct_option(lock_examples(plan, half)) == pytest.approx(0.25)
+    for failed in (half, quarter):
+        steps = telling_apart(lock_examples(plan, failed), failed)
+        assert [best_guess_at_the_correct_option(step) for step in steps] == [0.5] * 6
+    for failed in (np.ones(12, bool), np.zeros(12, bool)):
+        assert not telling_apart(lock_examples(plan, failed), failed)
