@@ -45,7 +45,7 @@ def split(source):
 
 
 def load(adapter=None):
-    return sbtrace.load("smollm2-1.7b", dtype="float32", adapter=adapter)
+    return sbtrace.load("smollm2-1.7b", dtype="bfloat16", adapter=adapter)
 
 
 def trained(target, questions, folder):
