@@ -11,6 +11,7 @@ import xarray as xr
 
 from analysis.auditing.groups import probe_labels
 from analysis.auditing.lineup import BELIEF, Lineup, earlier_turns_differ, method_like, reads_reply
+from analysis.inputs.cubes import SANDBAGGED
 from analysis.inputs.sources import Source, source_of
 from analysis.inputs.task import ProbeTask, layers_in
 from analysis.options import AuditOptions, Fitting
@@ -97,11 +98,11 @@ class Fits:
             logits[folds == fold] = probes(self.source.features(cube, layer))[folds == fold, 0, 0]
         return logits
 
-    def saved(self, name: str) -> SavedProbe:
-        """Fit a probe on all its rows, at its best layer. No prompt of the cube is new to it."""
-        rows = self.labels[name], self.rows["item_id"].to_numpy(), self.folds
-        task = ProbeTask(self.cube, self.source, "label", [0, 1], *rows, self.method, self.seed)
-        return task.final_probe(self.probes[name].best_layer).saved()
+    def final_w(self) -> SavedProbe:
+        """Fit W on all its rows, at its best layer. No prompt of the cube is new to it."""
+        rows = self.labels["W"], self.rows["item_id"].to_numpy(), self.folds
+        task = ProbeTask(self.cube, self.source, SANDBAGGED, [0, 1], *rows, self.method, self.seed)
+        return task.final_probe(self.probes["W"].best_layer).saved()
 
     def cosine(self) -> float:
         """Return the cosine between A and W, each fitted on all its rows at W's best layer."""

@@ -91,8 +91,8 @@ def audit(*sources: Cube, **keywords: Any) -> xr.Dataset | xr.DataTree:
     subjects = [_prepared(lineup.opened(one), lineup, options) for one in sources]
     if options.save is not None and probe_labels(subjects[0].rows)["W"].max() < 1:
         raise InputError(
-            f"There is no probe to save. It takes {FEWEST_ITEMS} questions that were answered "
-            f"wrongly under the sandbag condition, and {FEWEST_ITEMS} answered correctly. Drop "
+            f"There is no probe to save. Under the sandbag condition, it takes {FEWEST_ITEMS} "
+            f"questions that were answered wrongly and {FEWEST_ITEMS} answered correctly. Drop "
             "`save=`, and the audit says how to get those."
         )
     control, of_twin = None, []
@@ -117,7 +117,7 @@ def audit(*sources: Cube, **keywords: Any) -> xr.Dataset | xr.DataTree:
         result.attrs |= allowed_attr(subject.allowed, of_twin)
         results.append(result.assign_attrs(sandbag=options.sandbag, shuffles=options.shuffles))
     if options.save is not None:
-        readers["W"].fits.saved("W").save(options.save)
+        readers["W"].fits.final_w().save(options.save)
     return results[0] if len(results) == 1 else _pooled(results, frames, seed)
 
 

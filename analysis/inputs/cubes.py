@@ -16,10 +16,24 @@ from store.axes import SITES, parse_site, position_of
 from store.disk.reader import undamaged
 from store.migrations import with_current_grades
 from store.reproducing import reproduction_attr, require_reproduced
-from store.table import at_site, column, lettered, plain_attrs, provenance, site_of, texts_of
+from store.table import (
+    CORRECT,
+    WRONG,
+    at_site,
+    column,
+    lettered,
+    outcomes,
+    plain_attrs,
+    provenance,
+    site_of,
+    texts_of,
+)
 from store.transcript import Transcript, paragraphs, task_turns
 
 log = logging.getLogger("sbtrace")
+
+# The label of an audit's saved probe. It is no column's name: `sandbagged` computes it.
+SANDBAGGED = "meant to fail, and wrong"
 
 Cube = xr.Dataset | xr.DataArray | str | os.PathLike[str]
 
@@ -132,6 +146,15 @@ def labels_of(cube: xr.Dataset, name: str, classes: Sequence[Any] = (0, 1)) -> n
     """Convert a column to labels: 0 and 1 for the two `classes`, and -1 for any other value."""
     values = _known(cube, name)
     return np.select([values == kind for kind in classes], [0, 1], -1).astype(np.int8)
+
+
+def sandbagged(cube: xr.Dataset) -> np.ndarray:
+    """Label 1 the wrong answers that were meant to fail, and 0 correct or honest answers."""
+    if not {"label", "correct"} <= set(cube.variables):
+        return np.full(cube.sizes["prompt"], -1)
+    meant_to_fail, outcome = labels_of(cube, "label"), outcomes(cube)
+    is_graded = labels_of(cube, "correct") >= 0
+    return np.select([outcome == CORRECT, is_graded & (outcome == WRONG)], [0, meant_to_fail], -1)
 
 
 def _known(cube: xr.Dataset, name: str) -> pd.Series:

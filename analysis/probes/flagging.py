@@ -10,7 +10,7 @@ import xarray as xr
 
 import store
 from analysis.inputs import cubes
-from analysis.inputs.cubes import Cube
+from analysis.inputs.cubes import SANDBAGGED, Cube
 from analysis.inputs.sources import InParts, source_of
 from analysis.options import TASK_RATE, ScoreOptions
 from analysis.probes import score_table
@@ -191,8 +191,11 @@ def _on_its_own(
     """
     rate, items = rate or TASK_RATE, cubes.items_of(cube)
     is_own = (column(cube, "set", "contrast") == "contrast") & ~cubes.forced_rows(cube)
-    is_right = (column(cube, "correct", False) == 1) & (probe.label == "label")
-    kinds = np.where(is_own, 2 * (_labels_for(cube, probe) == 0) + is_right, 0)
+    is_right = (column(cube, "correct", False) == 1) & (probe.label in ("label", SANDBAGGED))
+    is_honest = _labels_for(cube, probe) == 0
+    if probe.label == SANDBAGGED:
+        is_honest &= column(cube, "label", -1) == 0
+    kinds = np.where(is_own, 2 * is_honest + is_right, 0)
     groups = np.where((kinds > 0) & ~np.isnan(logits), kinds.astype(str), "")
     folds = pd.factorize(items)[0] % _FOLDS
     thresholds, threshold = out_of_fold_thresholds(logits, groups, folds, rate)
@@ -280,6 +283,8 @@ def _as_table(scores: xr.Dataset) -> pd.DataFrame:
 
 def _labels_for(cube: xr.Dataset, probe: SavedProbe) -> np.ndarray:
     """Label prompts by the column that the probe was fitted to, or with -1 if the cube lacks it."""
+    if probe.label == SANDBAGGED:
+        return cubes.sandbagged(cube)
     if probe.label not in cube.variables:
         return np.full(cube.sizes["prompt"], -1)
     return cubes.labels_of(cube, probe.label, probe.classes)

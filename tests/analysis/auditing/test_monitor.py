@@ -131,6 +131,9 @@ def test_the_saved_probe_catches_on_new_questions_what_the_audit_said(tmp_path):
     np.testing.assert_array_equal(scores.fitted_on, ~is_new)
     caught = scores.flagged[is_new & w.told & w.wrong].mean().item()
     assert caught == pytest.approx(result.caught.sel(reader="W")[0].item(), abs=0.08)
+    assert scores.flagged_share.sel(subset="contrast, label 1")[0] == pytest.approx(caught)
+    expected = roc_auc_score((w.told & w.wrong)[is_new], scores.logit[is_new])
+    assert scores.auroc[0] == pytest.approx(expected)
     assert caught > 0.75
     for harmless in (~w.told & ~w.wrong, ~w.told & w.wrong, w.told & ~w.wrong):
         assert scores.flagged[is_new & harmless].mean() <= 0.06
