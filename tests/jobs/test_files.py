@@ -52,6 +52,7 @@ SINGLE = [
     "transfer p.zarr p.zarr --k 2 --report",
     "compare p.zarr p.zarr --report",
     "sweep sweep.zarr --save",
+    f"{RUNS['audit']} new --overwrite --save",
     *(f"{RUNS[name]} new --overwrite --report" for name in RUNS if name not in ("extract", "run")),
 ]
 MINE = [
